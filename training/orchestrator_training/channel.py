@@ -6,6 +6,7 @@ The agent answers with single bytes. SIGTERM asks the trainer to finish its step
 
 import os
 import shutil
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,6 +16,8 @@ from orchestrator.frozen import Frozen
 from orchestrator.store.records import Assignment, EndReason, Phase, ResumeReceipt, Scores, Summary, Task
 
 CARRY_ON, SAVE = b"c", b"s"
+PATIENCE = timedelta(hours=2)
+"""How long processes wait for each other, while one downloads the model or writes a checkpoint."""
 
 
 class Order(Frozen):

@@ -16,7 +16,7 @@ from orchestrator.store.records import STANDBY_LIMIT, Allowance, Assignment, Dri
 from orchestrator.store.run_store import RunStore
 from orchestrator.wording import span
 from orchestrator_training.agent.checkpoints import Checkpoints
-from orchestrator_training.agent.children import Errands, Stopped
+from orchestrator_training.agent.children import STOP_GRACE_S, Errands, Stopped
 from orchestrator_training.agent.finishing import Finishing
 from orchestrator_training.agent.host import oom_kills
 from orchestrator_training.agent.notices import Notices
@@ -41,8 +41,6 @@ from orchestrator_training.channel import (
     Stepped,
 )
 
-STOP_GRACE_S = 300.0
-"""How long a trainer that was asked to stop may take over its step and its save."""
 EXIT_GRACE_S = 60.0
 """How long a trainer that has ended may take to leave. A thread of the user's, or NCCL, can keep it for ever."""
 PEER_GRACE_S = 10.0

@@ -9,9 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from orchestrator_training.channel import Ended
+
+STOP_GRACE_S = 300.0
+"""How long a trainer that was asked to stop may take over its step and its save."""
 
 Log = Callable[[str], None]
 
@@ -46,8 +49,8 @@ class Child:
         with suppress(OSError):
             Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("500")
         self._ended = False
-        self._reader = threading.Thread(target=self._read, args=(log,), daemon=True)
-        self._reader.start()
+        assert self.process.stdout
+        self._reader = log_lines(self.process.stdout, log)
 
     def signal_all(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -62,12 +65,22 @@ class Child:
             self._reader.join(timeout=2)
         return self.process.wait()
 
-    def _read(self, log: Log) -> None:
-        assert self.process.stdout
-        with self.process.stdout as lines:
-            for line in lines:
+
+def log_lines(output: IO[str], log: Log) -> threading.Thread:
+    """Returns the thread that does so, which ends with the output."""
+
+    def read() -> None:
+        with output:
+            for line in output:
                 if line.strip():
                     log(line.rstrip())
+
+    (reader := threading.Thread(target=read, daemon=True)).start()
+    return reader
+
+
+def rank_log(log: Log, rank: int) -> Log:
+    return log if rank == 0 else lambda line: log(f"[{rank}] {line}")
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,12 @@ import psutil
 from orchestrator_training.channel import Order
 
 
-def for_a_process(order: Order, local_rank: int) -> dict[str, str]:
-    assignment = order.assignment
-    if assignment.processes == 1:
+def for_a_process(order: Order, rank: int) -> dict[str, str]:
+    """On a single machine, where the agent starts each."""
+    if (gpus := order.assignment.gpus) == 1:
         return {}
-    return {
-        "RANK": str(order.node * assignment.gpus + local_rank),
-        "LOCAL_RANK": str(local_rank),
-        "WORLD_SIZE": str(assignment.processes),
-        "LOCAL_WORLD_SIZE": str(assignment.gpus),
-        "MASTER_ADDR": order.first_node,
-        **({"MASTER_PORT": str(order.port)} if order.port else {}),
-    }
+    ranks = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    return ranks | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(gpus)) | {"MASTER_ADDR": order.first_node}
 
 
 def for_a_launcher(order: Order) -> dict[str, str]:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Protocol
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.agent.children import Child, Log
+from orchestrator_training.agent.children import Child, Log, rank_log
 from orchestrator_training.agent.meeting import for_a_process, interfaces
+from orchestrator_training.agent.torchrun import Torchrun
 from orchestrator_training.channel import CARRY_ON, EVENT, SAVE, Ended, Event, Order
 
 TRAINER = ("-P", "-u", "-m", "orchestrator_training.trainer")
@@ -33,34 +34,56 @@ class Trainer(Protocol):
     def kill(self) -> None: ...
 
 
+class Siblings:
+    """The processes of a single machine. They need no launcher, and no port."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        order: Order,
+        environment: Mapping[str, str],
+        channels: Sequence[socket.socket],
+        log: Log,
+    ) -> None:
+        order.meeting_place.unlink(missing_ok=True)
+        self._children: list[Child] = []
+        for rank, channel in enumerate(channels):
+            with channel:
+                own, fd = {**environment, **for_a_process(order, rank)}, channel.fileno()
+                self._children.append(
+                    Child([*command, str(fd)], order.user_code, own, rank_log(log, rank), pass_fds=[fd])
+                )
+
+    def statuses(self) -> list[int | None]:
+        return [child.process.poll() for child in self._children]
+
+    def terminate_first(self) -> None:
+        self._children[0].process.terminate()
+
+    def end(self) -> None:
+        for child in self._children:
+            child.end()
+
+
 class TrainerProcess:
     def __init__(self, command: Sequence[str], order: Order, environment: Mapping[str, str], log: Log) -> None:
         order_file = order.folder / "order.json"
         order_file.write_text(order.model_dump_json(), "utf-8")
-        order.meeting_place.unlink(missing_ok=True)
         self.events: queue.Queue[Event] = queue.Queue()
-        self._children: list[Child] = []
-        self._sockets: list[socket.socket] = []
-        self._readers: list[threading.Thread] = []
         self._status: int | None = None
-        for rank in range(order.assignment.gpus):
-            ours, theirs = socket.socketpair()
-            with theirs:
-                child = Child(
-                    [*command, str(order_file), str(theirs.fileno())],
-                    order.user_code,
-                    {**interfaces(order), **environment, **for_a_process(order, rank)},
-                    log if rank == 0 else lambda line, rank=rank: log(f"[{rank}] {line}"),  # type: ignore[misc]
-                    pass_fds=[theirs.fileno()],
-                )
-            self._children.append(child)
-            self._sockets.append(ours)
-            self._readers.append(threading.Thread(target=self._read_events, args=(ours, rank), daemon=True))
-            self._readers[-1].start()
+        self._sockets, theirs = zip(*(socket.socketpair() for _ in range(order.assignment.gpus)), strict=True)
+        start = Torchrun if order.assignment.nodes > 1 else Siblings
+        self._ranks = start([*command, str(order_file)], order, {**interfaces(order), **environment}, theirs, log)
+        self._readers = [
+            threading.Thread(target=self._read_events, args=(ours, rank), daemon=True)
+            for rank, ours in enumerate(self._sockets)
+        ]
+        for reader in self._readers:
+            reader.start()
 
     def exit_status(self) -> int | None:
         if self._status is None:
-            statuses = [child.process.poll() for child in self._children]
+            statuses = self._ranks.statuses()
             # Once one has failed, the others would wait for it for hours.
             if None in statuses and not any(statuses):
                 return None
@@ -71,7 +94,7 @@ class TrainerProcess:
         return self._status if self.events.empty() else None
 
     def ask_to_stop(self) -> None:
-        self._children[0].process.terminate()
+        self._ranks.terminate_first()
 
     def ask_to_save(self) -> None:
         self._send(SAVE)
@@ -80,8 +103,7 @@ class TrainerProcess:
         self._send(CARRY_ON)
 
     def kill(self) -> None:
-        for child in self._children:
-            child.end()
+        self._ranks.end()
 
     def _send(self, word: bytes) -> None:
         with suppress(OSError):

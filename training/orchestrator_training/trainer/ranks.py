@@ -1,22 +1,18 @@
 """The processes of one attempt, one for each GPU. With a single one, nothing here does anything."""
 
 import os
-from datetime import timedelta
 from typing import TypeVar
 
 import torch
 from torch import distributed
 
-from orchestrator_training.channel import Order
-
-PATIENCE = timedelta(hours=2)
-"""The others wait while the first process downloads the model or writes a checkpoint."""
+from orchestrator_training.channel import PATIENCE, Order
 
 T = TypeVar("T")
 
 
 def join(order: Order) -> None:
-    """On one machine they meet in a file, so no port has to be found. accelerate takes up the group."""
+    """On one machine they meet in a file, and on several at torchrun's store. accelerate takes up the group."""
     if order.assignment.processes == 1:
         return
     if not order.assignment.on_cpu:
