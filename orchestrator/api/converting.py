@@ -11,14 +11,16 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import RoundTripRepresenter
 
 from orchestrator.api.origin import checked_address, own_address, own_files
+from orchestrator.api.venue import likely_store
 from orchestrator.errors import BadInput, Mistake
 from orchestrator.frozen import Frozen
 from orchestrator.job.document import Bare, parse, typed
-from orchestrator.job.load import load_job, read_text, refuse
+from orchestrator.job.load import JobFile, load_job, read_text, refuse
 from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.job.paths import output_folder, strays
 from orchestrator.job.starter import SCHEMA_LINE, job_path, with_schema, write_files
 from orchestrator.job.support import cannot_train
+from orchestrator.market.accounts import Accounts
 from orchestrator.placement.workload import examine
 from orchestrator.sky_tasks.reading import Reader
 from orchestrator.sky_tasks.writing import SOURCE, left_out, task_of
@@ -50,7 +52,8 @@ def export_skypilot(
     path = Path(os.path.expanduser(to)) if to else loaded.path.with_suffix(".sky.yaml")  # noqa: PTH111
     if path.resolve() == loaded.path.resolve():
         raise BadInput(Mistake("is the job file itself", "choose another with --to", str(path)))
-    task, lost = task_of(loaded, workload, texts, origin), tuple(left_out(loaded.job))
+    store = _shared_store(loaded) if loaded.job.resources.nodes > 1 and not loaded.job.command else None
+    task, lost = task_of(loaded, workload, texts, origin, store), tuple(left_out(loaded.job))
     write_files({path: _as_yaml(task, "Written by `orchestrate export skypilot`.", lost)}, force=force)
     flags = [word for name in task.get("secrets", ()) for word in ("--secret", name)]
     if task.get("envs", {}).get(SOURCE, "") is None:
@@ -63,10 +66,20 @@ def export_skypilot(
             for each in strays(loaded.job, loaded.folder, loaded.folder)
             if not loaded.job.command
         ),
+        *([f"The nodes meet in {store.partition('?')[0]}, which each must be able to write."] if store else []),
         *(f"It sends {each} along, to install orchestrate from." for each in task.get("file_mounts", {}).values()),
         f"The result is left in {Path('~', result)} there. The cluster is billed until you run `sky down`.",
     )
     return Converted(files=(str(path),), left_out=lost, todo=todo)
+
+
+def _shared_store(source: JobFile) -> str:
+    """A folder counts only by its absolute path, as on a cluster's shared disk."""
+    own = source.job.checkpoint.store or ""
+    if url := Path(own).as_uri() if own.startswith("/") else likely_store(source, Accounts()):
+        return url
+    fix = "set it to s3://BUCKET/PATH, hf://buckets/NAMESPACE/NAME, or the absolute path of a folder that they share"
+    raise BadInput(source.mistake("checkpoint.store", "the nodes need a store that all of them can reach", fix))
 
 
 def init_from(

@@ -12,6 +12,8 @@ CLOUDS = (
     *("paperspace", "scp", "slurm", "ssh", "vast", "vsphere"),
 )
 
+NODE_IPS = "ORCHESTRATE_NODE_IPS"
+"""Tells the `local` provider that it is on the first of these machines."""
 FROM_OURS = {
     "SKYPILOT_NODE_IPS": "${MASTER_ADDR:-127.0.0.1}",
     "SKYPILOT_NODE_RANK": "${NODE_RANK:-0}",

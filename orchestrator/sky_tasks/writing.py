@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from orchestrator.catalog.gpus import gpu_table, is_gpu
 from orchestrator.catalog.offer import Offer
-from orchestrator.errors import BadInput, NoOffer
+from orchestrator.errors import NoOffer
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Job
@@ -24,6 +25,7 @@ from orchestrator.sky_tasks.names import (
     FROM_THEIRS,
     IMAGE_GIB,
     NATIVE_CLOUDS,
+    NODE_IPS,
     exports,
     their_gpu,
 )
@@ -32,6 +34,8 @@ SOURCE = "ORCHESTRATE_SOURCE"
 COUNTS = (1, 2, 4, 8)
 
 _VENV = "$HOME/orchestrate-venv"
+_S3_KEYS = ("ORCHESTRATE_S3_ACCESS_KEY_ID", "ORCHESTRATE_S3_SECRET_ACCESS_KEY")
+_S3_VARIABLES = {"endpoint": "AWS_ENDPOINT_URL_S3", "region": "AWS_REGION"}
 _ONLY_OURS = {
     "limits.budget": "nothing ends the task when it is spent",
     "limits.deadline": "SkyPilot keeps no deadline",
@@ -42,12 +46,14 @@ _ONLY_OURS = {
 }
 
 
-def task_of(source: JobFile, workload: Workload, overrides: Sequence[str], origin: str | Path | None) -> dict[str, Any]:
-    """`origin` is where pip gets orchestrate from: an address, or a wheel or checkout that is sent along."""
+def task_of(
+    source: JobFile, workload: Workload, overrides: Sequence[str], origin: str | Path | None, store: str | None = None
+) -> dict[str, Any]:
+    """`origin` is where pip gets orchestrate from: an address, or a wheel or checkout that is sent along.
+
+    `store` is where the nodes of the built-in trainer meet, if there are several.
+    """
     job = workload.job
-    if job.resources.nodes > 1 and not job.command:
-        problem = "the built-in trainer spans machines only under orchestrate's own controller"
-        raise BadInput(source.mistake("resources.nodes", problem, "launch it with resources.providers: [skypilot]"))
     installs = not (job.command and job.image)
     envs: dict[str, str | None] = dict(job.env) if job.command else {}
     mounts, setup = {}, []
@@ -61,6 +67,10 @@ def task_of(source: JobFile, workload: Workload, overrides: Sequence[str], origi
     if job.command:
         setup += [*activate, job.setup] if job.setup else []
         run = [*activate, *_own_command(job)]
+    elif store:
+        location, _, query = store.partition("?")
+        envs |= {_S3_VARIABLES[key]: value for key, value in parse_qsl(query)}
+        run = [*activate, *_launch_or_join(source, overrides, location)]
     else:
         run = [*activate, _launch(source, overrides)]
     task = {
@@ -70,17 +80,18 @@ def task_of(source: JobFile, workload: Workload, overrides: Sequence[str], origi
         "resources": _resources(workload),
         "file_mounts": mounts,
         "envs": envs,
-        "secrets": dict.fromkeys(secret_names(job)),
+        "secrets": dict.fromkeys(secret_names(job, store)),
         "setup": _script(setup),
         "run": _script(run),
     }
     return {key: value for key, value in task.items() if value}
 
 
-def secret_names(job: Job) -> list[str]:
+def secret_names(job: Job, shared_store: str | None) -> list[str]:
     pushes = job.output.hub_repo and not job.command
-    on_the_hub = not job.command and (job.checkpoint.store or "").startswith("hf:")
-    return list(dict.fromkeys([*job.secrets, *["HF_TOKEN"] * bool(pushes or on_the_hub)]))
+    on_the_hub = not job.command and (shared_store or job.checkpoint.store or "").startswith("hf:")
+    keys = _S3_KEYS * (shared_store or "").startswith("s3:")
+    return list(dict.fromkeys([*job.secrets, *["HF_TOKEN"] * bool(pushes or on_the_hub), *keys]))
 
 
 def left_out(job: Job) -> Iterator[str]:
@@ -106,6 +117,20 @@ def _install(origin: str) -> list[str]:
 def _launch(source: JobFile, overrides: Sequence[str]) -> str:
     settings = [word for each in (*overrides, "resources.providers=local") for word in ("--set", each)]
     return shlex.join(["orchestrate", "launch", os.path.join(os.curdir, source.path.name), *settings, "--yes"])  # noqa: PTH118
+
+
+def _launch_or_join(source: JobFile, overrides: Sequence[str], store: str) -> list[str]:
+    """Each start of the task has a folder of its own in the store, so that its nodes find no other's run."""
+    first = FOR_A_LAUNCHER["MASTER_ADDR"]
+    return [
+        f'store={shlex.quote(store.rstrip("/"))}/"$SKYPILOT_TASK_ID"',
+        'if [ "$SKYPILOT_NODE_RANK" = 0 ]; then',
+        f'  export {NODE_IPS}="$SKYPILOT_NODE_IPS"',
+        f'  {_launch(source, overrides)} --set "checkpoint.store=$store"',
+        "else",
+        f'  python -P -m orchestrator_training.agent.join "$store" --node "$SKYPILOT_NODE_RANK" --first-node "{first}"',
+        "fi",
+    ]
 
 
 def _own_command(job: Job) -> list[str]:

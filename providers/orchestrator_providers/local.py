@@ -22,10 +22,11 @@ import psutil
 from orchestrator.catalog.offer import Offers
 from orchestrator.home import home
 from orchestrator.market.provider import Fault, LaunchRequest, Machine, Provider, ProviderError
+from orchestrator.sky_tasks.names import NODE_IPS
 from orchestrator.store.opening import open_store
 from orchestrator.store.run_store import CODE
 from orchestrator_providers.locks import try_lock
-from orchestrator_providers.this_machine import local_offer
+from orchestrator_providers.this_machine import local_offer, node_addresses
 
 MARKER = "ORCHESTRATE_MACHINE"
 """Set to the machine's folder in the environment of all its processes."""
@@ -34,7 +35,7 @@ _LOCKING = threading.Lock()
 
 
 class Local(Provider):
-    variables = ("CUDA_VISIBLE_DEVICES",)
+    variables = ("CUDA_VISIBLE_DEVICES", NODE_IPS)
     poll_s = 0.4
     visible_within_s = 0.0
 
@@ -112,9 +113,11 @@ def _start_agent(request: LaunchRequest, folder: Path, lock: BinaryIO) -> None:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(folder / "code"), environment.get("PYTHONPATH"))))
     # nvidia-smi, which chose the GPU, counts them in this order.
     environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    # Node 0 comes last, so that its process id is the one that stays.
-    for node in reversed(range(request.nodes)):
+    # The other nodes of a real cluster join by themselves. Node 0 comes last, so that its process id stays.
+    cluster = node_addresses(environment)
+    for node in reversed(range(1 if cluster else request.nodes)):
         arguments = [request.store_url, str(request.attempt), str(folder / f"work{node or ''}"), f"--node={node}"]
+        arguments += [f"--first-node={first}" for first in cluster[:1]]
         with (folder / "agent.log").open("ab") as log:
             agent = subprocess.Popen(
                 [sys.executable, "-P", "-m", "orchestrator_training.agent", *arguments],

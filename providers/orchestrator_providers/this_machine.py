@@ -10,6 +10,7 @@ import psutil
 
 from orchestrator.catalog.gpus import Gpu, canonical_gpu, gpu_table, is_gpu
 from orchestrator.catalog.offer import CPU, LOCAL, Offer
+from orchestrator.sky_tasks.names import NODE_IPS
 
 # Rough figures, used only to predict a run's time until its first step has been measured.
 CPU_TFLOPS_PER_CORE = 0.06
@@ -26,13 +27,18 @@ def local_offer(environment: Mapping[str, str] = os.environ) -> Offer:
         provider=LOCAL,
         instance=device.name.lower(),
         gpu_count=len(list(takewhile(device.__eq__, gpus))),
-        most_nodes=1 if gpus else None,
+        most_nodes=len(node_addresses(environment)) or (1 if gpus else None),
         vcpus=cores,
         ram_gib=round(ram_gib, 1),
         market="on_demand",
         usd_per_hour=0,
         price_source="free",
     )
+
+
+def node_addresses(environment: Mapping[str, str]) -> list[str]:
+    """Empty unless this computer is the first of a cluster of like ones, as in an exported SkyPilot task."""
+    return environment.get(NODE_IPS, "").split()
 
 
 def cpu_as_gpu(cores: int, ram_gib: float) -> Gpu:

@@ -84,6 +84,17 @@ def test_no_file_of_the_user_is_replaced(tmp_path):
     assert run_json("export", "skypilot", job)["files"] == [str(tmp_path / "job.sky.yaml")]
 
 
-def test_the_built_in_trainer_is_not_exported_for_several_nodes(tmp_path):
-    (mistake,) = mistakes_of(orchestrator.export_skypilot, write_job(tmp_path, "resources: {nodes: 2}"))
-    assert (mistake.key, mistake.line) == ("resources.nodes", 3)
+@pytest.mark.parametrize("checkpoint", ["", "checkpoint: {store: runs}"])
+def test_several_nodes_need_a_store_that_they_share(tmp_path, checkpoint):
+    (mistake,) = mistakes_of(orchestrator.export_skypilot, write_job(tmp_path, f"resources: {{nodes: 2}}\n{checkpoint}"))
+    assert (mistake.key, list(tmp_path.glob("*.sky.yaml"))) == ("checkpoint.store", [])
+
+
+def test_several_nodes_get_the_store_of_the_users_settings(tmp_path, home):
+    (home / "config.yaml").write_text("store: s3://acme/runs\ns3: {endpoint: 'https://s3.example.com', region: auto}")
+    task, _ = exported(job := write_job(tmp_path, "resources: {nodes: 2}"))
+    assert (task["envs"]["AWS_ENDPOINT_URL_S3"], task["envs"]["AWS_REGION"]) == ("https://s3.example.com", "auto")
+    assert list(task["secrets"]) == ["ORCHESTRATE_S3_ACCESS_KEY_ID", "ORCHESTRATE_S3_SECRET_ACCESS_KEY"]
+    said = on_a_node(task, tmp_path, SKYPILOT_NODE_RANK="0", SKYPILOT_TASK_ID="sky-1")
+    assert said[-1] == "checkpoint.store=s3://acme/runs/sky-1"
+    assert list(exported(job, "checkpoint.store=hf://buckets/acme/runs")[0]["secrets"]) == ["HF_TOKEN"]
