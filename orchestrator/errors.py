@@ -1,5 +1,7 @@
 """Errors that are meant for the user. Each carries the exit code of the command that meets it."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -39,6 +41,11 @@ class NoOffer(OrchestrateError):
     """No offer fits the job, or none that fits can be used."""
 
     exit_code = 3
+
+
+def install_extra(name: str) -> str:
+    """The fix for a missing extra."""
+    return f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', f'spot-orchestrator[{name}]'])}"
 
 
 def quoted(value: object, limit: int = 60) -> str:

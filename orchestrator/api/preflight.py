@@ -2,7 +2,6 @@
 
 import io
 import shlex
-import sys
 import zipfile
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
@@ -13,7 +12,7 @@ from orchestrator.control.bundle import deciding_facts
 from orchestrator.control.delivery import obstacle
 from orchestrator.control.diagnosis import relaunch
 from orchestrator.control.run import Run
-from orchestrator.errors import BadInput, Mistake
+from orchestrator.errors import BadInput, Mistake, install_extra
 from orchestrator.home import offline
 from orchestrator.job.batching import Batching
 from orchestrator.job.load import JobFile, load_job
@@ -38,10 +37,7 @@ _RESUME_MAY_CHANGE = (
 )
 _TRAINING_STACK = ("torch", "transformers", "trl", "peft", "tensorboard")
 
-NEEDS_TRAIN_EXTRA = Mistake(
-    "training on this machine needs the train extra",
-    f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', 'spot-orchestrator[train]'])}",
-)
+NEEDS_TRAIN_EXTRA = Mistake("training on this machine needs the train extra", install_extra("train"))
 
 
 def not_ready(

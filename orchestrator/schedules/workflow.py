@@ -47,7 +47,7 @@ jobs:
           SOURCE: {source}
         run: |
           : "${{SOURCE:?Set the repository variable {source_variable} to a git+https address of orchestrate}}"
-          python -m pip install --quiet "spot-orchestrator{extra} @ $SOURCE"
+          python -m pip install --quiet "spot-orchestrator[machine-dev{extra}] @ $SOURCE"
       - name: Visit
         env:
           {variable}: {definition}
@@ -81,7 +81,7 @@ def workflow_text(exported: Exported, slug: str, secrets: list[str], source: str
         timeout=350 if exported.trains_here else 60,
         source=_quoted(source) if source else f"${{{{ vars.{SOURCE} }}}}",
         source_variable=SOURCE,
-        extra="[train]" * exported.trains_here,
+        extra=",train" * exported.trains_here,
         variable=VARIABLE,
         # GitHub would evaluate ${{ in any of the user's texts, and JSON has another way to write a dollar sign.
         definition=_quoted(json.dumps(exported.model_dump(mode="json")).replace("$", "\\u0024")),

@@ -1,6 +1,7 @@
 import base64
 import gzip
 import subprocess
+import sys
 
 import pytest
 
@@ -119,6 +120,13 @@ def test_setup_writes_the_workflow_and_warns_of_a_public_repository(github, tmp_
     assert (tmp_path / WORKFLOW_PATH).read_text() == workflow_text()
     (tmp_path / WORKFLOW_PATH).write_text("name: mine")
     assert "not written by orchestrate" in mistakes_of(orchestrator.setup, "machine.dev", say=said.append)[0].problem
+
+
+def test_without_its_extra_nothing_is_set_up_or_launched(github, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nacl", None)
+    (mistake,) = mistakes_of(orchestrator.setup, "machine.dev", push=True, say=lambda line: None)
+    assert mistake.fix.endswith("-m pip install 'spot-orchestrator[machine-dev]'")
+    assert provider_of(github).missing() == mistake.fix
 
 
 @needs_actionlint

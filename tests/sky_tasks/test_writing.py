@@ -86,7 +86,9 @@ def test_no_file_of_the_user_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("checkpoint", ["", "checkpoint: {store: runs}"])
 def test_several_nodes_need_a_store_that_they_share(tmp_path, checkpoint):
-    (mistake,) = mistakes_of(orchestrator.export_skypilot, write_job(tmp_path, f"resources: {{nodes: 2}}\n{checkpoint}"))
+    (mistake,) = mistakes_of(
+        orchestrator.export_skypilot, write_job(tmp_path, f"resources: {{nodes: 2}}\n{checkpoint}")
+    )
     assert (mistake.key, list(tmp_path.glob("*.sky.yaml"))) == ("checkpoint.store", [])
 
 

@@ -56,7 +56,7 @@ class MachineDev(Provider):
     def missing(self) -> str | None:
         if self._settings.repository is None:
             return "run `orchestrate setup machine.dev`"
-        return None if github_token(self.account.environment) else GET_A_TOKEN
+        return setup.missing_extra() if github_token(self.account.environment) else GET_A_TOKEN
 
     def offers(self) -> Offers:
         return self.bundled_offers()

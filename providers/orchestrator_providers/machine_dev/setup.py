@@ -4,9 +4,10 @@ import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-from orchestrator.errors import BadInput, Mistake, quoted
+from orchestrator.errors import BadInput, Mistake, install_extra, quoted
 from orchestrator.market.provider import Account, Check, ProviderError, SetupOptions
 from orchestrator.market.settings import save_provider_settings
 from orchestrator_providers.machine_dev.github import (
@@ -25,7 +26,13 @@ GO_PRIVATE = "use a private repository that holds nothing else"
 PUSH = "run `orchestrate setup machine.dev --push`"
 
 
+def missing_extra() -> str | None:
+    return None if find_spec("nacl") else install_extra("machine-dev")
+
+
 def set_up(account: Account, settings: MachineDevSettings, options: SetupOptions) -> Iterator[str]:
+    if fix := missing_extra():
+        raise BadInput(Mistake("machine.dev needs the machine-dev extra, to encrypt secrets for GitHub", fix))
     name = re.sub(r"^.*github\.com[:/]|(\.git)?/?$", "", options.repository or settings.repository or _origin())
     if not re.fullmatch(REPOSITORY, name, flags=re.ASCII):
         problem = f"{quoted(name)} is not a GitHub repository" if name else "no GitHub repository is named"
