@@ -17,9 +17,9 @@ from orchestrator.control.run import WAITING_FOR_SPOT, Cause, Run
 from orchestrator.errors import NoOffer
 from orchestrator.job.spec import Limits
 from orchestrator.market.provider import Fault
-from orchestrator.placement.options import guard_s, is_safe
+from orchestrator.placement.options import guard_s, nets
 from orchestrator.placement.plan import nearest_miss
-from orchestrator.placement.policy import ASK_AGAIN_S
+from orchestrator.placement.policy import ASK_AGAIN_S, lately
 from orchestrator.placement.rank import SOLD_OUT, Candidate, Progress, Rejected, rank
 from orchestrator.placement.shortfall import LARGER
 from orchestrator.placement.workload import Workload
@@ -146,8 +146,7 @@ def _wait_left(run: Run, now: datetime) -> timedelta | None:
 
 def _best_spot(run: Run, candidates: list[Candidate], now: datetime) -> Candidate | None:
     """Of those that rank above on-demand, and have not just refused. If none ranks above it, on-demand itself."""
-    cutoff_s = now.timestamp() - ASK_AGAIN_S
-    refused = {each.option for each in run.spells if each.kind == "refused" and each.until_s > cutoff_s}
+    refused = lately("refused", run.spells, now.timestamp(), ASK_AGAIN_S)
     first = next((n for n, each in enumerate(candidates) if each.market != "spot" and each.id not in refused), None)
     better = [each for each in candidates[:first] if each.market == "spot"]
     if first is not None and not better:
@@ -205,7 +204,7 @@ def affordable(
         left_s = done.left_s(run.job.limits)
         in_time = [each for each in rented if 3600 * each.hours <= left_s]
         steps, planned_s = run.workload.total_steps - done.steps, left_s - guard_s(rented)
-        safe = [each for each in in_time if is_safe(each, steps, planned_s)]
+        safe = nets(run.workload, in_time, steps, planned_s, 1)
         measures += in_time[:1] + (safe or [each for each in in_time if each.market == "on_demand"])[:1]
     # Or a job that leaks memory would climb, repair by repair, to the dearest GPU.
     failed = [each.offer for each in run.recent_attempts if each.end_reason in OUT_OF_MEMORY and each.offer.rented]

@@ -1,9 +1,11 @@
 """Ranked offers as the policy sees them, with the margins that a real run needs. No I/O."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from orchestrator.placement.duration import STARTUP_SPREAD, save_terms
 from orchestrator.placement.outlook import Option
+from orchestrator.placement.policy import is_a_net
 from orchestrator.placement.rank import Candidate
 from orchestrator.placement.workload import Workload
 
@@ -44,7 +46,7 @@ def shortlist(workload: Workload, candidates: Sequence[Candidate], steps: int, l
         in_time[:SHORTLIST],
         [min(rented, key=lambda each: each.hours)],
         [each for each in in_time if each.market == "on_demand"][:NETS],
-        [each for each in rented if is_safe(each, steps, left_s)][:NETS],
+        nets(workload, rented, steps, left_s, NETS),
     )
     chosen = {each.id for group in groups for each in group}
     return [option_of(workload, each, steps) for each in rented if each.id in chosen]
@@ -55,8 +57,10 @@ def guard_s(candidates: Sequence[Candidate]) -> float:
     return GUARD_S + (STARTUP_SPREAD - 1) * max((each.startup_s for each in candidates[:SHORTLIST]), default=0)
 
 
-def is_safe(offer: Candidate, steps: int, left_s: float) -> bool:
-    return offer.market == "on_demand" and offer.startup_s + steps * offer.step_s * _margin(offer) <= left_s
+def nets(workload: Workload, candidates: Sequence[Candidate], steps: int, left_s: float, most: int) -> list[Candidate]:
+    """The first of those that the policy would count on to finish in time."""
+    on_demand = (each for each in candidates if each.market == "on_demand")
+    return list(islice((each for each in on_demand if is_a_net(option_of(workload, each, steps), left_s)), most))
 
 
 def _margin(offer: Candidate) -> float:

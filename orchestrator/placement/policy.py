@@ -153,6 +153,11 @@ def sold_out(spells: Sequence[Spell], now_s: float) -> set[str]:
     return {name for name, spell in latest.items() if spell.kind == "refused"}
 
 
+def lately(kind: str, spells: Sequence[Spell], now_s: float, within_s: float) -> set[str]:
+    """The options with such a spell. One that ends in the future, after a clock was set back, does not count."""
+    return {each.option for each in spells if each.kind == kind and 0 <= now_s - each.until_s + 1e-6 < within_s}
+
+
 def _may_stay(here: Option, net: Net, left_s: float) -> bool:
     if is_a_net(here, left_s):
         return True
@@ -186,9 +191,8 @@ def _pays(old: Outlook, new: Outlook, worth: float, here: Option) -> bool:
 
 def _askable(tries: Sequence[Option], now: Situation, *, must: bool = False) -> list[Option]:
     """A pool that has just lost a machine is left out, or with `must` put last."""
-    ages = [(each, now.now_s - each.until_s + 1e-6) for each in now.spells]
-    refused = {each.option for each, age_s in ages if each.kind == "refused" and 0 <= age_s < ASK_AGAIN_S}
-    lost = {each.option for each, age_s in ages if each.kind == "lost" and 0 <= age_s < COOL_DOWN_S}
+    refused = lately("refused", now.spells, now.now_s, ASK_AGAIN_S)
+    lost = lately("lost", now.spells, now.now_s, COOL_DOWN_S)
     cooling = {each.pool or each.id for each in now.options if each.id in lost}
     open_ = [each for each in tries if each.id not in refused]
     cool = [each for each in open_ if (each.pool or each.id) not in cooling]
