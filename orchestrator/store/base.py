@@ -48,7 +48,7 @@ class Store(ABC):
 
     @abstractmethod
     def list(self, prefix: str) -> dict[str, int]:
-        """The size of each key under `prefix`, which ends in `/`, in the order of the keys."""
+        """The size of each key under `prefix`, which is empty or ends in `/`, in the order of the keys."""
 
     @abstractmethod
     def delete_many(self, keys: Iterable[str]) -> None:

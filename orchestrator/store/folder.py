@@ -48,7 +48,8 @@ class FolderStore(Store):
     def list(self, prefix: str) -> dict[str, int]:
         sizes = {}
         with self._access():
-            for folder, _, names in os.walk(self._path(prefix.rstrip("/")), onerror=_raise_unless_absent):
+            top = self._path(prefix.rstrip("/")) if prefix else self._root
+            for folder, _, names in os.walk(top, onerror=_raise_unless_absent):
                 for path in (Path(folder, name) for name in names if not name.startswith(_PARTIAL)):
                     with suppress(FileNotFoundError):
                         sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size

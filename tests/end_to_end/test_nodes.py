@@ -1,8 +1,13 @@
 """Two agents on this computer, each with a folder of its own, stand in for two machines."""
 
+import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 from safetensors.numpy import load
 
 import orchestrator
@@ -33,7 +38,9 @@ def test_a_sharded_run_survives_a_notice_to_one_node_and_the_loss_of_one(job, un
         process.kill()
     until(lambda: not set(lost) & set(machine_processes(home)))
     # This ends its hold, and it finds the other process gone.
-    next(each for each in machine_processes(home) if each.environ().get("RANK") == "0").terminate()
+    first = next(each for each in machine_processes(home) if each.environ().get("RANK") == "0" and not each.children())
+    assert "torch.distributed.run" in first.parent().parent().cmdline()
+    first.terminate()
     done = orchestrator.wait(run.id).model_dump()
     assert history(done) == [(0, 3, "preempted"), (3, 9, "preempted"), (8, 15, "succeeded")]
     assert [each["evidence"] for each in done["attempts"][:2]] == [
@@ -44,6 +51,37 @@ def test_a_sharded_run_survives_a_notice_to_one_node_and_the_loss_of_one(job, un
     assert "holds 50% of the weights" in "".join(line.text for line in orchestrator.logs(run.id))
     assert load((job.parent / "out" / "adapter_model.safetensors").read_bytes()).keys() == load(uninterrupted).keys()
     assert done["eval_loss_after"] < done["eval_loss_before"]
+
+
+@pytest.mark.training
+def test_an_exported_task_trains_on_both_nodes(job, tmp_path, home):
+    settings = ["resources.nodes=2", "train.steps=2", f"checkpoint.store={tmp_path}/shared disk"]
+    task = YAML(typ="safe").load(Path(orchestrator.export_skypilot(job, settings).files[0]))
+    (activate := tmp_path / "orchestrate-venv" / "bin" / "activate").parent.mkdir(parents=True)
+    activate.write_text(f"PATH={Path(sys.executable).parent}:$PATH")
+    cluster = {"HOME": str(tmp_path), "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.2", "SKYPILOT_TASK_ID": "sky-1"}
+    nodes = [
+        subprocess.Popen(
+            ["bash", "-c", task["run"]],
+            cwd=task["workdir"],
+            env={**os.environ, **cluster, "SKYPILOT_NODE_RANK": str(node)},
+            stdout=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+        for node in range(2)
+    ]
+    try:
+        said = [each.communicate(timeout=300)[0] for each in reversed(nodes)]
+    finally:
+        for each in nodes:
+            if each.poll() is None:
+                os.killpg(each.pid, signal.SIGKILL)
+    assert [each.returncode for each in nodes] == [0, 0]
+    assert "holds 100% of the weights" in said[0]
+    (run,) = orchestrator.runs()
+    assert (run.state, run.attempts[0].nodes, run.attempts[0].gpus_used) == ("succeeded", 2, 2)
+    assert (job.parent / "out" / "adapter_model.safetensors").exists()
 
 
 @pytest.mark.training

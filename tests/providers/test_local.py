@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import LaunchRequest
+from orchestrator.sky_tasks.names import NODE_IPS
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.run_store import CODE
 from orchestrator_providers.this_machine import local_offer
@@ -58,3 +59,4 @@ def test_this_machines_gpu_is_found(tmp_path, monkeypatch, reply, gpu, vram_gib)
     assert local_offer().gpu == "CPU"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert (local_offer().gpu, local_offer().vram_gib, local_offer().usd_per_hour) == (gpu, vram_gib, 0)
+    assert (local_offer().most_nodes, local_offer({**os.environ, NODE_IPS: "10.0.0.1\n10.0.0.2"}).most_nodes) == (1, 2)

@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 import orchestrator
 from orchestrator.market.settings import save_provider_settings
+from orchestrator_providers.skypilot.engine import Engine
 from tests.fakes.fixtures import PLANTED
 from tests.support.jobs import write_job
 from tests.support.processes import history, hooked, until
@@ -24,13 +26,15 @@ output: {dir: out}
 secrets: MY_SECRET
 """
 
+pytestmark = pytest.mark.skipif(not LAB, reason="run make test-slurm")
+
 
 def queue():
     return subprocess.check_output(["squeue", "--noheader", "--format=%i"], text=True).split()
 
 
-@pytest.mark.skipif(not LAB, reason="run make test-slurm")
-def test_two_nodes_train_are_cancelled_and_resume(tmp_path, tiny_model, aws, home, monkeypatch):
+@pytest.fixture(autouse=True)
+def login(tmp_path, home, monkeypatch):
     login = f"Host lab\n  HostName 127.0.0.1\n  User root\n  IdentityFile {LAB}/key\n"
     keys = {".lambda_cloud/lambda_keys": "api_key = kept-home", ".cache/huggingface/token": "hf_kept-home"}
     write_files(tmp_path / "user", {".slurm/config": login, ".sky/config.yaml": "allowed_clouds: [slurm]", **keys})
@@ -38,6 +42,9 @@ def test_two_nodes_train_are_cancelled_and_resume(tmp_path, tiny_model, aws, hom
         monkeypatch.setenv(name, value)
     write_catalogs(home / "skypilot", {}, "")
     orchestrator.setup("skypilot", clouds=["slurm"], python=str(PYTHON))
+
+
+def test_two_nodes_train_are_cancelled_and_resume(tmp_path, tiny_model, aws):
     machine = {"infra": "slurm/lab", "gpu": "CPU", "nodes": 2, "cpus": 1, "ram": 4, "usd_per_hour": 0.01}
     save_provider_settings("skypilot", {"machines": [machine | {"python": sys.executable}], "linger_s": 30})
     environment = hooked(HOLD_AT="1:6,2:10", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
@@ -69,3 +76,28 @@ def test_two_nodes_train_are_cancelled_and_resume(tmp_path, tiny_model, aws, hom
     assert (tmp_path / "out" / "adapter_model.safetensors").exists()
     assert "my secret is ***" in "".join(line.text for line in orchestrator.logs(run.id))
     assert until(lambda: not queue())
+
+
+def test_an_exported_task_trains_on_two_nodes(tmp_path, tiny_model, home):
+    """The lab has no GPU and no network, so it differs in its resources and in where orchestrate comes from."""
+    job = write_job(tmp_path / "job", JOB, model=tiny_model)
+    exported = orchestrator.export_skypilot(job, [f"checkpoint.store={tmp_path}/store", f"output.dir={tmp_path}/out"])
+    task = YAML(typ="safe").load(Path(exported.files[0]))
+    del task["file_mounts"]
+    offline = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "ORCHESTRATE_OFFLINE": "1"}
+    activate = f"PATH={Path(sys.executable).parent}:$PATH"
+    task |= {
+        "resources": {"infra": "slurm/lab", "cpus": 1, "memory": 4},
+        "setup": f"mkdir -p ~/orchestrate-venv/bin && echo '{activate}' > ~/orchestrate-venv/bin/activate",
+        "envs": hooked(**offline, ORCHESTRATE_HOME=str(home)),
+        "secrets": {"MY_SECRET": PLANTED},
+    }
+    sky = Engine(PYTHON, os.environ)
+    try:
+        sky.call("launch", task=task, name="exported")
+        log = until(lambda: "Job finished" in (said := sky.call("print_log", name="exported", lines=0).output) and said)
+    finally:
+        sky.call("down", name="exported")
+    assert "Job finished (status: SUCCEEDED)" in log, log
+    assert "holds 50% of the weights" in log
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()

@@ -49,6 +49,7 @@ def test_a_listing_has_the_sizes_under_a_prefix_in_order(store, place):
     neighbour.put("a/3", b"")
     assert list(store.list("a/").items()) == [("a/1/x", 5), ("a/2", 3)]
     assert store.list("c/") == {}
+    assert list(store.list("")) == ["a/1/x", "a/2", "ab/1", "b"]
 
 
 def test_a_large_file_goes_in_and_out(store, tmp_path):

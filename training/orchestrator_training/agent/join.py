@@ -20,7 +20,7 @@ from orchestrator_training.channel import PATIENCE
 
 
 def live_run(url: str) -> str | None:
-    """The store of the run under `url` whose first node is heard from. A task that is started again leaves dead ones."""
+    """The store of the run under `url` whose first node is heard from. A restarted task leaves dead ones."""
     store, give_up_at = open_store(url), time.monotonic() + PATIENCE.total_seconds()
     heard: dict[str, NodeReport] = {}
     said = ""

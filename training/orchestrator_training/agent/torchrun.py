@@ -64,10 +64,10 @@ class Torchrun:
             self._launcher.signal_all(signal.SIGKILL)
 
     def end(self) -> None:
-        self._launcher.end()
         self._close_the_door()
         for rank in self._ranks:
             rank.end()
+        self._launcher.end()
 
     def _admit(self) -> None:
         with suppress(OSError, ValueError):
