@@ -34,6 +34,8 @@ SOURCE = "ORCHESTRATE_SOURCE"
 COUNTS = (1, 2, 4, 8)
 
 _VENV = "$HOME/orchestrate-venv"
+# Or the next task on the cluster would take up a run that `sky cancel` has cut off.
+_OWN_STATE = 'export ORCHESTRATE_HOME="$HOME/orchestrate-state/$SKYPILOT_TASK_ID"'
 _S3_KEYS = ("ORCHESTRATE_S3_ACCESS_KEY_ID", "ORCHESTRATE_S3_SECRET_ACCESS_KEY")
 _S3_VARIABLES = {"endpoint": "AWS_ENDPOINT_URL_S3", "region": "AWS_REGION"}
 _ONLY_OURS = {
@@ -68,11 +70,10 @@ def task_of(
         setup += [*activate, job.setup] if job.setup else []
         run = [*activate, *_own_command(job)]
     elif store:
-        location, _, query = store.partition("?")
-        envs |= {_S3_VARIABLES[key]: value for key, value in parse_qsl(query)}
-        run = [*activate, *_launch_or_join(source, overrides, location)]
+        envs |= {_S3_VARIABLES[key]: value for key, value in parse_qsl(store.partition("?")[2])}
+        run = [*activate, _OWN_STATE, *_launch_or_join(source, overrides, store)]
     else:
-        run = [*activate, _launch(source, overrides)]
+        run = [*activate, _OWN_STATE, _launch(source, overrides)]
     task = {
         "name": re.sub(r"[^a-z0-9]+", "-", (job.name or "").lower()).strip("-"),
         "workdir": str(resolve(job.workdir or ".", source.folder) if job.command else source.folder),
@@ -121,14 +122,16 @@ def _launch(source: JobFile, overrides: Sequence[str]) -> str:
 
 def _launch_or_join(source: JobFile, overrides: Sequence[str], store: str) -> list[str]:
     """Each start of the task has a folder of its own in the store, so that its nodes find no other's run."""
-    first = FOR_A_LAUNCHER["MASTER_ADDR"]
+    location, mark, query = store.partition("?")
+    address = '"$store"' + shlex.quote(mark + query) * bool(query)
+    places = f'--node "$SKYPILOT_NODE_RANK" --first-node "{FOR_A_LAUNCHER["MASTER_ADDR"]}"'
     return [
-        f'store={shlex.quote(store.rstrip("/"))}/"$SKYPILOT_TASK_ID"',
+        f'store={shlex.quote(location.rstrip("/"))}/"$SKYPILOT_TASK_ID"',
         'if [ "$SKYPILOT_NODE_RANK" = 0 ]; then',
         f'  export {NODE_IPS}="$SKYPILOT_NODE_IPS"',
         f'  {_launch(source, overrides)} --set "checkpoint.store=$store"',
         "else",
-        f'  python -P -m orchestrator_training.agent.join "$store" --node "$SKYPILOT_NODE_RANK" --first-node "{first}"',
+        f"  python -P -m orchestrator_training.agent.join {address} {places}",
         "fi",
     ]
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load
 
 import orchestrator
 from tests.support.jobs import write_script
-from tests.support.processes import history, hook, machine_processes, orchestrate_json, until
+from tests.support.processes import end_processes_of, history, hook, machine_processes, orchestrate_json, until
 
 TWO_NODES = {"providers": "local", "nodes": 2}
 
@@ -54,12 +54,13 @@ def test_a_sharded_run_survives_a_notice_to_one_node_and_the_loss_of_one(job, un
 
 
 @pytest.mark.training
-def test_an_exported_task_trains_on_both_nodes(job, tmp_path, home):
+def test_an_exported_task_trains_on_both_nodes(job, tmp_path, monkeypatch):
     settings = ["resources.nodes=2", "train.steps=2", f"checkpoint.store={tmp_path}/shared disk"]
     task = YAML(typ="safe").load(Path(orchestrator.export_skypilot(job, settings).files[0]))
     (activate := tmp_path / "orchestrate-venv" / "bin" / "activate").parent.mkdir(parents=True)
     activate.write_text(f"PATH={Path(sys.executable).parent}:$PATH")
     cluster = {"HOME": str(tmp_path), "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.2", "SKYPILOT_TASK_ID": "sky-1"}
+    home = tmp_path / "orchestrate-state" / "sky-1"
     nodes = [
         subprocess.Popen(
             ["bash", "-c", task["run"]],
@@ -77,8 +78,10 @@ def test_an_exported_task_trains_on_both_nodes(job, tmp_path, home):
         for each in nodes:
             if each.poll() is None:
                 os.killpg(each.pid, signal.SIGKILL)
+        end_processes_of(home)
     assert [each.returncode for each in nodes] == [0, 0]
     assert "holds 100% of the weights" in said[0]
+    monkeypatch.setenv("ORCHESTRATE_HOME", str(home))
     (run,) = orchestrator.runs()
     assert (run.state, run.attempts[0].nodes, run.attempts[0].gpus_used) == ("succeeded", 2, 2)
     assert (job.parent / "out" / "adapter_model.safetensors").exists()
@@ -102,3 +105,13 @@ def test_an_error_on_the_second_node_fails_the_run_with_its_words(tmp_path, home
     assert (run["state"], history(run)) == ("failed", [(0, 0, "user_error")])
     assert run["message"].startswith("on node 1, the command exited with status 1")
     assert "ZeroDivisionError" in run["message"]
+
+
+@pytest.mark.training
+def test_a_hang_under_torchrun_shows_the_scripts_stack_and_not_the_launchers(tmp_path):
+    script = "import time\ndef my_hang(): time.sleep(600)\nprint('ready'); my_hang()"
+    command = "torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 train.py"
+    keys = {"command": command, "limits": {"stall": "15s", "max_attempts": 1}}
+    run = orchestrate_json("launch", write_script(tmp_path, script, **keys), expect=1)
+    assert "in my_hang" in run["attempts"][0]["evidence"]
+    assert "_invoke_run" not in "".join(line.text for line in orchestrator.logs(run["id"]))

@@ -126,7 +126,11 @@ def test_without_its_extra_nothing_is_set_up_or_launched(github, monkeypatch):
     monkeypatch.setitem(sys.modules, "nacl", None)
     (mistake,) = mistakes_of(orchestrator.setup, "machine.dev", push=True, say=lambda line: None)
     assert mistake.fix.endswith("-m pip install 'spot-orchestrator[machine-dev]'")
-    assert provider_of(github).missing() == mistake.fix
+    provider = provider_of(github)
+    with pytest.raises(ProviderError, match="machine-dev extra"):
+        provider.launch(request_to(github))
+    assert [each.fix for each in provider.checks() if each.result == "failed"] == [mistake.fix]
+    assert (provider.missing(), provider.machines(), github.secrets()) == (None, [], [])
 
 
 @needs_actionlint

@@ -52,8 +52,8 @@ def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
 
 
 def on_a_node(task, folder, **variables):
-    (activate := folder / "orchestrate-venv" / "bin" / "activate").parent.mkdir(parents=True)
-    activate.write_text('orchestrate() { printf "%s\\n" "$@"; }')
+    (activate := folder / "orchestrate-venv" / "bin" / "activate").parent.mkdir(parents=True, exist_ok=True)
+    activate.write_text('orchestrate() { printf "%s\\n" "$@"; }; python() { orchestrate "$@"; }')
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **variables}
     return subprocess.check_output(["bash", "-c", task["run"]], env=environment, text=True).splitlines()
 
@@ -99,4 +99,7 @@ def test_several_nodes_get_the_store_of_the_users_settings(tmp_path, home):
     assert list(task["secrets"]) == ["ORCHESTRATE_S3_ACCESS_KEY_ID", "ORCHESTRATE_S3_SECRET_ACCESS_KEY"]
     said = on_a_node(task, tmp_path, SKYPILOT_NODE_RANK="0", SKYPILOT_TASK_ID="sky-1")
     assert said[-1] == "checkpoint.store=s3://acme/runs/sky-1"
+    said = on_a_node(task, tmp_path, SKYPILOT_NODE_RANK="1", SKYPILOT_TASK_ID="sky-1", SKYPILOT_NODE_IPS="a\nb")
+    address = "s3://acme/runs/sky-1?endpoint=https%3A%2F%2Fs3.example.com&region=auto"
+    assert said[-5:] == [address, "--node", "1", "--first-node", "a"]
     assert list(exported(job, "checkpoint.store=hf://buckets/acme/runs")[0]["secrets"]) == ["HF_TOKEN"]

@@ -78,7 +78,7 @@ def test_two_nodes_train_are_cancelled_and_resume(tmp_path, tiny_model, aws):
     assert until(lambda: not queue())
 
 
-def test_an_exported_task_trains_on_two_nodes(tmp_path, tiny_model, home):
+def test_an_exported_task_trains_on_two_nodes(tmp_path, tiny_model):
     """The lab has no GPU and no network, so it differs in its resources and in where orchestrate comes from."""
     job = write_job(tmp_path / "job", JOB, model=tiny_model)
     exported = orchestrator.export_skypilot(job, [f"checkpoint.store={tmp_path}/store", f"output.dir={tmp_path}/out"])
@@ -89,7 +89,7 @@ def test_an_exported_task_trains_on_two_nodes(tmp_path, tiny_model, home):
     task |= {
         "resources": {"infra": "slurm/lab", "cpus": 1, "memory": 4},
         "setup": f"mkdir -p ~/orchestrate-venv/bin && echo '{activate}' > ~/orchestrate-venv/bin/activate",
-        "envs": hooked(**offline, ORCHESTRATE_HOME=str(home)),
+        "envs": hooked(**offline),
         "secrets": {"MY_SECRET": PLANTED},
     }
     sky = Engine(PYTHON, os.environ)

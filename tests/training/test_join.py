@@ -39,10 +39,10 @@ def test_a_node_does_not_wait_for_ever(tmp_path, monkeypatch):
 def test_a_node_starts_an_agent_for_each_attempt_until_the_run_rests(tmp_path, monkeypatch):
     run, started = run_in(tmp_path), []
 
-    def agent(command, **_):
-        started.append(command[-3])
+    def agent(arguments):
+        started.append(arguments[1])
         run.announce(Control(current=run.control().current.but(attempt=2) if len(started) == 1 else None))
 
-    monkeypatch.setattr(join.subprocess, "run", agent)
+    monkeypatch.setattr(join, "_run_agent", agent)
     join.follow(run.store.url, ["--node=1"])
     assert started == ["1", "2"]

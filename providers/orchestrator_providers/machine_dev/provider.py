@@ -56,7 +56,7 @@ class MachineDev(Provider):
     def missing(self) -> str | None:
         if self._settings.repository is None:
             return "run `orchestrate setup machine.dev`"
-        return setup.missing_extra() if github_token(self.account.environment) else GET_A_TOKEN
+        return None if github_token(self.account.environment) else GET_A_TOKEN
 
     def offers(self) -> Offers:
         return self.bundled_offers()
@@ -65,6 +65,9 @@ class MachineDev(Provider):
         return runner_offers(self._settings.rates)
 
     def launch(self, request: LaunchRequest) -> None:
+        # Listing and deleting work without the extra, so that no runner is ever out of reach for want of it.
+        if fix := setup.missing_extra():
+            raise ProviderError(Fault.CREDENTIALS, f"{setup.NO_EXTRA}; {fix}")
         repository = self._repository
         ref = self._settings.ref or repository.about()["default_branch"]
         if problem := setup.workflow_problem(repository, ref):

@@ -23,6 +23,7 @@ from orchestrator_providers.machine_dev.runners import REPOSITORY, MachineDevSet
 
 PUBLIC = "is public: anyone can read its runs' inputs and logs, and a pull request could start paid runners"
 GO_PRIVATE = "use a private repository that holds nothing else"
+NO_EXTRA = "machine.dev needs the machine-dev extra, to encrypt secrets for GitHub"
 PUSH = "run `orchestrate setup machine.dev --push`"
 
 
@@ -32,7 +33,7 @@ def missing_extra() -> str | None:
 
 def set_up(account: Account, settings: MachineDevSettings, options: SetupOptions) -> Iterator[str]:
     if fix := missing_extra():
-        raise BadInput(Mistake("machine.dev needs the machine-dev extra, to encrypt secrets for GitHub", fix))
+        raise BadInput(Mistake(NO_EXTRA, fix))
     name = re.sub(r"^.*github\.com[:/]|(\.git)?/?$", "", options.repository or settings.repository or _origin())
     if not re.fullmatch(REPOSITORY, name, flags=re.ASCII):
         problem = f"{quoted(name)} is not a GitHub repository" if name else "no GitHub repository is named"
@@ -80,6 +81,8 @@ def workflow_problem(repository: Repository, ref: str) -> str | None:
 
 
 def checks(repository: Repository, settings: MachineDevSettings) -> Iterator[Check]:
+    if fix := missing_extra():
+        yield Check(subject="packages", result="failed", detail=NO_EXTRA, fix=fix)
     about = repository.about()
     if about["private"]:
         yield Check(subject="repository", result="ok", detail=f"{repository.name} is private")

@@ -5,6 +5,7 @@ the store, and starts an agent for each attempt.
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,12 +50,21 @@ def follow(url: str, arguments: list[str]) -> None:
             if control.current.attempt > served:
                 served = control.current.attempt
                 with tempfile.TemporaryDirectory(prefix="node-", dir=home()) as folder:
-                    agent = [sys.executable, "-P", "-m", "orchestrator_training.agent"]
-                    subprocess.run([*agent, url, str(served), folder, *arguments], check=False)
+                    _run_agent([url, str(served), folder, *arguments])
                 idle_since = time.monotonic()
             if (outcome := run.outcome(served)) and outcome.reason is EndReason.SUCCEEDED:
                 return
         time.sleep(run.store.poll_s)
+
+
+def _run_agent(arguments: list[str]) -> None:
+    agent = subprocess.Popen([sys.executable, "-P", "-m", "orchestrator_training.agent", *arguments])
+    try:
+        agent.wait()
+    finally:
+        # If this process is being ended, that is a notice to the agent, and all nodes save.
+        agent.terminate()
+        agent.wait()
 
 
 def main() -> None:
@@ -63,6 +73,7 @@ def main() -> None:
     parser.add_argument("--node", type=int, required=True, help="this machine's place in its cluster")
     parser.add_argument("--first-node", required=True, help="address of the cluster's node 0")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if (url := live_run(options.store)) is None:
         sys.exit(f"No run has appeared in {options.store}. All nodes must be able to read and write that store.")
     # How the run ends is for the first node to say. A failure here would have SkyPilot end that node too.

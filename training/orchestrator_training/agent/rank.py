@@ -21,13 +21,7 @@ def main(address: str, *command: str) -> None:
     agent.connect(address)
     agent.sendall(f"{os.environ['LOCAL_RANK']}\n".encode())
     channel, output = socket.recv_fds(agent, 1, 2)[1]
-    trainer = subprocess.Popen(
-        [*command, str(channel)],
-        stdout=output,
-        stderr=output,
-        pass_fds=[channel],
-        env={**os.environ, "PYTHONFAULTHANDLER": "1"},
-    )
+    trainer = subprocess.Popen([*command, str(channel)], stdout=output, stderr=output, pass_fds=[channel])
     os.close(channel)
     os.close(output)
     # This thread keeps the process, so that the agent and not torchrun ends the others after a failure.

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -92,7 +93,7 @@ class Stall:
         with self._judging:
             self._reporter.log(f"Dumping stacks: {said}.")
             # With PYTHONFAULTHANDLER, any Python prints its threads' stacks, the main one last.
-            _signal(children, signal.SIGABRT, signal.SIGCONT)
+            _signal([each for each in children if not _only_launches(each)], signal.SIGABRT, signal.SIGCONT)
             time.sleep(DUMP_S)
             lines = "\n".join(self._reporter.last_lines.copy()).rpartition("(most recent call first):")[2].splitlines()
             frames = [line for line in lines if 'File "' in line][:FRAMES_SHOWN]
@@ -106,6 +107,14 @@ def _children() -> list[psutil.Process]:
         with suppress(psutil.Error):
             found += [] if process.status() == psutil.STATUS_ZOMBIE else [process]
     return found
+
+
+def _only_launches(process: psutil.Process) -> bool:
+    """Once torchrun has started its processes, its own stack would only hide theirs."""
+    with suppress(psutil.Error):
+        names = {Path(word).name for word in process.cmdline()[:4]}
+        return bool(names & {"torchrun", "torch.distributed.run"} and process.children())
+    return False
 
 
 def _signal(processes: list[psutil.Process], *numbers: int) -> None:

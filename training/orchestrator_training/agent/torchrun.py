@@ -47,8 +47,7 @@ class Torchrun:
         self._launcher = Child(
             [python, "-P", "-m", "torch.distributed.run", *options, python, "-I", "-S", str(RANK), address, *command],
             order.user_code,
-            # After a hang, its stack would hide the trainer's.
-            {**environment, **for_a_launcher(order), "PYTHONFAULTHANDLER": ""},
+            {**environment, **for_a_launcher(order)},
             log,
         )
 
