@@ -21,6 +21,7 @@ from orchestrator_training.agent.preparation import prepare
 from orchestrator_training.agent.trainer_process import TRAINER, TrainerProcess
 from orchestrator_training.channel import Order
 from tests.support.jobs import ROWS, write_rows
+from tests.support.preloaded import train_as_ranks
 
 PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "then then ?"} for row in ROWS]
 REWARDS = """\
@@ -44,13 +45,17 @@ class Listener:
     def __init__(self, stop_at=None, kill_at=None):
         self.events = []
         self.stop_asked = self.save_asked = False
-        self.defer_stops = self.allow_stops = lambda: None
-        self._stop_at, self._kill_at = stop_at, kill_at
+        self.stop_at, self._kill_at = stop_at, kill_at
+
+    def defer_stops(self):
+        pass
+
+    allow_stops = defer_stops
 
     def send(self, event):
         self.events.append(event)
         if event.kind == "stepped":
-            self.stop_asked |= event.step == self._stop_at
+            self.stop_asked |= event.step == self.stop_at
             if event.step == self._kill_at:
                 raise Killed
 
@@ -145,17 +150,19 @@ class Bench:
             link.send(train(order, link))
         return Attempted(order, link.events)
 
-    def train_in_processes(self, after=None, *, stop_at=None, **terms):
-        order, python, environment = self.prepared(after, **terms)
+    def train_as_ranks(self, after=None, *, stop_at=None, **terms):
+        order, _, environment = self.prepared(after, **terms)
+        return Attempted(order, *train_as_ranks(order, environment, Listener(stop_at)))
+
+    def train_in_processes(self, **terms):
+        """As the agent starts them."""
+        order, python, environment = self.prepared(**terms)
         command, lines, events = (python or sys.executable, *TRAINER), [], []
-        trainer = TrainerProcess(command, order.but(pause_at=stop_at), environment, lines.append)
+        trainer = TrainerProcess(command, order, environment, lines.append)
         try:
             while (status := trainer.exit_status()) is None:
                 with suppress(queue.Empty):
-                    events.append(event := trainer.events.get(timeout=0.1))
-                    if event.kind == "stepped" and event.step == stop_at:
-                        trainer.ask_to_stop()
-                        trainer.carry_on()
+                    events.append(trainer.events.get(timeout=0.1))
         finally:
             trainer.kill()
         assert status == 0, os.linesep.join(lines)

@@ -20,7 +20,7 @@ def test_a_run_moves_from_one_gpu_to_two_and_back(tmp_path, tiny_model, method, 
     settings = ["data.holdout=0.18", "train.learning_rate=1e-3", "evaluation.every=2"]
     bench = Bench(tmp_path, tiny_model, method, None, *settings, tuning=tuning)
     whole = bench.train()
-    on_two = bench.train_in_processes(bench.train(stop_at=3), stop_at=7, **terms)
+    on_two = bench.train_as_ranks(bench.train(stop_at=3), stop_at=7, **terms)
     last = bench.train(on_two)
     assert (on_two.steps, last.steps) == ([4, 5, 6, 7], [8, 9, 10])
     assert on_two.history("loss") == pytest.approx({step: whole.history("loss")[step] for step in on_two.steps}, 1e-4)
@@ -38,9 +38,9 @@ def test_on_two_gpus_a_resume_is_bit_for_bit(tmp_path, tiny_model, method, tunin
     from transformers import AutoModelForCausalLM
 
     bench = Bench(tmp_path, tiny_model, method, tuning=tuning, lora={"dropout": 0.1})
-    whole = bench.train_in_processes(**terms)
+    whole = bench.train_as_ranks(**terms)
     whole.events = [event for event in whole.events if not (event.kind == "saved" and event.step == 10)]
-    resumed = bench.train_in_processes(whole, **terms)
+    resumed = bench.train_as_ranks(whole, **terms)
     assert (resumed.steps, resumed.distance(whole), resumed.scores) == ([9, 10], 0, whole.scores)
     assert type(AutoModelForCausalLM.from_pretrained(resumed.order.result)).__name__ == "LlamaForCausalLM"
 

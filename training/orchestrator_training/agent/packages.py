@@ -62,8 +62,8 @@ def _pinned(order: Order, errands: Errands, rented: bool) -> str:
     if engine == "unsloth" and (own := os.environ.get("ORCHESTRATE_UNSLOTH_PYTHON")):
         return own
     requirements = REQUIREMENTS / f"{engine}{'-vllm' * vllm}.txt"
-    missing = unmet(requirements.read_text().split())
-    if not missing or (engine == "trl" and not rented and (not vllm or find_spec("vllm"))):
+    takes_what_is_here = engine == "trl" and not rented and (not vllm or find_spec("vllm"))
+    if takes_what_is_here or not (missing := unmet(requirements.read_text().split())):
         return sys.executable
     if rented and requirements.stem == "trl":
         errands.log(f"Installing {len(missing)} packages. A prebuilt `image` skips this.")
