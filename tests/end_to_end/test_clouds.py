@@ -21,6 +21,7 @@ from tests.support.processes import (
     machine_processes,
     orchestrate,
     orchestrate_json,
+    read_each,
     until,
 )
 
@@ -33,6 +34,12 @@ ON_CPU = ("--set", "env={CUDA_VISIBLE_DEVICES: ''}", "--set", "train.precision=f
 def hook(cloud, **variables):
     cloud.executes = True
     cloud.machine_environment |= hooked(**variables)
+
+
+def command_lines(cloud):
+    lines = list(read_each(cloud.computers[0].processes(), lambda each: " ".join(each.cmdline())).values())
+    assert any("orchestrator_training.trainer" in line for line in lines)
+    return lines
 
 
 def test_a_run_moves_from_aws_to_machine_dev_to_runpod_and_ends_as_if_nothing_had_happened(
@@ -54,10 +61,10 @@ def test_a_run_moves_from_aws_to_machine_dev_to_runpod_and_ends_as_if_nothing_ha
 
     until(lambda: reached(1, 3))
     assert [each.verdict for each in orchestrator.gc(delete=True).machines] == ["in_use"]
-    arguments = [" ".join(process.cmdline()) for process in aws.computers[0].processes()]
+    arguments = command_lines(aws)
     aws.metadata["spot/instance-action"] = {"action": "terminate", "time": "2026-01-01T00:00:00Z"}
     until(lambda: reached(2, 11, saved_step=8))
-    arguments += [" ".join(process.cmdline()) for process in github.computers[0].processes()]
+    arguments += command_lines(github)
     github.take_away()
 
     stdout, stderr = launch.communicate(timeout=600)

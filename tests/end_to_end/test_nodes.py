@@ -12,13 +12,22 @@ from safetensors.numpy import load
 
 import orchestrator
 from tests.support.jobs import write_script
-from tests.support.processes import end_processes_of, history, hook, machine_processes, orchestrate_json, until
+from tests.support.processes import (
+    end_processes_of,
+    first_of,
+    history,
+    hook,
+    kill_each,
+    machine_processes,
+    orchestrate_json,
+    until,
+)
 
 TWO_NODES = {"providers": "local", "nodes": 2}
 
 
 def second_node(home):
-    return next(each for each in machine_processes(home) if "--node=1" in each.cmdline())
+    return first_of(machine_processes(home), lambda each: "--node=1" in each.cmdline())
 
 
 @pytest.mark.training
@@ -34,11 +43,10 @@ def test_a_sharded_run_survives_a_notice_to_one_node_and_the_loss_of_one(job, un
     until(lambda: reached(1, 3, 0))
     second_node(home).send_signal(signal.SIGTERM)
     until(lambda: reached(2, 9, 8))
-    for process in (lost := [second_node(home), *second_node(home).children()]):
-        process.kill()
+    kill_each(lost := [second_node(home), *second_node(home).children()])
     until(lambda: not set(lost) & set(machine_processes(home)))
     # This ends its hold, and it finds the other process gone.
-    first = next(each for each in machine_processes(home) if each.environ().get("RANK") == "0" and not each.children())
+    first = first_of(machine_processes(home), lambda each: each.environ().get("RANK") == "0" and not each.children())
     assert "torch.distributed.run" in first.parent().parent().cmdline()
     first.terminate()
     done = orchestrator.wait(run.id).model_dump()

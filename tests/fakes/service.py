@@ -10,11 +10,11 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from orchestrator_providers.local import MARKER, processes_of
+from tests.support.processes import kill_each
 
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
 
@@ -62,9 +62,7 @@ class Computer:
 
     def power_off(self):
         while found := self.processes():
-            for process in found:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            kill_each(found)
         self.process.wait()
 
 

@@ -10,7 +10,7 @@ from orchestrator.sky_tasks.names import NODE_IPS
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.run_store import CODE
 from orchestrator_providers.this_machine import local_offer
-from tests.support.processes import machine_processes, until
+from tests.support.processes import has_ended, machine_processes, until
 
 SLEEPER = """
 import subprocess, sys
@@ -38,7 +38,7 @@ def test_a_repeated_launch_starts_one_machine_and_terminate_ends_all_of_it(tmp_p
     provider.terminate("run-1")
     provider.terminate("run-1")
     assert provider.machines() == []
-    assert until(lambda: all(not each.is_running() or each.status() == "zombie" for each in processes))
+    assert until(lambda: all(has_ended(each.pid) for each in processes))
 
 
 def test_an_agent_that_cannot_start_leaves_its_last_words(tmp_path):

@@ -7,7 +7,7 @@ from orchestrator.market.provider import Bill, Fault, ProviderError
 from tests.fakes.fixtures import provider_of, request_to
 from tests.fakes.runpod import KEY
 from tests.support.jobs import write_job
-from tests.support.processes import until
+from tests.support.processes import first_of, until
 
 
 def test_the_catalog_gives_each_tier_that_has_the_gpu_with_its_stock(runpod, online):
@@ -81,7 +81,7 @@ def test_a_pod_that_may_do_neither_idles_and_is_not_restarted(runpod):
     runpod.executes, runpod.pod_may = True, set()
     provider = provider_of(runpod)
     provider.launch(request_to(runpod, minutes=-1))
-    until(lambda: any(process.name() == "sleep" for process in runpod.computers[0].processes()))
+    until(lambda: first_of(runpod.computers[0].processes(), lambda each: each.name() == "sleep"))
     provider.terminate("run-1")
     assert (runpod.restarts, runpod.alive()) == (0, [])
 

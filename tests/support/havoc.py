@@ -10,7 +10,7 @@ import psutil
 
 import orchestrator
 from orchestrator.control.database import Database
-from tests.support.processes import controller_of, machine_processes, until
+from tests.support.processes import controller_of, first_of, machine_processes, until
 
 VICTIMS = ("trainer", "agent", "controller")
 
@@ -52,4 +52,4 @@ def _is_training(database, run_id):
 def _find(victim, home):
     if victim == "controller":
         return controller_of(home)
-    return next((each for each in machine_processes(home) if f"orchestrator_training.{victim}" in each.cmdline()), None)
+    return first_of(machine_processes(home), lambda each: f"orchestrator_training.{victim}" in each.cmdline())

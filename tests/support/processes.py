@@ -65,10 +65,33 @@ def machine_processes(home):
     return [process for folder in home.glob("machines/*") for process in processes_of(folder)]
 
 
-def end_processes_of(home):
-    for process in filter(None, [controller_of(home), *machine_processes(home)]):
+def read_each(processes, read):
+    """What `read` gives for each process. One that has ended since it was listed is left out."""
+    found = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found[process] = read(process)
+    return found
+
+
+def first_of(processes, matches):
+    return next((process for process, matched in read_each(processes, matches).items() if matched), None)
+
+
+def has_ended(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def kill_each(processes):
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def end_processes_of(home):
+    kill_each(filter(None, [controller_of(home), *machine_processes(home)]))
 
 
 def history(run):

@@ -16,7 +16,7 @@ from orchestrator.store.records import Allowance, Assignment, Control, Drill, Ta
 from orchestrator.store.run_store import TASK, RunStore, split_key, write_record
 from orchestrator.store.streams import StreamReader
 from tests.support.jobs import job_with
-from tests.support.processes import until
+from tests.support.processes import has_ended, until
 
 SCRIPTED = Path(__file__).parents[1] / "support" / "scripted_trainer.py"
 AGENT = '''
@@ -273,7 +273,7 @@ def test_a_trainer_does_not_outlive_its_agent(rig):
     rig.training()
     (trainer,) = psutil.Process(agent.pid).children()
     agent.kill()
-    assert until(lambda: not trainer.is_running() or trainer.status() == psutil.STATUS_ZOMBIE)
+    assert until(lambda: has_ended(trainer.pid))
 
 
 def test_secrets_and_terminal_codes_never_reach_the_store(rig):

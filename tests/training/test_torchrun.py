@@ -5,16 +5,14 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from orchestrator.store.records import Assignment, Task
 from orchestrator_training.agent.trainer_process import TrainerProcess
 from orchestrator_training.channel import Order
 from tests.support.jobs import job_with
-from tests.support.processes import until
+from tests.support.processes import has_ended, until
 
 WAITS = """\
 import json, os, signal, subprocess, sys, time
@@ -45,12 +43,6 @@ def start(tmp_path):
         each.kill()
 
 
-def is_alive(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def test_only_the_first_is_asked_to_stop_and_a_killed_one_ends_its_node_with_that_signal(start):
     lines = []
     first, second = start(0, lines), start(1, lines)
@@ -67,7 +59,7 @@ def test_only_the_first_is_asked_to_stop_and_a_killed_one_ends_its_node_with_tha
     until(lambda: "asked to stop" in lines)
     os.kill(said[3]["pids"][0], signal.SIGKILL)
     assert until(second.exit_status) == -signal.SIGKILL
-    assert until(lambda: not any(map(is_alive, said[2]["pids"] + said[3]["pids"])))
+    assert until(lambda: all(map(has_ended, said[2]["pids"] + said[3]["pids"])))
     assert (first.exit_status(), [line for line in lines if "asked" in line]) == (None, ["asked to stop"])
 
 
