@@ -122,4 +122,4 @@ class Offers(Frozen):
     notes: tuple[str, ...] = ()
     """What a reader of the list should know, such as a GPU that is sold but has no published price."""
     unreachable: tuple[str, ...] = ()
-    """The providers that did not answer."""
+    """The providers that did not answer, or for only some of their clouds."""

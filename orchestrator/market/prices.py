@@ -42,6 +42,8 @@ def gather_offers(accounts: Accounts, names: Iterable[str]) -> Offers:
             unreachable.append(name)
             needs = needs or "it did not answer"
             found = known_offers(accounts, name)
+        else:
+            unreachable += found.unreachable
         priced = list(filter(has_a_price, found.offers))
         if len(priced) < len(found.offers):
             notes.append(f"{name}: left out {len(found.offers) - len(priced)} without a usable price.")
@@ -67,7 +69,7 @@ def _ask(accounts: Accounts, name: str, provider: Provider) -> Offers:
     if remembered := _remembered(accounts, name, FRESH_FOR):
         return remembered
     found = provider.offers()
-    if any(offer.price_source in {"live", "cached"} for offer in found.offers):
+    if not found.unreachable and any(offer.price_source in {"live", "cached"} for offer in found.offers):
         with suppress(OSError):
             path = _cache_path(accounts, name)
             path.parent.mkdir(exist_ok=True)

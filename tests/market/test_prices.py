@@ -43,6 +43,14 @@ def test_providers_are_asked_at_once_and_one_that_hangs_is_named_and_skipped(mon
     )
 
 
+def test_part_of_an_answer_is_used_and_the_rest_is_asked_for_again():
+    offers = [offer_of()]
+    found = gathered(feed=lambda: Offers(offers=offers, unreachable=["feed"]))
+    assert ([each.needs for each in found.offers], found.unreachable) == ([None], ("feed",))
+    found = gathered(feed=lambda: Offers(offers=[*offers, offer_of(usd_per_hour=9)]))
+    assert (len(found.offers), found.unreachable) == (2, ())
+
+
 def test_prices_are_cached_and_say_so(runpod, online):
     first = orchestrator.offers(providers="runpod")
     runpod.calls.clear()

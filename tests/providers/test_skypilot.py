@@ -8,6 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.market.accounts import Accounts
+from orchestrator.market.prices import gather_offers
 from orchestrator.market.provider import Fault
 from orchestrator.market.settings import save_provider_settings
 from orchestrator_providers.skypilot import launches
@@ -82,6 +83,20 @@ def test_from_setup_and_a_plan_to_a_cluster_that_is_deleted_halfway(sky, online,
     for _ in range(2):
         provider().terminate("run-1")
     assert (provider().machines(), sky.alive()) == ([], [])
+
+
+def test_a_cloud_whose_catalog_fails_is_named_and_the_rest_can_be_launched(sky, online, home):
+    write_catalogs(home / "skypilot", {"aws": MACHINES, "lambda": [{"cut": "off"}]}, "")
+    machines = [{"infra": "slurm/lab", "gpu": "T4", "cpus": 4, "ram": 16, "usd_per_hour": 1}]
+    save_provider_settings(
+        "skypilot", {"clouds": ["lambda", "aws", "slurm"], "python": str(PYTHON), "machines": machines}
+    )
+    found = gather_offers(Accounts(), ["skypilot"])
+    assert {(each.cloud, each.needs) for each in found.offers} == {("aws", None), ("slurm", None)}
+    assert ([note.partition(":")[0] for note in found.notes], found.unreachable) == (
+        ["skypilot gave no prices for lambda"],
+        ("skypilot",),
+    )
 
 
 def test_exported_tasks_are_accepted(home, tmp_path, monkeypatch):

@@ -197,6 +197,11 @@ def test_a_cloud_that_does_not_answer_has_lost_no_cluster(user, monkeypatch):
     assert raised.value.fault is Fault.TRANSIENT
 
 
+def test_with_no_catalog_and_no_machine_of_its_own_the_provider_has_not_answered(user):
+    with pytest.raises(ProviderError, match=r"SkyPilot says: .*CLOUD_REGISTRY"):
+        provider().offers()
+
+
 def test_setup_names_a_cloud_that_it_drops(user):
     said = provider().setup(SetupOptions(clouds=["slurm"]))
     assert any("can't use gcp any more" in line for line in said)

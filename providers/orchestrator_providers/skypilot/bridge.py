@@ -11,9 +11,10 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,12 @@ def check(clouds: list[str]) -> list[str]:
     return sorted({name.lower() for workspace in found for name, uses in workspace.items() if "compute" in uses})
 
 
-def catalog(clouds: list[str]) -> dict[str, Any]:
+def catalog(clouds: list[str]) -> dict[str, dict[str, Any]]:
+    """A reply for each cloud, so that one whose catalog can't be read does not hide the others."""
+    return {name: _reply(partial(_catalog, name)) for name in clouds}
+
+
+def _catalog(name: str) -> dict[str, Any]:
     import sky
     from sky.catalog import common
     from sky.clouds import CloudImplementationFeatures as Feature
@@ -42,19 +48,16 @@ def catalog(clouds: list[str]) -> dict[str, Any]:
             return True
         return False
 
-    found = {}
-    for name in clouds:
-        cloud = sky.CLOUD_REGISTRY.from_str(name)
-        rows = [row._asdict() for listing in _listings(name) for each in listing.values() for row in each]
-        file = Path(common.get_catalog_path(f"{name}/vms.csv"))
-        found[name] = {
-            "rows": rows,
-            "fetched_at": file.stat().st_mtime if file.exists() else None,
-            "ends_itself": has(cloud, Feature.AUTODOWN, Feature.AUTO_TERMINATE),
-            "has_clusters": has(cloud, Feature.MULTI_NODE),
-            "has_spot": has(cloud, Feature.SPOT_INSTANCE),
-        }
-    return found
+    cloud = sky.CLOUD_REGISTRY.from_str(name)
+    rows = [row._asdict() for listing in _listings(name) for each in listing.values() for row in each]
+    file = Path(common.get_catalog_path(f"{name}/vms.csv"))
+    return {
+        "rows": rows,
+        "fetched_at": file.stat().st_mtime if file.exists() else None,
+        "ends_itself": has(cloud, Feature.AUTODOWN, Feature.AUTO_TERMINATE),
+        "has_clusters": has(cloud, Feature.MULTI_NODE),
+        "has_spot": has(cloud, Feature.SPOT_INSTANCE),
+    }
 
 
 def _listings(cloud: str) -> Iterator[dict[str, list[Any]]]:
@@ -156,6 +159,21 @@ def version() -> str:
     return str(sky.__version__)
 
 
+def _carry_out(call: str, **arguments: Any) -> Any:
+    version()
+    calls = {each.__name__: each for each in (check, catalog, launch, status, print_log, down, version)}
+    return calls[call](**arguments)
+
+
+def _reply(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"result": work()}
+    except Exception as error:
+        traceback.print_exc()
+        causes = [str(each) for each in getattr(error, "failover_history", None) or ()]
+        return {"error": type(error).__name__, "message": "\n".join([*causes, str(error)])}
+
+
 def main() -> None:
     # Our modules beside this one must not stand in for any of SkyPilot's imports.
     del sys.path[0]
@@ -164,15 +182,7 @@ def main() -> None:
     request = json.load(sys.stdin)
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)
-        try:
-            version()
-            calls = {each.__name__: each for each in (check, catalog, launch, status, print_log, down, version)}
-            reply = {"result": calls[request.pop("call")](**request)}
-        except Exception as error:
-            traceback.print_exc()
-            causes = [str(each) for each in getattr(error, "failover_history", None) or ()]
-            reply = {"error": type(error).__name__, "message": "\n".join([*causes, str(error)])}
-        json.dump(reply, replies, default=str)
+        json.dump(_reply(partial(_carry_out, **request)), replies, default=str)
 
 
 if __name__ == "__main__":

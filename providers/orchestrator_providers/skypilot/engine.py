@@ -84,10 +84,15 @@ class Engine:
             fields = json.loads(reply)
         except ValueError:
             raise ProviderError(Fault.TRANSIENT, f"SkyPilot ended without an answer: {output[-300:].strip()}") from None
-        if "error" in fields:
-            said = " ".join(self.readable(fields["message"].encode(errors="replace")).split())[:600]
-            raise ProviderError(_FAULTS.get(fields["error"], Fault.TRANSIENT), f"SkyPilot says: {said}")
+        if error := self.error_in(fields):
+            raise error
         return fields["result"]
+
+    def error_in(self, reply: Mapping[str, Any]) -> ProviderError | None:
+        if "error" not in reply:
+            return None
+        said = " ".join(self.readable(reply["message"].encode(errors="replace")).split())[:600]
+        return ProviderError(_FAULTS.get(reply["error"], Fault.TRANSIENT), f"SkyPilot says: {said}")
 
     def readable(self, output: bytes) -> str:
         return Masker(self._environment)(printable(_SPINNER.sub("", output.decode(errors="replace"))))

@@ -49,13 +49,20 @@ class SkyPilot(Provider):
     def offers(self) -> Offers:
         offers, notes = list(self.bundled_offers().offers), []
         priced = [name for name in self._settings.clouds if name not in (*OWN_CLUSTERS, "runpod")]
-        catalogs = self._engine.call("catalog", clouds=priced).result if priced and not self.missing() else {}
-        for cloud, catalog in catalogs.items():
-            if catalog["ends_itself"]:
-                offers += catalog_offers(cloud, catalog, self._settings)
+        replies = self._engine.call("catalog", clouds=priced).result if priced and not self.missing() else {}
+        errors = []
+        for cloud, reply in replies.items():
+            if error := self._engine.error_in(reply):
+                errors.append(error)
+                notes.append(f"{PROVIDER} gave no prices for {cloud}: {error}")
+            elif reply["result"]["ends_itself"]:
+                offers += catalog_offers(cloud, reply["result"], self._settings)
             else:
                 notes.append(f"{cloud} is left out, because SkyPilot's machines there can't end themselves.")
-        return Offers(offers=tuple({each.id: each for each in offers}.values()), notes=tuple(notes))
+        if errors and not offers:
+            raise errors[0]
+        distinct = tuple({each.id: each for each in offers}.values())
+        return Offers(offers=distinct, notes=tuple(notes), unreachable=(PROVIDER,) if errors else ())
 
     def launch(self, request: LaunchRequest) -> None:
         if not (launch := self._launch(request.name)).exists():
