@@ -46,7 +46,7 @@ test-slurm: install skypilot
 		$(BIN)/pip wheel --quiet --wheel-dir .cache/slurm-wheels 'skypilot[slurm,remote]==$(SKYPILOT)' pip setuptools wheel
 	tests/slurm/lab.sh $(BIN)/pytest --capture=no tests/slurm $(ARGS)
 
-# This one spends money. See docs/providers.md.
+# This one spends money. See docs/reference/providers.md.
 test-live: install
 	@test -n "$(PROVIDER)" || { echo "Name a provider: make test-live PROVIDER=aws"; exit 2; }
 	$(BIN)/python tests/live.py $(PROVIDER) $(ARGS)

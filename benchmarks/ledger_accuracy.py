@@ -1,4 +1,4 @@
-"""Compares the ledger with traces of the real trainers. docs/ledger.md has the method.
+"""Compares the ledger with traces of the real trainers. docs/design/ledger.md has the method.
 
 python benchmarks/ledger_accuracy.py                     the traces in ledger_traces.csv, with no torch
 python benchmarks/ledger_accuracy.py --trace held-out    trace again the cases whose group or name holds these words

@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 from orchestrator.job.descriptions import description
 from orchestrator.job.spec import Job, Section, job_keys
 
-PAGE = Path(__file__).with_name("job-file.md")
+PAGE = Path(__file__).parent / "reference" / "job-file.md"
 HEADER = "| Key | Default | Meaning |\n| --- | --- | --- |\n"
 
 

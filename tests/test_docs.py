@@ -20,7 +20,8 @@ from tests.support.processes import needs_actionlint
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PATHS = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")))}
+PAGES = {name: page.read_text("utf-8") for name, page in PATHS.items()}
 
 ACCOUNTS = {"aws.md": ["aws"], "runpod.md": ["runpod", "hub"], "machine-dev.md": ["github", "hub"]}
 ONLY_PARSED = {
@@ -82,7 +83,7 @@ def test_the_table_of_job_keys_is_current():
 def test_every_link_leads_to_a_file_and_a_heading():
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
-            path = ROOT / ("" if page == "README.md" else "docs") / (file or page)
+            path = PATHS[page].parent / (file or page)
             assert path.exists(), f"{page}: {file}"
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8")) if anchor else [""]
             assert anchor in {re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings}, page

@@ -148,7 +148,7 @@ def plan_a_launch(workload: Workload, venue: Venue, accounts: Accounts, done: Pr
         raise NoOffer(
             f"The run would take about {span(best.hours * 3600)} on {best.label}, and a machine there, with access "
             f"to this store, lasts {span(longest_s)} at most.\nUse a faster GPU (--set resources.objective=time), "
-            "another provider, or a store whose credentials don't expire: see docs/stores.md."
+            "another provider, or a store whose credentials don't expire: see docs/reference/stores.md."
         )
     least = min(least_usd(workload, each) for each in plan.candidates)
     if (month := this_month(accounts)) and least > month.budget - month.spent:

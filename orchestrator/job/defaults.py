@@ -1,4 +1,4 @@
-"""The defaults that follow from a job's method and data. docs/training.md gives the source of each."""
+"""The defaults that follow from a job's method and data. docs/reference/training.md gives the source of each."""
 
 import math
 from typing import Any, NamedTuple

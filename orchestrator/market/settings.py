@@ -104,7 +104,7 @@ def _validate(model: type[S], data: Any, section: Key, lines: Mapping[Key, int])
         mistakes = []
         for detail in error.errors():
             key = (*section, *detail["loc"])
-            problem, fix = detail["msg"].lower(), "see docs/providers.md"
+            problem, fix = detail["msg"].lower(), "see docs/reference/providers.md"
             if isinstance(wrong := detail.get("ctx", {}).get("error"), Wrong):
                 problem, fix = wrong.problem, wrong.fix
             elif detail["type"] == "extra_forbidden":

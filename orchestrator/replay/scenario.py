@@ -15,7 +15,7 @@ from orchestrator.frozen import Frozen
 
 EXAMPLE = Path(__file__).with_name("example") / "scenario.json"
 LONGEST_S = 366 * 86400
-SEE_THE_FORMAT = "see the format in docs/placement.md"
+SEE_THE_FORMAT = "see the format in docs/design/placement.md"
 
 Amount = Annotated[float, Field(gt=0, le=1e12, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=LONGEST_S)]

@@ -6,7 +6,7 @@ from tests.support.jobs import job_with, shape_of
 LLAMA_8B = "meta-llama/Llama-3.1-8B"
 
 
-# Peaks of live tensors in two SFT steps of TRL, traced with fake tensors. docs/ledger.md has the settings.
+# Peaks of live tensors in two SFT steps of TRL, traced with fake tensors. docs/design/ledger.md has the settings.
 @pytest.mark.parametrize(
     ("hub_id", "tuning", "rank", "batch", "length", "checkpointing", "traced_gib"),
     [
