@@ -11,7 +11,10 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def but(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Copy the model with some fields changed. Raises `TypeError` for a name that is not a field."""
+        if not changes.keys() <= self.__pydantic_fields__.keys():
+            unknown = sorted(changes.keys() - self.__pydantic_fields__.keys())
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(unknown)}")
         return self.model_copy(update=changes)
 
     @classmethod

@@ -1,6 +1,7 @@
 """What a machine costs beside its price: its disk, its address, its traffic, the store's requests, and rounding.
 
-The rates are list prices for the cheapest regions in the US, without free tiers. docs/reference/prices.md has their sources.
+The rates are list prices for the cheapest regions in the US, without free tiers.
+docs/reference/prices.md has their sources.
 """
 
 import math
