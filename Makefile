@@ -80,7 +80,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-vers
 NO_CUDA := grep -Ev '^(cuda-|nvidia-|setuptools=|triton=)'
 constraints:
 	$(BIN)/pip list --format freeze --exclude-editable --exclude pip --exclude setuptools | sed 's/+.*//' > constraints.txt
-	$(BIN)/python training/library_table.py > orchestrator/checks/libraries.json
+	$(BIN)/python training/library_table.py > orchestrator/planning/checks/libraries.json
 	printf '%s\n' $(AGENT_NEEDS) | $(COMPILE) --constraints constraints.txt > $(REQUIREMENTS)/agent.txt
 	printf '%s\n' $(TRAINER_NEEDS) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) > $(REQUIREMENTS)/trl.txt
 	{ printf '%s\n' $(TRAINER_NEEDS) 'trl[vllm]'; grep -E '^(accelerate|peft|torch|transformers|trl)=' constraints.txt; } \

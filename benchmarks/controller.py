@@ -20,8 +20,8 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from orchestrator.control.lanes import Lanes
-from orchestrator.daemon import LOOK_EVERY_S, SHORTEST_PAUSE_S, THREADS_IN_A_LANE
+from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.daemon.server import LOOK_EVERY_S, SHORTEST_PAUSE_S, THREADS_IN_A_LANE
 from tests.support.fleet import Fleet
 
 POLL_S = 3

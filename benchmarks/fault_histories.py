@@ -23,7 +23,9 @@ def outcome(seed: int) -> Counter[str]:
 
 
 def main(count: int = 10_000, first: int = 0) -> int:
-    logging.getLogger("orchestrator.control.steward").addFilter(lambda record: not record.msg.startswith("deleting"))
+    logging.getLogger("orchestrator.control.process.reconciler").addFilter(
+        lambda record: not record.msg.startswith("deleting")
+    )
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as home:
         os.environ["ORCHESTRATE_HOME"] = home

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from ledger_cases import PHASES, Case, read_traces, write_traces
 
-from orchestrator.memory.parameters import GIB
+from orchestrator.planning.memory.parameters import GIB
 
 
 def traced(case: Case, *, explain: bool) -> dict[str, float]:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.job.spec import Job
-from orchestrator.memory.ledger import make_ledger
 from orchestrator.model.lookup import known_configs
 from orchestrator.model.shape import Shape
+from orchestrator.planning.memory.ledger import make_ledger
 
 TRACED = Path(__file__).with_name("ledger_traces.csv")
 PHASES = ("training", "generation", "evaluation")

@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 
 from orchestrator.job.spec import Job
-from orchestrator.memory.ledger import Ledger, make_ledger
 from orchestrator.model.lookup import known_configs
 from orchestrator.model.shape import Shape
+from orchestrator.planning.memory.ledger import Ledger, make_ledger
 
 Row = dict[str, str]
 

@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer
-from orchestrator.placement.rank import rank
+from orchestrator.planning.placement.rank import rank
 from tests.support.jobs import offer_of, workload_of
 
 JOBS = {

@@ -18,8 +18,8 @@ import time_machine
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import orchestrator
-from orchestrator.control.database import Database
-from orchestrator.control.run import Run
+from orchestrator.run.run import Run
+from orchestrator.state.database import Database
 from tests.support.office import Office
 
 COUNTS, REPEATS = (2_500, 5_000, 10_000, 20_000), 5

@@ -17,8 +17,8 @@ from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
-from orchestrator.placement.fit import Fit
-from orchestrator.placement.speed import WEIGHTS, Terms, step_terms
+from orchestrator.planning.placement.fit import Fit
+from orchestrator.planning.placement.speed import WEIGHTS, Terms, step_terms
 
 # torchtune's A100 is taken to be the 80 GB SXM card, since one of its runs peaks at 60 GiB.
 VARIANTS = {"RTX 4090": "RTX4090", "A100": "A100-80GB-SXM"}

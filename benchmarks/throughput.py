@@ -59,14 +59,14 @@ def bare(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
 
 def ours(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     from orchestrator.catalog.offer import Offers
-    from orchestrator.control.bundle import write_bundle
-    from orchestrator.control.run import Attempt, Run
-    from orchestrator.control.successor import Choices, next_attempt
+    from orchestrator.control.decisions.next_attempt import Choices, next_attempt
     from orchestrator.job.load import load_job
-    from orchestrator.placement.examining import examine
+    from orchestrator.planning.examine import examine
+    from orchestrator.run.run import Attempt, Run
     from orchestrator.store.folder import FolderStore
     from orchestrator.store.records import Control, utc_now
     from orchestrator.store.run_store import RunStore
+    from orchestrator.submit.bundle import write_bundle
     from orchestrator_providers.this_machine import local_offer
     from orchestrator_training.agent.notices import Notices
     from orchestrator_training.agent.reporter import Reporter

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import orchestrator
-from orchestrator.api import following, scheduling, sweeping
+from orchestrator.api import runs, schedules, sweeps
+from orchestrator.control import client
 from orchestrator.market.provider import Account
 from orchestrator.market.settings import Settings, settings_path
 from orchestrator_providers.local import Local
@@ -45,9 +46,11 @@ def desk(office, monkeypatch):
     """A job in the current folder, and simulated clouds whose clock moves whenever a command waits."""
     monkeypatch.chdir(office.folder)
     monkeypatch.setattr("typer.confirm", lambda *_, **__: True)
-    monkeypatch.setattr("orchestrator.cli.review.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True)))
+    monkeypatch.setattr(
+        "orchestrator.cli.views.review.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True))
+    )
     clock = SimpleNamespace(sleep=lambda _: office.pass_time(minutes=1), monotonic=time.monotonic)
-    for module in (following, scheduling, sweeping):
+    for module in (client, runs, schedules, sweeps):
         monkeypatch.setattr(module, "time", clock)
     office.clouds["local"] = Cloud(office, Local(Account(Settings(), {}, "owner")).offers().offers)
     settings_path().write_text(f"store: {office.folder / 'store'}")

@@ -1,4 +1,4 @@
-"""Prints the arguments that the installed transformers and TRL take, for orchestrator/checks/libraries.json."""
+"""Prints the arguments that the installed transformers and TRL take, for planning/checks/libraries.json."""
 
 import ast
 import dataclasses

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
+from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.gpus import Gpu
-from orchestrator.frozen import Frozen
 
 LOCAL = "local"
 CPU = "CPU"

@@ -21,22 +21,22 @@ class _Group(NamedTuple):
 
 # Each is a function in the module that is named. A process builds only the command that it runs.
 COMMANDS: dict[str, str | _Group] = {
-    "init": "before",
-    "schema": "before",
-    "check": "checking",
-    "data": _Group("checking", "preview dropped overlap", "Look at training data."),
-    "ledger": "before",
-    "offers": "before",
-    "plan": "before",
-    "launch": "during",
-    "status": "during",
-    "logs": "during",
-    "cancel": "during",
-    "resume": "during",
-    "why": "after",
-    "fetch": "after",
-    "metrics": "after",
-    "publish": "after",
+    "init": "jobs",
+    "schema": "jobs",
+    "check": "checks",
+    "data": _Group("checks", "preview dropped overlap", "Look at training data."),
+    "ledger": "plans",
+    "offers": "plans",
+    "plan": "plans",
+    "launch": "runs",
+    "status": "runs",
+    "logs": "runs",
+    "cancel": "runs",
+    "resume": "runs",
+    "why": "runs",
+    "fetch": "results",
+    "metrics": "results",
+    "publish": "results",
     "report": "reports",
     "dashboard": "reports",
     "sweep": "sweeps",
@@ -44,13 +44,13 @@ COMMANDS: dict[str, str | _Group] = {
     "schedule": _Group(
         "schedules", "add list_ next_ pause resume remove run history export visit", "Run jobs at set times."
     ),
-    "export": _Group("converting", "skypilot", "Write a job for another tool."),
+    "export": _Group("jobs", "skypilot", "Write a job for another tool."),
     "setup": "upkeep",
     "doctor": "upkeep",
     "gc": "upkeep",
     "recover": "upkeep",
-    "controller": _Group("watching", "install uninstall"),
-    "simulate": "before",
+    "controller": _Group("controller", "install uninstall"),
+    "simulate": "plans",
 }
 
 
@@ -100,7 +100,7 @@ def _paragraphs(function: Callable[..., None]) -> list[str]:
 
 
 def _function(module: str, name: str) -> Callable[..., None]:
-    return reporting(getattr(import_module(f"orchestrator.cli.{module}"), name))
+    return reporting(getattr(import_module(f"orchestrator.cli.commands.{module}"), name))
 
 
 def _show_version(asked: bool) -> None:

@@ -2,16 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator.cli.progress import progress_bar
-from orchestrator.errors import BadInput, Mistake, OrchestrateError
-from orchestrator.wording import counted, printable
+from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
+from orchestrator.base.progress import METER
+from orchestrator.base.wording import counted, printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -34,12 +36,19 @@ OutputOption = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="Write it there, in the format of its ending.")
 ]
 
+if TYPE_CHECKING:
+    pass
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of it, or a job name.")]
+
+QUIET_S, FRAME_S = 0.7, 0.1
+WIDTH = 24
+
 
 def chosen_format(format: str | None, output: str | None, as_json: bool) -> str | None:
     """None is the terminal's."""
     if not (format or output):
         return "json" if as_json else None
-    from orchestrator.api.reporting import read_format
+    from orchestrator.reports.documents import read_format
 
     ending = (output or "").rpartition(".")[2].lower()
     if not (format or as_json or ending in {"html", "md", "markdown", "csv", "json"}):
@@ -84,3 +93,26 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(error.exit_code) from None
 
     return run
+
+
+@contextmanager
+def progress_bar() -> Iterator[None]:
+    """It is drawn on stderr with the cursor left at its start, and wiped when the work is done."""
+    due_at = time.monotonic() + QUIET_S
+
+    def draw(work: str, share: float) -> None:
+        nonlocal due_at
+        if share >= 1:
+            sys.stderr.write("\x1b[K")
+        elif time.monotonic() >= due_at:
+            due_at, done = time.monotonic() + FRAME_S, round(share * WIDTH)
+            sys.stderr.write(f"{'━' * done}{'·' * (WIDTH - done)} {share:4.0%} {printable(work)[:45]}\x1b[K\r")
+        else:
+            return
+        sys.stderr.flush()
+
+    token = METER.set(draw if sys.stderr.isatty() else None)
+    try:
+        yield
+    finally:
+        METER.reset(token)

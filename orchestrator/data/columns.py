@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from orchestrator.base.errors import quoted
 from orchestrator.data.fields import BadRow, Record, is_blank, structured
-from orchestrator.errors import quoted
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _MAIN = {

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from orchestrator.frozen import Frozen
+from orchestrator.base.frozen import Frozen
 
 Kind = Literal["benchmark", "eval", "regression", "holdout"]
 

@@ -10,6 +10,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.progress import metered
+from orchestrator.base.wording import counted
 from orchestrator.data.contamination import Contamination, Kind
 from orchestrator.data.duplicates import UNIQUE, exact_duplicates, near_duplicates
 from orchestrator.data.files import ENOUGH_MISTAKES
@@ -19,11 +22,8 @@ from orchestrator.data.remote import Unreachable
 from orchestrator.data.rows import kind_of
 from orchestrator.data.spool import Rows, Spool
 from orchestrator.data.words import Indexes
-from orchestrator.errors import BadInput, Mistake
 from orchestrator.job.load import JobFile
 from orchestrator.job.values import Wrong
-from orchestrator.meter import metered
-from orchestrator.wording import counted
 
 MISTAKES_SHOWN = 20
 HOLDOUT_SAMPLE = 5000

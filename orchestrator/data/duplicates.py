@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.base.progress import report
 from orchestrator.data.rows import parts_of
 from orchestrator.data.spool import Spool
 from orchestrator.data.words import Grams, GramSet, Indexes, grams_of
-from orchestrator.meter import report
 
 SHINGLE = 3
 SIMILAR = 0.8

@@ -11,11 +11,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from orchestrator.base.decoding import SAVE_AS_UTF8, text_chunks
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.progress import report
 from orchestrator.data.columns import is_column
 from orchestrator.data.fields import Number
-from orchestrator.decoding import SAVE_AS_UTF8, text_chunks
-from orchestrator.errors import BadInput, Mistake
-from orchestrator.meter import report
 
 Record = tuple[int, Any]
 

@@ -8,9 +8,9 @@ import json
 import re
 from typing import Any
 
+from orchestrator.base.errors import quoted
 from orchestrator.data.columns import MEDIA, THOUGHT_KEYS
 from orchestrator.data.fields import BadRow, as_text, is_blank, structured, text_or_json, with_numbers
-from orchestrator.errors import quoted
 
 Message = dict[str, Any]
 Messages = list[Message]

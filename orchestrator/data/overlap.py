@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.base.progress import report
 from orchestrator.data.spool import Rows
 from orchestrator.data.words import Grams, GramSet, Indexes, mark
-from orchestrator.meter import report
 
 GRAM = 13
 MANY = 5

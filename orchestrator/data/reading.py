@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.errors import Mistake
+from orchestrator.base.progress import metered
 from orchestrator.data.columns import flattened, folded, is_part_of_the_question, is_read_by_value
 from orchestrator.data.fields import BadRow, Record
 from orchestrator.data.files import ENOUGH_MISTAKES, read_records
@@ -13,13 +15,11 @@ from orchestrator.data.messages import holds_turns
 from orchestrator.data.remote import hub_files
 from orchestrator.data.rows import Row, as_problem, kind_of, normalise
 from orchestrator.data.spool import Spool
-from orchestrator.errors import Mistake
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import matching_files
 from orchestrator.job.rewards import NEED_ANSWERS
 from orchestrator.job.spec import Data
 from orchestrator.job.values import Wrong
-from orchestrator.meter import metered
 
 LAYOUTS = 100
 

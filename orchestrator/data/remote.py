@@ -4,10 +4,10 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from orchestrator.errors import quoted
-from orchestrator.home import offline
+from orchestrator.base.errors import quoted
+from orchestrator.base.home import offline
+from orchestrator.base.wording import listed
 from orchestrator.job.values import Wrong
-from orchestrator.wording import listed
 
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)
 _DATA = re.compile(r"\.(parquet|jsonl?|[ct]sv)(\.gz)?$")
@@ -24,7 +24,7 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
     from huggingface_hub import HfApi, snapshot_download
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
-    from orchestrator.hub_timeout import give_hub_calls_a_timeout
+    from orchestrator.base.hub_timeout import give_hub_calls_a_timeout
 
     give_hub_calls_a_timeout()
     if not (match := _URL.fullmatch(typed)) or ".." in typed:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from orchestrator.base.errors import quoted
+from orchestrator.base.wording import listed
 from orchestrator.data.columns import (
     BAD_LABELS,
     Names,
@@ -27,8 +29,6 @@ from orchestrator.data.messages import (
     read_messages,
     read_tools,
 )
-from orchestrator.errors import quoted
-from orchestrator.wording import listed
 
 Row = dict[str, Any]
 Turns = str | Messages

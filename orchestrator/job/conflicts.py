@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator
 
+from orchestrator.base.masking import looks_secret
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import TRL_NAMES, with_defaults
 from orchestrator.job.explain import OTHER_NAMES, Finding
 from orchestrator.job.spec import Job
-from orchestrator.masking import looks_secret
 
 Conflict = tuple[Finding, tuple[str, ...]]
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from orchestrator.errors import BadInput, Mistake, quoted
+from orchestrator.base.errors import BadInput, Mistake, quoted
 
 MAX_VALUES = 10_000
 MAX_CHARACTERS = 2**21

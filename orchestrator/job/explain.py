@@ -6,12 +6,12 @@ from typing import NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.errors import quoted
+from orchestrator.base.errors import quoted
+from orchestrator.base.wording import closest, listed
 from orchestrator.job.descriptions import description
 from orchestrator.job.document import Key, dotted
 from orchestrator.job.spec import job_keys
 from orchestrator.job.values import Wrong
-from orchestrator.wording import closest, listed
 
 # What TRL, PEFT, Axolotl and SkyPilot call our keys.
 OTHER_NAMES = {

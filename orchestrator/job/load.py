@@ -8,18 +8,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from orchestrator.base.decoding import decode
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.masking import Masker, has_a_url_password
 from orchestrator.catalog.registry import provider_names
-from orchestrator.decoding import decode
-from orchestrator.errors import BadInput, Mistake
 from orchestrator.job.conflicts import conflicts
 from orchestrator.job.document import Key, dotted, parse
 from orchestrator.job.explain import Finding, explain
 from orchestrator.job.overrides import Overrides, apply_overrides
 from orchestrator.job.paths import missing_files
 from orchestrator.job.spec import Job, Resources, job_keys
-from orchestrator.masking import Masker, has_a_url_password
 
 MAX_BYTES = 2**20
+
+JobPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -149,3 +151,9 @@ def _remove(data: dict[str, Any], key: Key) -> None:
         holder.pop(key[1], None)
     else:
         data.pop(str(key[0]), None)
+
+
+def cannot_train(source: JobFile) -> Iterator[Mistake]:
+    if source.job.method == "grpo" and not source.job.grpo.rewards:
+        fix = "add grpo: {rewards: [math_answer]}, or your own as file.py:function"
+        yield source.mistake("grpo.rewards", "GRPO needs a reward to learn from", fix)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from orchestrator.errors import BadInput, Mistake, quoted
+from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.job.document import Bare, Key, parse
 
 Overrides = Iterable[str] | Mapping[str, Any]

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.errors import quoted
+from orchestrator.base.errors import quoted
+from orchestrator.base.wording import closest
 from orchestrator.job.explain import Finding
 from orchestrator.job.spec import Job
-from orchestrator.wording import closest
 
 DATA_KEYS = ("data.train", "data.eval", "evaluation.regression")
 

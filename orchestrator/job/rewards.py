@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo
 
-from orchestrator.errors import quoted
+from orchestrator.base.errors import quoted
 from orchestrator.job.values import Line, Wrong, pick
 
 if TYPE_CHECKING:

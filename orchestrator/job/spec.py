@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, WithJsonSchema
 
-from orchestrator.frozen import Frozen
+from orchestrator.base.frozen import Frozen
 from orchestrator.job.document import typed
 from orchestrator.job.rewards import Reward
 from orchestrator.job.times import Deadline, Duration, Every, Interval

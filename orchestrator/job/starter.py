@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import BadInput, Mistake
+from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.job.descriptions import descriptions
 from orchestrator.job.spec import Job
 from orchestrator.job.values import option, pick

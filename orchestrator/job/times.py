@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, WithJsonSchema
 
-from orchestrator.errors import quoted
+from orchestrator.base.errors import quoted
 from orchestrator.job.values import Wrong, read_with, scalar
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.errors import Mistake
-from orchestrator.frozen import Frozen
+from orchestrator.base.errors import Mistake
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.masking import Masker
+from orchestrator.base.wording import closest
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.paths import resolve
 from orchestrator.job.rewards import own_reward
 from orchestrator.job.work_folder import Why, WorkFolder
-from orchestrator.masking import Masker
-from orchestrator.wording import closest
 
 NAMES_KEPT = 20
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSchema
 
+from orchestrator.base.errors import BadInput, Mistake, quoted
+from orchestrator.base.wording import closest, listed
 from orchestrator.catalog.gpus import canonical_gpu, gpu_names
-from orchestrator.errors import BadInput, Mistake, quoted
-from orchestrator.wording import closest, listed
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
-from orchestrator.errors import quoted
+from orchestrator.base.errors import quoted
 from orchestrator.job.document import typed
 from orchestrator.job.values import Wrong, number
 

@@ -8,12 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from orchestrator.decoding import decode
-from orchestrator.errors import BadInput, Mistake, quoted
-from orchestrator.home import home
+from orchestrator.base.decoding import decode
+from orchestrator.base.errors import BadInput, Mistake, quoted
+from orchestrator.base.home import home
+from orchestrator.base.masking import Masker, is_named_as_credentials
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import matching_files, output_folder, resolve
-from orchestrator.masking import Masker, is_named_as_credentials
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

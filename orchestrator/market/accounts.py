@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+from orchestrator.base.home import home, offline
 from orchestrator.catalog.registry import provider_entry_points
-from orchestrator.home import home, offline
 from orchestrator.market.provider import Account, Fault, Provider, ProviderError
 from orchestrator.market.settings import Settings, load_settings
 from orchestrator.store.base import Store

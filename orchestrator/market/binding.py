@@ -4,10 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.masking import has_a_url_password, looks_secret
 from orchestrator.catalog.registry import provider_entry_points
-from orchestrator.frozen import Frozen
 from orchestrator.market.accounts import Accounts
-from orchestrator.masking import has_a_url_password, looks_secret
 from orchestrator.store.opening import STORE_VARIABLES, variables_of_store
 
 Environment = Mapping[str, str]

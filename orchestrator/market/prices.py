@@ -9,13 +9,13 @@ from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 
+from orchestrator.base.concurrency import at_once
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.home import home
+from orchestrator.base.masking import Masker
 from orchestrator.catalog.offer import Offer, Offers
-from orchestrator.concurrency import at_once
-from orchestrator.frozen import Frozen
-from orchestrator.home import home
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Provider
-from orchestrator.masking import Masker
 from orchestrator.store.records import utc_now
 
 TIME_LIMIT_S = 20.0

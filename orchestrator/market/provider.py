@@ -8,9 +8,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, ClassVar, Literal
 
+from orchestrator.base.errors import OrchestrateError
+from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import Offer, Offers
-from orchestrator.errors import OrchestrateError
-from orchestrator.frozen import Frozen
 from orchestrator.market.settings import Settings
 
 BOOT_FAILED = "ORCHESTRATE BOOT FAILED"

@@ -9,14 +9,14 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from orchestrator.decoding import decode
-from orchestrator.errors import BadInput, Mistake
-from orchestrator.home import home
+from orchestrator.base.decoding import decode
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.home import home
+from orchestrator.base.wording import closest, listed
 from orchestrator.job.document import Key, dotted, parse
 from orchestrator.job.spec import Section
 from orchestrator.job.times import TimeOfDay
 from orchestrator.job.values import Dollars, Gibibytes, Line, StoreLocation, Url, Wrong
-from orchestrator.wording import closest, listed
 
 HUB_FREE_GIB = 100e9 / 2**30
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from orchestrator.concurrency import all_at_once
-from orchestrator.home import offline
+from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.home import offline
 from orchestrator.model.lookup import Origin
 
 _NAMES = (

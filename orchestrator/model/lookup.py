@@ -10,9 +10,10 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field
 
-from orchestrator.errors import BadInput, quoted
-from orchestrator.frozen import Frozen
-from orchestrator.home import offline
+from orchestrator.base.errors import BadInput, quoted
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.home import offline
+from orchestrator.base.wording import closest
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Lora, TokenTable
@@ -20,7 +21,6 @@ from orchestrator.job.values import Wrong
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
 from orchestrator.model.shape import Shape
-from orchestrator.wording import closest
 
 _HUB_ID = re.compile(
     r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/|hf://)?((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})/?", re.ASCII

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from orchestrator.frozen import Frozen
+from orchestrator.base.frozen import Frozen
 
 RECEIPT = "orchestrate.json"
 

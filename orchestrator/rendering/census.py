@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.progress import metered, report
 from orchestrator.data.dataset import MISTAKES_SHOWN, Dataset
 from orchestrator.data.fields import BadRow
 from orchestrator.data.spool import Rows
-from orchestrator.errors import BadInput, Mistake
 from orchestrator.job.load import JobFile
-from orchestrator.meter import metered, report
 from orchestrator.model.lookup import Model
 from orchestrator.rendering.examples import Rendered
 from orchestrator.rendering.renderer import Renderer

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
+from orchestrator.base.errors import BadInput, quoted
+from orchestrator.base.home import offline
 from orchestrator.data.fields import BadRow
 from orchestrator.data.rows import Row
-from orchestrator.errors import BadInput, quoted
-from orchestrator.home import offline
 from orchestrator.job.load import JobFile, read_text
 from orchestrator.job.paths import resolve
 from orchestrator.model.files import tokenizer_files

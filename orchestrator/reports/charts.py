@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pygal
 from pygal.style import Style
 
+from orchestrator.base.wording import dollars, printable, span
 from orchestrator.reports.page import Bars, Chart, Point, Timeline, TradeOff
-from orchestrator.wording import dollars, printable, span
 
 WIDE, NARROW = 1000, 400
 MOST_LANES = 6

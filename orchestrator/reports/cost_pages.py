@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 
-from orchestrator.control.attempt import ON_DEMAND
-from orchestrator.control.costs import PARTS, RunCosts, Split, total_of
+from orchestrator.base.wording import counted, dollars
 from orchestrator.reports.page import (
     Bars,
     Block,
@@ -21,7 +20,8 @@ from orchestrator.reports.page import (
     state_cell,
 )
 from orchestrator.reports.summary import Elsewhere, Group, Report
-from orchestrator.wording import counted, dollars
+from orchestrator.run.attempt import ON_DEMAND
+from orchestrator.run.costs import PARTS, RunCosts, Split, total_of
 
 PART_NAMES = dict(zip(PARTS, ("training", "start-up", "redone", "failed", "storage"), strict=True))
 MOST_BARS = 62

@@ -9,9 +9,9 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
+from orchestrator.base.wording import printable
 from orchestrator.reports.charts import NARROW, WIDE, draw
 from orchestrator.reports.page import Cell, Page
-from orchestrator.wording import printable
 
 
 def as_html(page: Page, navigation: Sequence[Cell] = ()) -> str:

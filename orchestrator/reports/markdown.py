@@ -4,8 +4,8 @@ import html
 import re
 from collections.abc import Iterable
 
+from orchestrator.base.wording import printable
 from orchestrator.reports.page import Block, Figures, Heading, Page, Table, Text
-from orchestrator.wording import printable
 
 # A dollar sign opens a formula unless a digit follows. The last three make a mention, an emoji and a link.
 _SPECIAL = re.compile(r"[\\`*\[\]|~#!]|(?<![^\W_])_|_(?![^\W_])|\$(?!\d)|@|:(?=[\w+-]+:|//)(?!\d)|(?<=www)\.")

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime
 from typing import TypeVar
 
+from orchestrator.base.wording import counted, dollars, rate, span
 from orchestrator.catalog.offer import Offer
-from orchestrator.placement.plan import Plan, nearest_miss
-from orchestrator.placement.rank import Rejected
-from orchestrator.placement.relax import Relaxation
-from orchestrator.wording import counted, dollars, rate, span
+from orchestrator.planning.placement.plan import Plan, nearest_miss
+from orchestrator.planning.placement.rank import Rejected
+from orchestrator.planning.placement.relax import Relaxation
 
 OBJECTIVES = {"cost": "cheapest to finish", "hourly": "lowest hourly price", "time": "fastest"}
 TERMS = ("provider", "GPU", "where", "market", "price")

@@ -3,7 +3,7 @@
 import re
 from datetime import date, datetime, time, timedelta
 
-from orchestrator.errors import BadInput, Mistake, quoted
+from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.job.times import read_duration
 from orchestrator.job.values import Wrong
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from orchestrator.memory.ledger import Ledger
-from orchestrator.placement.plan import Plan
-from orchestrator.placement.rank import Candidate
+from orchestrator.base.wording import counted, dollars, span
+from orchestrator.planning.memory.ledger import Ledger
+from orchestrator.planning.placement.plan import Plan
+from orchestrator.planning.placement.rank import Candidate
 from orchestrator.reports.offers import (
     OBJECTIVES,
     best_of_each_kind,
@@ -31,7 +32,6 @@ from orchestrator.reports.page import (
     Text,
     TradeOff,
 )
-from orchestrator.wording import counted, dollars, span
 
 
 def plan_page(plan: Plan, now: datetime, *, everything: bool = False) -> Page:

@@ -4,11 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
-from orchestrator.control.attempt import Attempt
-from orchestrator.control.costs import Stretches, costs_of, stretches_of
-from orchestrator.control.run import Run
-from orchestrator.control.scores import default_metric, scores_of
-from orchestrator.control.status import status_of
+from orchestrator.base.wording import dollars, rate, span
 from orchestrator.reports.cost_pages import split_table
 from orchestrator.reports.page import (
     Block,
@@ -25,7 +21,11 @@ from orchestrator.reports.page import (
     score,
     state_cell,
 )
-from orchestrator.wording import dollars, rate, span
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.costs import Stretches, costs_of, stretches_of
+from orchestrator.run.run import Run
+from orchestrator.run.scores import default_metric, scores_of
+from orchestrator.run.status import status_of
 
 MOST_POINTS = 400
 LARGEST_DRAWN = 1e100

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
+from orchestrator.base.wording import dollars, span
 from orchestrator.job.times import read_duration
 from orchestrator.reports.page import Block, Cell, Page, Table, Text, run_cell, score, state_cell
-from orchestrator.schedules.digest import WORDS
-from orchestrator.schedules.status import NightStatus, ScheduleStatus
-from orchestrator.wording import dollars, span
+from orchestrator.workflows.schedules.digest import WORDS
+from orchestrator.workflows.schedules.status import NightStatus, ScheduleStatus
 
 
 def schedules_page(schedules: Sequence[ScheduleStatus]) -> Page:

@@ -7,10 +7,10 @@ from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
 
-from orchestrator.control.costs import DIGITS, PARTS
-from orchestrator.placement.plan import Plan
+from orchestrator.base.wording import printable
+from orchestrator.planning.placement.plan import Plan
 from orchestrator.reports.summary import Report
-from orchestrator.wording import printable
+from orchestrator.run.costs import DIGITS, PARTS
 
 _OF_AN_ATTEMPT = (
     *("provider", "instance", "gpu", "gpu_count", "region", "market", "usd_per_hour", "started_at", "billed_until"),

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import cache
 
-from orchestrator.control.attempt import ON_DEMAND
-from orchestrator.control.costs import DIGITS, PARTS, AttemptCosts, RunCosts, Split, split_of, total_of
-from orchestrator.errors import quoted
-from orchestrator.frozen import Frozen
+from orchestrator.base.errors import quoted
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import counted
 from orchestrator.job.values import Wrong, pick, read_line
 from orchestrator.reports.period import midnight
-from orchestrator.wording import counted
+from orchestrator.run.attempt import ON_DEMAND
+from orchestrator.run.costs import DIGITS, PARTS, AttemptCosts, RunCosts, Split, split_of, total_of
 
 UNTAGGED = "(none)"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from orchestrator.base.wording import counted, dollars
 from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, score, state_cell
-from orchestrator.sweeps.comparison import Comparison
-from orchestrator.sweeps.status import SweepStatus
-from orchestrator.wording import counted, dollars
+from orchestrator.workflows.sweeps.comparison import Comparison
+from orchestrator.workflows.sweeps.status import SweepStatus
 
 
 def comparison_page(comparison: Comparison) -> Page:

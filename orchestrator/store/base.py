@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from orchestrator.errors import OrchestrateError
+from orchestrator.base.errors import OrchestrateError
 
 Value = bytes | Path
 

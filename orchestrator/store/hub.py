@@ -12,7 +12,7 @@ from huggingface_hub import BucketFile, HfApi
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from orchestrator.hub_timeout import give_hub_calls_a_timeout
+from orchestrator.base.hub_timeout import give_hub_calls_a_timeout
 from orchestrator.store.base import NoGrant, Store, StoreUnavailable, Value
 
 

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
-from orchestrator.frozen import Frozen
-from orchestrator.job.saving import SaveTerms
 from orchestrator.job.spec import Engine, Precision, StoredJob
-from orchestrator.job.tariff import Tariff
 from orchestrator.job.times import Every, Interval
+from orchestrator.store.saving import SaveTerms
+from orchestrator.store.tariff import Tariff
 
 FORMAT = 1
 LEASE = timedelta(minutes=30)

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.control.bundle import package_folder
 from orchestrator.market.provider import BOOT_FAILED, LaunchRequest
 from orchestrator.store.records import RECLAIMED_WITHIN
+from orchestrator.submit.bundle import package_folder
 
 BASE_IMAGE = "python:3.11-bookworm"
 """It has the C compiler that Triton needs, which the slim image lacks. CUDA's libraries come with torch."""

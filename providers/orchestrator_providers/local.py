@@ -19,10 +19,10 @@ from typing import BinaryIO
 
 import psutil
 
+from orchestrator.base.home import home
 from orchestrator.catalog.offer import Offers
-from orchestrator.home import home
+from orchestrator.convert.skypilot.names import NODE_IPS
 from orchestrator.market.provider import Fault, LaunchRequest, Machine, Provider, ProviderError
-from orchestrator.sky_tasks.names import NODE_IPS
 from orchestrator.store.opening import open_store
 from orchestrator.store.run_store import CODE
 from orchestrator_providers.locks import try_lock

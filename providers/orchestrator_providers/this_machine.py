@@ -10,7 +10,7 @@ import psutil
 
 from orchestrator.catalog.gpus import Gpu, canonical_gpu, gpu_table, is_gpu
 from orchestrator.catalog.offer import CPU, LOCAL, Offer
-from orchestrator.sky_tasks.names import NODE_IPS
+from orchestrator.convert.skypilot.names import NODE_IPS
 
 # Rough figures, used only to predict a run's time until its first step has been measured.
 CPU_TFLOPS_PER_CORE = 0.06

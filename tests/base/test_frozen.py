@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.frozen import Frozen
+from orchestrator.base.frozen import Frozen
 
 
 class Point(Frozen):

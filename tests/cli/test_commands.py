@@ -6,8 +6,8 @@ import json
 import pytest
 from rich.console import Console
 
-from orchestrator.api import preflight
-from orchestrator.cli.tables import table
+from orchestrator.cli.views.tables import table
+from orchestrator.submit import preflight
 from tests.support.command import run
 from tests.support.jobs import write_job
 from tests.support.processes import orchestrate

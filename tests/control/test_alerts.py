@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import orchestrator
-from orchestrator.control.diagnosis import explain
 from orchestrator.market.provider import Fault
 from orchestrator.market.settings import settings_path
+from orchestrator.run.explanation import explain
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import EndReason

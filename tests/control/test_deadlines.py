@@ -5,10 +5,10 @@ from datetime import timedelta
 
 import pytest
 
-from orchestrator.control.diagnosis import explain
-from orchestrator.control.status import status_of
 from orchestrator.market.provider import Fault
-from orchestrator.placement.rank import rank
+from orchestrator.planning.placement.rank import rank
+from orchestrator.run.explanation import explain
+from orchestrator.run.status import status_of
 from orchestrator.store.records import EndReason
 from tests.support.jobs import offer_of, workload_of
 from tests.support.market import Market

@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from orchestrator.control.money import Charge, Month
 from orchestrator.market.provider import Fault, Machine
 from orchestrator.market.settings import settings_path
-from orchestrator.placement.workload import Workload
+from orchestrator.planning.placement.workload import Workload
+from orchestrator.run.month import Charge, Month
 from orchestrator.store.records import EndReason
 from tests.support.jobs import offer_of, workload_of
 from tests.support.world import OFFERS, World

@@ -5,10 +5,10 @@ import shlex
 import pytest
 
 import orchestrator
-from orchestrator.api.planning import with_the_past
-from orchestrator.control.diagnosis import explain
 from orchestrator.job.load import override_job
+from orchestrator.run.explanation import explain
 from orchestrator.store.records import EndReason, utc_now
+from orchestrator.submit.pricing import with_the_past
 from tests.support.jobs import offer_of, workload_of, write_job
 from tests.support.world import World
 

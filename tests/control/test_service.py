@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.control import service
+from orchestrator.control.process import service
 from tests.support.jobs import mistakes_of, write_job
 from tests.support.processes import orchestrate, orchestrate_json
 

@@ -158,7 +158,7 @@ def test_a_file_reads_the_same_wherever_its_pieces_are_cut(tmp_path, monkeypatch
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     if name == "a.csv":
         lines = ["Export of 3 May", "", "prompt,completion", *(f'"caf\u00e9 {n}\r\n","""{n}"""' for n in range(40))]
-    monkeypatch.setattr("orchestrator.decoding.CHUNK_BYTES", 7)
+    monkeypatch.setattr("orchestrator.base.decoding.CHUNK_BYTES", 7)
     monkeypatch.setattr("orchestrator.data.files.MAX_ROW_CHARACTERS", 60)
     dataset = load(
         tmp_path, "\r\n".join(lines).encode(encoding), name, ["data.encoding=cp1252"] * (encoding == "cp1252")

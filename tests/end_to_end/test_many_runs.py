@@ -8,10 +8,10 @@ from datetime import timedelta
 import pytest
 
 import orchestrator
-from orchestrator.control.database import Database
-from orchestrator.schedules.record import Rules, Schedules
-from orchestrator.schedules.workflow import VARIABLE, Exported
+from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
+from orchestrator.workflows.schedules.github_actions import VARIABLE, Exported
+from orchestrator.workflows.schedules.record import Rules, Schedules
 from tests.support.processes import COMMAND, orchestrate, orchestrate_json, until
 
 pytestmark = pytest.mark.training

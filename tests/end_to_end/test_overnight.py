@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 import orchestrator
-from orchestrator.control import changes
-from orchestrator.control.attempt import Attempt
-from orchestrator.control.database import Database
+from orchestrator.control.decisions import changes
+from orchestrator.run.attempt import Attempt
+from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
 from tests.support.havoc import run_through_kills
 from tests.support.processes import (

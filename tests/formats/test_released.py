@@ -9,18 +9,18 @@ import pytest
 from ruamel.yaml import YAML
 
 import orchestrator
-from orchestrator.api.nights import draft_night
-from orchestrator.control.database import Database
-from orchestrator.control.handover import stored_run
-from orchestrator.control.status import status_of
 from orchestrator.job.defaults import with_defaults
 from orchestrator.job.load import override_job
-from orchestrator.schedules.record import Night, Schedules
-from orchestrator.schedules.workflow import Exported
+from orchestrator.run.status import status_of
+from orchestrator.state.database import Database
+from orchestrator.state.handover import stored_run
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import checkpoints, download_folder
 from orchestrator.store.run_store import RunStore
-from orchestrator.sweeps.record import Sweeps
+from orchestrator.workflows.schedules.github_actions import Exported
+from orchestrator.workflows.schedules.nights import draft_night
+from orchestrator.workflows.schedules.record import Night, Schedules
+from orchestrator.workflows.sweeps.record import Sweeps
 from tests.support.jobs import ROWS, write_job
 
 FORMAT_1 = Path(__file__).parent / "1"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.errors import BadInput
+from orchestrator.base.errors import BadInput
 from orchestrator.job.load import load_job
 from orchestrator.job.spec import Job, job_keys
 from orchestrator.job.times import Interval

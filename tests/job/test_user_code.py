@@ -5,7 +5,7 @@ import pytest
 import orchestrator
 from orchestrator.job import work_folder
 from orchestrator.job.load import load_job
-from orchestrator.placement.examining import examine
+from orchestrator.planning.examine import examine
 from tests.support.command import run
 from tests.support.jobs import mistakes_of, write_job
 

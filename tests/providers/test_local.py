@@ -4,9 +4,9 @@ import zipfile
 
 import pytest
 
+from orchestrator.convert.skypilot.names import NODE_IPS
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import LaunchRequest
-from orchestrator.sky_tasks.names import NODE_IPS
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.run_store import CODE
 from orchestrator_providers.this_machine import local_offer

@@ -6,9 +6,9 @@ from decimal import Decimal
 import pytest
 
 import orchestrator
-from orchestrator.control.costs import PARTS
 from orchestrator.market.provider import Bill, Fault, Machine, ProviderError
 from orchestrator.reports.cost_pages import cost_page
+from orchestrator.run.costs import PARTS
 from orchestrator.store.records import EndReason
 from tests.support.command import run, run_json
 from tests.support.jobs import mistakes_of

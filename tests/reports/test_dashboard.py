@@ -7,8 +7,8 @@ from urllib.request import urlopen
 import pytest
 
 import orchestrator
-from orchestrator.api.dashboard_pages import page_at
 from orchestrator.market.provider import Machine
+from orchestrator.web.routes import page_at
 from tests.support.command import run
 from tests.support.jobs import mistakes_of
 from tests.support.office import Cloud

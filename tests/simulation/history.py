@@ -5,14 +5,14 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 from functools import cache
 
-from orchestrator.control import handover
-from orchestrator.control.callers import Callers
-from orchestrator.control.clock import Clock
-from orchestrator.control.controller import Controller
-from orchestrator.control.database import Database
-from orchestrator.control.run import Run
+from orchestrator.control.process.clock import Clock
+from orchestrator.control.process.controller import Controller
+from orchestrator.control.process.credentials import Callers
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.settings import Settings
+from orchestrator.run.run import Run
+from orchestrator.state import handover
+from orchestrator.state.database import Database
 from tests.simulation.machine import STEPS
 from tests.simulation.referee import Referee
 from tests.simulation.services import OFFERS, MemoryStore, SimulatedCloud, store_of

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.control import money, placer, steward
-from orchestrator.control.actions import ConfirmDeleted
+from orchestrator.control.decisions import allowances
+from orchestrator.control.decisions.actions import ConfirmDeleted
+from orchestrator.control.process import placer, reconciler
 from orchestrator.store.records import Assignment
 from orchestrator.store.run_store import RunStore
 from tests.simulation.history import FAULTS, History
@@ -45,9 +46,9 @@ def test_a_delete_that_is_slow_after_costly_saves_stays_within_the_budget():
 
 
 def trusting_a_delete(monkeypatch):
-    next_cleanup = steward.next_cleanup
+    next_cleanup = reconciler.next_cleanup
     monkeypatch.setattr(
-        steward,
+        reconciler,
         "next_cleanup",
         lambda run, attempt, *rest: (
             ConfirmDeleted(attempt) if attempt.delete_sent_at else next_cleanup(run, attempt, *rest)
@@ -56,7 +57,7 @@ def trusting_a_delete(monkeypatch):
 
 
 def forgetting_what_was_spent(monkeypatch):
-    monkeypatch.setattr(money.Run, "held_usd", lambda run, now: 0)
+    monkeypatch.setattr(allowances.Run, "held_usd", lambda run, now: 0)
 
 
 def taking_an_unreachable_store_for_empty(monkeypatch):
@@ -65,7 +66,7 @@ def taking_an_unreachable_store_for_empty(monkeypatch):
     def forgiving(store):
         try:
             return checkpoints(store)
-        except steward.StoreUnavailable:
+        except reconciler.StoreUnavailable:
             return ()
 
     monkeypatch.setattr(placer, "checkpoints", forgiving)
@@ -82,7 +83,7 @@ def forgetting_the_traffic(monkeypatch):
 
 
 def deleting_on_a_notice(monkeypatch):
-    monkeypatch.setattr(money.Attempt, "spared_until", None)
+    monkeypatch.setattr(allowances.Attempt, "spared_until", None)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.masking import Masker
+from orchestrator.base.masking import Masker
 from orchestrator.store.aws_session import aws_session
 from orchestrator.store.base import NoGrant, StoreUnavailable
 from orchestrator.store.opening import open_store
@@ -86,7 +86,7 @@ def test_one_run_stays_far_within_the_hubs_request_limit(hub):
 
 
 def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
-    monkeypatch.setattr("orchestrator.hub_timeout.TIMEOUT_S", 0.2)
+    monkeypatch.setattr("orchestrator.base.hub_timeout.TIMEOUT_S", 0.2)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
     with socket.create_server(("127.0.0.1", 0)) as silent:

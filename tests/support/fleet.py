@@ -3,12 +3,12 @@
 import time
 
 from orchestrator.catalog.offer import Offers
-from orchestrator.control.callers import Callers
-from orchestrator.control.controller import Controller
-from orchestrator.control.database import Database
-from orchestrator.control.run import Run
+from orchestrator.control.process.controller import Controller
+from orchestrator.control.process.credentials import Callers
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Machine, Provider
+from orchestrator.run.run import Run
+from orchestrator.state.database import Database
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import Heartbeat, Outcome, utc_now
 from orchestrator.store.run_store import RunStore

@@ -9,7 +9,7 @@ from functools import partial
 import psutil
 
 import orchestrator
-from orchestrator.control.database import Database
+from orchestrator.state.database import Database
 from tests.support.processes import controller_of, first_of, machine_processes, until
 
 VICTIMS = ("trainer", "agent", "controller")

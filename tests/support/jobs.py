@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from orchestrator.base.errors import BadInput
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer
-from orchestrator.errors import BadInput
 from orchestrator.job.spec import Job
 from orchestrator.model.lookup import Model, known_configs
 from orchestrator.model.shape import Shape
-from orchestrator.placement.workload import Workload
+from orchestrator.planning.placement.workload import Workload
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [{"prompt": f"what follows {n} {'then ' * (n % 3)}?", "completion": f"it is {n + 1}"} for n in range(27)]

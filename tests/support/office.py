@@ -5,24 +5,24 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import orchestrator
-from orchestrator.api import nights
+from orchestrator.base.errors import OrchestrateError
 from orchestrator.catalog.offer import Offers
-from orchestrator.control import doorbell
-from orchestrator.control.callers import Callers
-from orchestrator.control.clock import Clock
-from orchestrator.control.controller import Controller
-from orchestrator.control.database import Database
-from orchestrator.control.lanes import Lanes
-from orchestrator.errors import OrchestrateError
+from orchestrator.control import client
+from orchestrator.control.process.clock import Clock
+from orchestrator.control.process.controller import Controller
+from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.worker_pools import Lanes
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
-from orchestrator.schedules.scheduler import Scheduler
+from orchestrator.state.database import Database
 from orchestrator.store.manifests import delete_folder, upload_folder
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import CheckpointRef, EndReason, Heartbeat, Outcome, Summary
 from orchestrator.store.run_store import RunStore, result_prefix
 from orchestrator.store.streams import StreamWriter
-from orchestrator.sweeps.sweeper import Sweeper
+from orchestrator.workflows.schedules import nights
+from orchestrator.workflows.schedules.scheduler import Scheduler
+from orchestrator.workflows.sweeps.sweeper import Sweeper
 from tests.support.jobs import offer_of, write_job
 
 BOOT = timedelta(minutes=5)
@@ -149,7 +149,7 @@ class Office:
         monkeypatch.setattr(Accounts, "provider", lambda _, name, owner=None: self.clouds[name])
         for name in orchestrator.__all__:
             getattr(orchestrator, name)
-        real = doorbell.wake_controller
+        real = client.wake_controller
         for module in [each for each in sys.modules.copy().values() if vars(each).get("wake_controller") is real]:
             monkeypatch.setattr(module, "wake_controller", lambda launched=(): None)
         self.database = Database()

@@ -9,13 +9,13 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.control.bundle import write_bundle
-from orchestrator.control.run import Run
 from orchestrator.job.load import load_job
-from orchestrator.placement.examining import examine
+from orchestrator.planning.examine import examine
+from orchestrator.run.run import Run
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import Assignment, utc_now
 from orchestrator.store.run_store import RunStore
+from orchestrator.submit.bundle import write_bundle
 from orchestrator_training.agent.children import Errands
 from orchestrator_training.agent.preparation import prepare
 from orchestrator_training.agent.trainer_process import TRAINER, TrainerProcess

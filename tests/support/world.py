@@ -3,13 +3,13 @@
 from datetime import UTC, datetime, timedelta
 
 from orchestrator.catalog.offer import Offers
-from orchestrator.control.callers import Callers
-from orchestrator.control.clock import Clock
-from orchestrator.control.controller import Controller
-from orchestrator.control.database import Database
-from orchestrator.control.run import Run
+from orchestrator.control.process.clock import Clock
+from orchestrator.control.process.controller import Controller
+from orchestrator.control.process.credentials import Callers
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
+from orchestrator.run.run import Run
+from orchestrator.state.database import Database
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import upload_folder
 from orchestrator.store.records import CheckpointRef, EndReason, Heartbeat, Outcome

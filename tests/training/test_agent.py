@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.job.saving import SaveTerms
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import checkpoints, stored_checkpoints
 from orchestrator.store.records import Allowance, Assignment, Control, Drill, Task, utc_now
 from orchestrator.store.run_store import TASK, RunStore, split_key, write_record
+from orchestrator.store.saving import SaveTerms
 from orchestrator.store.streams import StreamReader
 from orchestrator_training.agent.children import log_lines
 from tests.support.jobs import job_with

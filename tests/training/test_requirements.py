@@ -33,7 +33,7 @@ def test_each_environment_has_what_the_agent_and_the_trainer_import():
 def test_the_agent_needs_only_its_own_pins_and_the_callback_only_transformers():
     absent = "jinja2 numpy webencodings pathspec platformdirs rich tensorboard torch typer"
     code = f"import sys; sys.modules.update(dict.fromkeys({absent!r}.split()))"
-    modules = "orchestrator_training.agent.supervisor, orchestrator.publishing.hub"
+    modules = "orchestrator_training.agent.supervisor, orchestrator.results.hub"
     subprocess.run([sys.executable, "-c", f"{code}; import {modules}"], check=True)
     absent_there = "import sys; sys.modules.update(dict.fromkeys(['webencodings', 'pathspec', 'platformdirs']))"
     subprocess.run([sys.executable, "-c", f"{absent_there}; import orchestrator.rendering.renderer"], check=True)

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.control.observer import Observer
-from orchestrator.job.tariff import Tariff
+from orchestrator.base.masking import Masker
+from orchestrator.control.process.observer import Observer
 from orchestrator.market.provider import Machine
-from orchestrator.masking import Masker
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import EndReason
 from orchestrator.store.run_store import RunStore
 from orchestrator.store.s3 import S3Store
+from orchestrator.store.tariff import Tariff
 from orchestrator_training.agent import reporter as reporting
 from orchestrator_training.agent.meter import MeteredStore
 from orchestrator_training.channel import Ended

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from orchestrator.frozen import Frozen
+from orchestrator.base.frozen import Frozen
 from orchestrator.store.records import Assignment, EndReason, Phase, ResumeReceipt, Scores, Summary, Task
 
 CARRY_ON, SAVE = b"c", b"s"

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from orchestrator.base.concurrency import all_at_once
 from orchestrator.catalog.offer import Offer, quota_family
-from orchestrator.concurrency import all_at_once
 from orchestrator.market.provider import Check, Fault, ProviderError
 from orchestrator_providers.aws.client import SET_UP, Clients, aws_errors
 from orchestrator_providers.aws.instance import find_image, find_security_group, has_way_out

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from orchestrator.base.concurrency import at_once
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer, Offers
-from orchestrator.concurrency import at_once
 from orchestrator.market.prices import TIME_LIMIT_S
 from orchestrator.market.provider import Fault, ProviderError
 from orchestrator.store.records import utc_now

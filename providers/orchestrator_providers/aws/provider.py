@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offer, Offers, quota_family
-from orchestrator.concurrency import all_at_once
 from orchestrator.market.provider import (
     Account,
     Check,
@@ -21,7 +22,6 @@ from orchestrator.market.provider import (
     ProviderError,
     SetupOptions,
 )
-from orchestrator.masking import MASK
 from orchestrator.store.aws_session import error_code
 from orchestrator_providers.aws.checks import checks, quota_fix
 from orchestrator_providers.aws.client import (

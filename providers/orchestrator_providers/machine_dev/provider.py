@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offers
 from orchestrator.market.provider import (
     BOOT_FAILED,
@@ -23,7 +24,6 @@ from orchestrator.market.provider import (
     ProviderError,
     SetupOptions,
 )
-from orchestrator.masking import MASK
 from orchestrator_providers.booting import ends_at, host_script, packed_secrets
 from orchestrator_providers.machine_dev import setup
 from orchestrator_providers.machine_dev.github import (

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from orchestrator.base.wording import listed
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Market, Offer, Offers
 from orchestrator.job.spec import Section
 from orchestrator.job.values import DollarsPerHour, Line, Positive, Url, one_of, several
 from orchestrator.market.provider import Fault, LaunchRequest, ProviderError
-from orchestrator.wording import listed
 from orchestrator_providers.booting import METADATA_URL
 from orchestrator_providers.snapshot import snapshot_offers
 

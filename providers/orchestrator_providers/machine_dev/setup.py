@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from orchestrator.errors import BadInput, Mistake, install_extra, quoted
+from orchestrator.base.errors import BadInput, Mistake, install_extra, quoted
 from orchestrator.market.provider import Account, Check, ProviderError, SetupOptions
 from orchestrator.market.settings import save_provider_settings
 from orchestrator_providers.machine_dev.github import (

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from orchestrator.market.provider import BOOT_FAILED, LaunchRequest
-from orchestrator.placement.fees import GB_IN_GIB
+from orchestrator.planning.placement.fees import GB_IN_GIB
 from orchestrator_providers.booting import BASE_IMAGE, SECRETS, boot_program, boot_spec, ends_at, packed_secrets
 from orchestrator_providers.http import USER_AGENT
 

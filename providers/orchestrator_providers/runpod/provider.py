@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offers
-from orchestrator.concurrency import all_at_once
-from orchestrator.errors import BadInput, Mistake
 from orchestrator.job.spec import Section
 from orchestrator.job.values import Positive, Url, Whole
 from orchestrator.market.provider import (
@@ -30,7 +31,6 @@ from orchestrator.market.provider import (
     ProviderError,
     SetupOptions,
 )
-from orchestrator.masking import MASK
 from orchestrator_providers.booting import LINGER_S, SECRETS
 from orchestrator_providers.http import Service, said
 from orchestrator_providers.runpod.catalog import catalog_offers

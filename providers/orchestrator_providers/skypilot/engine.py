@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from orchestrator.home import home
+from orchestrator.base.home import home
+from orchestrator.base.masking import Masker
+from orchestrator.base.wording import printable
 from orchestrator.market.provider import Fault, ProviderError
-from orchestrator.masking import Masker
-from orchestrator.wording import printable
 
 BRIDGE = Path(__file__).with_name("bridge.py")
 TIME_LIMIT_S = 600

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.catalog.gpus import Gpu, gpu_table, is_gpu
 from orchestrator.catalog.offer import CPU, Market, Offer
-from orchestrator.sky_tasks.names import our_gpu
+from orchestrator.convert.skypilot.names import our_gpu
 from orchestrator_providers.skypilot.settings import OwnMachine, SkyPilotSettings
 
 PROVIDER = "skypilot"

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offers
 from orchestrator.job.paths import resolve
 from orchestrator.market.provider import (
@@ -20,7 +21,6 @@ from orchestrator.market.provider import (
     SetupOptions,
 )
 from orchestrator.market.settings import settings_path
-from orchestrator.masking import MASK
 from orchestrator_providers.booting import SECRETS
 from orchestrator_providers.skypilot.engine import Engine
 from orchestrator_providers.skypilot.launches import Launch

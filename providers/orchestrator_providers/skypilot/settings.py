@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from orchestrator.base.errors import quoted
+from orchestrator.base.wording import listed
 from orchestrator.catalog.gpus import canonical_gpu, gpu_names
 from orchestrator.catalog.offer import CPU
-from orchestrator.errors import quoted
+from orchestrator.convert.skypilot.names import cloud_name
 from orchestrator.job.spec import Section
 from orchestrator.job.values import DollarsPerHour, Gibibytes, Line, Positive, Whole, Wrong, several
-from orchestrator.sky_tasks.names import cloud_name
-from orchestrator.wording import listed
 
 OWN_CLUSTERS = ("kubernetes", "slurm", "ssh")
 """They have no price list, so the user describes their machines."""

@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.errors import BadInput, Mistake, quoted
+from orchestrator.base.errors import BadInput, Mistake, quoted
+from orchestrator.base.masking import Masker
+from orchestrator.base.wording import listed
+from orchestrator.convert.skypilot.names import cloud_name
 from orchestrator.market.provider import Fault, ProviderError, SetupOptions
 from orchestrator.market.settings import save_provider_settings
-from orchestrator.masking import Masker
-from orchestrator.sky_tasks.names import cloud_name
-from orchestrator.wording import listed
 from orchestrator_providers.skypilot.engine import Engine, state_folder
 from orchestrator_providers.skypilot.settings import LEFT_OUT, OWN_CLUSTERS, SkyPilotSettings
 

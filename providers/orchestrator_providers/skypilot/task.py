@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from orchestrator.market.provider import BOOT_FAILED, LaunchRequest
-from orchestrator.placement.fees import SKYPILOT_IMAGE_GIB
+from orchestrator.planning.placement.fees import SKYPILOT_IMAGE_GIB
 from orchestrator_providers.booting import (
     LEAVE_IT_TO_AWS,
     METADATA_URL,

@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
+from orchestrator.base.wording import span
 from orchestrator.job.times import Interval
 from orchestrator.store.records import STANDBY_LIMIT, Allowance, Assignment, Drill, EndReason, Scores, utc_now
 from orchestrator.store.run_store import RunStore
-from orchestrator.wording import span
 from orchestrator_training.agent.checkpoints import Checkpoints
 from orchestrator_training.agent.children import STOP_GRACE_S, Errands, Stopped
 from orchestrator_training.agent.finishing import Finishing

@@ -8,13 +8,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.masking import Masker
-from orchestrator.publishing.card import CARD, model_card
-from orchestrator.publishing.merging import add_adapter, merge_command
+from orchestrator.base.masking import Masker
+from orchestrator.base.wording import counted, listed
+from orchestrator.results.card import CARD, model_card
+from orchestrator.results.merging import add_adapter, merge_command
 from orchestrator.store.manifests import files_in, folder_gib
 from orchestrator.store.records import Publication, utc_now
 from orchestrator.store.run_store import RunStore, merged_prefix, result_prefix, unfinished_prefix
-from orchestrator.wording import counted, listed
 from orchestrator_training.agent.children import Errands, Stopped, how_it_ended
 from orchestrator_training.agent.leftovers import MOST_BYTES, MOST_FILES, Leftovers
 from orchestrator_training.agent.preparation import Prepared
@@ -71,7 +71,7 @@ class Finishing:
         if output.hub_repo and order.task.rehearsal:
             self._reporter.note(f"A rehearsal pushes nothing to {output.hub_repo}.")
         elif output.hub_repo:
-            from orchestrator.publishing.hub import files_with_secrets
+            from orchestrator.results.hub import files_with_secrets
 
             folder = order.merged if publication.merged else order.result
             withheld = files_with_secrets(folder, Masker(os.environ, order.task.job.secrets))
@@ -127,7 +127,7 @@ class Finishing:
         return ""
 
     def _push(self, repo: str, folder: Path, withheld: tuple[str, ...]) -> tuple[str | None, str]:
-        from orchestrator.publishing.hub import PushRefused, push
+        from orchestrator.results.hub import PushRefused, push
 
         task, control = self._order.task, patiently(self._run.control)
         if not (control and control.names(self._order.assignment.attempt)):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from orchestrator.masking import Masker
+from orchestrator.base.masking import Masker
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.manifests import download_folder
 from orchestrator.store.records import LEASE, Control, EndReason, NodeReport, utc_now

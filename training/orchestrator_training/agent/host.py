@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.base.wording import span
 from orchestrator.store.records import Assignment, Task
-from orchestrator.wording import span
 
 OTHERS_GIB = 2.0
 """An idle GPU shows up to about 1 GiB as used."""

@@ -12,7 +12,7 @@ import tempfile
 import time
 from contextlib import suppress
 
-from orchestrator.home import home
+from orchestrator.base.home import home
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import EndReason, NodeReport

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.masking import Masker, is_named_as_credentials
+from orchestrator.base.masking import Masker, is_named_as_credentials
 from orchestrator_training.agent.script_files import list_files
 
 MOST_BYTES = 20 * 2**30

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.masking import Masker
+from orchestrator.base.masking import Masker
 from orchestrator.store.run_store import CARRIED_OUTPUT
 from orchestrator_training.agent.script_files import ARGUMENTS, Listing, ScriptFiles, Stamp, is_text, stamp_of
 from orchestrator_training.channel import link_files

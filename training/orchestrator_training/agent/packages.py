@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from orchestrator.job.reporting import reporting_packages
+from orchestrator.job.trackers import reporting_packages
 from orchestrator_training.agent.children import Errands
 from orchestrator_training.boot import PYTHON, find_uv, unmet
 from orchestrator_training.channel import Order
@@ -83,7 +83,7 @@ def _pinned(order: Order, errands: Errands, rented: bool) -> str:
 
 
 def _engines() -> Path:
-    from orchestrator.home import home
+    from orchestrator.base.home import home
 
     (folder := home() / "engines").mkdir(exist_ok=True)
     return folder

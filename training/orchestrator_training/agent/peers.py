@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from orchestrator.base.wording import span
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.records import CheckpointRef, EndReason, NodeReport, utc_now
 from orchestrator.store.run_store import RunStore
-from orchestrator.wording import span
 from orchestrator_training.agent.retry import patiently
 from orchestrator_training.channel import Ended, Order
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
-from orchestrator.masking import Masker
+from orchestrator.base.masking import Masker
+from orchestrator.base.wording import printable
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.records import Assignment, Control, Heartbeat, Outcome, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator.store.streams import StreamWriter
-from orchestrator.wording import printable
 from orchestrator_training.agent.meter import MeteredStore
 from orchestrator_training.agent.retry import patiently
 from orchestrator_training.channel import Ended

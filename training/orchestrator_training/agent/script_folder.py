@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.masking import Masker
+from orchestrator.base.masking import Masker
+from orchestrator.base.wording import listed, span
 from orchestrator.store.run_store import CARRIED_OUTPUT
-from orchestrator.wording import listed, span
 from orchestrator_training.agent import trainer_folders
 from orchestrator_training.agent.children import BY_SIGNAL
 from orchestrator_training.agent.mirror import Mirror, restore_links

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.base.wording import span
 from orchestrator.store.records import LAST_WORDS, LEASE, EndReason, utc_now
-from orchestrator.wording import span
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.channel import Ended, Order
 

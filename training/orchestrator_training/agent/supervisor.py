@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from orchestrator.masking import Masker
+from orchestrator.base.masking import Masker
 from orchestrator.store.base import Store
 from orchestrator.store.records import RECLAIMED_WITHIN, Control, EndReason
 from orchestrator.store.run_store import RunStore

@@ -1,6 +1,6 @@
 """What a checkpoint holds beside the Trainer's own files."""
 
-from orchestrator.frozen import Frozen
+from orchestrator.base.frozen import Frozen
 from orchestrator.job.spec import Job
 from orchestrator.store.records import Scores
 

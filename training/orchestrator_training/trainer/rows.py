@@ -9,12 +9,12 @@ import torch
 from datasets import Dataset
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
+from orchestrator.base.wording import counted
 from orchestrator.data.fields import BadRow
 from orchestrator.data.rows import Row
 from orchestrator.rendering.chat import opens_a_thought
 from orchestrator.rendering.examples import IGNORED, Example, shared_tokens, within_length
 from orchestrator.rendering.renderer import Renderer
-from orchestrator.wording import counted
 from orchestrator_training.channel import Order
 
 Note = Callable[[str], None]

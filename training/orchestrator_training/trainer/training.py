@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from importlib import metadata
 
-from orchestrator.publishing.board import BOARD_FOLDER, Board
+from orchestrator.results.tensorboard import BOARD_FOLDER, Board
 from orchestrator.store.records import EndReason, Summary
 from orchestrator_training.channel import Ended, Entered, Finished, Noted, Order, link_files
 from orchestrator_training.trainer import ranks

@@ -1,0 +1,23 @@
+"""What runs have cost, and reports and plans in the formats that people pass on."""
+
+from collections.abc import Iterable
+
+from orchestrator.control.client import fresh_database
+from orchestrator.control.process.bills import confirm_bills
+from orchestrator.job.values import option
+from orchestrator.market.accounts import Accounts
+from orchestrator.reports.documents import report_of
+from orchestrator.reports.period import When, read_period
+from orchestrator.reports.summary import Report, read_grouping
+from orchestrator.store.records import utc_now
+
+
+def report(
+    runs: Iterable[str] = (), *, since: When = None, until: When = None, by: str = "provider", rehearsals: bool = False
+) -> Report:
+    """The cost of all runs, or of those runs, sweeps and job names. Providers that have bills are asked for them."""
+    by, period = option("--by", read_grouping, by), read_period(since, until, utc_now())
+    database, accounts = fresh_database(), Accounts()
+    troubles = [] if accounts.offline else confirm_bills(database, accounts, utc_now())
+    made = report_of(database, [runs] if isinstance(runs, str) else list(runs), *period, by, rehearsals)
+    return made.but(notes=(*made.notes, *troubles))

@@ -1,0 +1,26 @@
+"""Where state lives, and the switches that come from the environment."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+from orchestrator.base.errors import BadInput, Mistake
+
+
+def home() -> Path:
+    """The state folder, created on first use and private to the user."""
+    chosen = os.environ.get("ORCHESTRATE_HOME")
+    folder = Path(chosen).expanduser().resolve() if chosen else user_state_path("orchestrate")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        problem = f"can't be used as the state folder: {error.strerror}"
+        raise BadInput(Mistake(problem, "set ORCHESTRATE_HOME to a writable folder", str(folder))) from None
+    return folder
+
+
+def offline(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether prices and model look-ups must come from local and bundled data."""
+    return environment.get("ORCHESTRATE_OFFLINE", "").lower() in {"1", "true", "yes", "on"}

@@ -1,0 +1,214 @@
+"""Commands for jobs that start by the clock."""
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import orchestrator
+from orchestrator.base.errors import OrchestrateError
+from orchestrator.base.wording import printable
+from orchestrator.cli.commands.sweeps import GridOption, MetricOption, follow_sweep, show_sweep
+from orchestrator.cli.output import INTERRUPTED, AsJson, JobArgument, Rehearse, Settings, Yes, console, print_json
+
+if TYPE_CHECKING:
+    from orchestrator import ScheduleStatus
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
+
+
+def add(
+    name: Name,
+    job: JobArgument,
+    cron: Annotated[str, typer.Option(metavar="EXPR", help="Minute, hour, day, month and weekday.")],
+    tz: Annotated[str | None, typer.Option(metavar="ZONE", help="An IANA zone. Default: this computer's.")] = None,
+    settings: Settings = None,
+    grid: GridOption = None,
+    rehearse: Rehearse = False,
+    overlap: Annotated[str, typer.Option(help="If the last run is still going: skip, queue or replace.")] = "skip",
+    missed: Annotated[str, typer.Option(help="After an outage: run the latest night, or skip.")] = "run",
+    finish_by: Annotated[str | None, typer.Option(metavar="TIME", help="A deadline, such as 07:00 or 5h.")] = None,
+    monthly_budget: Annotated[str | None, typer.Option(metavar="USD", help="For all its nights in a month.")] = None,
+    skip_unchanged: Annotated[
+        bool, typer.Option("--skip-unchanged", help="Skip a night if job, data and code are as they were.")
+    ] = False,
+    gate: Annotated[bool | None, typer.Option(help="Publish only what beats the base and the last good run.")] = None,
+    metric: MetricOption = None,
+    tolerance: Annotated[
+        str, typer.Option(metavar="SHARE", help="How much worse than the last good run passes.")
+    ] = "2%",
+    replace: Annotated[bool, typer.Option("--replace", help="Change a schedule, and keep its history.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a job or its sweep at set times.
+
+    Example: orchestrate schedule add nightly job.yaml --cron '0 2 * * *' --tz Europe/Berlin --finish-by 07:00
+    """
+    added = orchestrator.schedule_add(
+        name,
+        job,
+        settings or (),
+        cron=cron,
+        tz=tz,
+        grid=grid or (),
+        rehearse=rehearse,
+        overlap=overlap,
+        missed=missed,
+        finish_by=finish_by,
+        monthly_budget=monthly_budget,
+        skip_unchanged=skip_unchanged,
+        gate=gate,
+        metric=metric,
+        tolerance=tolerance,
+        replace=replace,
+    )
+    _show(added, as_json)
+
+
+def list_(as_json: AsJson = False) -> None:
+    """List the schedules.
+
+    Example: orchestrate schedule list
+    """
+    from orchestrator.cli.views.pages import show_page
+    from orchestrator.reports.schedule_pages import schedules_page
+
+    found = orchestrator.schedule_list()
+    if as_json:
+        print_json({"schedules": [each.model_dump(mode="json") for each in found]})
+    else:
+        show_page(console(), schedules_page(found))
+
+
+def next_(
+    name: Name,
+    after: Annotated[str | None, typer.Option(metavar="TIME", help="ISO 8601. Default: now.")] = None,
+    count: Annotated[int, typer.Option(metavar="N", help="How many.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Show when a schedule is due.
+
+    Example: orchestrate schedule next nightly --after 2027-03-27T12:00 --count 3
+    """
+    times = [each.isoformat() for each in orchestrator.schedule_next(name, after=after, count=count)]
+    if as_json:
+        print_json({"next": times})
+    else:
+        print("\n".join(times))
+
+
+def pause(name: Name, as_json: AsJson = False) -> None:
+    """Start no more nights. A run that has started goes on.
+
+    Example: orchestrate schedule pause nightly
+    """
+    _show(orchestrator.schedule_pause(name), as_json)
+
+
+def resume(name: Name, as_json: AsJson = False) -> None:
+    """End a pause, without making up for its nights.
+
+    Example: orchestrate schedule resume nightly
+    """
+    _show(orchestrator.schedule_resume(name), as_json)
+
+
+def remove(name: Name, as_json: AsJson = False) -> None:
+    """Remove a schedule and its history. Its runs stay.
+
+    Example: orchestrate schedule remove nightly
+    """
+    removed = orchestrator.schedule_remove(name)
+    console(as_json).print(printable("\n".join((f"Removed {removed.name}.", *removed.notes))))
+    if as_json:
+        print_json(removed)
+
+
+def run(
+    name: Name,
+    yes: Yes = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it has started.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a night now, with its gate.
+
+    Example: orchestrate schedule run nightly
+    """
+    from orchestrator.cli.commands.runs import follow_run
+    from orchestrator.cli.views.review import review
+    from orchestrator.cli.views.tables import sentence
+    from orchestrator.workflows.schedules.digest import night_in_words
+
+    night = orchestrator.schedule_run(name, review=partial(review, ask=not yes, as_json=as_json))
+    if not detach:
+        if night.sweep:
+            show_sweep(follow_sweep(orchestrator.sweep_status(night.sweep), as_json), as_json, is_last=False)
+        else:
+            follow_run(orchestrator.status(night.runs[0]), as_json)
+        try:
+            night = orchestrator.schedule_wait(name, night.due)
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+    sentence(console(as_json), f"\nThe night: {night_in_words(night)}", "bold")
+    if as_json:
+        print_json(night)
+    if not detach and not night.published:
+        raise typer.Exit(OrchestrateError.exit_code)
+
+
+def history(
+    name: Name,
+    count: Annotated[int | None, typer.Option(metavar="N", help="Only the newest nights.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what became of each night.
+
+    Example: orchestrate schedule history nightly --count 7
+    """
+    from orchestrator.cli.views.pages import show_page
+    from orchestrator.reports.schedule_pages import history_page
+
+    nights = orchestrator.schedule_history(name, count=count)
+    if as_json:
+        print_json({"nights": [each.model_dump(mode="json") for each in nights]})
+    else:
+        schedule = next(each for each in orchestrator.schedule_list() if each.name == name.strip())
+        show_page(console(), history_page(schedule, nights))
+
+
+def export(
+    name: Name,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Default: in the repository's .github.")] = None,
+    store: Annotated[str | None, typer.Option(metavar="URL", help="For its state. Default: the job's store.")] = None,
+    every: Annotated[int, typer.Option(metavar="MINUTES", help="Between visits.")] = 30,
+    source: Annotated[str | None, typer.Option(metavar="URL", help="Where pip gets orchestrate from.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a GitHub Actions workflow that fires a schedule and watches its runs.
+
+    Example: orchestrate schedule export nightly --store s3://acme-runs/orchestrate
+    """
+    exported = orchestrator.schedule_export(name, to=to, store=store, every_minutes=every, source=source)
+    if as_json:
+        print_json(exported)
+    else:
+        print(printable("\n- ".join((f"Wrote {exported.file}", *exported.todo))))
+
+
+def visit(summary: Annotated[str | None, typer.Option(metavar="FILE", help="Add the history to it.")] = None) -> None:
+    """Do what is due, with the state in a store. An exported workflow runs this.
+
+    Example: orchestrate schedule visit --summary summary.md
+    """
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+    orchestrator.schedule_visit(summary=summary, say=lambda line: print(printable(line)))
+
+
+def _show(schedule: "ScheduleStatus", as_json: bool) -> None:
+    from orchestrator.cli.views.pages import show_page
+    from orchestrator.reports.schedule_pages import schedule_page
+
+    show_page(console(as_json), schedule_page(schedule))
+    if as_json:
+        print_json(schedule)

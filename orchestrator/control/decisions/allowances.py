@@ -1,0 +1,170 @@
+"""The month's account, and how much of it and of a run's limits one attempt may use. No I/O."""
+
+import math
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from orchestrator.catalog.offer import LOCAL
+from orchestrator.planning.placement.rank import Candidate
+from orchestrator.run.attempt import Attempt, Slices
+from orchestrator.run.month import YEAR_HOURS, Month, _time_for, charges_of
+from orchestrator.run.run import Run
+from orchestrator.store.records import LAST_WORDS, STANDBY_LIMIT, Allowance, EndReason
+
+SHORTEST_TIME_LIMIT = timedelta(hours=12)
+TIME_LIMIT_FACTOR = 5
+HOUR = timedelta(hours=1)
+
+SLICE_OF_THE_FREE = 0.5
+"""A run without a budget leaves this much of what is free in the month to those that come later."""
+SHORTEST_SLICE = timedelta(hours=1)
+"""It outlasts the longest boot, during which nothing on the machine knows of the slice."""
+RENEW_BELOW, LEAST_RENEWAL = 0.75, timedelta(minutes=5)
+ROOM_FOR_TRAFFIC = 2
+"""Times the predicted traffic, to which a tenth of the machine's cost is added since a command's is unknown."""
+
+
+def time_limit(offer: Candidate) -> timedelta:
+    """For a rented machine whose job sets no budget."""
+    return max(SHORTEST_TIME_LIMIT, timedelta(hours=min(TIME_LIMIT_FACTOR * offer.hours, YEAR_HOURS)))
+
+
+def allowance_for(
+    run: Run, offer: Candidate, month: Month | None, now: datetime, longest_s: float, aside_usd: float = 0
+) -> Allowance:
+    """The machine's timer, which comes `LAST_WORDS` after the allowance, falls within every budget."""
+    limits, rented = run.job.limits, run.host_of(offer) != LOCAL
+    usd_per_hour = offer.held_usd_per_hour
+
+    def when_spent(usd: float) -> datetime:
+        return now + _time_for(usd, usd_per_hour) - LAST_WORDS * rented
+
+    ends: list[tuple[datetime, EndReason, bool]] = []
+    left = [] if limits.budget is None else [(limits.budget - run.held_usd(now) - aside_usd, False)]
+    if left and usd_per_hour:
+        ends.append((when_spent(left[0][0]), EndReason.BUDGET, False))
+    if rented and not (left and offer.usd_per_hour):
+        ends.append((now + time_limit(offer), EndReason.TIME_LIMIT, False))
+    if due := limits.due(run.created_at):
+        ends.append((due, EndReason.DEADLINE, False))
+    if math.isfinite(longest_s):
+        ends.append((now + timedelta(seconds=longest_s), EndReason.TIME_LIMIT, False))
+    if month and rented and usd_per_hour:
+        left.append((month.free - aside_usd, True))
+        ends.append((when_spent(left[-1][0]), EndReason.BUDGET, True))
+    usd, usd_is_monthly = min(left, default=(None, False))
+    allowance = Allowance(usd=usd, usd_is_monthly=usd_is_monthly, usd_per_hour=usd_per_hour, is_partial=aside_usd > 0)
+    if not ends:
+        return allowance
+    ends_at, reason, monthly = min(ends)
+    return allowance.but(ends_at=ends_at, reason=reason, monthly=monthly)
+
+
+def with_a_slice(run: Run, attempt: Attempt, offer: Candidate, month: Month | None) -> Attempt:
+    """Under a monthly budget, a new attempt reserves no more than it is likely to need, so that others can start.
+
+    A slice outlasts the slowest that the run is predicted to be, because a controller may not be there to renew it.
+    """
+    whole = attempt.assignment.allowance
+    if month is None or whole.usd is None or whole.ends_at is None or not whole.usd_per_hour:
+        return attempt
+    time_usd = whole.usd_per_hour * (whole.ends_at + LAST_WORDS - attempt.started_at) / HOUR
+    traffic_usd = offer.transfer_usd
+    if attempt.assignment.has_priced_traffic:
+        traffic_usd += time_usd / 10
+    usd = time_usd + ROOM_FOR_TRAFFIC * traffic_usd
+    if run.job.limits.budget is None:
+        shortest_usd = whole.usd_per_hour * SHORTEST_SLICE / HOUR
+        slice_usd = max(SLICE_OF_THE_FREE * month.free, offer.usd_high, shortest_usd)
+        usd = min(usd, slice_usd)
+    if usd + attempt.reserve_usd >= whole.usd:
+        return attempt
+    return _given(attempt.but(slices=Slices(usd=usd, ceiling=whole)), usd + attempt.reserve_usd)
+
+
+def needs_renewal(attempt: Attempt, now: datetime) -> bool:
+    """Whether so much of its slice is used that it should be filled up again, and more of it could be used."""
+    if not attempt.slices or attempt.whole_allowance or attempt.stop_asked_at or not attempt.heartbeat:
+        return False
+    is_low = _unspent_usd(attempt, now) - attempt.reserve_usd < RENEW_BELOW * attempt.slices.usd
+    return is_low and attempt.stops_at != attempt.slices.ceiling.ends_at
+
+
+def renewed(run: Run, attempt: Attempt, month: Month | None, now: datetime) -> Attempt | None:
+    """With its slice filled up, as far as the budgets allow. None if that would add hardly anything."""
+    assert attempt.slices, "needs_renewal was asked first"
+    unspent_usd, budget = _unspent_usd(attempt, now), run.job.limits.budget
+    more_usd = min(
+        attempt.slices.usd + attempt.reserve_usd - unspent_usd,
+        month.free if month else math.inf,
+        budget - run.held_usd(now) - unspent_usd if budget else math.inf,
+    )
+    if more_usd < attempt.usd_per_hour * LEAST_RENEWAL / HOUR:
+        return None
+    return _given(attempt, (attempt.assignment.allowance.usd or 0) + more_usd).but(must_announce=True)
+
+
+def _unspent_usd(attempt: Attempt, now: datetime) -> float:
+    return (attempt.assignment.allowance.usd or 0) - attempt.usd(now)
+
+
+def _given(attempt: Attempt, usd: float) -> Attempt:
+    """With that much of the month's budget in all, and as much time as it pays for."""
+    assert attempt.slices, "only a slice is given"
+    allowance = attempt.slices.ceiling.but(usd=usd, usd_is_monthly=True, usd_per_hour=attempt.usd_per_hour)
+    return attempt.but(assignment=attempt.assignment.but(allowance=allowance.within(usd, attempt.started_at)))
+
+
+def allowances_in_a_move(
+    run: Run, old: Candidate, new: Candidate, month: Month | None, now: datetime, longest_s: float
+) -> tuple[Allowance, Allowance]:
+    """Only one of the two machines goes on, and each leaves what the other can cost until that is settled."""
+    attempt, hours = run.current, (STANDBY_LIMIT + 3 * LAST_WORDS) / HOUR
+    assert attempt, "a run without a machine has nothing to move from"
+    month, had = _without_its_reservation(run, month, now), attempt.assignment.allowance
+    left = allowance_for(run, old, month, now, math.inf, hours * new.held_usd_per_hour + new.transfer_usd)
+    given = allowance_for(
+        run, new, month, now, longest_s, hours * attempt.usd_per_hour + old.transfer_usd + old.reserve_usd
+    )
+    if left.usd is None:
+        return had, given
+    usd = attempt.usd(now) + left.usd
+    # Rounding moves that by up to a minute's worth from look to look, which is no reason to tell the machine again.
+    if had.usd is not None and usd >= had.usd - attempt.usd_per_hour * LAST_WORDS / HOUR:
+        return had, given
+    kept = had.but(usd=usd, usd_is_monthly=left.usd_is_monthly, usd_per_hour=attempt.usd_per_hour, is_partial=True)
+    return kept.within(usd, attempt.started_at), given
+
+
+def allowance_after_a_move(run: Run, new: Candidate, month: Month | None, now: datetime, longest_s: float) -> Allowance:
+    """What there would be if the current machine were ended first."""
+    return allowance_for(run, new, _without_its_reservation(run, month, now), now, longest_s)
+
+
+def restored(run: Run, attempt: Attempt, now: datetime) -> Attempt:
+    """With its whole allowance again, less what the standbys that never took over have cost."""
+    whole = attempt.whole_allowance
+    assert whole, "only a shortened allowance is restored"
+    standbys_usd = sum(standby.held_usd(now) for standby in run.attempts[attempt.number :])
+    if standbys_usd > attempt.standbys_paid_usd:
+        usd = (whole.usd or 0) - standbys_usd + attempt.standbys_paid_usd
+        whole = whole.but(usd=usd, usd_per_hour=attempt.usd_per_hour, is_partial=True).within(usd, attempt.started_at)
+    assignment = attempt.assignment.but(allowance=whole)
+    return attempt.but(assignment=assignment, whole_allowance=None, standbys_paid_usd=standbys_usd, must_announce=True)
+
+
+def _without_its_reservation(run: Run, month: Month | None, now: datetime) -> Month | None:
+    if not (month and run.current):
+        return month
+    return replace(month, reserved=max(month.reserved - Month.of(0, charges_of(run.current), now).reserved, 0))
+
+
+def repriced(attempt: Attempt, usd_per_hour: float) -> Attempt:
+    """At the rate that the provider really charges. Within a budget, a dearer machine gets less time."""
+    priced = attempt.but(offer=attempt.offer.but(usd_per_hour=usd_per_hour))
+    allowance = attempt.assignment.allowance.but(usd_per_hour=priced.usd_per_hour)
+    if allowance.usd is None:
+        return priced
+    assignment = attempt.assignment.but(allowance=allowance.within(allowance.usd, attempt.started_at))
+    timer_at = attempt.quoted_timer_at or attempt.timer_at
+    return priced.but(assignment=assignment, whole_allowance=None, quoted_timer_at=timer_at, must_announce=True)

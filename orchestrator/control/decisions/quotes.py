@@ -1,0 +1,50 @@
+"""What an attempt's work would cost on demand and on each other provider, at the prices of its launch. No I/O."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from orchestrator.catalog.offer import Offer
+from orchestrator.job.spec import Limits
+from orchestrator.planning.placement.rank import Candidate, rank
+from orchestrator.run.attempt import ON_DEMAND, Attempt, Quote
+from orchestrator.run.run import Run
+
+
+def with_quotes(run: Run, attempt: Attempt, offers: Sequence[Offer], now: datetime) -> Attempt:
+    """The job's GPUs and tiers hold. Its limits, providers and regions don't, since they are what is being judged."""
+    taken, wanted = attempt.offer, run.job.resources
+    market = "on_demand" if wanted.market == "on_demand" else "any"
+    resources = wanted.but(providers=(), regions=(), market=market, objective="cost")
+    workload = run.workload.but(job=run.job.but(limits=Limits(), resources=resources))
+    done = run.progress(attempt.resumed_from, now)
+    if not (taken.rented and (own := rank(workload, [taken.but(stock=None)], done).candidates)):
+        return attempt
+    # One provider at a time, or a price that names no tier would be left out in favour of another provider's.
+    ranked = {
+        provider: rank(workload, (each for each in offers if each.provider == provider), done).candidates
+        for provider in dict.fromkeys(each.provider for each in offers if each.rented)
+    }
+    best = {provider: found[0] for provider, found in ranked.items() if found and provider != taken.provider}
+    on_demand = [each for found in (own, *ranked.values()) for each in found if each.market == "on_demand"]
+    if on_demand:
+        best[ON_DEMAND] = min(on_demand, key=lambda each: (*_distance(each, taken), each.usd_to_finish))
+    steps = max(workload.total_steps - done.steps, 0)
+    return attempt.but(quotes={name: _quote(each, own[0], steps) for name, each in best.items()})
+
+
+def _distance(offer: Offer, taken: Offer) -> tuple[bool, ...]:
+    """The very machine comes first, then its kind, and then whatever is cheapest."""
+    same_kind = (offer.provider, offer.hardware) == (taken.provider, taken.hardware)
+    same_size = same_kind and offer.instance == taken.instance
+    return offer.id != taken.id, not (same_size and offer.region == taken.region), not same_size, not same_kind
+
+
+def _quote(offer: Candidate, own: Candidate, steps: int) -> Quote:
+    # A spot machine is paid for longer than the work takes, because it is lost now and then.
+    unbroken_hours = (offer.startup_s + steps * offer.step_s) / 3600 if offer.step_s else offer.hours
+    return Quote(
+        offer=offer.label,
+        usd_per_hour=offer.usd_to_finish / unbroken_hours if offer.market == "spot" else offer.average_usd_per_hour,
+        slowdown=offer.step_s / own.step_s if own.step_s else 1,
+        price_source=offer.price_source,
+    )

@@ -1,0 +1,276 @@
+"""What to do next about a run, or about a machine that it has given up. No I/O."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from orchestrator.base.wording import dollars, rate
+from orchestrator.control.decisions.actions import (
+    Action,
+    Adopt,
+    Announce,
+    AskToStop,
+    ConfirmDeleted,
+    Delete,
+    End,
+    Launch,
+    Place,
+    Reprice,
+    Rest,
+    Restore,
+    TakeOver,
+    Wait,
+    Warn,
+)
+from orchestrator.market.provider import BOOT_FAILED, Fault, Machine
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.month import NEARLY_SPENT
+from orchestrator.run.run import Run
+from orchestrator.store.records import LAST_WORDS, LEASE, MACHINES_FAULT, STANDBY_LIMIT, EndReason, Outcome
+
+SEND_LIMIT = timedelta(minutes=2)
+"""An attempt that has not been launched by then has a stale price and allowance."""
+ANSWER_LIMIT = timedelta(minutes=5)
+QUEUE_LIMIT = timedelta(minutes=10)
+START_LIMIT = timedelta(minutes=20)
+SILENCE_LIMIT = timedelta(minutes=5)
+WATCH_FOR = timedelta(minutes=2)
+"""After a gap in its own watch, the controller looks this long before it believes a silence."""
+STOP_LIMIT = timedelta(minutes=10)
+"""From a cancel or a move to deleting the machine, saved or not."""
+DELETE_AGAIN_AFTER = timedelta(seconds=30)
+UNCONFIRMED_AFTER = timedelta(minutes=5)
+DEAREST_DELIVERY = 1.5
+"""Without limits.max_hourly, a machine may cost this many times its quote."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Of one attempt. Machines are listed before the store is read, so one that is gone has written all it will."""
+
+    listed_at: datetime | None = None
+    """None if the provider has given no list."""
+    machine: Machine | None = None
+    store_reachable: bool = True
+    outcome: Outcome | None = None
+    watched_for: timedelta = timedelta(0)
+    """For how long the controller has read the store without a gap."""
+    heartbeat_every: timedelta = timedelta(0)
+    inspected: Machine | None = None
+    """The machine in detail, if there was reason to ask."""
+    unlisted_for: timedelta = timedelta(0)
+
+    @property
+    def is_running(self) -> bool:
+        return self.machine is not None and self.machine.state == "running"
+
+    def is_absent(self, attempt: Attempt) -> bool:
+        """Whether it is missing from a list that would show it by now."""
+        if self.listed_at is None or self.machine:
+            return False
+        sent = attempt.launch_sent_at
+        return attempt.listed or sent is None or (self.listed_at - sent).total_seconds() >= attempt.visible_within_s
+
+    def is_gone(self, attempt: Attempt) -> bool:
+        return self.machine.state in {"ended", "deleted"} if self.machine else self.is_absent(attempt)
+
+
+def next_action(run: Run, seen: Observation, now: datetime) -> Action:
+    if run.at_rest:
+        return Wait()
+    if run.current:
+        return _watch(run, run.current, seen, now)
+    if run.standby:
+        return Wait()
+    if rest := _verdict(run):
+        return rest
+    # The old machine counts against the quota, so it goes first. A delete that is stuck does not hold up the run.
+    for each in run.attempts:
+        is_going = each.billed_until or each.delete_accepted or each.spared_until
+        if not is_going and now - (each.given_up_at or now) < DELETE_AGAIN_AFTER:
+            return Wait(soon=True)
+    return Place()
+
+
+def next_for_standby(run: Run, standby: Attempt, seen: Observation, now: datetime) -> Action:
+    old, age = run.latest, now - standby.started_at
+    assert old, "a standby has an attempt to take over from"
+    # After anything but a loss or the move itself, its settings or its allowance may no longer be right.
+    if run.cancel or (old.end_reason and old.end_reason not in {*MACHINES_FAULT, EndReason.MOVED}):
+        return End(standby, EndReason.CANCELLED, "it was no longer needed", now)
+    if not isinstance(action := _watch(run, standby, seen, now), Wait):
+        return action
+    if age > STANDBY_LIMIT - LAST_WORDS or (age > START_LIMIT and not (old.stop_asked_at or old.ended_at)):
+        return End(standby, EndReason.NEVER_STARTED, f"it had not taken over in {_minutes(age)}", now)
+    if old.ended_at:
+        return TakeOver(standby)
+    if standby.heartbeat and standby.heartbeat.phase == "waiting" and seen.is_running and not old.stop_asked_at:
+        is_training = old.last_step < run.workload.total_steps
+        return AskToStop(old) if is_training else End(standby, EndReason.CANCELLED, "it was no longer needed", now)
+    return Wait(soon=True)
+
+
+def next_cleanup(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Action:
+    """A delete counts once the provider's list agrees."""
+    if attempt.delete_accepted and (seen.machine.state == "deleted" if seen.machine else seen.is_absent(attempt)):
+        return ConfirmDeleted(attempt)
+    if attempt.spared_until and now < attempt.spared_until and not seen.is_gone(attempt):
+        return Wait()
+    if _delete_is_due(attempt, now):
+        return Delete(attempt)
+    if now - (attempt.delete_due_at or now) < UNCONFIRMED_AFTER:
+        return Wait(soon=attempt.delete_accepted)
+    text = (
+        f"The machine of attempt {attempt.number} on {attempt.host} is not confirmed as deleted, "
+        f"and may still cost {rate(attempt.usd_per_hour)}."
+    )
+    return Wait() if attempt.machine in run.warned else Warn(attempt.machine, "unconfirmed", text)
+
+
+def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Action:
+    gone, machine = seen.is_gone(attempt), seen.machine
+    # An upload is counted as it begins, and cutting it off would lose the work to save a part of that.
+    is_uploading = attempt.heartbeat and attempt.heartbeat.phase in {"uploading", "publishing"}
+    allowance = attempt.assignment.allowance if is_uploading else attempt.allowance
+    if machine and not attempt.listed:
+        return Adopt(attempt)
+    if machine and machine.usd_per_hour and abs(machine.usd_per_hour / attempt.offer.usd_per_hour - 1) > 0.01:
+        cap = run.job.limits.max_hourly or DEAREST_DELIVERY * attempt.offer.usd_per_hour
+        return Reprice(attempt, machine.usd_per_hour, too_dear=machine.usd_per_hour > cap and not seen.outcome)
+    if seen.outcome:
+        return End(attempt, seen.outcome.reason, seen.outcome.evidence, min(seen.outcome.at, now), gone)
+    if gone and attempt.existed and seen.store_reachable and (machine or _absence_is_sure(attempt, seen, now)):
+        return _lost(attempt, seen.inspected or machine, now)
+    if run.cancel and (stop := _cancel(run, attempt, now)):
+        return stop
+    if attempt.stop_asked_at and now - attempt.stop_asked_at > STOP_LIMIT:
+        return End(attempt, EndReason.CANCELLED, f"it had not saved {_minutes(STOP_LIMIT)} after it was asked to", now)
+    if attempt.launch_sent_at is None:
+        if now - attempt.started_at > SEND_LIMIT:
+            return End(attempt, EndReason.NEVER_STARTED, "it was not sent in time", now, refusal=Fault.TRANSIENT)
+        return Launch(attempt)
+    # The agent stops by itself, and then the machine's timer. This is for one where neither works.
+    if machine and not gone and allowance.ends_at and now > allowance.ends_at + LAST_WORDS / 2:
+        if seen.store_reachable:
+            return End(attempt, allowance.reason, allowance.evidence, now)
+        # It may have succeeded long ago, so the verdict waits for the store. The spending does not.
+        return Delete(attempt) if _delete_is_due(attempt, now) else Wait()
+    # What can't be seen may be our own network's fault, and is no reason to give a machine up.
+    if not seen.store_reachable:
+        return Wait()
+    if attempt.must_announce:
+        return Announce(attempt)
+    # Not sooner, or each refused move would shorten it anew.
+    is_running_out = attempt.whole_allowance and attempt.stops_at and attempt.stops_at - now < STANDBY_LIMIT / 2
+    if is_running_out and all(each.cleanup == "confirmed" for each in run.attempts[attempt.number :]):
+        return Restore(attempt)
+    if not attempt.heartbeat:
+        return _booting(attempt, seen, now)
+    quiet_for = now - (attempt.heard_at or now)
+    if quiet_for <= (SILENCE_LIMIT if seen.listed_at else LEASE):
+        return _near_the_budget(run, now) or Wait(soon=gone and seen.watched_for < WATCH_FOR)
+    if seen.watched_for < WATCH_FOR:
+        return Wait(soon=True)
+    # GitHub takes ten minutes to notice that a spot machine has vanished.
+    reason = EndReason.PREEMPTED if attempt.offer.market == "spot" else EndReason.HOST_FAULT
+    return End(attempt, reason, f"no heartbeat for {_minutes(quiet_for)}", now)
+
+
+def _booting(attempt: Attempt, seen: Observation, now: datetime) -> Action:
+    waited, gone = now - attempt.started_at, seen.is_gone(attempt)
+    if not attempt.existed and waited > ANSWER_LIMIT and (gone or seen.watched_for >= WATCH_FOR):
+        evidence = f"{attempt.host} did not answer for {_minutes(ANSWER_LIMIT)}"
+        return End(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=Fault.TRANSIENT)
+    if seen.machine and seen.machine.state == "queued" and waited > QUEUE_LIMIT:
+        why = seen.machine.evidence or "there may be no capacity, or no balance"
+        evidence = f"it was still queued after {_minutes(QUEUE_LIMIT)}; {why}"
+        return End(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=seen.machine.refusal or Fault.NO_CAPACITY)
+    if BOOT_FAILED in attempt.boot_log:
+        return End(attempt, EndReason.NEVER_STARTED, f"its boot failed{_last_words(attempt)}", now)
+    if waited > START_LIMIT and seen.watched_for >= WATCH_FOR:
+        evidence = f"no heartbeat in {_minutes(START_LIMIT)}{_last_words(attempt)}"
+        return End(attempt, EndReason.NEVER_STARTED, evidence, now)
+    # A launch that got no reply is sent again only once its machine would have shown up.
+    if gone and not attempt.existed:
+        return Launch(attempt)
+    return Wait(soon=gone or not attempt.listed or waited > START_LIMIT)
+
+
+def _absence_is_sure(attempt: Attempt, seen: Observation, now: datetime) -> bool:
+    """A list can be stale, or another account's. A heartbeat that advances outweighs it, and so does the next list."""
+    if attempt.heartbeat:
+        return min(now - (attempt.heard_at or now), seen.watched_for) >= 3 * seen.heartbeat_every
+    return seen.unlisted_for.total_seconds() >= attempt.visible_within_s
+
+
+def _delete_is_due(attempt: Attempt, now: datetime) -> bool:
+    return attempt.delete_sent_at is None or abs(now - attempt.delete_sent_at) >= DELETE_AGAIN_AFTER
+
+
+def _near_the_budget(run: Run, now: datetime) -> Warn | None:
+    budget = run.job.limits.budget
+    if not budget or (key := f"budget {budget}") in run.warned or (usd := run.usd(now)) < NEARLY_SPENT * budget:
+        return None
+    return Warn(key, "budget", f"The run has spent {dollars(usd)} of its budget of {dollars(budget)}.")
+
+
+def _lost(attempt: Attempt, machine: Machine | None, now: datetime) -> End:
+    interrupted = machine.interrupted if machine else None
+    said = f": {machine.evidence}" if machine and machine.evidence else ""
+    # If no controller was watching, its last sign of life is the best guess at when it went.
+    at, allowance = min(attempt.last_alive_at, now), attempt.assignment.allowance
+    if allowance.ends_at and at >= allowance.ends_at:
+        return End(attempt, allowance.reason, allowance.evidence, at, gone=True)
+    if attempt.heartbeat is None and machine and machine.refusal:
+        return End(attempt, EndReason.NEVER_STARTED, machine.evidence, at, gone=True, refusal=machine.refusal)
+    if attempt.heartbeat is None and not interrupted:
+        evidence = f"the machine ended before the agent ran{said}{_last_words(attempt)}"
+        return End(attempt, EndReason.NEVER_STARTED, evidence, at, gone=True)
+    if interrupted is False:
+        return End(attempt, EndReason.HOST_FAULT, f"the machine ended without an outcome{said}", at, gone=True)
+    return End(attempt, EndReason.PREEMPTED, f"the machine vanished without notice{said}", at, gone=True)
+
+
+def _last_words(attempt: Attempt) -> str:
+    return "".join(f"\n{line}" for line in attempt.boot_log.partition(BOOT_FAILED)[0].splitlines()[-8:])
+
+
+def _cancel(run: Run, attempt: Attempt, now: datetime) -> Action | None:
+    if run.cancel == "now" or attempt.heartbeat is None:
+        return End(attempt, EndReason.CANCELLED, "the run was cancelled", now)
+    return None if attempt.stop_asked_at else AskToStop(attempt)
+
+
+def _verdict(run: Run) -> Rest | None:
+    """How a run without a machine ends, if it does."""
+    last = run.recent_attempts[-1] if run.recent_attempts else None
+    if last and last.end_reason is EndReason.SUCCEEDED:
+        publication = last.heartbeat and last.heartbeat.publication
+        if publication and publication.error:
+            again = f"`orchestrate publish {run.id}` tries again, without training."
+            return Rest("succeeded", EndReason.SUCCEEDED, f"{publication.error}\n{again}")
+        return Rest("succeeded", EndReason.SUCCEEDED)
+    if run.cancel:
+        return Rest("cancelled", EndReason.CANCELLED, run.stopped_early)
+    if last is None or (reason := last.end_reason) is None:
+        return None
+    # Other runs may since have released what they had reserved of the month's budget, and a move what it had kept.
+    allowance = last.assignment.allowance
+    was_a_share = allowance.monthly or allowance.usd_is_monthly or allowance.is_partial
+    if reason is EndReason.DEADLINE or (reason is EndReason.BUDGET and not was_a_share):
+        raise_it = f"raise it with `orchestrate resume {run.id} --set limits.{reason}=...`"
+        return Rest("stopped", reason, f"{last.evidence}; {raise_it}")
+    if reason is EndReason.TIME_LIMIT:
+        return Rest("stopped", reason, last.evidence)
+    if reason in {EndReason.USER_ERROR, EndReason.DIVERGED, EndReason.DISK_FULL}:
+        return Rest("failed", reason, last.evidence)
+    served = run.served_attempts
+    if [each.end_reason for each in served[-2:]] == [EndReason.HUNG] * 2 and last.saved_step == last.resumed_from:
+        return Rest("failed", reason, f"it hung again on another machine: {last.evidence}")
+    if run.attempts_left <= 0:
+        message = f"limits.max_attempts is reached; the last attempt ended because {last.evidence}"
+        return Rest("stopped", "max_attempts", message)
+    return None
+
+
+def _minutes(duration: timedelta) -> str:
+    return f"{duration.total_seconds() / 60:.0f} minutes"

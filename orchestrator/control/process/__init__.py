@@ -1,0 +1,1 @@
+"""What carries the decisions out: threads, polling, the socket and the service."""

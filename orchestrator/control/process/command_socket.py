@@ -1,0 +1,66 @@
+"""The controller's end of the socket on which commands wake it and hand over their environments."""
+
+import json
+import socket
+import threading
+from contextlib import suppress
+
+from orchestrator.base.home import home
+from orchestrator.control.client import HEARD, SOCKET, socket_address
+from orchestrator.control.process.credentials import Callers
+
+
+class Door:
+    """Answers commands on a thread of its own, so that they never wait for a provider."""
+
+    def __init__(self, callers: Callers, news: threading.Event) -> None:
+        self.rung = threading.Event()
+        self._news = news
+        self._callers = callers
+        self._waiting: list[socket.socket] = []
+        self._open = True
+        self._lock = threading.Lock()
+        self._listener = socket.socket(socket.AF_UNIX)
+        (home() / SOCKET).unlink(missing_ok=True)
+        with socket_address() as address:
+            self._listener.bind(address)
+        (home() / SOCKET).chmod(0o600)
+        self._listener.listen(64)
+        threading.Thread(target=self._answer, daemon=True).start()
+
+    def take_waiting(self) -> list[socket.socket]:
+        with self._lock:
+            waiting, self._waiting = self._waiting, []
+            self.rung.clear()
+        return waiting
+
+    def close_unless_rung(self) -> bool:
+        """A command that was answered is always served. One that was not starts the next controller."""
+        with self._lock:
+            self._open = self.rung.is_set()
+            return not self._open
+
+    def close(self) -> None:
+        (home() / SOCKET).unlink(missing_ok=True)
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _answer(self) -> None:
+        while True:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                return
+            connection.settimeout(2)
+            with suppress(OSError, ValueError), connection.makefile("rb") as lines:
+                message = json.loads(lines.readline())
+                with self._lock:
+                    if self._open:
+                        self._callers.hear(message["environment"], message["launched"])
+                        connection.sendall(HEARD)
+                        self._waiting.append(connection)
+                        self.rung.set()
+                        self._news.set()
+                        continue
+            connection.close()

@@ -1,0 +1,51 @@
+"""What a provider is asked for, and with which credentials."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from orchestrator.catalog.offer import LOCAL
+from orchestrator.market.provider import LaunchRequest, Provider
+from orchestrator.planning.memory.host import disk_gib
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.run import Run
+from orchestrator.store.base import Store
+from orchestrator.store.records import LAST_WORDS
+
+_SPARE_S = 900
+
+
+def needs_grant(name: str, provider: Provider, store: Store) -> bool:
+    return name != LOCAL and not provider.reaches(store.url)
+
+
+def longest_attempt_s(name: str, provider: Provider, store: Store) -> float:
+    limits = [provider.longest_s, *([store.longest_grant_s] if needs_grant(name, provider, store) else [])]
+    return min(limits) - _SPARE_S
+
+
+def store_grant(attempt: Attempt, provider: Provider, store: Store, now: datetime) -> dict[str, str]:
+    ends_at = attempt.last_timer_at
+    if ends_at is None or not needs_grant(attempt.host, provider, store):
+        return {}
+    return store.grant((ends_at - LAST_WORDS - now).total_seconds() + _SPARE_S)
+
+
+def launch_request(
+    run: Run, attempt: Attempt, environment: Mapping[str, str], grant: Mapping[str, str]
+) -> LaunchRequest:
+    return LaunchRequest(
+        name=attempt.machine,
+        offer=attempt.offer,
+        store_url=run.store_url,
+        attempt=attempt.number,
+        ends_at=attempt.last_timer_at,
+        disk_gib=disk_gib(run.job, run.workload.shape),
+        nodes=attempt.assignment.nodes,
+        max_usd_per_hour=run.job.limits.max_hourly,
+        least_cpus=run.job.resources.cpus,
+        least_ram_gib=run.job.resources.ram,
+        image=run.job.image,
+        regions=run.job.resources.regions,
+        secrets={**{name: environment[name] for name in run.job.secrets}, **grant},
+        caller_environment=environment,
+    )

@@ -1,0 +1,142 @@
+"""Each provider's machines and prices, asked for in the background. One call serves every run on that account."""
+
+import itertools
+import logging
+import math
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+
+from orchestrator.base.masking import Masker
+from orchestrator.catalog.offer import Offer, Offers
+from orchestrator.catalog.registry import cloud_names
+from orchestrator.control.process.clock import Clock
+from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.market.accounts import Accounts
+from orchestrator.market.prices import FRESH_FOR, gather_offers, has_a_price, known_offers
+from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
+
+LIST_HOLDS_S = 150
+"""An older list is from before a sleep."""
+PRICES_AGAIN_S = 30
+"""After a provider gave none."""
+PRICES_WAIT_S = 2
+"""How long a placement waits for fresh prices, before it goes on with those that there are."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Listing:
+    at: datetime
+    """When it was asked for."""
+    elapsed_s: float
+    serial: int
+    machines: Mapping[str, Machine]
+    error: ProviderError | None = None
+
+
+@dataclass
+class _Prices:
+    found: Offers | None = None
+    due_s: float = -math.inf
+    asked_s: float = math.inf
+    """When the call that is under way was made."""
+
+
+class Surveys:
+    def __init__(self, lanes: Lanes, clock: Clock) -> None:
+        self._lanes, self._clock = lanes, clock
+        self._serials = itertools.count()
+        self._listings: dict[Provider, Listing] = {}
+        self._prices: dict[Provider, _Prices] = {}
+        self._known: dict[str, tuple[float, tuple[Offer, ...]]] = {}
+        self._touched: dict[str, int] = {}
+        self._inspected_s: dict[Provider, float] = {}
+
+    def refresh(self, listed: Mapping[Provider, Accounts], priced: Mapping[Provider, tuple[str, Accounts]]) -> None:
+        """Ask those of these that are due, and forget all others."""
+        now_s = self._clock.elapsed_s()
+        for provider in self._listings.copy().keys() - listed.keys():
+            del self._listings[provider]
+        for provider, accounts in listed.items():
+            if (last := self._listings.get(provider)) is None or now_s - last.elapsed_s >= provider.poll_s:
+                self._lanes.start(("list", provider), "surveys", partial(self._list, provider, accounts))
+        self._prices = {provider: self._prices.get(provider) or _Prices() for provider in priced}
+        for provider, (name, accounts) in priced.items():
+            if now_s >= (prices := self._prices[provider]).due_s and not self._lanes.is_busy(("price", provider)):
+                prices.asked_s = now_s
+                self._lanes.start(("price", provider), "surveys", partial(self._price, prices, name, accounts))
+
+    def expire_prices(self) -> None:
+        for prices in self._prices.values():
+            prices.due_s = -math.inf
+
+    def touch(self, machine: str) -> None:
+        """A call about it has just ended, so the lists that were asked for before now say nothing of it."""
+        self._touched[machine] = next(self._serials)
+
+    def forget(self, machine: str) -> None:
+        self._touched.pop(machine, None)
+
+    def listing(self, provider: Provider, machine: str = "") -> Listing | None:
+        """None while there is none that is recent enough."""
+        found = self._listings.get(provider)
+        if found is None or self._clock.elapsed_s() - found.elapsed_s > LIST_HOLDS_S + provider.poll_s:
+            return None
+        return found if found.error or found.serial > self._touched.get(machine, -1) else None
+
+    def may_inspect(self, provider: Provider) -> bool:
+        """One booting machine for each list, however many there are."""
+        if (now_s := self._clock.elapsed_s()) - self._inspected_s.get(provider, -math.inf) < provider.poll_s:
+            return False
+        self._inspected_s[provider] = now_s
+        return True
+
+    def offers(self, accounts: Accounts, names: Iterable[str]) -> Offers | None:
+        """None while it is worth waiting for them."""
+        found, now_s = [], self._clock.elapsed_s()
+        for name in names:
+            prices = self._prices.get(accounts.provider(name)) or _Prices()
+            if now_s - prices.due_s > FRESH_FOR.total_seconds() and now_s - prices.asked_s < PRICES_WAIT_S:
+                return None
+            found.append(prices.found or Offers(unreachable=(name,)))
+        offers = tuple(offer for each in found for offer in each.offers)
+        return Offers(offers=offers, unreachable=tuple(name for each in found for name in each.unreachable))
+
+    def others(self, accounts: Accounts, used: Container[str]) -> list[Offer]:
+        """The known offers of the clouds that a run does not use. They are for comparison, so nobody is asked."""
+        found: list[Offer] = []
+        for name in (name for name in cloud_names() if name not in used):
+            due_s, offers = self._known.get(name, (-math.inf, ()))
+            if (now_s := self._clock.elapsed_s()) >= due_s:
+                with suppress(Exception):  # A provider's mistaken settings must not hold up a run that does without it.
+                    offers = tuple(filter(has_a_price, known_offers(accounts, name).offers))
+                self._known[name] = now_s + FRESH_FOR.total_seconds(), offers
+            found += (each for each in offers if each.provider == name)
+        return found
+
+    def _list(self, provider: Provider, accounts: Accounts) -> bool:
+        serial, asked_s, machines, failure = next(self._serials), self._clock.elapsed_s(), {}, None
+        try:
+            machines = {machine.name: machine for machine in provider.machines()}
+            if (skew_s := provider.clock_skew_s()) is not None:
+                self._clock.hear(skew_s)
+        except ProviderError as error:
+            failure = error
+        except Exception as error:
+            log.error("listing machines: %s", Masker(accounts.environment)(repr(error)))
+            failure = ProviderError(Fault.OUR_BUG, str(error))
+        self._listings[provider] = Listing(self._clock.at(asked_s), asked_s, serial, machines, failure)
+        return self._lanes.in_background
+
+    def _price(self, prices: _Prices, name: str, accounts: Accounts) -> bool:
+        try:
+            prices.found = gather_offers(accounts, [name])
+        finally:
+            answered = prices.found and not prices.found.unreachable
+            prices.due_s = self._clock.elapsed_s() + (FRESH_FOR.total_seconds() if answered else PRICES_AGAIN_S)
+            prices.asked_s = math.inf
+        return self._lanes.in_background

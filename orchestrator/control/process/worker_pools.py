@@ -1,0 +1,72 @@
+"""Work in the background, sorted by what it waits for, so that one slow service holds up no other."""
+
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+log = logging.getLogger(__name__)
+
+
+class Lanes:
+    def __init__(self, threads: int = 0) -> None:
+        """Each lane has up to that many. With 0, work is done at once, by the caller."""
+        self.news = threading.Event()
+        """Set when some work has ended with a result that other work may follow from."""
+        self._threads = threads
+        self._pools: dict[Hashable, ThreadPoolExecutor] = {}
+        self._busy: set[Hashable] = set()
+
+    @property
+    def in_background(self) -> bool:
+        return self._threads > 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._busy
+
+    def is_busy(self, key: Hashable) -> bool:
+        return key in self._busy
+
+    def start(self, key: Hashable, lane: Hashable, work: Callable[[], object]) -> None:
+        """Nothing happens while the last work of that key is not done. Only one thread may call this."""
+        if not self._threads:
+            self._do(key, work)
+        elif key not in self._busy:
+            self._busy.add(key)
+            if lane not in self._pools:
+                self._pools[lane] = ThreadPoolExecutor(self._threads)
+            self._pools[lane].submit(self._do, key, work)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _do(self, key: Hashable, work: Callable[[], object]) -> None:
+        result = None
+        try:
+            result = work()
+        except Exception as error:
+            # The message could hold a secret, and work that knows the secrets logs its own errors.
+            log.error("%s failed with %s", key, type(error).__name__)
+        finally:
+            self._busy.discard(key)
+        if result:
+            self.news.set()
+
+
+def guarded(chore: Callable[[], bool]) -> bool:
+    """Whether it has done anything. An error is logged."""
+    try:
+        return chore()
+    except Exception as error:
+        _complain(type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+        return False
+
+
+@cache
+def _complain(kind: str, where: str) -> None:
+    """Once, and without the message, which could hold a secret."""
+    logging.getLogger(__name__).error("%s\n%s", kind, where)

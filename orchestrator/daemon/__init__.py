@@ -1,0 +1,1 @@
+"""The controller's process, which wires control and the workflows together."""

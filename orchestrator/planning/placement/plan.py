@@ -1,0 +1,178 @@
+"""Everything that is known about a job before anything is rented."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from orchestrator.base.errors import NoOffer
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import dollars, listed
+from orchestrator.catalog.offer import Offers
+from orchestrator.job.spec import Job
+from orchestrator.job.user_code import Sent
+from orchestrator.model.shape import Shape
+from orchestrator.planning.memory.host import disk_gib, host_ram_gib
+from orchestrator.planning.memory.ledger import Ledger
+from orchestrator.planning.memory.terms import Step
+from orchestrator.planning.placement.rank import NODES, Candidate, Progress, Rejected
+from orchestrator.planning.placement.relax import Relaxation, priced_ledger, relaxations
+from orchestrator.planning.placement.speed import ASSUMED_GBIT_S, network_seconds
+from orchestrator.planning.placement.start import rank_for_a_start
+from orchestrator.planning.placement.workload import Workload
+
+
+class Plan(Frozen):
+    name: str
+    model: str
+    revision: str | None
+    method: str
+    tuning: str
+    objective: str
+    train_rows: int
+    eval_rows: int
+    data_fingerprint: str
+    total_steps: int
+    batch_size: int
+    ledger: Ledger | None
+    """Null for your own command."""
+    candidates: tuple[Candidate, ...]
+    rejected: tuple[Rejected, ...]
+    relaxations: tuple[Relaxation, ...]
+    notes: tuple[str, ...]
+    disk_gib: int = 0
+    """What a rented machine is asked for."""
+    dropped_rows: int = 0
+    left_out_rows: int = 0
+    """Of `train_rows`, those that are longer than `train.max_length`."""
+    sent: Sent | None = None
+    settings: Job
+    """The job, with every default and `auto` that bears on the result resolved."""
+    warnings: tuple[str, ...] = ()
+    """Those of `check`, in the plan of a launch."""
+    rehearsal: bool = False
+    time_limit_s: float | None = None
+    """For the first offer's machine, if the job has neither a budget nor a deadline."""
+    deadline: datetime | None = None
+    """If it is launched now."""
+
+    def require_candidate(self) -> Candidate:
+        """The best offer. Raises `NoOffer`, which says what to change, if there is none."""
+        if self.candidates:
+            return self.candidates[0]
+        lines = ["No offer fits this job."]
+        if nearest := nearest_miss(self.rejected):
+            lines[0] += f" The {'fastest' if nearest.hours else 'nearest'} is {nearest.label}: {nearest.reason}."
+        if nearest and nearest.key == NODES:
+            lines.append("Clusters are rented through SkyPilot: `orchestrate setup skypilot`.")
+        if self.relaxations:
+            lines.append("Any one of these would make it fit:")
+            lines += [
+                f"  {each.flags}  ({each.offer.label}, about {dollars(each.offer.usd_to_finish)})"
+                for each in self.relaxations
+            ]
+        elif self.ledger:
+            lines.append("No setting makes it fit. Choose a smaller model, or a much lower train.max_length.")
+        raise NoOffer("\n".join(lines))
+
+
+def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) -> Plan:
+    job, model = workload.job, workload.model
+    done = done or Progress()
+    ranking, deadline_notes = rank_for_a_start(workload, offers.offers, done)
+    ledger = priced_ledger(job, model, offers.offers) if model else None
+    return Plan(
+        name=job.name or "",
+        model=workload.subject,
+        revision=model.revision if model else None,
+        method="command" if job.command else job.method,
+        tuning=job.tuning,
+        objective=job.resources.objective,
+        train_rows=workload.train_rows,
+        dropped_rows=workload.dropped_rows,
+        left_out_rows=workload.left_out_rows,
+        sent=workload.sent,
+        settings=_settings(job),
+        eval_rows=workload.eval_rows,
+        data_fingerprint=workload.data_fingerprint,
+        total_steps=workload.total_steps,
+        batch_size=job.train.batch_size,
+        ledger=ledger,
+        candidates=tuple(ranking.candidates),
+        rejected=tuple(ranking.rejected),
+        relaxations=tuple(relaxations(workload, offers.offers, done)),
+        notes=(
+            *(ledger.notes if ledger else ()),
+            *deadline_notes,
+            *_caveats(workload, ranking.candidates),
+            *offers.notes,
+        ),
+        deadline=done.due(job.limits),
+        disk_gib=disk_gib(job, workload.shape),
+    )
+
+
+def _settings(job: Job) -> Job:
+    """Also with the defaults that the code applies where it uses them."""
+    if job.command:
+        return job
+    job = job.changed("lora.alpha", job.lora.alpha or 2.0 * job.lora.rank)
+    return job.changed("data.holdout", job.holdout)
+
+
+def nearest_miss(rejected: Sequence[Rejected]) -> Rejected | None:
+    """The rejection that says most: the fastest of the late, else by a limit, by a choice, or the largest GPU."""
+
+    def distance(offer: Rejected) -> tuple[int, float]:
+        if offer.key == NODES:
+            return 5, offer.usd_per_hour
+        if offer.key is None:
+            return 2, -offer.vram_gib
+        if offer.hours:
+            return -1, offer.hours
+        if offer.key in {"resources.gpus", "resources.providers"}:
+            return 3 + (offer.key == "resources.gpus"), offer.usd_per_hour
+        return int(offer.key.startswith("resources.")), offer.usd_per_hour
+
+    return min(rejected, key=distance, default=None)
+
+
+def _caveats(workload: Workload, candidates: Sequence[Candidate]) -> Iterator[str]:
+    if not workload.job.resources.community and any(each.tier == "unstated" for each in candidates):
+        yield "These prices name no tier. Without resources.community the secure tier is used, and it may cost more."
+    if workload.shape and candidates and (best := candidates[0]).rented and best.ram_gib:
+        step = Step(workload.job, workload.shape, best.micro_batch, best.precision, best.gpus_used, best.sharded)
+        if (ram_gib := math.ceil(host_ram_gib(step))) > best.ram_gib:
+            yield (
+                f"The job may need {ram_gib} GiB of host memory, and the first offer has {best.ram_gib:g} GiB. "
+                f"To be safe, --set resources.ram={ram_gib}GiB."
+            )
+    if workload.shape and candidates and (best := candidates[0]).rented and best.nodes > 1:
+        yield _of_the_network(workload.job, workload.shape, best)
+    if workload.shortfalls:
+        yield f"The plan allows for this: {workload.shortfalls[-1]}. --set resources.remember=false ignores that."
+    if workload.unlearnt_tokens:
+        tokens = listed(workload.unlearnt_tokens[:4], "and")
+        if "lm_head" in (workload.job.lora.train_fully or ()):
+            yield f"The model has probably never learnt {tokens}, so lm_head is trained whole."
+        else:
+            yield f"The model has probably never learnt {tokens}. With lora.train_fully: [lm_head] it could."
+    if workload.ignored_columns:
+        yield f"These columns are not trained on: {', '.join(workload.ignored_columns)}. data.columns can name them."
+    if workload.model is None:
+        yield "How long your command takes is unknown, so times and costs are for one hour."
+        if not (workload.job.resources.vram or workload.job.resources.gpus):
+            yield "Any GPU counts as fitting. Say what the command needs with resources.vram."
+    elif not workload.train_rows:
+        yield "The data has not been downloaded, so every example is taken to be as long as train.max_length."
+    if workload.model and workload.model.source == "bundled":
+        yield f"{workload.model.name} was sized from bundled data, so its revision is not pinned."
+
+
+def _of_the_network(job: Job, shape: Shape, best: Candidate) -> str:
+    sending_s = network_seconds(Step(job, shape, best.micro_batch, best.precision, best.gpus_used, best.sharded), best)
+    speed = f"{best.network_gbit_s or ASSUMED_GBIT_S:g} Gbit/s"
+    if not best.network_gbit_s:
+        speed = f"an assumed {speed} (providers.skypilot.network_gbit_s in config.yaml gives the real one)"
+    return (
+        f"At {speed}, the first offer's nodes spend {sending_s:.2g} s of each {best.step_s:.3g} s step on the network."
+    )

@@ -1,0 +1,96 @@
+"""A job together with what was found out about its model and data."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+
+from pydantic import Field
+
+from orchestrator.base.frozen import Frozen
+from orchestrator.data.contamination import Contamination
+from orchestrator.job.spec import StoredJob
+from orchestrator.job.user_code import Sent
+from orchestrator.model.lookup import Model
+from orchestrator.model.shape import Shape
+from orchestrator.planning.placement.experience import Experience, Measurement
+from orchestrator.planning.placement.shortfall import Shortfall
+
+ROWS_VERSION = 2
+"""It rises whenever the same files give other rows or tokens, whose fingerprints and scores are then not comparable."""
+
+_DECIDE_MEMORY = (
+    *("method", "tuning", "quantization", "engine", "lora.rank", "lora.targets", "max_length", "train.optimizer"),
+    *("train.precision", "grpo.generations", "grpo.max_completion_length", "grpo.vllm", "grpo.gpu_memory_utilization"),
+)
+
+
+class Workload(Frozen):
+    job: StoredJob
+    """With its defaults resolved, and with the settings of an adapter that it goes on from."""
+    model: Model | None
+    """Null for a user's own command, like the figures that are 0."""
+    train_rows: int = 0
+    eval_rows: int = 0
+    ignored_columns: tuple[str, ...] = ()
+    data_fingerprint: str = ""
+    eval_fingerprint: str = ""
+    code_fingerprint: str = ""
+    sent: Sent | None = None
+    tokens_per_example: float = 0
+    total_steps: int = 0
+    dropped_rows: int = 0
+    left_out_rows: int = 0
+    """Of `train_rows`, those that are longer than `train.max_length`."""
+    rows_version: int = 1
+    defaulted: tuple[str, ...] = ()
+    """The keys of the recipe that the job has left to us."""
+    unlearnt_tokens: tuple[str, ...] = ()
+    template_digest: str = ""
+    """Of a template that is not the model's."""
+    chat_template: str | None = Field(None, exclude=True)
+    """Its text, which is stored in the bundle alone."""
+    contamination: tuple[Contamination, ...] = ()
+    shortfalls: tuple[Shortfall, ...] = ()
+    """The times that this job has run out of memory."""
+    checkpoint_gib: float = 0
+    """Of a user's own command, once it has saved."""
+    store_url: str | None = None
+    """The store that transfers are priced for."""
+    experience: Experience = Field(default_factory=Experience, exclude=True)
+    """Not stored, since each placement looks it up afresh."""
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.model.shape if self.model else None
+
+    @property
+    def memory_key(self) -> str:
+        """Equal for jobs that need the same memory at the same micro-batch."""
+        job = self.job
+        facts = [self.model.name if self.model else job.command, *map(job.get, _DECIDE_MEMORY), self.code_fingerprint]
+        facts += job.lora.train_fully or ()
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    @property
+    def speed_key(self) -> str:
+        """Equal for jobs whose steps take the same time. Their rows may differ, if they are about as long."""
+        length = round(10 * math.log(max(self.tokens_per_example, 1)))
+        facts = [self.memory_key, self.job.train.batch_size, self.job.train.args, length]
+        facts += [nodes] if (nodes := self.job.resources.nodes) > 1 else []
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    @property
+    def recipe(self) -> str:
+        return (
+            f"{self.job.method} {self.job.tuning} {self.job.engine}"
+            + " vllm" * self.job.uses_vllm
+            + " cluster" * (self.job.resources.nodes > 1)
+        )
+
+    def knowing(self, measurements: Iterable[Measurement]) -> "Workload":
+        return self.but(experience=Experience.of(measurements, self.speed_key, self.recipe))
+
+    @property
+    def subject(self) -> str:
+        """What is trained, in the user's words."""
+        return (self.model.adapter or self.model).name if self.model else self.job.command or ""

@@ -1,0 +1,197 @@
+"""A run as the API and `--json` show it. Unlike the stored record, these keys are a contract."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, Literal
+
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import rate
+from orchestrator.catalog.offer import Offer
+from orchestrator.data.contamination import Contamination
+from orchestrator.job.spec import Precision
+from orchestrator.run.attempt import Attempt, Cleanup
+from orchestrator.run.run import Cause, Event, Run, State
+from orchestrator.store.records import EndReason, Publication, ResumeReceipt, Scores
+
+
+class AttemptStatus(Offer):
+    number: int
+    micro_batch: int
+    precision: Precision
+    resumed_from: int
+    last_step: int
+    saved_step: int
+    started_at: datetime
+    ended_at: datetime | None
+    end_reason: EndReason | None
+    evidence: str
+    cleanup: Cleanup
+    usd: float
+    gpus_used: int = 1
+    sharded: bool = False
+    receipt: ResumeReceipt | None = None
+    predicted_peak_gib: float | None = None
+    """The ledger's `tensor_peak_gib` at this attempt's settings, for rows as long as `train.max_length`."""
+    peak_gib: float | None = None
+    peak_of: Literal["tensors", "process"] = "tensors"
+    """On a CPU, only the whole process can be measured."""
+    activation_checkpointing: bool = False
+    overrun_usd: float = 0
+    """The part of `usd` from after the machine should have been deleted."""
+    standby: bool = False
+    """True if it was started for a move, and has not taken over."""
+
+
+class RunStatus(Frozen):
+    id: str
+    name: str
+    tags: dict[str, str]
+    model: str
+    state: State
+    phase: str | None
+    """What the machine is doing; null once the run is at rest."""
+    message: str
+    step: int
+    total_steps: int
+    """0 if your own command has not said."""
+    loss: float | None
+    eval_loss_before: float | None
+    eval_loss_after: float | None
+    seconds_left: float | None
+    """From the measured time of recent steps."""
+    usd: float
+    """The offers' prices and disks times the time that each machine was held. In a rehearsal none of it is spent."""
+    rehearsal: bool
+    created_at: datetime
+    ended_at: datetime | None
+    output_dir: str
+    delivered: bool
+    replaced_by: str | None = None
+    """The run whose result has since taken the place of this one's in `output_dir`."""
+    store: str
+    attempts: tuple[AttemptStatus, ...]
+    events: tuple[Event, ...]
+    reward: float | None = None
+    """GRPO's, in the latest step."""
+    scores_before: Scores | None = None
+    """The base model's, on the same rows as `scores_after`."""
+    scores_after: Scores | None = None
+    contamination: tuple[Contamination, ...] = ()
+    """How far each set that is scored on, and each benchmark, overlaps the training data."""
+    result_step: int | None = None
+    """The step of the result's weights, which after an early stop is not the last."""
+    has_result: bool = True
+    """False if your own command has left nothing to deliver."""
+    publication: Publication | None = None
+    cause: Cause | None = None
+    """Why it is at rest."""
+    overrun_usd: float = 0
+    deadline: datetime | None = None
+    undeleted: tuple[str, ...] = ()
+    """A warning for each machine that should be gone, and may still be billed."""
+    held_back: bool = False
+    """True for the runs of sweeps and schedules, whose results are delivered only if they are chosen."""
+
+    @property
+    def at_rest(self) -> bool:
+        return self.phase is None
+
+
+def status_of(run: Run, now: datetime) -> RunStatus:
+    beats = [attempt.heartbeat for attempt in reversed(run.attempts) if attempt.heartbeat and not attempt.is_standby]
+
+    def latest(field: str) -> Any:
+        return next((getattr(beat, field) for beat in beats if getattr(beat, field) is not None), None)
+
+    step = run.latest.last_step if run.latest else 0
+    total_steps = run.workload.total_steps or latest("total_steps") or 0
+    step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
+    return RunStatus(
+        id=run.id,
+        name=run.name,
+        tags=run.job.tags,
+        model=run.workload.subject,
+        state=run.state,
+        phase=_phase(run),
+        message=run.message,
+        step=step,
+        total_steps=total_steps,
+        loss=latest("loss"),
+        eval_loss_before=latest("eval_loss_before"),
+        eval_loss_after=latest("eval_loss_after"),
+        seconds_left=step_s and step_s * (total_steps - step),
+        usd=run.usd(now),
+        rehearsal=run.rehearsal,
+        created_at=run.created_at,
+        ended_at=run.ended_at,
+        output_dir=run.output_dir,
+        delivered=run.delivered and not run.replaced_by,
+        replaced_by=run.replaced_by,
+        store=run.store_url,
+        attempts=tuple(_attempt_status(attempt, now) for attempt in run.attempts),
+        events=run.events,
+        reward=latest("reward"),
+        scores_before=latest("scores_before"),
+        scores_after=latest("scores_after"),
+        contamination=run.workload.contamination,
+        result_step=summary.step if (summary := latest("summary")) else None,
+        has_result=latest("has_result") is not False,
+        publication=run.publication or latest("publication"),
+        cause=run.cause,
+        held_back=run.held_back,
+        undeleted=warnings_of_machines([run], now),
+        deadline=run.job.limits.due(run.created_at),
+        overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
+    )
+
+
+def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
+    return tuple(
+        f"The machine {attempt.machine} on {attempt.host} is not confirmed as deleted, "
+        f"and may still cost {rate(attempt.usd_per_hour)}."
+        for run in runs
+        for attempt in run.undeleted(now)
+    )
+
+
+def _phase(run: Run) -> str | None:
+    if run.at_rest:
+        return None
+    if run.cancel:
+        return "cancelling"
+    if run.queued:
+        return "queued"
+    if run.standby and (run.current is None or run.current.stop_asked_at):
+        return "moving"
+    if run.current:
+        return run.current.heartbeat.phase if run.current.heartbeat else "booting"
+    if run.recent_attempts and run.recent_attempts[-1].end_reason is EndReason.SUCCEEDED:
+        return "fetching"
+    return "placing"
+
+
+def _attempt_status(attempt: Attempt, now: datetime) -> AttemptStatus:
+    return AttemptStatus(
+        **attempt.offer.offer_keys(),
+        number=attempt.number,
+        micro_batch=attempt.assignment.micro_batch,
+        precision=attempt.assignment.precision,
+        resumed_from=attempt.resumed_from,
+        last_step=attempt.last_step,
+        saved_step=attempt.saved_step,
+        started_at=attempt.started_at,
+        ended_at=attempt.ended_at,
+        end_reason=attempt.end_reason,
+        evidence=attempt.evidence,
+        cleanup=attempt.cleanup,
+        usd=attempt.usd(now),
+        overrun_usd=attempt.overrun_usd(now),
+        activation_checkpointing=attempt.assignment.activation_checkpointing,
+        standby=attempt.is_standby,
+        gpus_used=attempt.assignment.processes,
+        sharded=attempt.assignment.sharded,
+        predicted_peak_gib=attempt.assignment.predicted_peak_gib,
+        peak_gib=attempt.heartbeat.peak_gib if attempt.heartbeat else None,
+        peak_of="process" if attempt.assignment.on_cpu else "tensors",
+        receipt=attempt.heartbeat.receipt if attempt.heartbeat else None,
+    )

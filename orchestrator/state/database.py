@@ -1,0 +1,348 @@
+"""Runs in SQLite. Commands and the controller change a run only through `update`, so neither loses a write."""
+
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.home import home
+from orchestrator.base.wording import closest, listed
+from orchestrator.planning.placement.experience import Measurement
+from orchestrator.planning.placement.shortfall import Shortfall
+from orchestrator.run.costs import RunCosts, costs_of
+from orchestrator.run.measurements import measurement_of
+from orchestrator.run.month import Charge, Month, charges_of, month_start
+from orchestrator.run.run import Event, Run
+from orchestrator.state.index import Index
+from orchestrator.state.schema import SCHEMA, VERSION
+
+MOST_MEASUREMENTS = 2000
+SETTLED_KEPT = 500
+"""Parsed, for the sweeps that look at their finished trials several times a second."""
+
+_SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_IOERR_SHORT_READ")
+_TITLES = {"budget": "nears its budget", "unconfirmed": "left a machine unconfirmed", "waiting": "is waiting"}
+
+
+def database_path() -> Path:
+    return home() / "state.db"
+
+
+class DatabaseLost(OrchestrateError):
+    def __init__(self, path: Path, problem: str) -> None:
+        way_out = "`orchestrate recover` rebuilds it from the runs' stores. Machines keep to their limits meanwhile"
+        super().__init__(f"{path} {problem}. {way_out}.")
+
+
+class Alert(Frozen):
+    key: str
+    """No two are sent with one key."""
+    kind: str
+    title: str
+    body: str
+    tries: int = 0
+    reached: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, run: Run, number: int, event: Event) -> "Alert":
+        kind, what = event.alert or "", "Rehearsal" if run.rehearsal else "Run"
+        title = f"{what} {run.id} ({run.name}) {_TITLES.get(kind, kind)}"
+        return cls(key=f"{run.id} {run.term} {number}", kind=kind, title=title, body=event.text)
+
+
+class Database:
+    def __init__(self, path: Path | None = None, say: Callable[[str], None] | None = None) -> None:
+        """`say` is told each event that is added through this object."""
+        # It brings asyncio, which a plan without a database can do without.
+        from filelock import FileLock
+
+        self._say = say
+        self.path = path or database_path()
+        self.index = Index(self.path)
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._unsettled: dict[str, tuple[int, Run]] = {}
+        self._settled: dict[str, tuple[int, Run]] = {}
+        self.secure: Callable[[], None] = lambda: None
+        """Called before a launch. Where the disk will not last, it copies the database to where it will."""
+        self._measurements: list[tuple[int, float, Measurement]] = []
+        # SQLite does not wait for a busy database while it changes the journal mode.
+        with FileLock(f"{self.path}.lock"):
+            if not (self.path.exists() and self.path.stat().st_size) and not self.index.is_empty:
+                raise DatabaseLost(self.path, "is missing or empty, though this computer has had runs or schedules")
+            with self._connect() as connection:
+                (version,) = connection.execute("PRAGMA user_version").fetchone()
+                if version == 0:
+                    connection.executescript(SCHEMA)
+                elif version <= VERSION and not self.index.folder.exists():
+                    self._write_the_index()
+        if version > VERSION:
+            raise OrchestrateError(f"{self.path} has format {version}, from a newer release. Upgrade orchestrate.")
+
+    def _write_the_index(self) -> None:
+        for name, document in self.query("SELECT name, document FROM schedules"):
+            self.index.put_schedule(name, document)
+        for name, document in self.query("SELECT schedule, document FROM nights"):
+            self.index.add_night(name, document)
+        self.index.add_store_urls(
+            url for (url,) in self.query("SELECT json_extract(document, '$.store_url') FROM runs")
+        )
+
+    def add(self, run: Run) -> None:
+        """It replaces an earlier record of the same run."""
+        with self.transaction() as connection:
+            connection.execute(
+                "INSERT INTO runs (id, name, settled, revision, document) VALUES (?, ?, ?, 1, ?) ON CONFLICT (id) "
+                "DO UPDATE SET settled = excluded.settled, revision = revision + 1, document = excluded.document",
+                (run.id, run.name, run.settled, run.model_dump_json()),
+            )
+            connection.execute("DELETE FROM charges WHERE run = ?", (run.id,))
+            _write_charges(connection, run.but(attempts=()), run)
+            _write_costs(connection, run)
+        self.index.add_store_urls([run.store_url])
+        self._index_the_binding(run)
+
+    def _index_the_binding(self, run: Run) -> None:
+        if run.binding:
+            self.index.put_binding(run.id, None if run.settled else run.binding.model_dump_json())
+
+    def update(self, run_id: str, change: Callable[[Run], Run], *, durable: bool = True) -> Run:
+        """Apply `change` to the run as it is stored now, in one transaction. If `durable`, it outlasts a power cut."""
+        with self._lock:
+            with self.transaction(durable=durable) as connection:
+                ((revision, before),) = self._select("id = ?", run_id)
+                if (after := change(before)) is before:
+                    return after
+                row = (after.settled, revision + 1, after.model_dump_json(), run_id)
+                connection.execute("UPDATE runs SET settled = ?, revision = ?, document = ? WHERE id = ?", row)
+                _write_charges(connection, before, after)
+                _write_news(connection, before, after)
+                if before.settled or after.settled:
+                    _write_costs(connection, after)
+            self._keep(revision + 1, after)
+            if (after.binding, after.settled) != (before.binding, before.settled):
+                self._index_the_binding(after)
+        if self._say:
+            for event in after.events[len(before.events) :]:
+                with suppress(OSError):
+                    self._say(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S} {run_id}: {event.text}")
+        return after
+
+    def get(self, run_id: str) -> Run:
+        (run,) = self._runs("id = ?", run_id)
+        return run
+
+    def has(self, run_id: str) -> bool:
+        return bool(self._runs("id = ?", run_id))
+
+    def all(self) -> list[Run]:
+        return self._runs("TRUE")
+
+    def unsettled(self) -> list[Run]:
+        return self._runs("NOT settled")
+
+    def needs_controller(self) -> bool:
+        waiting = (
+            "runs WHERE NOT settled",
+            "alerts WHERE due NOT NULL",
+            "sweeps WHERE is_open",
+            "nights WHERE is_open",
+        )
+        return bool(self.query("SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {each})" for each in waiting))[0][0])
+
+    def named(self, name: str) -> list[Run]:
+        return self._runs("name = ?", name)
+
+    def mentioning(self, text: str) -> list[Run]:
+        return self._runs("instr(document, ?)", text)
+
+    def newest(self, count: int) -> list[Run]:
+        return self._runs(f"number IN (SELECT number FROM runs ORDER BY number DESC LIMIT {count:d})")
+
+    def costs(self, since: float, until: float, now: datetime) -> list[RunCosts]:
+        """Of every run that may have cost something between those two times, oldest first."""
+        query = (
+            "SELECT id, costs.document FROM runs LEFT JOIN costs ON run = id "
+            "WHERE run IS NULL OR (until >= ? AND since < ?) ORDER BY number"
+        )
+        return [
+            RunCosts.model_validate_json(document) if document else costs_of(self.get(run_id), now)
+            for run_id, document in self.query(query, since, until)
+        ]
+
+    def awaiting_bills(self, since: datetime) -> list[Run]:
+        return self._runs("id IN (SELECT run FROM costs WHERE awaits_bill AND until > ?)", since.timestamp())
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        with self._connect() as connection:
+            return connection.execute(statement, values).fetchall()
+
+    def copy_to(self, other: sqlite3.Connection) -> None:
+        with self._connect() as connection:
+            connection.backup(other)
+
+    def find(self, reference: str, *, only_one_active: bool = False, for_a_result: bool = False) -> Run:
+        """The run with this id, the newest of this job name, or the only one whose id starts like this.
+
+        `for_a_result`, a name means no rehearsal if a real run of that name has succeeded.
+        """
+        reference = reference.encode(errors="replace").decode()
+        if named := self._runs("id = ?", reference) or self._runs("name = ?", reference):
+            if for_a_result and any(run.state == "succeeded" and not run.rehearsal for run in named):
+                named = [run for run in named if not run.rehearsal]
+            active = [run for run in named if not run.at_rest]
+            if len(active) < 2 or not only_one_active:
+                return (active or named)[-1]
+            matches = active
+        else:
+            matches = self._runs("instr(id, ?) = 1", reference.lower()) if reference else []
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            ids = listed([run.id for run in matches[-10:]])
+            raise BadInput(Mistake(f"{quoted(reference)} could mean {len(matches)} runs", f"name one: {ids}"))
+        with self._connect() as connection:
+            guess = closest(reference, (name for (name,) in connection.execute("SELECT DISTINCT name FROM runs")))
+        fix = f"did you mean {guess}?" if guess else "`orchestrate status` lists the runs"
+        raise BadInput(Mistake(f"no run has the id or name {quoted(reference)}", fix))
+
+    def month(self, budget: float, now: datetime) -> Month:
+        query = "SELECT attempt, usd_per_hour, since, until, is_open FROM charges WHERE is_open OR until > ?"
+        with self._connect() as connection:
+            return Month.of(budget, map(Charge._make, connection.execute(query, (month_start(now).timestamp(),))), now)
+
+    def shortfalls(self, job: str, since: datetime) -> tuple[Shortfall, ...]:
+        query = "SELECT document FROM shortfalls WHERE job = ? AND at > ? ORDER BY rowid"
+        with self._connect() as connection:
+            rows = connection.execute(query, (job, since.timestamp()))
+            return tuple(Shortfall.model_validate_json(document) for (document,) in rows)
+
+    def measurements(self, since: datetime) -> list[Measurement]:
+        """Oldest first. A controller asks at every placement, so each is parsed once."""
+        query = "SELECT rowid, at, document FROM measurements WHERE rowid > ? AND at > ? ORDER BY rowid"
+        with self._connect() as connection:
+            rows = connection.execute(
+                query, (self._measurements[-1][0] if self._measurements else 0, since.timestamp())
+            )
+            self._measurements += ((number, at, Measurement.model_validate_json(text)) for number, at, text in rows)
+            return [each for _, at, each in self._measurements[-MOST_MEASUREMENTS:] if at > since.timestamp()]
+
+    def add_alert(self, alert: Alert) -> None:
+        with self._connect() as connection:
+            _add_alert(connection, alert)
+
+    def due_alerts(self, now: datetime) -> list[Alert]:
+        # One that is due far ahead was put off by a clock that was wrong.
+        query = "SELECT rowid, document FROM alerts WHERE due NOT NULL AND due - ? NOT BETWEEN 1e-6 AND 3600"
+        with self._connect() as connection:
+            rows = sorted(connection.execute(query, (now.timestamp(),)))
+        return [Alert.model_validate_json(document) for _, document in rows]
+
+    def update_alert(self, alert: Alert, due: datetime | None) -> None:
+        with self._connect() as connection:
+            row = (due and due.timestamp(), alert.model_dump_json(), alert.key)
+            connection.execute("UPDATE alerts SET due = ?, document = ? WHERE key = ?", row)
+
+    def _runs(self, condition: str, *values: object) -> list[Run]:
+        return [run for _, run in self._select(condition, *values)]
+
+    def _select(self, condition: str, *values: object) -> list[tuple[int, Run]]:
+        """A controller reads its runs several times a second, so each is parsed only when it has changed."""
+        found = []
+        with self._connect() as connection:
+            rows = connection.execute(f"SELECT id, revision FROM runs WHERE {condition} ORDER BY number", values)
+            for run_id, revision in rows.fetchall():
+                if (known := self._unsettled.get(run_id) or self._settled.get(run_id)) is None or known[0] != revision:
+                    query = "SELECT revision, document FROM runs WHERE id = ?"
+                    ((revision, document),) = connection.execute(query, (run_id,)).fetchall()
+                    try:
+                        known = revision, Run.model_validate_json(document)
+                    except ValueError:
+                        raise DatabaseLost(self.path, f"is damaged in the record of run {run_id}") from None
+                    self._keep(*known)
+                found.append(known)
+        return found
+
+    def _keep(self, revision: int, run: Run) -> None:
+        self._unsettled.pop(run.id, None)
+        self._settled.pop(run.id, None)
+        (self._settled if run.settled else self._unsettled)[run.id] = revision, run
+        if len(self._settled) > SETTLED_KEPT:
+            del self._settled[next(iter(self._settled))]
+
+    @contextmanager
+    def transaction(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
+        """One that is begun inside another is part of that."""
+        with self._connect() as connection:
+            if connection.in_transaction:
+                yield connection
+                return
+            # A launch must be on disk before the provider hears of it.
+            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            connection.execute("BEGIN IMMEDIATE")
+            try:
+                with connection:
+                    yield connection
+            except BaseException:
+                self._unsettled, self._settled = {}, {}
+                raise
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock:
+                if self._connection is None:
+                    options = {"timeout": 60, "isolation_level": None, "check_same_thread": False}
+                    self._connection = sqlite3.connect(self.path, **options)  # type: ignore[call-overload]
+                    weakref.finalize(self, self._connection.close).atexit = False
+                yield self._connection
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorname", "SQLITE_CORRUPT").startswith(_SIGNS_OF_DAMAGE):
+                raise DatabaseLost(self.path, f"is damaged: {error}") from error
+            raise OrchestrateError(f"{self.path} can't be used: {error}") from error
+
+
+def _write_charges(connection: sqlite3.Connection, before: Run, after: Run) -> None:
+    if len(after.attempts) < len(before.attempts):
+        connection.execute("DELETE FROM charges WHERE run = ? AND abs(attempt) > ?", (after.id, len(after.attempts)))
+    for number, attempt in enumerate(after.attempts):
+        old = before.attempts[number] if number < len(before.attempts) else None
+        if attempt is not old:
+            for charge in set(charges_of(attempt)).difference(charges_of(old) if old else ()):
+                connection.execute("INSERT OR REPLACE INTO charges VALUES (?, ?, ?, ?, ?, ?)", (after.id, *charge))
+
+
+def _write_costs(connection: sqlite3.Connection, run: Run) -> None:
+    """Only a settled run's are kept, since the others grow."""
+    connection.execute("DELETE FROM costs WHERE run = ?", (run.id,))
+    if run.settled:
+        costs = costs_of(run, run.ended_at or run.created_at)
+        since = min((run.created_at, *(each.started_at for each in costs.attempts)))
+        awaits_bill = any(each.awaits_bill for each in run.attempts)
+        row = (run.id, since.timestamp(), costs.until.timestamp(), awaits_bill, costs.model_dump_json())
+        connection.execute("INSERT INTO costs VALUES (?, ?, ?, ?, ?)", row)
+
+
+def _write_news(connection: sqlite3.Connection, before: Run, after: Run) -> None:
+    for number, event in enumerate(after.events[len(before.events) :], len(before.events)):
+        # A sweep or a digest speaks for its runs, but trouble with a machine can't wait for that.
+        if event.alert in {"unconfirmed", "waiting"} or (event.alert and not after.held_back):
+            _add_alert(connection, Alert.of(after, number, event))
+    if before.current and not after.current:
+        last = after.latest
+        at = last.given_up_at if last and last.number == before.current.number else None
+        if last and at and (taught := measurement_of(after, last, at)):
+            connection.execute("INSERT INTO measurements VALUES (?, ?)", (at.timestamp(), taught.model_dump_json()))
+        for shortfall in after.workload.shortfalls[len(before.workload.shortfalls) :]:
+            row = (after.workload.memory_key, after.events[-1].at.timestamp(), shortfall.model_dump_json())
+            connection.execute("INSERT INTO shortfalls VALUES (?, ?, ?)", row)
+
+
+def _add_alert(connection: sqlite3.Connection, alert: Alert) -> None:
+    connection.execute("INSERT OR IGNORE INTO alerts VALUES (?, 0, ?)", (alert.key, alert.model_dump_json()))

@@ -1,0 +1,49 @@
+"""All that `orchestrate check` finds in a job or a script."""
+
+import os
+from pathlib import Path
+
+from orchestrator.base.errors import BadInput, Mistake, NoOffer
+from orchestrator.base.home import offline
+from orchestrator.job.load import JobPath, load_job
+from orchestrator.job.overrides import Overrides
+from orchestrator.planning.checks.finding import error
+from orchestrator.planning.checks.job import Check, check_job
+from orchestrator.planning.checks.script import Script
+from orchestrator.planning.examine import examine
+from orchestrator.submit.preflight import not_ready
+from orchestrator.submit.pricing import plan_of
+
+
+def check(path: JobPath, overrides: Overrides = (), *, fix: bool = False) -> Check:
+    """What would stop, waste or degrade a job's run, or a script's if `path` ends in .py. Bad input is a finding too.
+
+    With `fix`, the safe changes are written to the script.
+    """
+    try:
+        if Path(path).suffix.lower() == ".py":
+            return _check_script(Path(path), fix)
+        if fix:
+            raise BadInput(Mistake("rewrites Python scripts only", "leave it out, or give a .py file", "--fix"))
+        source, workload, *_ = examined = examine(load_job(path, overrides), needs_data=False)
+    except BadInput as bad:
+        return Check(findings=tuple(map(error, bad.mistakes)))
+    checked = check_job(examined)
+    findings = [*map(error, not_ready(source, workload, os.environ, rehearsal=False)), *checked.findings]
+    if source.job.output.hub_repo and offline():
+        checked = checked.but(notes=(*checked.notes, "Access to output.hub_repo was not checked while offline."))
+    try:
+        plan_of(examined).require_candidate()
+    except NoOffer as none:
+        problem, _, fixes = str(none).partition("\n")
+        findings.append(error(source.mistake("resources", problem, fixes or "`orchestrate plan` says why")))
+    return checked.but(findings=tuple(sorted(findings, key=lambda each: each.severity)))
+
+
+def _check_script(path: Path, fix: bool) -> Check:
+    found = (script := Script(path)).findings()
+    edits = [edit for _, edit in found if edit]
+    if not (fix and edits):
+        return Check(findings=tuple(finding for finding, _ in found), fixable=len(edits))
+    script.rewrite(edits)
+    return _check_script(path, False).but(fixed=tuple(finding for finding, edit in found if edit))

@@ -1,0 +1,1 @@
+"""Looking after accounts and state: setup, doctor, leaked machines and recovery."""

@@ -1,0 +1,1 @@
+"""What owns several runs: sweeps, and the nights of schedules."""

@@ -1,0 +1,134 @@
+"""Writes the workflow that runs a schedule on GitHub Actions."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.origin import checked_address, own_address
+from orchestrator.base.wording import listed
+from orchestrator.catalog.offer import LOCAL
+from orchestrator.catalog.registry import cloud_names
+from orchestrator.job.load import JobFile, load_job
+from orchestrator.job.paths import strays
+from orchestrator.job.values import option, read_store
+from orchestrator.market.accounts import Accounts
+from orchestrator.state.database import Database
+from orchestrator.store.opening import below
+from orchestrator.store.records import utc_now
+from orchestrator.submit.store_choice import NO_STORE, default_stores, store_url
+from orchestrator.workflows.schedules.github_actions import HEADER, NOTIFY, SOURCE, Exported, workflow_text
+from orchestrator.workflows.schedules.record import Rules, Schedules
+
+INTERVALS = (5, 10, 15, 20, 30, 60)
+
+_AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+_KEYS = {"aws": _AWS, "runpod": ("RUNPOD_API_KEY",), "machine.dev": ("GH_TOKEN",)}
+
+
+class Export(Frozen):
+    file: str
+    state: str
+    """Where in the store its history and its runs' records are kept."""
+    secrets: tuple[str, ...]
+    todo: tuple[str, ...]
+
+
+def schedule_export(
+    name: str,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    store: str | None = None,
+    every_minutes: int = 30,
+    source: str | None = None,
+) -> Export:
+    """Write a workflow that fires the schedule and watches its runs, and pause the schedule here.
+
+    `source` is the address from which pip installs orchestrate. By default it is the one that this copy came from.
+    """
+    schedules, accounts = Schedules(Database()), Accounts()
+    schedule = schedules.find(name)
+    loaded = load_job(schedule.job_file, schedule.overrides)
+    if every_minutes not in INTERVALS:
+        raise BadInput(
+            Mistake(f"{every_minutes} does not divide an hour", f"use {listed(map(str, INTERVALS))}", "--every")
+        )
+    root = next((each for each in (loaded.folder, *loaded.folder.parents) if (each / ".git").exists()), loaded.folder)
+    slug, base = _slug(schedule.name), _store(store, loaded, accounts)
+    rules = Rules(**{key: getattr(schedule, key) for key in Rules.model_fields})
+    exported = Exported(
+        rules=rules.but(job_file=Path(schedule.job_file).relative_to(root).as_posix()),
+        state=below(base, f"schedules/{slug}"),
+        settings=_settings(accounts, base),
+        exported_at=utc_now(),
+        trains_here=schedule.rehearse or LOCAL in loaded.job.resources.providers,
+    )
+    secrets, source = _secrets(loaded, base, schedule.rehearse), checked_address(source) if source else own_address()
+    path = Path(os.path.expanduser(to or root / ".github" / "workflows" / f"orchestrate-{slug}.yml"))  # noqa: PTH111
+    _write(path, workflow_text(exported, slug, secrets, source, every_minutes))
+    with schedules.database.transaction():
+        schedules.put(schedules.find(name).but(paused=True))
+    todo = [
+        f"Commit it to the default branch of a private repository, with {exported.rules.job_file} and its data.",
+        *(
+            f"The runner will not have {each}. Put it in the repository, and name it relative to the job file."
+            for each in strays(loaded.job, loaded.folder, root)
+        ),
+        f"Add the repository secrets that you use: {', '.join(secrets)}. {NOTIFY} holds the digest's Apprise URLs.",
+        *([] if source else [f"Set the repository variable {SOURCE} to a git+https address of orchestrate."]),
+        f"It visits {24 * 60 // every_minutes} times a day, and GitHub bills each visit for a minute or more.",
+        "The schedule is paused on this computer, so that it does not fire twice.",
+    ]
+    if not loaded.job.output.hub_repo:
+        todo.append("The job has no output.hub_repo, so results stay in the store.")
+    return Export(file=str(path), state=exported.state, secrets=tuple(secrets), todo=tuple(todo))
+
+
+def _slug(name: str) -> str:
+    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    return plain if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")
+
+
+def _store(named: str | None, source: JobFile, accounts: Accounts) -> str:
+    chosen = option("--store", read_store, named) if named else source.job.checkpoint.store
+    url = store_url(chosen, source.folder, accounts) if chosen else next(default_stores(accounts), None)
+    if url is None or url.startswith("file:"):
+        problem = "a runner's disk does not last, so the state needs a bucket" if url else NO_STORE.problem
+        raise BadInput(Mistake(problem, "pass --store s3://BUCKET/PATH or hf://buckets/NAMESPACE/NAME"))
+    return url
+
+
+def _settings(accounts: Accounts, store: str) -> dict[str, Any]:
+    """Without `notify`, whose URLs are secrets."""
+    settings = accounts.settings
+    return {
+        "store": store.partition("?")[0],
+        "s3": dict(parse_qsl(urlsplit(store).query)) or settings.s3.model_dump(),
+        "providers": settings.providers,
+        "monthly_budget": settings.monthly_budget,
+        "digest_at": f"{settings.digest_at:%H:%M}",
+    }
+
+
+def _secrets(source: JobFile, store: str, rehearse: bool) -> list[str]:
+    providers = () if rehearse else source.job.resources.providers or cloud_names()
+    names = [key for provider in providers for key in _KEYS.get(provider, ())]
+    if any(each.startswith("s3:") for each in (store, source.job.checkpoint.store or "")):
+        names += [*_AWS, *(key.replace("AWS_", "ORCHESTRATE_S3_") for key in _AWS)]
+    if taken := next((name for name in source.job.secrets if name.upper().startswith("GITHUB_")), None):
+        raise BadInput(source.mistake("secrets", f"GitHub allows no secret called {taken}", "give it another name"))
+    return list(dict.fromkeys([*names, "HF_TOKEN", *source.job.secrets, NOTIFY]))
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        if path.exists() and HEADER not in path.read_text("utf-8", "replace"):
+            raise BadInput(Mistake("exists, and was not written by orchestrate", "choose another with --to", str(path)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise BadInput(Mistake(f"can't be written: {error.strerror}", "choose another with --to", str(path))) from None

@@ -1,0 +1,91 @@
+"""When a schedule is due. A local time that comes twice counts once, and one that is skipped counts after the gap."""
+
+import math
+import zoneinfo
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, time, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+from orchestrator.base.errors import quoted
+from orchestrator.base.wording import closest
+from orchestrator.job.times import read_duration, time_of_day
+from orchestrator.job.values import Wrong
+
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+}
+_EXAMPLE = "write minute, hour, day, month and weekday, in quotes, like '0 2 * * *' for 02:00 each day"
+
+
+def read_cron(text: str) -> str:
+    cron = " ".join(_NICKNAMES.get(text.strip().lower(), text).split())
+    if (fields := len(cron.split())) != 5:
+        raise Wrong(f"{quoted(text)} has {fields} fields, not 5", _EXAMPLE)
+    try:
+        next(CronSim(cron, datetime.now(UTC)))
+    except CronSimError as error:
+        raise Wrong(f"{quoted(text)} has a {str(error).lower()}", _EXAMPLE) from None
+    except ValueError:
+        raise Wrong(f"{quoted(text)} has a number that is too large", _EXAMPLE) from None
+    except StopIteration:
+        raise Wrong(f"{quoted(text)} never comes", _EXAMPLE) from None
+    return cron
+
+
+def read_zone(text: str | None) -> str:
+    """Without a name, it is this computer's."""
+    if text is None:
+        from tzlocal import get_localzone_name
+
+        with suppress(LookupError, OSError, ValueError):
+            text = get_localzone_name()
+    known = {name.casefold(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory"}}
+    if found := known.get(typed := (text or "").strip().replace(" ", "_").casefold()):
+        return found
+    cities = {name.rpartition("/")[2]: name for name in sorted(known.values())}
+    guess = closest(typed, known.values()) or cities.get(closest(typed, cities) or "")
+    problem = f"{quoted(text)} is not an IANA time zone" if text else "this computer's zone has no name"
+    raise Wrong(problem, f"did you mean {guess}?" if guess else "write it like Europe/Berlin or UTC")
+
+
+def read_finish_by(text: Any) -> str:
+    """A time of day as HH:MM, or a duration in seconds."""
+    try:
+        clock = time_of_day(str(text), is_sure=True)
+    except ValueError:
+        raise Wrong(f"{quoted(text)} is not a time", "write it like 07:00, 7am or 5h") from None
+    return f"{clock:%H:%M}" if clock else f"{math.ceil(read_duration(text, '07:00, 7am or 5h').total_seconds())}s"
+
+
+def in_words(cron: str) -> str:
+    return CronSim(cron, datetime.now(UTC)).explain()
+
+
+def due_times(cron: str, zone: str, after: datetime) -> Iterator[datetime]:
+    """In UTC, in which alone two times of a repeated hour are unequal."""
+    for local in CronSim(cron, after.astimezone(ZoneInfo(zone)).replace(tzinfo=None)):
+        if (due := moment_of(local, zone)) > after:
+            yield (after := due)
+
+
+def moment_of(local: datetime, zone: str) -> datetime:
+    while True:
+        moment = local.replace(tzinfo=ZoneInfo(zone), fold=0).astimezone(UTC)
+        if moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None) == local:
+            return moment
+        local = local.replace(second=0, microsecond=0) + timedelta(minutes=1)
+
+
+def finish_time(finish_by: str, zone: str, due: datetime) -> datetime:
+    if ":" not in finish_by:
+        return due + read_duration(finish_by)
+    clock = time.fromisoformat(finish_by)
+    return next(due_times(f"{clock.minute} {clock.hour} * * *", zone, due))

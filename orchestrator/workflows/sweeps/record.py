@@ -1,0 +1,108 @@
+"""Sweeps in the database. What becomes of a trial is kept with its run."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from orchestrator.base.frozen import Frozen
+from orchestrator.run.run import Run
+from orchestrator.state.database import Database
+
+PREFIX = "sweep-"
+
+
+class Trial(Frozen):
+    run: str
+    settings: dict[str, str]
+    key: str
+    """Equal for trials that do the same work."""
+    predicted_usd: float = 0
+    """Of all its steps."""
+    attempts_before: int = 0
+    """Those that its run had when this sweep took it up."""
+    most_usd: float | None = None
+    """The job's own budget."""
+    reused: bool = False
+    """Whether an earlier sweep has paid for it."""
+
+
+class Sweep(Frozen):
+    id: str
+    name: str
+    trials: tuple[Trial, ...]
+    metric: str
+    budget: float | None
+    parallel: int
+    early_stop: bool
+    rehearsal: bool
+    output_dir: str | None
+    """Null if a schedule's gate decides what becomes of the best."""
+    created_at: datetime
+    ended_at: datetime | None = None
+    cancelled: bool = False
+    best: str | None = None
+    delivered: bool = False
+    message: str = ""
+
+
+class Sweeps:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def put(self, sweep: Sweep) -> None:
+        with self.database.transaction() as connection:
+            connection.execute(
+                "INSERT INTO sweeps (id, is_open, document) VALUES (?, ?, ?) ON CONFLICT (id) "
+                "DO UPDATE SET is_open = excluded.is_open, document = excluded.document",
+                (sweep.id, sweep.ended_at is None, sweep.model_dump_json()),
+            )
+            keys = [(trial.key, trial.run) for trial in sweep.trials]
+            connection.executemany("INSERT OR REPLACE INTO trials VALUES (?, ?)", keys)
+
+    def update(self, sweep_id: str, change: Callable[[Sweep], Sweep]) -> Sweep:
+        with self.database.transaction():
+            self.put(sweep := change(self.get(sweep_id)))
+        return sweep
+
+    def cancel(self, sweep_id: str, *, now: bool = False) -> None:
+        with self.database.transaction():
+            sweep = self.update(sweep_id, lambda stored: stored if stored.ended_at else stored.but(cancelled=True))
+            for _, run in self.runs(sweep):
+                if run.sweep == sweep.id:
+                    self.database.update(run.id, lambda stored: stored.cancelling(now=now))
+
+    def get(self, sweep_id: str) -> Sweep:
+        (sweep,) = self._select("id = ?", sweep_id)
+        return sweep
+
+    def find(self, reference: str) -> Sweep | None:
+        found = self._select("id = ?", reference.encode(errors="replace").decode().lower())
+        return found[0] if found else None
+
+    def open(self) -> list[Sweep]:
+        return self._select("is_open")
+
+    def newest(self, count: int) -> list[Sweep]:
+        return self._select(f"number IN (SELECT number FROM sweeps ORDER BY number DESC LIMIT {count:d})")
+
+    def run_of(self, key: str) -> Run | None:
+        """The latest that has done the work of a trial, or some of it."""
+        found = self.database.query("SELECT run FROM trials WHERE key = ?", key)
+        return self.database.get(found[0][0]) if found else None
+
+    def runs(self, sweep: Sweep) -> list[tuple[Trial, Run]]:
+        return [(trial, self.database.get(trial.run)) for trial in sweep.trials]
+
+    def _select(self, condition: str, *values: str) -> list[Sweep]:
+        rows = self.database.query(f"SELECT document FROM sweeps WHERE {condition} ORDER BY number", *values)
+        return [Sweep.model_validate_json(document) for (document,) in rows]
+
+
+def runs_named(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
+    found: dict[str, Run] = {}
+    for reference in references:
+        if sweep := sweeps.find(reference):
+            found |= {run.id: run for _, run in sweeps.runs(sweep)}
+        else:
+            one = sweeps.database.find(reference)
+            found |= {run.id: run for run in (sweeps.database.named(reference) if one.name == reference else [one])}
+    return list(found.values())

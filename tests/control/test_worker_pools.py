@@ -1,0 +1,33 @@
+"""The controller with its real threads."""
+
+import threading
+from contextlib import closing
+
+from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.store.records import EndReason
+from tests.support.fleet import Fleet
+from tests.support.processes import until
+
+
+def test_a_provider_that_never_answers_holds_up_no_other(tmp_path):
+    with closing(Lanes(2)) as lanes:
+        fleet = Fleet(tmp_path, lanes, {"slow": 6, "quick": 1})
+        until(lambda: fleet.look() and all(run.current and run.current.listed for run in fleet.database.all()))
+        fleet.clouds["slow"].gate = gate = threading.Event()
+        try:
+            for run in fleet.database.all():
+                fleet.end(run, EndReason.PREEMPTED)
+            until(lambda: fleet.look() and fleet.database.get("quick0").attempts[-1].number == 2)
+            assert until(lambda: fleet.look() and fleet.database.get("quick0").attempts[-1].listed)
+            assert len(fleet.clouds["slow"].launched) == 6
+        finally:
+            gate.set()
+
+
+def test_calls_to_a_provider_do_not_grow_with_its_runs(tmp_path):
+    fleet = Fleet(tmp_path, Lanes(), {"cloud": 30})
+    until(lambda: fleet.look() and all(run.current and run.current.listed for run in fleet.database.all()))
+    fleet.beat()
+    fleet.clouds["cloud"].calls.clear()
+    fleet.look()
+    assert fleet.clouds["cloud"].calls == ["list"]

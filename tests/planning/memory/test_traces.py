@@ -1,0 +1,29 @@
+"""The ledger against the peaks that benchmarks/ledger_accuracy.py has traced."""
+
+import runpy
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from orchestrator.model.shape import Shape
+from orchestrator.planning.memory.parameters import GIB
+from orchestrator.planning.memory.terms import Step
+
+TRACES = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "ledger_cases.py"))["read_traces"]()
+
+
+@pytest.mark.parametrize("group", ["held-out", "reference", "development"])
+def test_the_peak_is_near_the_traced_one(group):
+    cases = [case for case in TRACES if case.group == group]
+    errors = [abs(case.predicted_gib()[0] / max(TRACES[case].values()) - 1) for case in cases]
+    assert fmean(errors) < 0.03
+    assert max(errors) < 0.08
+
+
+@pytest.mark.parametrize("case", TRACES, ids=str)
+def test_every_phase_is_near_its_trace_and_below_what_is_required(case):
+    step = Step(case.job(), Shape.from_config(case.config()), case.micro_batch, "bf16", padded=case.padded)
+    peaks = {phase: max(sum(each.values()) for each in moments) / GIB for phase, moments in step.phases.items()}
+    assert peaks == pytest.approx(TRACES[case], rel=0.08)
+    assert case.predicted_gib()[1] > max(TRACES[case].values())

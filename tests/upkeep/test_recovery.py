@@ -1,0 +1,135 @@
+"""A database that is damaged or deleted."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import orchestrator
+from orchestrator.catalog.registry import provider_names
+from orchestrator.state.database import Database, database_path
+from tests.support.command import run, run_json
+from tests.support.office import Cloud
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def with_every_provider(office):
+    office.clouds |= {name: Cloud(office, ()) for name in provider_names() if name not in office.clouds}
+
+
+def flushed():
+    with closing(sqlite3.connect(database_path())) as connection:
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    return database_path()
+
+
+def replaced_by(content):
+    path = flushed()
+    for file in path.parent.glob("state.db*"):
+        file.unlink()
+    if content is not None:
+        path.write_bytes(content)
+
+
+def with_a_garbled_record():
+    with closing(sqlite3.connect(database_path())) as connection, connection:
+        connection.execute("UPDATE runs SET document = substr(document, 1, 500) WHERE NOT settled")
+
+
+DAMAGES = {
+    "deleted": lambda: replaced_by(None),
+    "emptied": lambda: replaced_by(b""),
+    "overwritten": lambda: replaced_by(b"no database" * 1000),
+    "cut short": lambda: replaced_by(flushed().read_bytes()[:9000]),
+    "garbled": with_a_garbled_record,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_one_command_brings_back_the_runs_the_machine_the_spending_and_the_schedules(office, damage):
+    done = orchestrator.launch(office.job).id
+    office.finish()
+    orchestrator.schedule_add("nightly", office.job, cron="0 0 29 2 *", tz="UTC")
+    going = orchestrator.launch(office.job, ["train.steps=300"]).id
+    office.pass_time(minutes=10)
+    spent = office.database.month(100, office.now).spent
+    DAMAGES[damage]()
+    damaged = database_path().read_bytes() if database_path().exists() else None
+    for command in (["status"], ["cancel", going], ["resume", going], ["gc", "--yes"]):
+        assert "`orchestrate recover`" in run(*command, expect=1).output
+    recovery = run_json("recover")
+    assert (recovery["runs"], recovery["schedules"]) == ([done, going], ["nightly"])
+    assert [machine["verdict"] for machine in recovery["inventory"]["machines"]] == ["in_use"]
+    assert (recovery["kept"] and Path(recovery["kept"]).read_bytes()[:9000]) == (
+        damaged and damaged[:9000]
+    ) or damaged == b""
+    office.database = Database()
+    assert office.database.month(100, office.now).spent == pytest.approx(spent)
+    office.restart()
+    office.finish()
+    assert [(each.state, len(each.attempts)) for each in orchestrator.runs()] == [("succeeded", 1)] * 2
+    assert (len(office.launched), office.machines, run_json("recover")["runs"]) == (2, {}, [])
+
+
+def test_without_the_index_the_stores_are_searched_and_only_this_computers_runs_are_taken(office, home):
+    theirs = orchestrator.launch(office.job).id
+    office.finish()
+    (home / "owner").write_text("another")
+    office.restart()
+    ours = orchestrator.launch(office.job).id
+    office.finish()
+    store = orchestrator.status(theirs).store.rpartition("/")[0]
+    replaced_by(b"no database" * 1000)
+    shutil.rmtree(home / "state.index")
+    assert orchestrator.recover([store]).runs == (ours,)
+    assert orchestrator.status(ours).delivered
+
+
+def test_a_store_that_is_away_is_named_and_a_second_recovery_adds_its_run(office):
+    launched = orchestrator.launch(office.job)
+    office.finish()
+    replaced_by(None)
+    folder = Path(launched.store.removeprefix("file://"))
+    folder.rename(folder.with_name("away"))
+    assert launched.store in run_json("recover", expect=1)["unread"]
+    folder.with_name("away").rename(folder)
+    assert run_json("recover")["runs"] == [launched.id]
+
+
+def test_trials_do_not_go_on_spending_without_their_sweep(office):
+    orchestrator.sweep(office.job, ["train.steps=300", "sweep.parallel=1"], grid={"lora.rank": [4, 8]})
+    office.pass_time(minutes=10)
+    replaced_by(None)
+    orchestrator.recover()
+    office.database = Database()
+    office.restart()
+    office.finish()
+    assert ([each.state for each in orchestrator.runs()], len(office.launched)) == (["cancelled"] * 2, 1)
+
+
+def test_a_database_of_the_first_release_gets_its_index(office, home):
+    launched = orchestrator.launch(office.job)
+    shutil.rmtree(home / "state.index")
+    assert Database().index.store_urls() == [launched.store]
+
+
+def test_a_run_keeps_its_accounts_and_a_schedule_its_gate(office, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "mine")
+    orchestrator.schedule_add("nightly", office.job, ["train.steps=300"], cron="0 0 29 2 *", tz="UTC")
+    orchestrator.schedule_run("nightly")
+    office.finish()
+    office.loss_of = lambda job: 1.5
+    orchestrator.schedule_run("nightly")
+    office.pass_time(minutes=10)
+    replaced_by(None)
+    monkeypatch.setenv("AWS_REGION", "theirs")
+    orchestrator.recover()
+    office.database = Database()
+    assert [run.binding.settings["AWS_REGION"] for run in office.database.unsettled()] == ["mine"]
+    office.restart()
+    office.finish()
+    assert [night.state for night in orchestrator.schedule_history("nightly")] == ["passed", "held"]
