@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.control.client import fresh_database
 from orchestrator.job.paths import resolve
-from orchestrator.results.delivery import Fetched, bring_home
+from orchestrator.results.delivery import Fetched, deliver_result
 from orchestrator.results.publication import publish_run
 from orchestrator.results.tensorboard import Board
 from orchestrator.store.opening import open_store
@@ -20,7 +20,7 @@ def fetch(run: str, to: str | os.PathLike[str] | None = None) -> Fetched:
     database = fresh_database()
     found = database.find(run, for_a_result=True)
     folder = resolve(os.fspath(to or found.output_dir), Path.cwd())
-    _, step = bring_home(database, found, open_store(found.store_url), folder, may_step_aside=False)
+    _, step = deliver_result(database, found, open_store(found.store_url), folder, may_step_aside=False)
     finished = found.state == "succeeded"
     if finished and (found.replaced_by or not found.delivered):
         whereabouts = {"delivered": True, "replaced_by": None, "output_dir": str(folder), "message": ""}

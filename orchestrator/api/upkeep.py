@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from orchestrator.control.client import ring
 from orchestrator.control.process import service
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.service import Service
 from orchestrator.daemon import server
 from orchestrator.market.settings import load_settings
@@ -14,14 +14,14 @@ from orchestrator.state.database import Database
 def controller(*, once: bool = False, say: Callable[[str], None] = print) -> None:
     """Watch all runs, sweeps and schedules until interrupted, or with `once` until nothing is due for the moment."""
     environment = service.own_environment()
-    callers = Callers(environment, service.configured_environment())
+    credentials = Credentials(environment, service.configured_environment())
     load_settings()
-    if server.serve("once" if once else "forever", callers, database := Database(say=say)):
+    if server.serve("once" if once else "forever", credentials, database := Database(say=say)):
         return
     ring(environment=environment)
     if not once:
         say("Another controller is running. This one takes over when that has left.")
-        server.serve("forever", callers, database, wait=True)
+        server.serve("forever", credentials, database, wait=True)
 
 
 def install_controller(*, start: bool = True) -> Service:

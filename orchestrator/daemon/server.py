@@ -12,11 +12,11 @@ from filelock import FileLock, Timeout
 from orchestrator.base.home import home
 from orchestrator.control.process.alerts import variables_in
 from orchestrator.control.process.clock import Clock
-from orchestrator.control.process.command_socket import Door
+from orchestrator.control.process.command_socket import CommandSocket
 from orchestrator.control.process.controller import Controller
-from orchestrator.control.process.credentials import Callers, schedule_key
+from orchestrator.control.process.credentials import Credentials, schedule_key
 from orchestrator.control.process.service import note_presence
-from orchestrator.control.process.worker_pools import Lanes, guarded
+from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.daemon.night_process import in_a_process
 from orchestrator.market.settings import load_settings
 from orchestrator.state.database import Database
@@ -31,17 +31,17 @@ FIRST_CALL_WITHIN_S = 10
 FORGET_EVERY_S = 30
 LONGEST_VISIT_S = 280
 """For a controller that looks once, and stays for what is about to be settled."""
-THREADS_IN_A_LANE = 16
+THREADS_IN_A_POOL = 16
 
 Stay = Literal["while_needed", "once", "visit", "forever"]
 """A visit is like once, without the limit on its time."""
 
 
-class Forgetting:
+class CredentialExpiry:
     """Drops the secrets that nothing needs any longer."""
 
-    def __init__(self, database: Database, callers: Callers) -> None:
-        self._database, self._callers, self._looked_at = database, callers, time.monotonic()
+    def __init__(self, database: Database, credentials: Credentials) -> None:
+        self._database, self._credentials, self._looked_at = database, credentials, time.monotonic()
 
     def look(self) -> bool:
         if time.monotonic() - self._looked_at >= FORGET_EVERY_S:
@@ -49,18 +49,18 @@ class Forgetting:
             keys = {run.id for run in self._database.unsettled()}
             keys |= {run.id for sweep in sweeps.open() for _, run in sweeps.runs(sweep)}
             keys |= {schedule_key(schedule.name) for schedule in Schedules(self._database).all()}
-            self._callers.forget_all_but(keys, variables_in(load_settings().notify))
+            self._credentials.forget_all_but(keys, variables_in(load_settings().notify))
         return False
 
 
 def serve(
     stay: Stay,
-    callers: Callers | None = None,
+    credentials: Credentials | None = None,
     database: Database | None = None,
     *,
     wait: bool = False,
 ) -> bool:
-    """False if another controller holds the lock. Without `callers`, it waits for a command's environment."""
+    """False if another controller holds the lock. Without `credentials`, it waits for a command's environment."""
     with ExitStack() as stack:
         try:
             stack.enter_context(
@@ -72,20 +72,20 @@ def serve(
         stack.callback(pid_file.unlink, missing_ok=True)
         stack.enter_context(_without_logins())
         note_presence(stay)
-        database, callers, clock = database or Database(), callers or Callers(), Clock()
-        lanes = stack.enter_context(closing(Lanes(THREADS_IN_A_LANE)))
-        door = stack.enter_context(closing(Door(callers, lanes.news)))
-        controller = Controller(database, callers, clock, lanes)
+        database, credentials, clock = database or Database(), credentials or Credentials(), Clock()
+        pools = stack.enter_context(closing(WorkerPools(THREADS_IN_A_POOL)))
+        command_socket = stack.enter_context(closing(CommandSocket(credentials, pools.news)))
+        controller = Controller(database, credentials, clock, pools)
         chores = [
-            Sweeper(database, callers, clock, lanes).look,
-            Scheduler(database, callers, clock, lanes, in_a_process).look,
-            Forgetting(database, callers).look,
+            Sweeper(database, credentials, clock, pools).look,
+            Scheduler(database, credentials, clock, pools, in_a_process).look,
+            CredentialExpiry(database, credentials).look,
         ]
-        if callers.for_alerts is None:
-            door.rung.wait(FIRST_CALL_WITHIN_S)
+        if credentials.for_alerts is None:
+            command_socket.rung.wait(FIRST_CALL_WITHIN_S)
         else:
             controller.hear_command()
-        _keep_looking(controller, chores, database, door, lanes, stay)
+        _keep_looking(controller, chores, database, command_socket, pools, stay)
     return True
 
 
@@ -93,28 +93,28 @@ def _keep_looking(
     controller: Controller,
     chores: Sequence[Callable[[], bool]],
     database: Database,
-    door: Door,
-    lanes: Lanes,
+    command_socket: CommandSocket,
+    pools: WorkerPools,
     stay: Stay,
 ) -> None:
     waiting: list[tuple[int, socket.socket]] = []
     leave_at = time.monotonic() + LONGEST_VISIT_S
     while database.path.exists():
-        if callers := door.take_waiting():
+        if credentials := command_socket.take_waiting():
             controller.hear_command()
-            waiting += [(controller.commands_heard, connection) for connection in callers]
-        is_quiet = lanes.idle & (not sum(map(guarded, chores)))
+            waiting += [(controller.commands_heard, connection) for connection in credentials]
+        is_quiet = pools.idle & (not sum(map(guarded, chores)))
         controller.look()
         # A command has stopped listening long before a hundred more have come.
         while waiting and (waiting[0][0] <= controller.commands_served or len(waiting) > 100):
             waiting.pop(0)[1].close()
-        is_needed = stay == "forever" or not (is_quiet and lanes.idle) or database.needs_controller()
+        is_needed = stay == "forever" or not (is_quiet and pools.idle) or database.needs_controller()
         is_done = is_quiet and controller.is_done and stay in {"once", "visit"}
         is_over = is_done or (stay == "once" and time.monotonic() > leave_at)
-        if (is_over or not is_needed) and door.close_unless_rung():
+        if (is_over or not is_needed) and command_socket.close_unless_rung():
             return
         time.sleep(SHORTEST_PAUSE_S)
-        lanes.news.wait(LOOK_EVERY_S)
+        pools.news.wait(LOOK_EVERY_S)
 
 
 @contextmanager

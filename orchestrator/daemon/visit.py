@@ -9,7 +9,7 @@ from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.home import home
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.daemon import server
 from orchestrator.market.accounts import owner
 from orchestrator.market.settings import settings_path
@@ -52,8 +52,8 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
         database.secure = lambda: mirror.save(database, owner())
         try:
             # The workflow names its accounts, and its token is a new one at each visit.
-            callers = Callers(environment, is_only_source=True)
-            server.serve("while_needed" if exported.trains_here else "visit", callers, database)
+            credentials = Credentials(environment, is_only_source=True)
+            server.serve("while_needed" if exported.trains_here else "visit", credentials, database)
         finally:
             database.secure()
         if summary:

@@ -104,24 +104,24 @@ def _trade_off(chart: TradeOff, width: int) -> Drawing:
 
 
 def _timeline(chart: Timeline, width: int) -> Drawing:
-    """One plot holds both, so that they share their axis. The attempts' lanes lie below the curve's lowest value."""
+    """One plot holds both, so that they share their axis. The attempts' pools lie below the curve's lowest value."""
     values = [point.y for curve in (*chart.curves, chart.held_out) for point in curve]
     ticks = _ticks(min(values), max(values), 5) if values else [0.0]
     numbers = list(dict.fromkeys(each.attempt for each in chart.stretches))
-    lanes, lane = min(len(numbers), MOST_LANES), (ticks[-1] - ticks[0]) / 10 or 1
-    heights = {number: ticks[0] - lane * (1.3 + place % lanes) for place, number in enumerate(numbers)}
+    pools, pool = min(len(numbers), MOST_LANES), (ticks[-1] - ticks[0]) / 10 or 1
+    heights = {number: ticks[0] - pool * (1.3 + place % pools) for place, number in enumerate(numbers)}
     end_s = max(each.until_s for each in chart.stretches)
     step_s = next((each for each in _SECONDS if end_s / each <= width // 100), end_s / 3)
     y_labels = _labels(ticks, lambda value: f"{value:.4g}") if values else []
     y_labels += [
-        {"value": heights[number], "label": f"#{number}" * (len(numbers) == lanes) or " "} for number in numbers[:lanes]
+        {"value": heights[number], "label": f"#{number}" * (len(numbers) == pools) or " "} for number in numbers[:pools]
     ]
     graph = _graph(
         pygal.XY,
         width,
-        80 + 22 * lanes + 220 * bool(values),
+        80 + 22 * pools + 220 * bool(values),
         xrange=(0, end_s),
-        range=(ticks[0] - lane * (lanes + 0.9), ticks[-1]),
+        range=(ticks[0] - pool * (pools + 0.9), ticks[-1]),
         x_labels=_labels([n * step_s for n in range(int(end_s / step_s) + 1)], _short_span),
         y_labels=y_labels,
         x_title="time since the launch",

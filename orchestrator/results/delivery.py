@@ -77,7 +77,9 @@ def result_prefixes(run: Run, store: Store) -> list[str]:
     return [*([merged_prefix(last.number)] if merged else []), result_prefix(last.number)]
 
 
-def bring_home(database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool) -> tuple[Path, int]:
+def deliver_result(
+    database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool
+) -> tuple[Path, int]:
     """Deliver, and tell the run whose result is replaced. Returns the folder that was filled, and the step.
 
     With `may_step_aside`, a result that must not replace the one in `folder` goes into a folder beside it.
@@ -89,7 +91,7 @@ def bring_home(database: Database, run: Run, store: Store, folder: Path, *, may_
         if may_step_aside and earlier and _outranks(earlier, run):
             is_real = run.rehearsal and not earlier.rehearsal
             aside = folder.with_name(f"{folder.name}-{'rehearsal' if is_real else run.id}")
-            return bring_home(database, run, store, aside, may_step_aside=True)
+            return deliver_result(database, run, store, aside, may_step_aside=True)
         step = deliver(run, store, folder)
         if earlier and earlier.run != run.id and database.has(earlier.run):
             is_its_own = Path(database.get(earlier.run).output_dir) == folder

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.client import fresh_database, ring, wake_controller
-from orchestrator.control.decisions.assignment import Choices
+from orchestrator.control.decisions.assignment import MarketView
 from orchestrator.control.decisions.next_attempt import next_attempt
 from orchestrator.control.process.launch_request import launch_request, longest_attempt_s, store_grant
 from orchestrator.job.load import JobFile, JobPath, load_job, override_job, refuse
@@ -25,7 +25,7 @@ from orchestrator.submit.adoption import adopt, cannot_adopt, names_a_store, run
 from orchestrator.submit.preflight import cannot_resume, changed_since_launch, not_ready
 from orchestrator.submit.prepare import Prepared, Preparer, bound, plan_a_launch
 from orchestrator.submit.pricing import with_the_past
-from orchestrator.submit.store_choice import choose_venue
+from orchestrator.submit.store_choice import choose_store
 
 Review = Callable[[Plan], None]
 """Shown the plan before anything is stored or rented. It stops the launch by raising."""
@@ -72,7 +72,7 @@ def dry_run(job: JobPath, overrides: Overrides = (), *, rehearse: bool = False) 
     _, plan, run = _prepare(preparer, job, overrides, ())
     host, store = run.host_of(plan.candidates[0]), accounts.store(run.store_url)
     provider = accounts.provider(host)
-    choices = Choices(Offers(offers=plan.candidates[:1]), longest_s={host: longest_attempt_s(host, provider, store)})
+    choices = MarketView(Offers(offers=plan.candidates[:1]), longest_s={host: longest_attempt_s(host, provider, store)})
     attempt = next_attempt(run, choices, run.created_at)
     assert isinstance(attempt, Attempt), "the plan's best offer can be launched"
     request = launch_request(run, attempt, accounts.environment, store_grant(attempt, provider, store, run.created_at))
@@ -113,14 +113,14 @@ def _plan_the_rest(run: Run, source: JobFile, accounts: Accounts, review: Review
     """Returns the change that resumes it."""
     workload = with_the_past(run.workload.but(job=source.job))
     refuse(not_ready(source, workload, accounts.environment, rehearsal=run.rehearsal, held_back=run.held_back))
-    venue = choose_venue(source, accounts, rehearsal=run.rehearsal, pinned_url=run.store_url)
+    store_choice = choose_store(source, accounts, rehearsal=run.rehearsal, pinned_url=run.store_url)
     saved = checkpoints(accounts.store(run.store_url))
     done = run.progress(saved[0].step if saved else 0, utc_now())
-    plan = plan_a_launch(workload, venue, accounts, done, rehearsal=run.rehearsal)
+    plan = plan_a_launch(workload, store_choice, accounts, done, rehearsal=run.rehearsal)
     if review:
         review(plan)
     output_dir = str(output_folder(source.job, source.folder))
-    return lambda stored: stored.resumed(workload, output_dir, venue.providers, utc_now())
+    return lambda stored: stored.resumed(workload, output_dir, store_choice.providers, utc_now())
 
 
 def _prepare(preparer: Preparer, job: JobPath, overrides: Overrides, drills: tuple[Drill, ...]) -> Prepared:

@@ -33,7 +33,7 @@ from orchestrator.store.records import Drill, utc_now
 from orchestrator.submit.bundle import fingerprint, write_bundle
 from orchestrator.submit.preflight import bad_drills, not_ready
 from orchestrator.submit.pricing import this_month, with_its_limits, with_the_past
-from orchestrator.submit.store_choice import Venue, choose_venue, likely_store
+from orchestrator.submit.store_choice import StoreChoice, choose_store, likely_store
 
 SLOWER_THAN_PREDICTED = 1.5
 
@@ -51,7 +51,7 @@ class Preparer:
         self.accounts = Accounts()
         self._rehearsal, self._held_back = rehearsal, held_back
         self._cache: dict[str, Any] = {}
-        self._venues: dict[object, Venue] = {}
+        self._store_choices: dict[object, StoreChoice] = {}
 
     def prepare(self, source: JobFile, overrides: tuple[str, ...], drills: tuple[Drill, ...] = ()) -> Prepared:
         """It stores nothing. `overrides` are those that `source` was loaded with."""
@@ -76,20 +76,24 @@ class Preparer:
         self, examined: Examined, checked: Check, overrides: tuple[str, ...], drills: tuple[Drill, ...] = ()
     ) -> Prepared:
         (source, workload, *_), accounts, rehearsal = examined, self.accounts, self._rehearsal
-        if (venue := self._venues.get(key := (source.job.resources.providers, source.job.checkpoint.store))) is None:
-            venue = self._venues[key] = choose_venue(source, accounts, rehearsal=rehearsal)
-        store_url = likely_store(source, accounts) if rehearsal else venue.store_url
+        if (
+            store_choice := self._store_choices.get(
+                key := (source.job.resources.providers, source.job.checkpoint.store)
+            )
+        ) is None:
+            store_choice = self._store_choices[key] = choose_store(source, accounts, rehearsal=rehearsal)
+        store_url = likely_store(source, accounts) if rehearsal else store_choice.store_url
         workload = with_the_past(workload.but(store_url=store_url))
-        plan = plan_a_launch(workload, venue, accounts, Progress(), rehearsal=rehearsal)
+        plan = plan_a_launch(workload, store_choice, accounts, Progress(), rehearsal=rehearsal)
         run = Run(
             id=(run_id := new_id()),
             workload=workload,
             job_file=str(source.path.absolute()),
             overrides=overrides,
-            store_url=below(venue.store_url, run_id),
+            store_url=below(store_choice.store_url, run_id),
             output_dir=str(output_folder(source.job, source.folder)),
             fingerprint=fingerprint(workload),
-            providers=venue.providers,
+            providers=store_choice.providers,
             rehearsal=rehearsal,
             drills=drills,
             held_back=self._held_back,
@@ -115,10 +119,12 @@ def bound(run: Run, accounts: Accounts) -> Run:
     return run.but(binding=Binding.of(accounts, hosts, run.store_url, run.job.secrets))
 
 
-def plan_a_launch(workload: Workload, venue: Venue, accounts: Accounts, done: Progress, *, rehearsal: bool) -> Plan:
+def plan_a_launch(
+    workload: Workload, store_choice: StoreChoice, accounts: Accounts, done: Progress, *, rehearsal: bool
+) -> Plan:
     """A plan of the offers that can be launched. Raises `NoOffer` if none of them fits."""
-    job, found = workload.job, gather_offers(accounts, venue.providers)
-    notes = [*found.notes, *venue.notes]
+    job, found = workload.job, gather_offers(accounts, store_choice.providers)
+    notes = [*found.notes, *store_choice.notes]
     if rehearsal:
         playable = tuple(offer.but(needs=None) for offer in found.offers)
         plan = make_plan(workload, Offers(offers=playable, notes=tuple(notes)), done).but(rehearsal=True)
@@ -128,7 +134,9 @@ def plan_a_launch(workload: Workload, venue: Venue, accounts: Accounts, done: Pr
             return plan.but(notes=(*plan.notes, "On a CPU, a rehearsal trains with TRL, without Unsloth or vLLM."))
         return plan
     needed_gib = (
-        store_gib(job, workload.shape) if workload.shape and not done.steps and venue.store_url.startswith("hf:") else 0
+        store_gib(job, workload.shape)
+        if workload.shape and not done.steps and store_choice.store_url.startswith("hf:")
+        else 0
     )
     if needed_gib > (room_gib := accounts.settings.hub_storage):
         problem = f"the run needs up to {needed_gib:.0f} GiB in its store, and the Hub gives {room_gib:.0f} GiB"
@@ -143,7 +151,9 @@ def plan_a_launch(workload: Workload, venue: Venue, accounts: Accounts, done: Pr
     plan = make_plan(workload, Offers(offers=usable, notes=tuple(notes)), done)
     if not (best := plan.require_candidate()).rented:
         return plan
-    longest_s = longest_attempt_s(best.provider, accounts.provider(best.provider), accounts.store(venue.store_url))
+    longest_s = longest_attempt_s(
+        best.provider, accounts.provider(best.provider), accounts.store(store_choice.store_url)
+    )
     if SLOWER_THAN_PREDICTED * best.hours * 3600 > longest_s:
         raise NoOffer(
             f"The run would take about {span(best.hours * 3600)} on {best.label}, and a machine there, with access "

@@ -28,13 +28,13 @@ NO_STORE = Mistake(
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreChoice:
     store_url: str
     providers: tuple[str, ...]
     notes: tuple[str, ...] = ()
 
 
-def choose_venue(source: JobFile, accounts: Accounts, *, rehearsal: bool, pinned_url: str | None = None) -> Venue:
+def choose_store(source: JobFile, accounts: Accounts, *, rehearsal: bool, pinned_url: str | None = None) -> StoreChoice:
     """`pinned_url` is the store of a run that is being resumed."""
     job = source.job
     wanted = job.resources.providers or tuple(cloud_names())
@@ -42,8 +42,10 @@ def choose_venue(source: JobFile, accounts: Accounts, *, rehearsal: bool, pinned
     folder = (home() / "store").as_uri()
     if rehearsal:
         if own and not own.startswith("file:"):
-            return Venue(pinned_url or folder, wanted, ("A rehearsal needs no account, so its store is a folder.",))
-        return Venue(pinned_url or own or folder, wanted)
+            return StoreChoice(
+                pinned_url or folder, wanted, ("A rehearsal needs no account, so its store is a folder.",)
+            )
+        return StoreChoice(pinned_url or own or folder, wanted)
     missing = {name: todo for name, each in accounts.providers(wanted).items() if (todo := each.missing())}
     ready = [name for name in wanted if name not in missing]
     if not ready:
@@ -51,7 +53,7 @@ def choose_venue(source: JobFile, accounts: Accounts, *, rehearsal: bool, pinned
         here = "To train on this machine, add --rehearse or --set resources.providers=local"
         raise NoOffer("\n".join(("None of the job's providers is set up.", *lines, here)))
     if ready == [LOCAL]:
-        return Venue(pinned_url or own or folder, (LOCAL,))
+        return StoreChoice(pinned_url or own or folder, (LOCAL,))
     chosen = pinned_url or own
     best: tuple[str, dict[str, NoGrant]] | None = None
     for url in [chosen] if chosen else default_stores(accounts):
@@ -69,7 +71,7 @@ def choose_venue(source: JobFile, accounts: Accounts, *, rehearsal: bool, pinned
             source.mistake("checkpoint.store", why.problem, why.fix) if own else Mistake(why.problem, why.fix)
         )
     notes = (f"{name} is left out: {why}." for name, why in refusals.items())
-    return Venue(
+    return StoreChoice(
         url, tuple(name for name in ready if name not in refusals), (f"The store is {url.partition('?')[0]}.", *notes)
     )
 

@@ -16,7 +16,7 @@ from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
 from orchestrator.control.client import wake_controller
 from orchestrator.control.decisions import changes
-from orchestrator.control.decisions.actions import Rest
+from orchestrator.control.decisions.actions import EndRun
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Binding
 from orchestrator.results.delivery import holder_of
@@ -129,7 +129,7 @@ def _on_its_own(run: Run, accounts: Accounts) -> Run:
     if run.settled:
         return run.but(sweep=None)
     if not (run.attempts or run.at_rest):
-        run = changes.rested(run, Rest("cancelled", EndReason.CANCELLED, "it had not started"), utc_now())
+        run = changes.rested(run, EndRun("cancelled", EndReason.CANCELLED, "it had not started"), utc_now())
     elif run.sweep:
         run = run.cancelling().but(stopped_early="its sweep was lost with the database")
     run = run.but(sweep=None, queued=False).telling(utc_now(), "The run's record was recovered.")

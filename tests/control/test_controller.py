@@ -310,7 +310,7 @@ def test_a_resumed_run_is_not_judged_by_its_earlier_ending(world):
 def test_a_new_controller_waits_for_a_secret_and_never_stores_it(tmp_path):
     world = World(tmp_path, secrets=["API"])
     assert (world.look().attempts, "Waiting for API" in world.run.message) == ((), True)
-    world.callers.hear({"API": "planted-secret"})
+    world.credentials.hear({"API": "planted-secret"})
     world.live(1)
     assert world.cloud.requests[0].secrets == {"API": "planted-secret"}
     world.end(EndReason.USER_ERROR, "401 for planted-secret")

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import orchestrator
-from orchestrator.control.process.credentials import KEPT_S, Callers
+from orchestrator.control.process.credentials import KEPT_S, Credentials
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Binding
 from tests.support.office import Cloud
@@ -28,47 +28,47 @@ def binding_of(environment):
 
 
 def test_another_shells_logins_and_switches_never_take_the_place_of_its_own():
-    binding, callers = binding_of(MINE), Callers()
-    callers.hear(THEIRS)
-    environment = callers.of_schedule("nightly", binding)
+    binding, credentials = binding_of(MINE), Credentials()
+    credentials.hear(THEIRS)
+    environment = credentials.of_schedule("nightly", binding)
     assert (environment, binding.lacking(environment)) == (
         {"AWS_PROFILE": "mine", "PATH": "/theirs"},
         ("RUNPOD_API_KEY",),
     )
     for shell in (MINE, THEIRS):
-        callers.hear(shell)
-        assert callers.of_schedule("nightly", binding) == MINE | {"PATH": "/theirs"}
+        credentials.hear(shell)
+        assert credentials.of_schedule("nightly", binding) == MINE | {"PATH": "/theirs"}
     assert "my-" not in binding.model_dump_json()
 
 
 def test_the_controllers_file_adds_accounts_and_replaces_none():
     file = {name: value for name, value in THEIRS.items() if name.startswith(("AWS", "RUNPOD", "GITHUB"))}
-    environment = Callers(file, file).of_schedule("nightly", binding_of(MINE))
+    environment = Credentials(file, file).of_schedule("nightly", binding_of(MINE))
     assert environment == {"AWS_PROFILE": "mine", "GITHUB_TOKEN": "their-token"}
-    with_logins_in_files = Callers(file | {"HOME": "/theirs"}, file).of_schedule(
+    with_logins_in_files = Credentials(file | {"HOME": "/theirs"}, file).of_schedule(
         "nightly", binding_of({"HOME": "/mine"})
     )
     assert with_logins_in_files == {"HOME": "/mine", "GITHUB_TOKEN": "their-token"}
 
 
 def test_a_schedule_of_the_first_release_keeps_to_the_first_keys_that_it_gets():
-    for callers in (Callers(), Callers(MINE)):
-        callers.hear(MINE)
-        callers.hear(THEIRS)
-        environment = callers.of_schedule("nightly", None)
+    for credentials in (Credentials(), Credentials(MINE)):
+        credentials.hear(MINE)
+        credentials.hear(THEIRS)
+        environment = credentials.of_schedule("nightly", None)
         assert (environment.items() >= MINE.items(), "AWS_ACCESS_KEY_ID" in environment) == (True, False)
         assert "ORCHESTRATE_OFFLINE" not in environment
 
 
 def test_the_secrets_of_what_is_over_are_forgotten():
     now = [0.0]
-    callers = Callers(clock=lambda: now[0])
-    callers.hear(MINE | {"SLACK_TOKEN": "for-alerts"}, launched=["run"])
+    credentials = Credentials(clock=lambda: now[0])
+    credentials.hear(MINE | {"SLACK_TOKEN": "for-alerts"}, launched=["run"])
     for seconds, needed, is_kept in ((1, [], True), (KEPT_S, ["run"], True), (1, [], False)):
         now[0] += seconds
-        callers.forget_all_but(needed, ["SLACK_TOKEN"])
-        assert ("my-runpod-key" in repr(vars(callers))) == is_kept
-    assert callers.for_alerts == {"SLACK_TOKEN": "for-alerts"}
+        credentials.forget_all_but(needed, ["SLACK_TOKEN"])
+        assert ("my-runpod-key" in repr(vars(credentials))) == is_kept
+    assert credentials.for_alerts == {"SLACK_TOKEN": "for-alerts"}
 
 
 def test_after_a_restart_a_run_waits_for_its_own_key(tmp_path):
@@ -76,7 +76,7 @@ def test_after_a_restart_a_run_waits_for_its_own_key(tmp_path):
     world.cloud.variables = ("RUNPOD_",)
     world.database.update("run", lambda run: run.but(binding=binding_of(MINE)))
     assert (world.live(1).attempts, "RUNPOD_API_KEY that it was launched with" in world.run.message) == ((), True)
-    world.callers.hear(MINE)
+    world.credentials.hear(MINE)
     world.live(1)
     (request,) = world.cloud.requests
     assert (request.caller_environment["RUNPOD_API_KEY"], request.secrets) == (
@@ -94,13 +94,13 @@ def test_a_night_waits_and_says_so_sooner_than_bill_another_account(office, monk
     monkeypatch.setattr(Cloud, "variables", ("RUNPOD_",))
     monkeypatch.setenv("RUNPOD_API_KEY", "my-runpod-key")
     orchestrator.schedule_add("nightly", office.job, cron="0 2 * * *", tz="UTC")
-    office.callers.hear(os.environ | THEIRS)
+    office.credentials.hear(os.environ | THEIRS)
     office.pass_time(until=orchestrator.schedule_next("nightly")[0])
     office.pass_time(minutes=10)
     (night,) = orchestrator.schedule_history("nightly")
     assert (night.state, "RUNPOD_API_KEY that the schedule was added with" in night.reason) == ("due", True)
     assert (office.launched, "Schedule nightly is waiting" in str(office.alerts())) == ([], True)
-    office.callers.hear(dict(os.environ))
+    office.credentials.hear(dict(os.environ))
     office.finish()
     assert orchestrator.schedule_history("nightly")[0].state == "passed"
 
@@ -111,7 +111,7 @@ def test_a_resume_gives_a_run_that_shells_keys(office, monkeypatch):
     monkeypatch.setenv("RUNPOD_API_KEY", "my-old-key")
     run = orchestrator.launch(office.job).id
     monkeypatch.setenv("RUNPOD_API_KEY", "my-new-key")
-    office.callers.hear(dict(os.environ))
+    office.credentials.hear(dict(os.environ))
     office.pass_time(minutes=2)
     assert f"orchestrate resume {run}" in orchestrator.status(run).message
     orchestrator.resume(run)

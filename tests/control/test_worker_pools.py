@@ -3,15 +3,15 @@
 import threading
 from contextlib import closing
 
-from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.store.records import EndReason
 from tests.support.fleet import Fleet
 from tests.support.processes import until
 
 
 def test_a_provider_that_never_answers_holds_up_no_other(tmp_path):
-    with closing(Lanes(2)) as lanes:
-        fleet = Fleet(tmp_path, lanes, {"slow": 6, "quick": 1})
+    with closing(WorkerPools(2)) as pools:
+        fleet = Fleet(tmp_path, pools, {"slow": 6, "quick": 1})
         until(lambda: fleet.look() and all(run.current and run.current.listed for run in fleet.database.all()))
         fleet.clouds["slow"].gate = gate = threading.Event()
         try:
@@ -25,7 +25,7 @@ def test_a_provider_that_never_answers_holds_up_no_other(tmp_path):
 
 
 def test_calls_to_a_provider_do_not_grow_with_its_runs(tmp_path):
-    fleet = Fleet(tmp_path, Lanes(), {"cloud": 30})
+    fleet = Fleet(tmp_path, WorkerPools(), {"cloud": 30})
     until(lambda: fleet.look() and all(run.current and run.current.listed for run in fleet.database.all()))
     fleet.beat()
     fleet.clouds["cloud"].calls.clear()

@@ -7,7 +7,7 @@ from functools import cache
 
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.controller import Controller
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.settings import Settings
 from orchestrator.run.run import Run
@@ -125,10 +125,10 @@ class Laptop:
             def store(self, url):
                 return store_of(laptop, url)
 
-        (callers := Callers()).hear({"ORCHESTRATE_OFFLINE": "1"})
+        (credentials := Credentials()).hear({"ORCHESTRATE_OFFLINE": "1"})
         clock = Clock(lambda: history.time(history.now_s + self.skew_s), lambda: history.now_s)
         settings = Settings(monthly_budget=history.monthly_budget)
-        return Controller(FaultyDatabase(self.path), callers, clock, None, SimulatedAccounts, lambda: settings)
+        return Controller(FaultyDatabase(self.path), credentials, clock, None, SimulatedAccounts, lambda: settings)
 
 
 class History:

@@ -4,7 +4,7 @@ import time
 
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.process.controller import Controller
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Machine, Provider
 from orchestrator.run.run import Run
@@ -48,7 +48,7 @@ class Cloud(Provider):
 
 
 class Fleet:
-    def __init__(self, folder, lanes, runs_on):
+    def __init__(self, folder, pools, runs_on):
         self.folder, self.database = folder, Database(folder / "state.db")
         self.clouds = {name: Cloud(name) for name in runs_on}
         workload = workload_of(limits={"max_attempts": 1000})
@@ -58,8 +58,8 @@ class Fleet:
             self.database.add(
                 Run(id=run_id, workload=workload, fingerprint="job", providers=(name,), created_at=utc_now(), **places)
             )
-        (callers := Callers()).hear({"ORCHESTRATE_OFFLINE": "1"})
-        self.controller = Controller(self.database, callers, lanes=lanes, accounts=self._accounts)
+        (credentials := Credentials()).hear({"ORCHESTRATE_OFFLINE": "1"})
+        self.controller = Controller(self.database, credentials, pools=pools, accounts=self._accounts)
 
     def _accounts(self, *arguments):
         accounts = Accounts(*arguments)

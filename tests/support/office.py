@@ -10,8 +10,8 @@ from orchestrator.catalog.offer import Offers
 from orchestrator.control import client
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.controller import Controller
-from orchestrator.control.process.credentials import Callers
-from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.control.process.credentials import Credentials
+from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
 from orchestrator.state.database import Database
@@ -157,13 +157,13 @@ class Office:
 
     def restart(self, database=None):
         """A new controller, which knows only what is in the database."""
-        self.callers = callers = Callers()
-        callers.hear({"ORCHESTRATE_OFFLINE": "1"})
+        self.credentials = credentials = Credentials()
+        credentials.hear({"ORCHESTRATE_OFFLINE": "1"})
         database, clock = database or Database(), Clock(lambda: self.now, lambda: self.now.timestamp())
-        self.controller = Controller(database, callers, clock)
+        self.controller = Controller(database, credentials, clock)
         self.chores = [
-            Sweeper(database, callers, clock, Lanes()),
-            Scheduler(database, callers, clock, Lanes(), self.errand),
+            Sweeper(database, credentials, clock, WorkerPools()),
+            Scheduler(database, credentials, clock, WorkerPools(), self.errand),
         ]
 
     def errand(self, night, environment):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.controller import Controller
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
 from orchestrator.run.run import Run
@@ -103,10 +103,10 @@ class World:
         self.restart(environment)
 
     def restart(self, environment=None):
-        self.callers = Callers()
-        self.callers.hear(environment or {})
+        self.credentials = Credentials()
+        self.credentials.hear(environment or {})
         clock = Clock(lambda: self.now + self.skew, lambda: self.now.timestamp())
-        self.controller = Controller(self.database, self.callers, clock, accounts=self._accounts)
+        self.controller = Controller(self.database, self.credentials, clock, accounts=self._accounts)
 
     def _accounts(self, *arguments):
         accounts = Accounts(*arguments)

@@ -64,7 +64,7 @@ class Announce:
 
 
 @dataclass(frozen=True)
-class End:
+class EndAttempt:
     attempt: Attempt
     reason: EndReason
     evidence: str
@@ -93,7 +93,7 @@ class Warn:
 
 
 @dataclass(frozen=True)
-class Rest:
+class EndRun:
     state: State
     cause: Cause
     message: str = ""
@@ -110,9 +110,9 @@ Action = (
     | TakeOver
     | Restore
     | Announce
-    | End
+    | EndAttempt
     | Delete
     | ConfirmDeleted
     | Warn
-    | Rest
+    | EndRun
 )

@@ -26,7 +26,7 @@ from orchestrator.store.tariff import Tariff
 
 
 @dataclass(frozen=True)
-class Choices:
+class MarketView:
     offers: Offers
     resume: tuple[CheckpointRef, ...] = ()
     stand_in: Offer | None = None
@@ -69,7 +69,7 @@ def _predicted_peak_gib(job: Job, shape: Shape, fitted: Fit) -> float:
 
 
 def attempt_on(
-    run: Run, offer: Candidate, choices: Choices, now: datetime, allowance: Allowance | None = None
+    run: Run, offer: Candidate, choices: MarketView, now: datetime, allowance: Allowance | None = None
 ) -> Attempt:
     job, number, host, stand_in = run.job, len(run.attempts) + 1, run.host_of(offer), choices.stand_in
     fitted, shape = fit_stand_in(run.workload, stand_in) if stand_in else offer.fit, run.workload.shape

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.base.wording import counted, dollars, rate
 from orchestrator.catalog.offer import CPU
 from orchestrator.control.decisions import allowances
-from orchestrator.control.decisions.actions import End, Reprice, Rest, Warn
+from orchestrator.control.decisions.actions import EndAttempt, EndRun, Reprice, Warn
 from orchestrator.control.decisions.watchdog import Observation
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.shortfall import Shortfall
@@ -83,7 +83,7 @@ def repriced(run: Run, reprice: Reprice, now: datetime) -> Run:
     if not reprice.too_dear:
         return run.telling(now, f"Attempt {attempt.number}: {said}.")
     reason = EndReason.HOST_FAULT if attempt.heartbeat else EndReason.NEVER_STARTED
-    return ended(run, End(attempt, reason, said, now, refusal=Fault.UNSUPPORTED), now)
+    return ended(run, EndAttempt(attempt, reason, said, now, refusal=Fault.UNSUPPORTED), now)
 
 
 def heard(run: Run, number: int, heartbeat: Heartbeat, now: datetime) -> Run:
@@ -110,7 +110,7 @@ def heard(run: Run, number: int, heartbeat: Heartbeat, now: datetime) -> Run:
     return run.replacing(timed(attempt, heartbeat).but(heard_at=now)).telling(now, *news)
 
 
-def ended(run: Run, end: End, now: datetime) -> Run:
+def ended(run: Run, end: EndAttempt, now: datetime) -> Run:
     attempt = run.attempts[end.attempt.number - 1]
     if end.reason is EndReason.CANCELLED and attempt.stop_asked_at and not run.cancel:
         end = replace(end, reason=EndReason.MOVED)
@@ -176,7 +176,7 @@ def warned(run: Run, warn: Warn, now: datetime) -> Run:
     return run.but(warned=(*run.warned, warn.key)).telling(now, warn.text, alert=warn.alert)
 
 
-def rested(run: Run, rest: Rest, now: datetime) -> Run:
+def rested(run: Run, rest: EndRun, now: datetime) -> Run:
     run = run.but(state=rest.state, cause=rest.cause, message=rest.message, waiting_since=None, ended_at=now)
     run = run.but(usd_to_finish=rest.usd_to_finish, queued=False)
     if rest.state not in ("succeeded", "failed", "stopped"):
@@ -191,7 +191,7 @@ def handed_over(run: Run, now: datetime) -> Run:
     attempts = (
         each.but(billed_until=each.billed_until or now, held_until=each.held_until or now) for each in run.attempts
     )
-    rest = Rest("stopped", "adopted", "another computer has taken the run over")
+    rest = EndRun("stopped", "adopted", "another computer has taken the run over")
     return rested(run.but(attempts=tuple(attempts)), rest, now)
 
 
@@ -212,7 +212,7 @@ def waiting(run: Run, message: str, now: datetime) -> Run:
     return run
 
 
-def _with_its_bill(attempt: Attempt, end: End, now: datetime) -> Attempt:
+def _with_its_bill(attempt: Attempt, end: EndAttempt, now: datetime) -> Attempt:
     free = {"billed_until": attempt.started_at, "held_until": attempt.started_at}
     # A refusal says nothing of an earlier call whose reply was lost, or of a job that sits in a queue.
     is_refused = end.refusal not in {None, Fault.TRANSIENT}

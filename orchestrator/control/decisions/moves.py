@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from orchestrator.base.wording import dollars
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.decisions.allowances import allowance_after_a_move, allowances_in_a_move
-from orchestrator.control.decisions.assignment import Choices, attempt_on
+from orchestrator.control.decisions.assignment import MarketView, attempt_on
 from orchestrator.control.decisions.deadline import at_any_pace, pick
 from orchestrator.control.decisions.next_attempt import affordable
 from orchestrator.control.decisions.refusals import bars
@@ -55,7 +55,7 @@ def may_move(run: Run) -> bool:
     return has_attempts and run.job.resources.objective == "cost" and measured_step_s(attempt) is not None
 
 
-def next_move(run: Run, choices: Choices, now: datetime) -> Move | float:
+def next_move(run: Run, choices: MarketView, now: datetime) -> Move | float:
     """The move to begin, or else the seconds until the next look."""
     attempt, limits = run.current, run.job.limits
     assert attempt, "may_move was asked first"

@@ -9,8 +9,8 @@ from itertools import takewhile
 from orchestrator.base.errors import NoOffer
 from orchestrator.base.wording import span
 from orchestrator.catalog.offer import Offer, Offers
-from orchestrator.control.decisions.actions import Rest
-from orchestrator.control.decisions.assignment import Choices, attempt_on
+from orchestrator.control.decisions.actions import EndRun
+from orchestrator.control.decisions.assignment import MarketView, attempt_on
 from orchestrator.control.decisions.deadline import at_any_pace, pick
 from orchestrator.control.decisions.refusals import FRUITLESS_LIMIT, bars, coolest, fruitless, pauses, was_never_sent
 from orchestrator.job.spec import Limits
@@ -36,7 +36,7 @@ COMMAND_LEAST_SHARE = 0.25
 _LIMITS: dict[str | None, Cause] = {"limits.budget": EndReason.BUDGET, "limits.deadline": EndReason.DEADLINE}
 
 
-def next_attempt(run: Run, choices: Choices, now: datetime) -> Attempt | Rest | str:
+def next_attempt(run: Run, choices: MarketView, now: datetime) -> Attempt | EndRun | str:
     """The attempt to launch, the reason to stop, or what to wait for."""
     offers = [offer for offer in choices.offers.offers if run.rehearsal or not offer.needs]
     done = run.progress(choices.resume[0].step if choices.resume else 0, now)
@@ -59,7 +59,7 @@ def next_attempt(run: Run, choices: Choices, now: datetime) -> Attempt | Rest | 
     if not isinstance(open_ := _not_refused(run, within, choices, now, dearer, is_paced or waits_for_spot), list):
         only_spot = all(each.market == "spot" for each in eligible)
         if isinstance(open_, str) and is_waited_out and only_spot:
-            return Rest("stopped", "max_wait", "there was no spot capacity within limits.max_wait")
+            return EndRun("stopped", "max_wait", "there was no spot capacity within limits.max_wait")
         return open_
     chosen: Candidate | str | None = None
     if is_paced:
@@ -97,13 +97,13 @@ def _refused_since_a_machine(run: Run) -> list[Attempt]:
     return list(takewhile(lambda each: each.refusal, reversed(run.recent_attempts)))
 
 
-def _eligible(run: Run, candidates: list[Candidate], month: Month | None) -> list[Candidate] | Rest | str:
+def _eligible(run: Run, candidates: list[Candidate], month: Month | None) -> list[Candidate] | EndRun | str:
     """Those that the month can pay for, and that can end a streak of losses."""
     if month:
         if not (within := [each for each in candidates if least_usd(run.workload, each) <= month.free]):
             if any(least_usd(run.workload, each) <= month.budget - month.spent for each in candidates):
                 return f"Waiting for other runs to end: {month}."
-            return Rest("stopped", "monthly_budget", f"{month}, and the rest of the run would pass it")
+            return EndRun("stopped", "monthly_budget", f"{month}, and the rest of the run would pass it")
         candidates = within
     if len(streak := fruitless(run)) < FRUITLESS_LIMIT:
         return candidates
@@ -114,12 +114,12 @@ def _eligible(run: Run, candidates: list[Candidate], month: Month | None) -> lis
     if candidates and was_preempted and any(each.offer.market == "spot" for each in streak[-FRUITLESS_LIMIT:]):
         return candidates
     said = f"{len(streak)} attempts in a row ended without a new checkpoint"
-    return Rest("stopped", "no_progress", f"{said}, the last because {last.evidence}")
+    return EndRun("stopped", "no_progress", f"{said}, the last because {last.evidence}")
 
 
 def _not_refused(
-    run: Run, candidates: list[Candidate], choices: Choices, now: datetime, dearer: str, is_patient: bool
-) -> list[Candidate] | Rest | str:
+    run: Run, candidates: list[Candidate], choices: MarketView, now: datetime, dearer: str, is_patient: bool
+) -> list[Candidate] | EndRun | str:
     """A patient run keeps asking for capacity, at a pace that its spells set."""
     refused = [each for each in run.recent_attempts if each.refusal and not was_never_sent(each)]
     if is_patient:
@@ -131,7 +131,7 @@ def _not_refused(
         if choices.offers.unreachable and served:
             return f"Waiting for {choices.offers.unreachable[0]} to answer."
         message = f"every offer that fits was refused, the last because {refused[-1].evidence}.{dearer}"
-        return Rest("stopped", "refused", message)
+        return EndRun("stopped", "refused", message)
     available = [each for each in allowed if not any(pauses(attempt, each, times, now) for attempt in refused)]
     return available or f"Waiting for capacity. The last refusal: {refused[-1].evidence}.{dearer}"
 
@@ -162,10 +162,10 @@ def least_usd(workload: Workload, offer: Candidate) -> float:
     return COMMAND_LEAST_SHARE * offer.held_usd_per_hour * offer.hours + offer.transfer_usd + offer.reserve_usd
 
 
-def _without_an_offer(run: Run, offers: Offers, rejected: Sequence[Rejected], done: Progress) -> Rest | str:
+def _without_an_offer(run: Run, offers: Offers, rejected: Sequence[Rejected], done: Progress) -> EndRun | str:
     nearest = nearest_miss(rejected)
     if done.left_s(run.job.limits) <= 0:
-        return Rest("stopped", EndReason.DEADLINE, "limits.deadline has passed")
+        return EndRun("stopped", EndReason.DEADLINE, "limits.deadline has passed")
     if nearest is None or offers.unreachable or any(each.key == SOLD_OUT for each in rejected):
         needs = sorted({f"{each.provider}: {each.needs}." for each in offers.offers if each.needs})
         return " ".join(("Waiting for an offer that fits and can be launched.", *needs))
@@ -176,14 +176,14 @@ def _without_an_offer(run: Run, offers: Offers, rejected: Sequence[Rejected], do
     unlimited = rank(
         run.workload.but(job=run.job.but(limits=Limits())), [Offer(**nearest.offer_keys())], done
     ).candidates
-    return Rest("stopped", _LIMITS[nearest.key], message, unlimited[0].needed_usd if unlimited else 0)
+    return EndRun("stopped", _LIMITS[nearest.key], message, unlimited[0].needed_usd if unlimited else 0)
 
 
-def _unrepaired(run: Run, message: str) -> Rest:
+def _unrepaired(run: Run, message: str) -> EndRun:
     last = next(reversed(run.served_attempts), None)
     if last and last.end_reason in OUT_OF_MEMORY:
-        return Rest("failed", last.end_reason, f"{message}\n{last.evidence}")
-    return Rest("stopped", "no_offer", message)
+        return EndRun("failed", last.end_reason, f"{message}\n{last.evidence}")
+    return EndRun("stopped", "no_offer", message)
 
 
 def _no_larger(run: Run, candidates: list[Candidate]) -> list[Candidate]:

@@ -11,11 +11,11 @@ from orchestrator.control.decisions.actions import (
     AskToStop,
     ConfirmDeleted,
     Delete,
-    End,
+    EndAttempt,
+    EndRun,
     Launch,
     Place,
     Reprice,
-    Rest,
     Restore,
     TakeOver,
     Wait,
@@ -96,16 +96,18 @@ def next_for_standby(run: Run, standby: Attempt, seen: Observation, now: datetim
     assert old, "a standby has an attempt to take over from"
     # After anything but a loss or the move itself, its settings or its allowance may no longer be right.
     if run.cancel or (old.end_reason and old.end_reason not in {*MACHINES_FAULT, EndReason.MOVED}):
-        return End(standby, EndReason.CANCELLED, "it was no longer needed", now)
+        return EndAttempt(standby, EndReason.CANCELLED, "it was no longer needed", now)
     if not isinstance(action := _watch(run, standby, seen, now), Wait):
         return action
     if age > STANDBY_LIMIT - LAST_WORDS or (age > START_LIMIT and not (old.stop_asked_at or old.ended_at)):
-        return End(standby, EndReason.NEVER_STARTED, f"it had not taken over in {_minutes(age)}", now)
+        return EndAttempt(standby, EndReason.NEVER_STARTED, f"it had not taken over in {_minutes(age)}", now)
     if old.ended_at:
         return TakeOver(standby)
     if standby.heartbeat and standby.heartbeat.phase == "waiting" and seen.is_running and not old.stop_asked_at:
         is_training = old.last_step < run.workload.total_steps
-        return AskToStop(old) if is_training else End(standby, EndReason.CANCELLED, "it was no longer needed", now)
+        return (
+            AskToStop(old) if is_training else EndAttempt(standby, EndReason.CANCELLED, "it was no longer needed", now)
+        )
     return Wait(soon=True)
 
 
@@ -137,21 +139,23 @@ def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Acti
         cap = run.job.limits.max_hourly or DEAREST_DELIVERY * attempt.offer.usd_per_hour
         return Reprice(attempt, machine.usd_per_hour, too_dear=machine.usd_per_hour > cap and not seen.outcome)
     if seen.outcome:
-        return End(attempt, seen.outcome.reason, seen.outcome.evidence, min(seen.outcome.at, now), gone)
+        return EndAttempt(attempt, seen.outcome.reason, seen.outcome.evidence, min(seen.outcome.at, now), gone)
     if gone and attempt.existed and seen.store_reachable and (machine or _absence_is_sure(attempt, seen, now)):
         return _lost(attempt, seen.inspected or machine, now)
     if run.cancel and (stop := _cancel(run, attempt, now)):
         return stop
     if attempt.stop_asked_at and now - attempt.stop_asked_at > STOP_LIMIT:
-        return End(attempt, EndReason.CANCELLED, f"it had not saved {_minutes(STOP_LIMIT)} after it was asked to", now)
+        return EndAttempt(
+            attempt, EndReason.CANCELLED, f"it had not saved {_minutes(STOP_LIMIT)} after it was asked to", now
+        )
     if attempt.launch_sent_at is None:
         if now - attempt.started_at > SEND_LIMIT:
-            return End(attempt, EndReason.NEVER_STARTED, "it was not sent in time", now, refusal=Fault.TRANSIENT)
+            return EndAttempt(attempt, EndReason.NEVER_STARTED, "it was not sent in time", now, refusal=Fault.TRANSIENT)
         return Launch(attempt)
     # The agent stops by itself, and then the machine's timer. This is for one where neither works.
     if machine and not gone and allowance.ends_at and now > allowance.ends_at + LAST_WORDS / 2:
         if seen.store_reachable:
-            return End(attempt, allowance.reason, allowance.evidence, now)
+            return EndAttempt(attempt, allowance.reason, allowance.evidence, now)
         # It may have succeeded long ago, so the verdict waits for the store. The spending does not.
         return Delete(attempt) if _delete_is_due(attempt, now) else Wait()
     # What can't be seen may be our own network's fault, and is no reason to give a machine up.
@@ -172,23 +176,25 @@ def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Acti
         return Wait(soon=True)
     # GitHub takes ten minutes to notice that a spot machine has vanished.
     reason = EndReason.PREEMPTED if attempt.offer.market == "spot" else EndReason.HOST_FAULT
-    return End(attempt, reason, f"no heartbeat for {_minutes(quiet_for)}", now)
+    return EndAttempt(attempt, reason, f"no heartbeat for {_minutes(quiet_for)}", now)
 
 
 def _booting(attempt: Attempt, seen: Observation, now: datetime) -> Action:
     waited, gone = now - attempt.started_at, seen.is_gone(attempt)
     if not attempt.existed and waited > ANSWER_LIMIT and (gone or seen.watched_for >= WATCH_FOR):
         evidence = f"{attempt.host} did not answer for {_minutes(ANSWER_LIMIT)}"
-        return End(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=Fault.TRANSIENT)
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=Fault.TRANSIENT)
     if seen.machine and seen.machine.state == "queued" and waited > QUEUE_LIMIT:
         why = seen.machine.evidence or "there may be no capacity, or no balance"
         evidence = f"it was still queued after {_minutes(QUEUE_LIMIT)}; {why}"
-        return End(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=seen.machine.refusal or Fault.NO_CAPACITY)
+        return EndAttempt(
+            attempt, EndReason.NEVER_STARTED, evidence, now, refusal=seen.machine.refusal or Fault.NO_CAPACITY
+        )
     if BOOT_FAILED in attempt.boot_log:
-        return End(attempt, EndReason.NEVER_STARTED, f"its boot failed{_last_words(attempt)}", now)
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, f"its boot failed{_last_words(attempt)}", now)
     if waited > START_LIMIT and seen.watched_for >= WATCH_FOR:
         evidence = f"no heartbeat in {_minutes(START_LIMIT)}{_last_words(attempt)}"
-        return End(attempt, EndReason.NEVER_STARTED, evidence, now)
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now)
     # A launch that got no reply is sent again only once its machine would have shown up.
     if gone and not attempt.existed:
         return Launch(attempt)
@@ -213,21 +219,21 @@ def _near_the_budget(run: Run, now: datetime) -> Warn | None:
     return Warn(key, "budget", f"The run has spent {dollars(usd)} of its budget of {dollars(budget)}.")
 
 
-def _lost(attempt: Attempt, machine: Machine | None, now: datetime) -> End:
+def _lost(attempt: Attempt, machine: Machine | None, now: datetime) -> EndAttempt:
     interrupted = machine.interrupted if machine else None
     said = f": {machine.evidence}" if machine and machine.evidence else ""
     # If no controller was watching, its last sign of life is the best guess at when it went.
     at, allowance = min(attempt.last_alive_at, now), attempt.assignment.allowance
     if allowance.ends_at and at >= allowance.ends_at:
-        return End(attempt, allowance.reason, allowance.evidence, at, gone=True)
+        return EndAttempt(attempt, allowance.reason, allowance.evidence, at, gone=True)
     if attempt.heartbeat is None and machine and machine.refusal:
-        return End(attempt, EndReason.NEVER_STARTED, machine.evidence, at, gone=True, refusal=machine.refusal)
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, machine.evidence, at, gone=True, refusal=machine.refusal)
     if attempt.heartbeat is None and not interrupted:
         evidence = f"the machine ended before the agent ran{said}{_last_words(attempt)}"
-        return End(attempt, EndReason.NEVER_STARTED, evidence, at, gone=True)
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, at, gone=True)
     if interrupted is False:
-        return End(attempt, EndReason.HOST_FAULT, f"the machine ended without an outcome{said}", at, gone=True)
-    return End(attempt, EndReason.PREEMPTED, f"the machine vanished without notice{said}", at, gone=True)
+        return EndAttempt(attempt, EndReason.HOST_FAULT, f"the machine ended without an outcome{said}", at, gone=True)
+    return EndAttempt(attempt, EndReason.PREEMPTED, f"the machine vanished without notice{said}", at, gone=True)
 
 
 def _last_words(attempt: Attempt) -> str:
@@ -236,21 +242,21 @@ def _last_words(attempt: Attempt) -> str:
 
 def _cancel(run: Run, attempt: Attempt, now: datetime) -> Action | None:
     if run.cancel == "now" or attempt.heartbeat is None:
-        return End(attempt, EndReason.CANCELLED, "the run was cancelled", now)
+        return EndAttempt(attempt, EndReason.CANCELLED, "the run was cancelled", now)
     return None if attempt.stop_asked_at else AskToStop(attempt)
 
 
-def _verdict(run: Run) -> Rest | None:
+def _verdict(run: Run) -> EndRun | None:
     """How a run without a machine ends, if it does."""
     last = run.recent_attempts[-1] if run.recent_attempts else None
     if last and last.end_reason is EndReason.SUCCEEDED:
         publication = last.heartbeat and last.heartbeat.publication
         if publication and publication.error:
             again = f"`orchestrate publish {run.id}` tries again, without training."
-            return Rest("succeeded", EndReason.SUCCEEDED, f"{publication.error}\n{again}")
-        return Rest("succeeded", EndReason.SUCCEEDED)
+            return EndRun("succeeded", EndReason.SUCCEEDED, f"{publication.error}\n{again}")
+        return EndRun("succeeded", EndReason.SUCCEEDED)
     if run.cancel:
-        return Rest("cancelled", EndReason.CANCELLED, run.stopped_early)
+        return EndRun("cancelled", EndReason.CANCELLED, run.stopped_early)
     if last is None or (reason := last.end_reason) is None:
         return None
     # Other runs may since have released what they had reserved of the month's budget, and a move what it had kept.
@@ -258,17 +264,17 @@ def _verdict(run: Run) -> Rest | None:
     was_a_share = allowance.monthly or allowance.usd_is_monthly or allowance.is_partial
     if reason is EndReason.DEADLINE or (reason is EndReason.BUDGET and not was_a_share):
         raise_it = f"raise it with `orchestrate resume {run.id} --set limits.{reason}=...`"
-        return Rest("stopped", reason, f"{last.evidence}; {raise_it}")
+        return EndRun("stopped", reason, f"{last.evidence}; {raise_it}")
     if reason is EndReason.TIME_LIMIT:
-        return Rest("stopped", reason, last.evidence)
+        return EndRun("stopped", reason, last.evidence)
     if reason in {EndReason.USER_ERROR, EndReason.DIVERGED, EndReason.DISK_FULL}:
-        return Rest("failed", reason, last.evidence)
+        return EndRun("failed", reason, last.evidence)
     served = run.served_attempts
     if [each.end_reason for each in served[-2:]] == [EndReason.HUNG] * 2 and last.saved_step == last.resumed_from:
-        return Rest("failed", reason, f"it hung again on another machine: {last.evidence}")
+        return EndRun("failed", reason, f"it hung again on another machine: {last.evidence}")
     if run.attempts_left <= 0:
         message = f"limits.max_attempts is reached; the last attempt ended because {last.evidence}"
-        return Rest("stopped", "max_attempts", message)
+        return EndRun("stopped", "max_attempts", message)
     return None
 
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 
 from orchestrator.base.home import home
 from orchestrator.control.client import HEARD, SOCKET, socket_address
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 
 
-class Door:
+class CommandSocket:
     """Answers commands on a thread of its own, so that they never wait for a provider."""
 
-    def __init__(self, callers: Callers, news: threading.Event) -> None:
+    def __init__(self, credentials: Credentials, news: threading.Event) -> None:
         self.rung = threading.Event()
         self._news = news
-        self._callers = callers
+        self._credentials = credentials
         self._waiting: list[socket.socket] = []
         self._open = True
         self._lock = threading.Lock()
@@ -57,7 +57,7 @@ class Door:
                 message = json.loads(lines.readline())
                 with self._lock:
                     if self._open:
-                        self._callers.hear(message["environment"], message["launched"])
+                        self._credentials.hear(message["environment"], message["launched"])
                         connection.sendall(HEARD)
                         self._waiting.append(connection)
                         self.rung.set()

@@ -1,4 +1,4 @@
-"""Decides which runs and machines are due for a look, and hands each to the steward."""
+"""Decides which runs and machines are due for a look, and hands each to the reconciler."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +10,11 @@ from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.control.process.alerts import send_alerts, warn_of_the_month
 from orchestrator.control.process.clock import Clock
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.placer import Blocked
-from orchestrator.control.process.polling import Listing, Surveys
-from orchestrator.control.process.reconciler import Access, Pause, Steward
-from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.control.process.polling import Listing, Poller
+from orchestrator.control.process.reconciler import Pause, Reconciler, RunAccess
+from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Provider
 from orchestrator.market.settings import Settings, load_settings
@@ -34,7 +34,7 @@ class _Duty(NamedTuple):
     run: Run
     number: int
     attempt: Attempt | None
-    access: Access
+    access: RunAccess
     provider: Provider | None
 
 
@@ -50,9 +50,9 @@ class Controller:
     def __init__(
         self,
         database: Database,
-        callers: Callers,
+        credentials: Credentials,
         clock: Clock | None = None,
-        lanes: Lanes | None = None,
+        pools: WorkerPools | None = None,
         accounts: Callable[[Mapping[str, str], Settings, dict[Any, Any]], Accounts] = Accounts,
         settings: Callable[[], Settings] = load_settings,
     ) -> None:
@@ -60,14 +60,14 @@ class Controller:
         """A command is served once every run has been looked at since."""
         self.is_done = False
         """Whether, at the last look, nothing was under way or about to be settled."""
-        self._database, self._callers = database, callers
-        self._clock, self._lanes = clock or Clock(), lanes or Lanes()
+        self._database, self._credentials = database, credentials
+        self._clock, self._pools = clock or Clock(), pools or WorkerPools()
         self._make_accounts, self._load_settings = accounts, settings
-        self._surveys = Surveys(self._lanes, self._clock)
-        self._steward = Steward(database, self._surveys, self._clock)
+        self._poller = Poller(self._pools, self._clock)
+        self._reconciler = Reconciler(database, self._poller, self._clock)
         self._settings: Settings | BadInput | None = None
         self._clients: dict[Any, Any] = {}
-        self._access: dict[str, tuple[int, Access]] = {}
+        self._access: dict[str, tuple[int, RunAccess]] = {}
         self._rested: dict[Key, _Rested] = {}
         self._is_stale = False
         self._upkeep_s, self._renewed_s = -math.inf, self._clock.elapsed_s()
@@ -76,12 +76,12 @@ class Controller:
         """It may have brought what a run is waiting for, or changed the settings."""
         self.commands_heard += 1
         self._upkeep_s = self._renewed_s = -math.inf
-        self._surveys.expire_prices()
+        self._poller.expire_prices()
 
     def look(self) -> bool:
         """Start at most one action for each run and machine that is due. True if one is known to have been taken."""
-        self._lanes.news.clear()
-        was_idle, now_s = self._lanes.idle, self._clock.elapsed_s()
+        self._pools.news.clear()
+        was_idle, now_s = self._pools.idle, self._clock.elapsed_s()
         if now_s - self._upkeep_s >= UPKEEP_EVERY_S:
             self._keep_up(now_s)
         duties = self._duties()
@@ -89,7 +89,7 @@ class Controller:
         for duty in duties:
             key = duty.run.id, duty.number
             listing = (
-                self._surveys.listing(duty.provider, duty.attempt.machine) if duty.attempt and duty.provider else None
+                self._poller.listing(duty.provider, duty.attempt.machine) if duty.attempt and duty.provider else None
             )
             rested, sight = self._rested.get(key), _sight(duty.attempt, listing)
             is_new = rested is None or rested.sight != sight
@@ -97,18 +97,22 @@ class Controller:
             served = min(served, rested.command if rested and not is_new and not awaits_list else self.commands_served)
             is_done &= bool(rested and not (is_new or awaits_list or rested.pause.soon))
             is_due = not rested or is_new or now_s >= rested.until_s or rested.command != self.commands_heard
-            if is_due and not self._lanes.is_busy(key):
+            if is_due and not self._pools.is_busy(key):
                 # What has changed goes past the routine looks, of which there can be a thousand.
-                lane = duty.attempt and duty.attempt.host, duty.run.store_url.rpartition("/")[0], is_new
-                self._lanes.start(key, lane, partial(self._do, duty, listing, self.commands_heard))
+                pool = duty.attempt and duty.attempt.host, duty.run.store_url.rpartition("/")[0], is_new
+                self._pools.start(key, pool, partial(self._do, duty, listing, self.commands_heard))
         self.commands_served = max(served, self.commands_served)
         alerts = self._database.due_alerts(self._clock())
-        if alerts and isinstance(self._settings, Settings) and (environment := self._callers.for_alerts) is not None:
+        if (
+            alerts
+            and isinstance(self._settings, Settings)
+            and (environment := self._credentials.for_alerts) is not None
+        ):
             sending = partial(send_alerts, self._database, self._settings.notify, environment, self._clock)
-            self._lanes.start("alerts", "alerts", sending)
+            self._pools.start("alerts", "alerts", sending)
             is_done = False
         self.is_done = is_done and self.commands_served == self.commands_heard
-        return self._lanes.news.is_set()
+        return self._pools.news.is_set()
 
     def _do(self, duty: _Duty, listing: Listing | None, command: int) -> bool:
         run_id, key = duty.run.id, (duty.run.id, duty.number)
@@ -119,9 +123,9 @@ class Controller:
         pause: Pause | None = Pause(UPKEEP_EVERY_S, troubled=True)
         try:
             if duty.number:
-                pause = self._steward.clean_up(run_id, duty.number, duty.access, listing)
+                pause = self._reconciler.clean_up(run_id, duty.number, duty.access, listing)
             else:
-                pause = self._steward.tend(run_id, duty.access, listing)
+                pause = self._reconciler.tend(run_id, duty.access, listing)
         finally:
             if pause:
                 until_s = self._clock.elapsed_s() + pause.seconds
@@ -151,30 +155,30 @@ class Controller:
                     listed[accounts.provider(standby.host, standby.owner)] = accounts
                 duties += own
             except Blocked as reason:
-                self._steward.wait(run, str(reason))
+                self._reconciler.wait(run, str(reason))
             except OrchestrateError as error:
-                self._steward.wait(run, f"The controller can't work on this run: {error}")
+                self._reconciler.wait(run, f"The controller can't work on this run: {error}")
         if len(self._access) > len(runs):
             # Shared clients hold the environment of the run that first needed them.
             ids, self._is_stale = {run.id for run in runs}, True
             self._access = {run_id: each for run_id, each in self._access.items() if run_id in ids}
             for key in [key for key in self._rested.copy() if key[0] not in ids]:
                 self._rested.pop(key, None)
-        self._surveys.refresh(listed, priced)
+        self._poller.refresh(listed, priced)
         return duties
 
-    def _access_of(self, run: Run) -> Access | None:
+    def _access_of(self, run: Run) -> RunAccess | None:
         command, access = self._access.get(run.id, (None, None))
         if command == self.commands_heard:
             return access
         if not isinstance(self._settings, Settings):
             raise OrchestrateError(str(self._settings))
-        if (environment := self._callers.of_run(run)) is None:
+        if (environment := self._credentials.of_run(run)) is None:
             return None
         if access is None or access.accounts.environment != environment:
             accounts = self._make_accounts(environment, self._settings, self._clients)
-            lacking = self._callers.lacking(run.binding, environment)
-            access = Access(accounts, Masker(environment, run.job.secrets), lacking)
+            lacking = self._credentials.lacking(run.binding, environment)
+            access = RunAccess(accounts, Masker(environment, run.job.secrets), lacking)
         self._access[run.id] = self.commands_heard, access
         return access
 
@@ -194,7 +198,7 @@ class Controller:
             warn_of_the_month(self._database, self._settings.monthly_budget, self._clock())
 
 
-def _duties_of(run: Run, access: Access) -> Iterator[_Duty]:
+def _duties_of(run: Run, access: RunAccess) -> Iterator[_Duty]:
     for attempt in run.attempts:
         if attempt.ended_at and attempt.cleanup != "confirmed":
             yield _Duty(run, attempt.number, attempt, access, access.accounts.provider(attempt.host, attempt.owner))

@@ -20,7 +20,7 @@ def schedule_key(name: str) -> str:
     return f"schedule {name}"
 
 
-class Callers:
+class Credentials:
     def __init__(
         self,
         standing: Environment | None = None,

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from orchestrator.control.decisions.watchdog import Observation
 from orchestrator.control.process.clock import Clock
-from orchestrator.control.process.polling import Listing, Surveys
+from orchestrator.control.process.polling import Listing, Poller
 from orchestrator.market.provider import Machine, Provider, ProviderError
 from orchestrator.run.attempt import Attempt
 from orchestrator.store.base import StoreUnavailable
@@ -45,13 +45,13 @@ class _Watch:
 
 
 class Observer:
-    def __init__(self, surveys: Surveys, clock: Clock) -> None:
-        self._surveys, self._clock = surveys, clock
+    def __init__(self, poller: Poller, clock: Clock) -> None:
+        self._poller, self._clock = poller, clock
         self._watches: dict[str, _Watch] = {}
 
     def forget(self, attempt: Attempt) -> None:
         self._watches.pop(attempt.machine, None)
-        self._surveys.forget(attempt.machine)
+        self._poller.forget(attempt.machine)
 
     def observe(
         self, attempt: Attempt, provider: Provider, listing: Listing | None, store: RunStore, write: Callable[[], None]
@@ -107,7 +107,7 @@ class Observer:
         """A machine that has ended is asked why, and one that is still booting for its console."""
         if machine.state not in {"ended", "deleted"}:
             is_due = watch.last - watch.inspected >= POLLS_BETWEEN_INSPECTIONS * provider.poll_s
-            if beat or machine.state == "queued" or not is_due or not self._surveys.may_inspect(provider):
+            if beat or machine.state == "queued" or not is_due or not self._poller.may_inspect(provider):
                 return None
         watch.inspected = watch.last
         try:

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from orchestrator.catalog.offer import LOCAL, Offers
 from orchestrator.control.decisions import changes
-from orchestrator.control.decisions.actions import Rest
+from orchestrator.control.decisions.actions import EndRun
 from orchestrator.control.decisions.allowances import needs_renewal, renewed
-from orchestrator.control.decisions.assignment import Choices
+from orchestrator.control.decisions.assignment import MarketView
 from orchestrator.control.decisions.moves import Move, may_move, next_move
 from orchestrator.control.decisions.next_attempt import next_attempt
 from orchestrator.control.decisions.quotes import with_quotes
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.launch_request import longest_attempt_s
-from orchestrator.control.process.polling import Surveys
+from orchestrator.control.process.polling import Poller
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault
 from orchestrator.run.attempt import Attempt
@@ -30,13 +30,13 @@ class Blocked(Exception):
 
 
 class Placer:
-    def __init__(self, database: Database, surveys: Surveys, clock: Clock) -> None:
-        self._database, self._surveys, self._clock = database, surveys, clock
+    def __init__(self, database: Database, poller: Poller, clock: Clock) -> None:
+        self._database, self._poller, self._clock = database, poller, clock
         # Two runs must not reserve the same dollars of the month.
         self._placing = threading.Lock()
         self._reviews: dict[str, tuple[object, float]] = {}
 
-    def place(self, run: Run, accounts: Accounts) -> bool | Rest:
+    def place(self, run: Run, accounts: Accounts) -> bool | EndRun:
         """False while the providers have yet to answer. Raises `Blocked`."""
         if (choices := self._choices(run, accounts)) is None:
             return False
@@ -85,8 +85,8 @@ class Placer:
     def forget(self, run: Run) -> None:
         self._reviews.pop(run.id, None)
 
-    def _completed(self, run: Run, attempt: Attempt, choices: Choices, accounts: Accounts) -> Attempt:
-        offers = [*choices.offers.offers, *self._surveys.others(accounts, run.providers)]
+    def _completed(self, run: Run, attempt: Attempt, choices: MarketView, accounts: Accounts) -> Attempt:
+        offers = [*choices.offers.offers, *self._poller.others(accounts, run.providers)]
         attempt = with_quotes(run, attempt, offers, attempt.started_at)
         return attempt.but(visible_within_s=accounts.provider(attempt.host).visible_within_s, owner=accounts.owner)
 
@@ -104,11 +104,11 @@ class Placer:
         budget = accounts.settings.monthly_budget
         return self._database.month(budget, self._clock()) if budget and not run.rehearsal else None
 
-    def _choices(self, run: Run, accounts: Accounts) -> Choices | None:
+    def _choices(self, run: Run, accounts: Accounts) -> MarketView | None:
         if (offers := self._offers(run, accounts)) is None:
             return None
         store, hosts = accounts.store(run.store_url), accounts.providers(run.hosts)
-        return Choices(
+        return MarketView(
             offers=offers,
             stand_in=hosts[LOCAL].offers().offers[0] if run.rehearsal else None,
             longest_s={name: longest_attempt_s(name, provider, store) for name, provider in hosts.items()},
@@ -116,7 +116,7 @@ class Placer:
 
     def _offers(self, run: Run, accounts: Accounts) -> Offers | None:
         """None while the providers have yet to answer. The first answer also sets the clock that allowances use."""
-        listings = {name: self._surveys.listing(accounts.provider(name)) for name in run.hosts}
+        listings = {name: self._poller.listing(accounts.provider(name)) for name in run.hosts}
         served = {each.host for each in run.recent_attempts if each.existed}
         # Credentials that have worked will be renewed. Those that never did are left to a launch, which says so.
         down = {
@@ -129,7 +129,7 @@ class Placer:
                 return None
             if down:
                 raise Blocked(" ".join(f"Waiting for {name} to answer: {error}." for name, error in down.items()))
-        if (found := self._surveys.offers(accounts, run.providers)) is None:
+        if (found := self._poller.offers(accounts, run.providers)) is None:
             return None
         offers = (each.but(needs=str(down[each.provider])) if each.provider in down else each for each in found.offers)
         return Offers(offers=tuple(offers), unreachable=(*found.unreachable, *down))

@@ -13,7 +13,7 @@ from orchestrator.base.masking import Masker
 from orchestrator.catalog.offer import Offer, Offers
 from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.process.clock import Clock
-from orchestrator.control.process.worker_pools import Lanes
+from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.prices import FRESH_FOR, gather_offers, has_a_price, known_offers
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
@@ -46,9 +46,9 @@ class _Prices:
     """When the call that is under way was made."""
 
 
-class Surveys:
-    def __init__(self, lanes: Lanes, clock: Clock) -> None:
-        self._lanes, self._clock = lanes, clock
+class Poller:
+    def __init__(self, pools: WorkerPools, clock: Clock) -> None:
+        self._pools, self._clock = pools, clock
         self._serials = itertools.count()
         self._listings: dict[Provider, Listing] = {}
         self._prices: dict[Provider, _Prices] = {}
@@ -63,12 +63,12 @@ class Surveys:
             del self._listings[provider]
         for provider, accounts in listed.items():
             if (last := self._listings.get(provider)) is None or now_s - last.elapsed_s >= provider.poll_s:
-                self._lanes.start(("list", provider), "surveys", partial(self._list, provider, accounts))
+                self._pools.start(("list", provider), "poller", partial(self._list, provider, accounts))
         self._prices = {provider: self._prices.get(provider) or _Prices() for provider in priced}
         for provider, (name, accounts) in priced.items():
-            if now_s >= (prices := self._prices[provider]).due_s and not self._lanes.is_busy(("price", provider)):
+            if now_s >= (prices := self._prices[provider]).due_s and not self._pools.is_busy(("price", provider)):
                 prices.asked_s = now_s
-                self._lanes.start(("price", provider), "surveys", partial(self._price, prices, name, accounts))
+                self._pools.start(("price", provider), "poller", partial(self._price, prices, name, accounts))
 
     def expire_prices(self) -> None:
         for prices in self._prices.values():
@@ -130,7 +130,7 @@ class Surveys:
             log.error("listing machines: %s", Masker(accounts.environment)(repr(error)))
             failure = ProviderError(Fault.OUR_BUG, str(error))
         self._listings[provider] = Listing(self._clock.at(asked_s), asked_s, serial, machines, failure)
-        return self._lanes.in_background
+        return self._pools.in_background
 
     def _price(self, prices: _Prices, name: str, accounts: Accounts) -> bool:
         try:
@@ -139,4 +139,4 @@ class Surveys:
             answered = prices.found and not prices.found.unreachable
             prices.due_s = self._clock.elapsed_s() + (FRESH_FOR.total_seconds() if answered else PRICES_AGAIN_S)
             prices.asked_s = math.inf
-        return self._lanes.in_background
+        return self._pools.in_background

@@ -21,10 +21,10 @@ from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.launch_request import launch_request, store_grant
 from orchestrator.control.process.observer import Observer, Sighting, as_listed
 from orchestrator.control.process.placer import Blocked, Placer, require_secrets
-from orchestrator.control.process.polling import Listing, Surveys
+from orchestrator.control.process.polling import Listing, Poller
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, ProviderError
-from orchestrator.results.delivery import NoResult, bring_home
+from orchestrator.results.delivery import NoResult, deliver_result
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.run import Run
 from orchestrator.state import handover
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Access:
+class RunAccess:
     """A run's credentials."""
 
     accounts: Accounts
@@ -70,14 +70,14 @@ class Pause:
     troubled: bool = False
 
 
-class Steward:
-    def __init__(self, database: Database, surveys: Surveys, clock: Clock) -> None:
-        self._database, self._surveys, self._clock = database, surveys, clock
-        self._observer = Observer(surveys, clock)
-        self._placer = Placer(database, surveys, clock)
+class Reconciler:
+    def __init__(self, database: Database, poller: Poller, clock: Clock) -> None:
+        self._database, self._poller, self._clock = database, poller, clock
+        self._observer = Observer(poller, clock)
+        self._placer = Placer(database, poller, clock)
         self._term_checked_s: dict[str, float] = {}
 
-    def tend(self, run_id: str, access: Access, listing: Listing | None) -> Pause | None:
+    def tend(self, run_id: str, access: RunAccess, listing: Listing | None) -> Pause | None:
         """None if an action was taken, so that another may follow at once."""
         run = self._database.get(run_id)
         if run.at_rest:
@@ -98,7 +98,7 @@ class Steward:
             self.wait(run, access.mask(trouble))
         return pause and replace(pause, troubled=bool(trouble))
 
-    def clean_up(self, run_id: str, number: int, access: Access, listing: Listing | None) -> Pause | None:
+    def clean_up(self, run_id: str, number: int, access: RunAccess, listing: Listing | None) -> Pause | None:
         run = self._database.get(run_id)
         attempt = run.attempts[number - 1]
         if run.settled or attempt.cleanup == "confirmed":
@@ -111,17 +111,17 @@ class Steward:
     def wait(self, run: Run, message: str) -> None:
         self._change(run, lambda stored: changes.waiting(stored, message, self._clock()))
 
-    def _tend(self, run: Run, access: Access, listing: Listing | None) -> tuple[Pause | None, str | None]:
+    def _tend(self, run: Run, access: RunAccess, listing: Listing | None) -> tuple[Pause | None, str | None]:
         """Also what the run is waiting for, or None if that is not known yet."""
         store = RunStore(access.accounts.store(run.store_url))
         run, sighting = self._observe(run, run.current, listing, store, access)
         action, seen = next_action(run, sighting.seen, self._clock()), sighting.seen
         if isinstance(action, actions.Wait) and (standby := run.standby):
-            theirs = self._surveys.listing(access.accounts.provider(standby.host, standby.owner), standby.machine)
+            theirs = self._poller.listing(access.accounts.provider(standby.host, standby.owner), standby.machine)
             run, sighting = self._observe(run, standby, theirs, store, access)
             action, seen = next_for_standby(run, run.attempts[-1], sighting.seen, self._clock()), sighting.seen
         checked_s = self._term_checked_s.setdefault(run.id, now_s := self._clock.elapsed_s())
-        ends_it = isinstance(action, actions.End) and not action.gone
+        ends_it = isinstance(action, actions.EndAttempt) and not action.gone
         if seen.store_reachable and (ends_it or now_s - checked_s > TERM_CHECK_S):
             self._term_checked_s[run.id] = now_s
             with suppress(StoreUnavailable):
@@ -137,7 +137,7 @@ class Steward:
         return pause, sighting.trouble if is_known else None
 
     def _observe(
-        self, run: Run, attempt: Attempt | None, listing: Listing | None, store: RunStore, access: Access
+        self, run: Run, attempt: Attempt | None, listing: Listing | None, store: RunStore, access: RunAccess
     ) -> tuple[Run, Sighting]:
         if attempt is None:
             return run, Sighting(Observation())
@@ -147,7 +147,7 @@ class Steward:
         )
         return self._record(run, attempt, sighting, access), sighting
 
-    def _record(self, run: Run, attempt: Attempt, sighting: Sighting, access: Access) -> Run:
+    def _record(self, run: Run, attempt: Attempt, sighting: Sighting, access: RunAccess) -> Run:
         """Any of this can be seen again, so it need not survive a power cut."""
         seen, heartbeat, now = sighting.seen, sighting.heartbeat, self._clock()
         if heartbeat and heartbeat != attempt.heartbeat:
@@ -164,7 +164,7 @@ class Steward:
             run = self._set(run, attempt, durable=False, alive_at=seen.listed_at)
         return run
 
-    def _act(self, run: Run, action: actions.Action, seen: Observation, access: Access) -> Pause | None:
+    def _act(self, run: Run, action: actions.Action, seen: Observation, access: RunAccess) -> Pause | None:
         now, accounts = self._clock(), access.accounts
         store = accounts.store(run.store_url)
         match action:
@@ -172,7 +172,7 @@ class Steward:
                 # Nothing is stored for a launch that can't go ahead, because an attempt's cost counts from then.
                 access.require(run)
                 require_secrets(run, accounts)
-                if isinstance(placed := self._placer.place(run, accounts), actions.Rest):
+                if isinstance(placed := self._placer.place(run, accounts), actions.EndRun):
                     self._rest(run, placed, accounts)
                 elif not placed:
                     return Pause(SOON_S, soon=True)
@@ -195,7 +195,7 @@ class Steward:
             case actions.Announce(attempt):
                 handover.announce(run, store)
                 self._set(run, attempt, must_announce=False)
-            case actions.End():
+            case actions.EndAttempt():
                 end = replace(action, evidence=access.mask(action.evidence))
                 run = self._change(run, lambda stored: changes.ended(stored, end, now))
                 self._observer.forget(action.attempt)
@@ -211,17 +211,17 @@ class Steward:
                     self._remember_the_cost(run, access)
             case actions.Warn():
                 self._change(run, lambda stored: changes.warned(stored, action, now))
-            case actions.Rest():
+            case actions.EndRun():
                 self._rest(run, action, accounts)
         return None
 
-    def _remember_the_cost(self, run: Run, access: Access) -> None:
+    def _remember_the_cost(self, run: Run, access: RunAccess) -> None:
         """For a database that has to be rebuilt."""
         with suppress(Blocked, StoreUnavailable):
             access.require(run, variables_of_store(run.store_url))
             handover.remember(run, access.accounts.store(run.store_url))
 
-    def _launch(self, run: Run, attempt: Attempt, accounts: Accounts) -> actions.End | None:
+    def _launch(self, run: Run, attempt: Attempt, accounts: Accounts) -> actions.EndAttempt | None:
         """Returns the attempt's end if it is refused."""
         require_secrets(run, accounts)
         provider, store = accounts.provider(attempt.host, attempt.owner), accounts.store(run.store_url)
@@ -237,31 +237,31 @@ class Steward:
                 # The machine may have been made at any moment of the call, so its time to show up counts from now.
                 self._set(run, attempt, launch_sent_at=self._clock())
                 raise Blocked(f"Waiting for {attempt.host} to answer: {error}") from error
-            return actions.End(attempt, EndReason.NEVER_STARTED, str(error), self._clock(), refusal=fault)
+            return actions.EndAttempt(attempt, EndReason.NEVER_STARTED, str(error), self._clock(), refusal=fault)
         finally:
-            self._surveys.touch(attempt.machine)
+            self._poller.touch(attempt.machine)
         now = self._clock()
         self._change(run, lambda stored: changes.accepted(stored, attempt, now, launch_sent_at=now))
         return None
 
-    def _delete(self, run: Run, attempt: Attempt, seen: Observation, access: Access) -> None:
+    def _delete(self, run: Run, attempt: Attempt, seen: Observation, access: RunAccess) -> None:
         self._change(run, lambda stored: changes.deleting(stored, attempt, seen, self._clock()))
         try:
             access.accounts.provider(attempt.host, attempt.owner).terminate(attempt.machine)
         except Exception as error:
             log.error("deleting %s: %s", attempt.machine, access.mask(str(error)))
         else:
-            self._surveys.touch(attempt.machine)
+            self._poller.touch(attempt.machine)
             self._set(run, attempt, delete_accepted=True)
 
-    def _rest(self, run: Run, rest: actions.Rest, accounts: Accounts) -> None:
+    def _rest(self, run: Run, rest: actions.EndRun, accounts: Accounts) -> None:
         store, delivered, folder = accounts.store(run.store_url), False, Path(run.output_dir)
         with suppress(StoreUnavailable):
             handover.announce(changes.rested(run, rest, self._clock()), store)
         if rest.state == "succeeded" and not run.held_back:
             try:
                 with suppress(NoResult):
-                    folder, _ = bring_home(self._database, run, store, folder, may_step_aside=True)
+                    folder, _ = deliver_result(self._database, run, store, folder, may_step_aside=True)
                 delivered = True
             except StoreUnavailable:
                 raise

@@ -10,9 +10,9 @@ from functools import cache
 log = logging.getLogger(__name__)
 
 
-class Lanes:
+class WorkerPools:
     def __init__(self, threads: int = 0) -> None:
-        """Each lane has up to that many. With 0, work is done at once, by the caller."""
+        """Each pool has up to that many. With 0, work is done at once, by the caller."""
         self.news = threading.Event()
         """Set when some work has ended with a result that other work may follow from."""
         self._threads = threads
@@ -30,15 +30,15 @@ class Lanes:
     def is_busy(self, key: Hashable) -> bool:
         return key in self._busy
 
-    def start(self, key: Hashable, lane: Hashable, work: Callable[[], object]) -> None:
+    def start(self, key: Hashable, pool: Hashable, work: Callable[[], object]) -> None:
         """Nothing happens while the last work of that key is not done. Only one thread may call this."""
         if not self._threads:
             self._do(key, work)
         elif key not in self._busy:
             self._busy.add(key)
-            if lane not in self._pools:
-                self._pools[lane] = ThreadPoolExecutor(self._threads)
-            self._pools[lane].submit(self._do, key, work)
+            if pool not in self._pools:
+                self._pools[pool] = ThreadPoolExecutor(self._threads)
+            self._pools[pool].submit(self._do, key, work)
 
     def close(self) -> None:
         for pool in self._pools.values():

@@ -19,7 +19,7 @@ from orchestrator.planning.examine import Examined, examine
 from orchestrator.store.records import utc_now
 from orchestrator.submit.preflight import not_ready
 from orchestrator.submit.pricing import plan_of
-from orchestrator.submit.store_choice import Venue, choose_venue
+from orchestrator.submit.store_choice import StoreChoice, choose_store
 from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.record import Rules
 from orchestrator.workflows.schedules.times import due_times
@@ -83,10 +83,12 @@ def binding_of(rules: Rules) -> Binding:
     source, accounts = load_job(rules.job_file, rules.overrides), Accounts(own_environment())
     job = source.job
     try:
-        venue = choose_venue(source, accounts, rehearsal=rules.rehearse)
+        store_choice = choose_store(source, accounts, rehearsal=rules.rehearse)
     except OrchestrateError:
-        venue = Venue("", ())
-    binding = Binding.of(accounts, () if rules.rehearse else venue.providers, venue.store_url, job.secrets)
+        store_choice = StoreChoice("", ())
+    binding = Binding.of(
+        accounts, () if rules.rehearse else store_choice.providers, store_choice.store_url, job.secrets
+    )
     pushes = ["HF_TOKEN"] if job.output.hub_repo and not rules.rehearse else []
     return binding.but(needs=(*binding.needs, *job.secrets, *pushes))
 
@@ -124,7 +126,7 @@ def _obstacles(rules: Rules, examined: Examined, accounts: Accounts) -> Iterator
     for mistake in not_ready(source, workload, accounts.environment, rehearsal=rules.rehearse, held_back=True):
         yield f"It can't start yet: {mistake}"
     try:
-        choose_venue(source, accounts, rehearsal=rules.rehearse)
+        choose_store(source, accounts, rehearsal=rules.rehearse)
     except OrchestrateError as error:
         yield f"It can't start yet: {error}"
     if is_installed() and not rules.rehearse:

@@ -11,7 +11,7 @@ from orchestrator.base.errors import NoOffer
 from orchestrator.base.wording import dollars
 from orchestrator.job.load import load_job
 from orchestrator.planning.placement.plan import Plan
-from orchestrator.results.delivery import NoResult, bring_home
+from orchestrator.results.delivery import NoResult, deliver_result
 from orchestrator.results.publication import publish_run
 from orchestrator.state.database import Database
 from orchestrator.store.opening import open_store
@@ -126,7 +126,7 @@ def _publish(schedules: Schedules, night: Night) -> None:
     run = database.get(night.result or "")
     folder = Path(run.output_dir)
     with suppress(NoResult):
-        folder, _ = bring_home(database, run, open_store(run.store_url), folder, may_step_aside=True)
+        folder, _ = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=True)
     database.update(run.id, lambda stored: stored.but(delivered=True, output_dir=str(folder)))
     if run.job.output.hub_repo and not run.rehearsal:
         url = publish_run(database, run).url

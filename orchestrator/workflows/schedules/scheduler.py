@@ -13,9 +13,9 @@ from orchestrator.base.errors import BadInput
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
 from orchestrator.base.wording import listed, printable
-from orchestrator.control.process.credentials import Callers
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.service import ENVIRONMENT_FILE
-from orchestrator.control.process.worker_pools import Lanes, guarded
+from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.market.settings import load_settings
 from orchestrator.run.run import Run
 from orchestrator.state.database import Alert, Database
@@ -39,12 +39,12 @@ class Scheduler:
     def __init__(
         self,
         database: Database,
-        callers: Callers,
+        credentials: Credentials,
         clock: Callable[[], datetime],
-        lanes: Lanes,
+        pools: WorkerPools,
         errand: Errand,
     ) -> None:
-        self._database, self._callers, self._clock, self._lanes = database, callers, clock, lanes
+        self._database, self._credentials, self._clock, self._pools = database, credentials, clock, pools
         self._schedules, self._sweeps, self._errand = Schedules(database), Sweeps(database), errand
         self._digest_at, self._digest_looked_at = time(8), clock() - DIGEST_LOOK_EVERY
 
@@ -54,7 +54,7 @@ class Scheduler:
         for schedule in schedules:
             is_busy |= guarded(partial(self._look_at, schedule, now))
         # After an outage, the digest waits until it is known what became of the nights.
-        is_known = not is_busy and not any(self._lanes.is_busy(("start", each.name)) for each in schedules)
+        is_known = not is_busy and not any(self._pools.is_busy(("start", each.name)) for each in schedules)
         if schedules and is_known and abs(now - self._digest_looked_at) >= DIGEST_LOOK_EVERY:
             with suppress(BadInput):
                 self._digest_at = load_settings().digest_at
@@ -64,7 +64,7 @@ class Scheduler:
 
     def _look_at(self, schedule: Schedule, now: datetime) -> bool:
         # It takes its keys from a command while that is still remembered.
-        self._callers.of_schedule(schedule.name, schedule.binding)
+        self._credentials.of_schedule(schedule.name, schedule.binding)
         has_claimed, open_ = self._claim(schedule, now), self._schedules.open(schedule.name)
         return any(self._tend(schedule, night, open_, now) for night in open_) or has_claimed
 
@@ -110,14 +110,14 @@ class Scheduler:
     def _send(self, schedule: Schedule, night: Night, work: str, now: datetime) -> bool:
         """The time of the next try is stored first, for a controller that follows a crash."""
         is_early = night.not_before and timedelta(0) < night.not_before - now <= RETRY_AFTER
-        key, environment = (work, night.schedule), self._callers.of_schedule(schedule.name, schedule.binding)
-        if is_early or environment is None or self._lanes.is_busy(key):
+        key, environment = (work, night.schedule), self._credentials.of_schedule(schedule.name, schedule.binding)
+        if is_early or environment is None or self._pools.is_busy(key):
             return False
-        if lacking := self._callers.lacking(schedule.binding, environment):
+        if lacking := self._credentials.lacking(schedule.binding, environment):
             self._wait_for(lacking, schedule, night)
             return False
         if self._schedules.change(night, lambda stored: stored.but(not_before=now + RETRY_AFTER)):
-            self._lanes.start(key, "nights", partial(self._do, night, environment))
+            self._pools.start(key, "nights", partial(self._do, night, environment))
         return True
 
     def _wait_for(self, names: tuple[str, ...], schedule: Schedule, night: Night) -> None:

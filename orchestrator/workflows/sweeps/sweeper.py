@@ -9,10 +9,10 @@ from pathlib import Path
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.control.decisions import changes
-from orchestrator.control.decisions.actions import Rest
-from orchestrator.control.process.credentials import Callers
-from orchestrator.control.process.worker_pools import Lanes, guarded
-from orchestrator.results.delivery import NoResult, bring_home
+from orchestrator.control.decisions.actions import EndRun
+from orchestrator.control.process.credentials import Credentials
+from orchestrator.control.process.worker_pools import WorkerPools, guarded
+from orchestrator.results.delivery import NoResult, deliver_result
 from orchestrator.run.run import Run
 from orchestrator.state.database import Alert, Database
 from orchestrator.store.opening import open_store
@@ -23,8 +23,10 @@ from orchestrator.workflows.sweeps.status import sweep_status_of
 
 
 class Sweeper:
-    def __init__(self, database: Database, callers: Callers, clock: Callable[[], datetime], lanes: Lanes) -> None:
-        self._database, self._callers, self._clock, self._lanes = database, callers, clock, lanes
+    def __init__(
+        self, database: Database, credentials: Credentials, clock: Callable[[], datetime], pools: WorkerPools
+    ) -> None:
+        self._database, self._credentials, self._clock, self._pools = database, credentials, clock, pools
         self._sweeps = Sweeps(database)
 
     def look(self) -> bool:
@@ -39,8 +41,8 @@ class Sweeper:
                 for step in next_steps(sweep := self._sweeps.get(sweep.id), self._sweeps.runs(sweep), now):
                     self._database.update(step.run.id, partial(_after, step, now))
             return True
-        if is_over(sweep, trials, now) and self._callers.for_alerts is not None:
-            self._lanes.start(sweep.id, "sweeps", partial(self._finish, sweep.id))
+        if is_over(sweep, trials, now) and self._credentials.for_alerts is not None:
+            self._pools.start(sweep.id, "sweeps", partial(self._finish, sweep.id))
         return False
 
     def _finish(self, sweep_id: str) -> bool:
@@ -65,11 +67,11 @@ class Sweeper:
 
     def _deliver(self, run: Run, folder: Path) -> str:
         """What went wrong."""
-        environment = self._callers.of_run(run) or {}
+        environment = self._credentials.of_run(run) or {}
         try:
             with suppress(NoResult):
                 store = open_store(run.store_url, environment)
-                folder, _ = bring_home(self._database, run, store, folder, may_step_aside=run.rehearsal)
+                folder, _ = deliver_result(self._database, run, store, folder, may_step_aside=run.rehearsal)
         except OrchestrateError as error:
             return f"The best result is not in {folder}: {Masker(environment)(str(error))}"
         self._database.update(
@@ -86,7 +88,7 @@ def _after(step: Step, now: datetime, run: Run) -> Run:
         case StopEarly(why=why):
             return run.but(cancel="after_saving", stopped_early=why, warned=(*run.warned, LOSING))
         case Drop(cause=cause, why=why):
-            return changes.rested(run, Rest("stopped", cause, why), now)
+            return changes.rested(run, EndRun("stopped", cause, why), now)
 
 
 def _alert(sweep: Sweep, sweeps: Sweeps, now: datetime) -> Alert:

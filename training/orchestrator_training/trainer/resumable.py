@@ -9,7 +9,7 @@ from transformers import Trainer
 from orchestrator.job.batching import Batching
 from orchestrator_training.channel import Order, link_files
 from orchestrator_training.trainer import ranks, sharding
-from orchestrator_training.trainer.sampler import Dealer
+from orchestrator_training.trainer.sampler import ResumableSampler
 from orchestrator_training.trainer.tokenizers import write_stops
 from orchestrator_training.trainer.weights import save_weights
 
@@ -26,13 +26,13 @@ class Resumable(Trainer):  # type: ignore[misc]
         if self.args.fsdp and self.args.use_cpu:
             sharding.enable_on_cpu(self)
 
-    def _get_train_sampler(self, *_: Any) -> Dealer:
+    def _get_train_sampler(self, *_: Any) -> ResumableSampler:
         args = self.args
         asked = self.order.task.job.train.args
         in_order = asked.get("train_sampling_strategy") == "sequential" or (
             "shuffle_dataset" in asked and not args.shuffle_dataset
         )
-        return Dealer(
+        return ResumableSampler(
             Batching.of(self.order.task.job),
             len(self.train_dataset),
             None if in_order else args.seed if args.data_seed is None else args.data_seed,

@@ -10,7 +10,7 @@ from orchestrator.job.batching import Batching
 
 
 @dataclass
-class Dealer:
+class ResumableSampler:
     """A sampler. It asks for the step instead of being told the epoch, which a resumed loader does not pass on."""
 
     batching: Batching
