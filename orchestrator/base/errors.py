@@ -42,6 +42,11 @@ class NoOffer(OrchestrateError):
 
     exit_code = 3
 
+    def __init__(self, problem: str, fix: str = "", keys: Iterable[str] = ()) -> None:
+        """`keys` are the job's settings that stand in the way."""
+        super().__init__(f"{problem}\n{fix}" if fix else problem)
+        self.problem, self.fix, self.keys = problem, fix, frozenset(keys)
+
 
 def install_extra(name: str) -> str:
     """The fix for a missing extra."""

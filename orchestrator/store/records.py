@@ -320,6 +320,8 @@ class Heartbeat(Record):
     """The newest, by step."""
     unsaved: str = Field("", exclude_if=lambda reason: not reason)
     """Why its work is not reaching the store, for as long as that is so."""
+    had_nothing_to_learn: bool = Field(False, exclude_if=lambda had: not had)
+    """It has `diverged` for want of rewards that differ, which no other learning rate mends."""
     is_last: bool = False
     """The outcome follows."""
 

@@ -35,8 +35,7 @@ def check(path: JobPath, overrides: Overrides = (), *, fix: bool = False) -> Che
     try:
         plan_of(examined).require_candidate()
     except NoOffer as none:
-        problem, _, fixes = str(none).partition("\n")
-        findings.append(error(source.mistake("resources", problem, fixes or "`orchestrate plan` says why")))
+        findings.append(error(source.mistake("resources", none.problem, none.fix or "`orchestrate plan` says why")))
     return checked.but(findings=tuple(sorted(findings, key=lambda each: each.severity)))
 
 

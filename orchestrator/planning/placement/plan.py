@@ -72,7 +72,10 @@ class Plan(Frozen):
             ]
         elif self.ledger:
             lines.append("No setting makes it fit. Choose a smaller model, or a much lower train.max_length.")
-        raise NoOffer("\n".join(lines))
+        keys = [setting.partition("=")[0] for relaxation in self.relaxations for setting in relaxation.settings]
+        if nearest:
+            keys.append(nearest.key)
+        raise NoOffer(lines[0], "\n".join(lines[1:]), keys)
 
 
 def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) -> Plan:
