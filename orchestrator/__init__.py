@@ -7,6 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.controller import controller as controller
+    from orchestrator.api.controller import install_controller as install_controller
+    from orchestrator.api.controller import uninstall_controller as uninstall_controller
+    from orchestrator.api.launching import dry_run as dry_run
+    from orchestrator.api.launching import launch as launch
+    from orchestrator.api.launching import resume as resume
     from orchestrator.api.planning import ledger as ledger
     from orchestrator.api.planning import offers as offers
     from orchestrator.api.planning import plan as plan
@@ -37,9 +43,6 @@ if TYPE_CHECKING:
     from orchestrator.api.sweeps import sweep_plan as sweep_plan
     from orchestrator.api.sweeps import sweep_status as sweep_status
     from orchestrator.api.sweeps import sweep_watch as sweep_watch
-    from orchestrator.api.upkeep import controller as controller
-    from orchestrator.api.upkeep import install_controller as install_controller
-    from orchestrator.api.upkeep import uninstall_controller as uninstall_controller
     from orchestrator.base.errors import BadInput as BadInput
     from orchestrator.base.errors import Mistake as Mistake
     from orchestrator.base.errors import NoOffer as NoOffer
@@ -75,9 +78,6 @@ if TYPE_CHECKING:
     from orchestrator.store.records import Publication as Publication
     from orchestrator.submit.checking import check as check
     from orchestrator.submit.launching import DryRun as DryRun
-    from orchestrator.submit.launching import dry_run as dry_run
-    from orchestrator.submit.launching import launch as launch
-    from orchestrator.submit.launching import resume as resume
     from orchestrator.upkeep.doctor import Diagnosis as Diagnosis
     from orchestrator.upkeep.doctor import doctor as doctor
     from orchestrator.upkeep.doctor import setup as setup
@@ -97,6 +97,8 @@ if TYPE_CHECKING:
     from orchestrator.workflows.sweeps.status import SweepStatus as SweepStatus
 
 _NAMES = {
+    "api.controller": "controller install_controller uninstall_controller",
+    "api.launching": "dry_run launch resume",
     "api.planning": "ledger offers plan",
     "api.reports": "report",
     "api.results": "fetch metrics publish write_tensorboard",
@@ -104,7 +106,6 @@ _NAMES = {
     "api.schedules": "schedule_add schedule_history schedule_list schedule_next schedule_pause "
     "schedule_remove schedule_resume schedule_run schedule_wait",
     "api.sweeps": "compare sweep sweep_cancel sweep_plan sweep_status sweep_watch",
-    "api.upkeep": "controller install_controller uninstall_controller",
     "base.errors": "BadInput Mistake NoOffer OrchestrateError",
     "catalog.offer": "Offer Offers",
     "control.process.service": "Service",
@@ -125,7 +126,7 @@ _NAMES = {
     "run.status": "AttemptStatus RunStatus",
     "store.records": "Publication",
     "submit.checking": "check",
-    "submit.launching": "DryRun dry_run launch resume",
+    "submit.launching": "DryRun",
     "upkeep.doctor": "Diagnosis doctor setup",
     "upkeep.leaks": "FoundMachine Inventory gc",
     "upkeep.recovery": "Recovery recover",

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 import orchestrator
-from orchestrator.api import runs, schedules, sweeps
 from orchestrator.control import client
 from orchestrator.market.provider import Account
 from orchestrator.market.settings import Settings, settings_path
@@ -50,8 +49,7 @@ def desk(office, monkeypatch):
         "orchestrator.cli.views.review.sys", SimpleNamespace(stdin=SimpleNamespace(isatty=lambda: True))
     )
     clock = SimpleNamespace(sleep=lambda _: office.pass_time(minutes=1), monotonic=time.monotonic)
-    for module in (client, runs, schedules, sweeps):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(client, "time", clock)
     office.clouds["local"] = Cloud(office, Local(Account(Settings(), {}, "owner")).offers().offers)
     settings_path().write_text(f"store: {office.folder / 'store'}")
     return office

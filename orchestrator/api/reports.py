@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from orchestrator.control.client import fresh_database
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.bills import confirm_bills
 from orchestrator.job.values import option
 from orchestrator.market.accounts import Accounts
@@ -17,7 +17,7 @@ def report(
 ) -> Report:
     """The cost of all runs, or of those runs, sweeps and job names. Providers that have bills are asked for them."""
     by, period = option("--by", read_grouping, by), read_period(since, until, utc_now())
-    database, accounts = fresh_database(), Accounts()
+    database, accounts = ControllerClient().refreshed(), Accounts()
     troubles = [] if accounts.offline else confirm_bills(database, accounts, utc_now())
     made = report_of(database, [runs] if isinstance(runs, str) else list(runs), *period, by, rehearsals)
     return made.but(notes=(*made.notes, *troubles))

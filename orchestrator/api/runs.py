@@ -4,33 +4,32 @@ import time
 from collections.abc import Iterator
 
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.control.client import _watch, fresh_database, wake_controller
+from orchestrator.control.client import ControllerClient
 from orchestrator.results.logs import LogLine, log_lines
 from orchestrator.run.explanation import Explanation, explain
 from orchestrator.run.status import RunStatus, status_of
-from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
 
 
 def runs() -> list[RunStatus]:
     """Every run, oldest first."""
     now = utc_now()
-    return [status_of(run, now) for run in fresh_database().all()]
+    return [status_of(run, now) for run in ControllerClient().refreshed().all()]
 
 
 def status(run: str) -> RunStatus:
-    """`run` is an id, the start of one, or a job name, as it is for every function here."""
-    return status_of(fresh_database().find(run), utc_now())
+    """Describe a run. `run` is an id, the start of one, or a job name, as it is for every function here."""
+    return status_of(ControllerClient().refreshed().find(run), utc_now())
 
 
 def why(run: str) -> Explanation:
     """Why the run is where it is, what it has cost, and the command that mends it."""
-    return explain(fresh_database().find(run), utc_now())
+    return explain(ControllerClient().refreshed().find(run), utc_now())
 
 
 def watch(run: str) -> Iterator[RunStatus]:
     """The run's status a few times a second, until it is at rest."""
-    return (status_of(each, utc_now()) for each in _watch(run))
+    return (status_of(latest, utc_now()) for latest in ControllerClient().follow(run))
 
 
 def wait(run: str, timeout_s: float | None = None) -> RunStatus:
@@ -44,22 +43,18 @@ def wait(run: str, timeout_s: float | None = None) -> RunStatus:
 
 def cancel(run: str, *, now: bool = False) -> RunStatus:
     """Have the run save and stop, or with `now` delete its machine at once. This does not wait for either."""
-    # The cancel is stored before a controller is woken, which might first replace a machine that was lost.
-    database = Database()
-    found = database.find(run, only_one_active=True)
-    if not found.at_rest:
-        database.update(found.id, lambda stored: stored.cancelling(now=now))
-        wake_controller()
-    return status_of(database.get(found.id), utc_now())
+    return status_of(ControllerClient().cancel(run, now=now), utc_now())
 
 
 def logs(run: str, *, attempt: int | None = None, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:
     """What the machines printed, or its last `tail` lines. With `follow` it goes on until the run is at rest."""
     if tail is not None and tail < 0:
         raise BadInput(Mistake(f"{tail} is no count of lines", "give one such as 100", "--tail"))
-    found = fresh_database().find(run)
+    client = ControllerClient()
+    found = client.refreshed().find(run)
     if attempt is not None and not 1 <= attempt <= len(found.attempts):
         raise BadInput(
             Mistake(f"run {found.id} has no attempt {attempt}", f"it has {len(found.attempts)}", "--attempt")
         )
-    yield from log_lines(_watch(found.id) if follow else [found], found.store_url, attempt, follow=follow, tail=tail)
+    looks = client.follow(found.id) if follow else [found]
+    yield from log_lines(looks, found.store_url, attempt, follow=follow, tail=tail)

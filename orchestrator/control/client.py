@@ -1,4 +1,4 @@
-"""How a command reaches the controller, and starts one if none answers.
+"""How commands reach the controller and its state. It starts a controller if one is needed and none answers.
 
 Requests travel through the database. The socket carries only a wake-up and the command's environment, which
 must not touch the disk.
@@ -12,31 +12,134 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.home import home
 from orchestrator.run.run import Run
-from orchestrator.state.database import Database
+from orchestrator.state.database import Database, database_path
 from orchestrator.store.records import utc_now
 
 SOCKET = "controller.sock"
 LOG = "controller.log"
 HEARD = b"1"
 
+POLL_S = 0.25
 START_LIMIT_S = 60
-FRESH_LIMIT_S = 5
+ANSWER_LIMIT_S = 5
+CLEANUP_WAIT_S = 30
+"""How long a run that is at rest is still followed, for its machine to be deleted."""
 _LONGEST_ADDRESS = 100
 
-POLL_S = 0.25
-CLEANUP_WAIT_S = 30
+
+class ControllerClient:
+    """The one way to the controller of this state folder, and to the database that it keeps."""
+
+    def __init__(self, say: Callable[[str], None] | None = None) -> None:
+        """`say` is told each event that is stored through this client."""
+        self._say = say
+
+    @cached_property
+    def database(self) -> Database:
+        """The state as it is stored. Reading it starts no controller."""
+        return Database(say=self._say)
+
+    @property
+    def has_database(self) -> bool:
+        """Whether there is a database yet. Reading `database` would create one."""
+        return database_path().exists()
+
+    def open(self) -> None:
+        """Open the database now, so that one which is damaged is reported, and an older one is migrated."""
+        _ = self.database
+
+    def refreshed(self) -> Database:
+        """Return the database once a controller has brought it up to date."""
+        if self.database.needs_controller():
+            self.wake()
+        return self.database
+
+    @contextmanager
+    def submitting(self, keys: Sequence[str]) -> Iterator[Database]:
+        """Give the database to add or resume these runs in, and then have a controller start them."""
+        # A controller that is running hears of this environment first, or it could start them with another's.
+        self.send_environment(keys)
+        yield self.database
+        self.wake(keys)
+
+    def cancel(self, reference: str, *, now: bool) -> Run:
+        """Ask for a run to be cancelled, without waiting for that."""
+        run = self.database.find(reference, only_one_active=True)
+        if not run.at_rest:
+            # The cancel is stored before a controller is woken, which might first replace a machine that was lost.
+            self.database.update(run.id, lambda stored: stored.cancelling(now=now))
+            self.wake()
+        return self.database.get(run.id)
+
+    def follow(self, reference: str) -> Iterator[Run]:
+        """Yield a run a few times a second while it is going, and once more when it is over."""
+        run = self.refreshed().find(reference)
+        while not _is_over(run):
+            if not run.at_rest:
+                yield run
+            self.pause()
+            run = self.database.get(run.id)
+        yield run
+
+    def pause(self, seconds: float = POLL_S) -> None:
+        """Wait between two looks at the state, and replace a controller that has died meanwhile."""
+        time.sleep(seconds)
+        if not self.is_listening():
+            self.refreshed()
+
+    def wake(self, keys: Sequence[str] = ()) -> None:
+        """Return once a controller has this command's environment, and has had a look at the runs."""
+        give_up_at = time.monotonic() + START_LIMIT_S
+        child: subprocess.Popen[bytes] | None = None
+        while not self.send_environment(keys):
+            # One that finds the lock taken exits with 0. The holder is then either starting, or about to leave.
+            if child is None or child.poll() == 0:
+                child = _start_controller()
+            elif child.returncode is not None:
+                raise OrchestrateError(
+                    f"The controller could not be started. Its log is {home() / LOG}. "
+                    "If that names the database, `orchestrate recover` rebuilds it."
+                )
+            if time.monotonic() > give_up_at:
+                pid_file = home() / "controller.pid"
+                raise OrchestrateError(
+                    f"The controller does not answer. End the process named in {pid_file}, and try again."
+                )
+            time.sleep(0.05)
+
+    def send_environment(self, keys: Sequence[str] = (), environment: Mapping[str, str] = os.environ) -> bool:
+        """Hand an environment to a running controller, and return whether one answered.
+
+        `keys` name the runs and schedules that this command has created or resumed, and that are to use it.
+        """
+        message = json.dumps({"environment": dict(environment), "launched": keys}).encode() + b"\n"
+        with suppress(OSError), _connection() as connection:
+            connection.sendall(message)
+            if connection.recv(1) == HEARD:
+                # The controller hangs up when it has looked.
+                with suppress(OSError):
+                    connection.recv(1)
+                return True
+        return False
+
+    def is_listening(self) -> bool:
+        """Whether a controller is running."""
+        with suppress(OSError), _connection():
+            return True
+        return False
 
 
 @contextmanager
 def socket_address() -> Iterator[str]:
-    """The socket's path, or a temporary way to it if the path is longer than an address may be."""
+    """Give the socket's path, or a temporary way to it if the path is longer than an address may be."""
     path = home() / SOCKET
     if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
         yield str(path)
@@ -46,50 +149,15 @@ def socket_address() -> Iterator[str]:
         yield f"{folder}/h/{SOCKET}"
 
 
-def wake_controller(launched: Sequence[str] = ()) -> None:
-    """Return once a controller has this command's environment, and has had a look at the runs."""
-    give_up_at = time.monotonic() + START_LIMIT_S
-    child: subprocess.Popen[bytes] | None = None
-    while not ring(launched):
-        # One that finds the lock taken exits with 0. The holder is then either starting, or about to leave.
-        if child is None or child.poll() == 0:
-            child = _start()
-        elif child.returncode is not None:
-            raise OrchestrateError(
-                f"The controller could not be started. Its log is {home() / LOG}. "
-                "If that names the database, `orchestrate recover` rebuilds it."
-            )
-        if time.monotonic() > give_up_at:
-            raise OrchestrateError(
-                f"The controller does not answer. End the process named in {home() / 'controller.pid'}, and try again."
-            )
-        time.sleep(0.05)
-
-
-def controller_is_listening() -> bool:
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection, socket_address() as address:
-        connection.settimeout(FRESH_LIMIT_S)
+@contextmanager
+def _connection() -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as connection, socket_address() as address:
+        connection.settimeout(ANSWER_LIMIT_S)
         connection.connect(address)
-        return True
-    return False
+        yield connection
 
 
-def ring(launched: Sequence[str] = (), environment: Mapping[str, str] = os.environ) -> bool:
-    """Hand this command's environment to the controller. False if none answered."""
-    message = json.dumps({"environment": dict(environment), "launched": launched}).encode() + b"\n"
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection, socket_address() as address:
-        connection.settimeout(FRESH_LIMIT_S)
-        connection.connect(address)
-        connection.sendall(message)
-        if connection.recv(1) == HEARD:
-            # The controller hangs up when it has looked.
-            with suppress(OSError):
-                connection.recv(1)
-            return True
-    return False
-
-
-def _start() -> "subprocess.Popen[bytes]":
+def _start_controller() -> "subprocess.Popen[bytes]":
     with (home() / LOG).open("ab") as log:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.daemon"],
@@ -104,24 +172,7 @@ def _start() -> "subprocess.Popen[bytes]":
     return child
 
 
-def fresh_database() -> Database:
-    """The database, after a controller has brought it up to date."""
-    database = Database()
-    if database.needs_controller():
-        wake_controller()
-    return database
-
-
-def _watch(reference: str) -> Iterator[Run]:
-    database = fresh_database()
-    run = database.find(reference)
-    while True:
-        if run.settled or (run.ended_at and (utc_now() - run.ended_at).total_seconds() > CLEANUP_WAIT_S):
-            yield run
-            return
-        if not run.at_rest:
-            yield run
-        time.sleep(POLL_S)
-        run = database.get(run.id)
-        if not run.settled and not controller_is_listening():
-            wake_controller()
+def _is_over(run: Run) -> bool:
+    if run.settled:
+        return True
+    return run.ended_at is not None and (utc_now() - run.ended_at).total_seconds() > CLEANUP_WAIT_S

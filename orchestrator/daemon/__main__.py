@@ -2,7 +2,9 @@
 
 import logging
 
+from orchestrator.control.client import ControllerClient
+from orchestrator.control.process.credentials import Credentials
 from orchestrator.daemon.server import serve
 
 logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-serve("while_needed")
+serve("while_needed", ControllerClient(), Credentials())

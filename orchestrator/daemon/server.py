@@ -10,6 +10,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from orchestrator.base.home import home
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.alerts import variables_in
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.command_socket import CommandSocket
@@ -55,12 +56,12 @@ class CredentialExpiry:
 
 def serve(
     stay: Stay,
-    credentials: Credentials | None = None,
-    database: Database | None = None,
+    client: ControllerClient,
+    credentials: Credentials,
     *,
     wait: bool = False,
 ) -> bool:
-    """False if another controller holds the lock. Without `credentials`, it waits for a command's environment."""
+    """Run the controller. Returns False at once if another holds the lock, unless it is to `wait` for that."""
     with ExitStack() as stack:
         try:
             stack.enter_context(
@@ -72,7 +73,9 @@ def serve(
         stack.callback(pid_file.unlink, missing_ok=True)
         stack.enter_context(_without_logins())
         note_presence(stay)
-        database, credentials, clock = database or Database(), credentials or Credentials(), Clock()
+        # It is opened under the lock, which a recovery holds while it replaces the file.
+        database = client.database
+        clock = Clock()
         pools = stack.enter_context(closing(WorkerPools(THREADS_IN_A_POOL)))
         command_socket = stack.enter_context(closing(CommandSocket(credentials, pools.news)))
         controller = Controller(database, credentials, clock, pools)

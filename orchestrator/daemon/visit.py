@@ -9,13 +9,13 @@ from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.home import home
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.credentials import Credentials
 from orchestrator.daemon import server
 from orchestrator.market.accounts import owner
 from orchestrator.market.settings import settings_path
 from orchestrator.reports.markdown import as_markdown
 from orchestrator.reports.schedule_pages import history_page
-from orchestrator.state.database import Database
 from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import utc_now
 from orchestrator.workflows.schedules.decisions import ON_TIME
@@ -38,7 +38,8 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
     state = below(exported.state, repository) if repository else exported.state
     with _visiting(exported):
         (mirror := Mirror(open_store(state, environment := dict(os.environ)), home())).restore()
-        database = Database(say=say)
+        client = ControllerClient(say)
+        database = client.database
         schedules = Schedules(database)
         now, earlier = utc_now(), schedules.get(exported.rules.name)
         rules = exported.rules.but(job_file=str(Path(exported.rules.job_file).absolute()))
@@ -53,7 +54,7 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
         try:
             # The workflow names its accounts, and its token is a new one at each visit.
             credentials = Credentials(environment, is_only_source=True)
-            server.serve("while_needed" if exported.trains_here else "visit", credentials, database)
+            server.serve("while_needed" if exported.trains_here else "visit", client, credentials)
         finally:
             database.secure()
         if summary:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 
 from orchestrator.base.concurrency import at_once
 from orchestrator.base.masking import Masker
+from orchestrator.control.client import ControllerClient
 from orchestrator.job.values import option, pick
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.reports.cost_pages import cost_page
@@ -59,7 +60,7 @@ def render(document: Report | Plan, format: str, *, everything: bool = False) ->
 
     page = _page(document, everything)
     if isinstance(document, Report):
-        database = Database()
+        database = ControllerClient().database
         newest = (run.id for run in reversed(document.runs) if run.attempts and database.has(run.id))
         drawn = [database.get(each) for each in islice(newest, RUNS_LISTED if everything else RUNS_DRAWN)]
         for run, metrics in zip(drawn, metrics_of(drawn), strict=True):

@@ -17,6 +17,7 @@ from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
 from orchestrator.store.manifests import MANIFEST, Damaged, checkpoints, describe, download_folder, files_in
+from orchestrator.store.opening import open_store
 from orchestrator.store.records import EndReason, FileEntry, utc_now
 from orchestrator.store.run_store import CARRIED_OUTPUT, merged_prefix, result_prefix, unfinished_prefix
 
@@ -241,3 +242,14 @@ class Fetched(Frozen):
     step: int
     finished: bool
     """False if the run has not succeeded, and this is its newest checkpoint."""
+
+
+def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
+    """Deliver to a folder that the user has asked for, and record it if the result was nowhere else."""
+    _, step = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=False)
+    finished = run.state == "succeeded"
+    if finished and (run.replaced_by or not run.delivered):
+        database.update(
+            run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder), message="")
+        )
+    return Fetched(id=run.id, dir=str(folder), step=step, finished=finished)

@@ -1,5 +1,6 @@
 """A run's logs and metrics, read from its store."""
 
+import json
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -70,3 +71,13 @@ def _at_the_tail(
         readers[attempt.number] = StreamReader(store, attempt.number, "logs")
         count -= readers[attempt.number].skip_to_the_last(count)
     return readers, boot_logs
+
+
+def metrics_by_step(run: Run) -> list[dict[str, float]]:
+    """Read the metrics of all attempts. For a step that was done again, the later figures hold."""
+    store = open_store(run.store_url)
+    by_step: dict[int, dict[str, float]] = {}
+    for attempt in run.attempts:
+        for entry in map(json.loads, StreamReader(store, attempt.number, "metrics").new_lines()):
+            by_step.setdefault(entry["step"], {}).update(entry)
+    return [by_step[step] for step in sorted(by_step)]

@@ -42,3 +42,12 @@ class Board:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def write_board(folder: Path, entries: Iterable[Mapping[str, Any]]) -> None:
+    """Write metrics to a folder that the user has named."""
+    try:
+        with Board(folder) as board:
+            board.write(entries)
+    except OSError as error:
+        raise BadInput(Mistake(f"can't be written: {error.strerror}", "choose another folder", str(folder))) from None

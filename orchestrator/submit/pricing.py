@@ -1,22 +1,31 @@
 """A job's plan with what this computer knows: the user's accounts, past runs and monthly budget."""
 
 import math
+import os
+from contextlib import suppress
 
+from orchestrator.base.errors import BadInput
 from orchestrator.base.wording import span
-from orchestrator.catalog.offer import LOCAL
+from orchestrator.catalog.gpus import is_gpu
+from orchestrator.catalog.offer import LOCAL, Offers
 from orchestrator.catalog.registry import cloud_names
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.decisions.allowances import time_limit
 from orchestrator.control.process.service import is_installed
-from orchestrator.job.load import cannot_train
-from orchestrator.job.spec import Job
+from orchestrator.data.reading import first_kind
+from orchestrator.job.defaults import with_defaults
+from orchestrator.job.load import JobFile, cannot_train
+from orchestrator.job.spec import Job, Resources
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.prices import gather_offers
-from orchestrator.planning.examine import Examined
+from orchestrator.model.lookup import find_model
+from orchestrator.planning.examine import Examined, examine, with_adapter, with_method
+from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.placement.plan import Plan, make_plan
+from orchestrator.planning.placement.relax import priced_ledger
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.measurements import REMEMBERED_FOR
 from orchestrator.run.month import Month
-from orchestrator.state.database import Database, database_path
 from orchestrator.store.records import utc_now
 from orchestrator.submit.store_choice import likely_store
 
@@ -34,15 +43,19 @@ def with_the_past(workload: Workload) -> Workload:
     """With what the user's runs have lately measured, and the times that this job has run out of memory."""
     if not workload.job.resources.remember:
         return workload.but(shortfalls=())
-    if not database_path().exists():
+    client = ControllerClient()
+    if not client.has_database:
         return workload
-    database, since = Database(), utc_now() - REMEMBERED_FOR
+    database = client.database
+    since = utc_now() - REMEMBERED_FOR
     shortfalls = tuple(dict.fromkeys((*database.shortfalls(workload.memory_key, since), *workload.shortfalls)))
     return workload.but(shortfalls=shortfalls).knowing(database.measurements(since))
 
 
 def this_month(accounts: Accounts) -> Month | None:
-    return Database().month(budget, utc_now()) if (budget := accounts.settings.monthly_budget) else None
+    return (
+        ControllerClient().database.month(budget, utc_now()) if (budget := accounts.settings.monthly_budget) else None
+    )
 
 
 def with_its_limits(plan: Plan, job: Job, month: Month | None, longest_s: float = math.inf) -> Plan:
@@ -68,3 +81,33 @@ def _to_ask(job: Job) -> list[str]:
     if job.resources.providers == (LOCAL,):
         return [LOCAL]
     return list(dict.fromkeys([*cloud_names(), *job.resources.providers]))
+
+
+def ledger_of(source: JobFile) -> Ledger:
+    """Size a job, and price its remedies from the offers that are known without asking."""
+    if source.job.command:
+        fix = "say what it needs with resources.vram, and run `orchestrate plan`"
+        raise BadInput(source.mistake("command", "the ledger can't size your own command", fix))
+    kind = first_kind(source) if source.job.method == "auto" else None
+    model = find_model(source)
+    resolved = with_defaults(with_adapter(with_method(source, kind), model).job)
+    if resolved.train.max_length == "auto":
+        with suppress(BadInput):
+            resolved = examine(source).workload.job
+    known = gather_offers(
+        Accounts({**os.environ, "ORCHESTRATE_OFFLINE": "1"}), resolved.resources.providers or cloud_names()
+    )
+    return priced_ledger(resolved, model, known.offers)
+
+
+def matching_offers(wanted: Resources) -> Offers:
+    """Ask the providers for their offers, and keep those of the wanted markets, GPUs and regions."""
+    found = gather_offers(Accounts(), wanted.providers or cloud_names())
+    matching = (
+        offer
+        for offer in found.offers
+        if wanted.market in {"any", offer.market}
+        and (not wanted.gpus or any(is_gpu(name, offer.gpu_variant) for name in wanted.gpus))
+        and (not wanted.regions or offer.is_within(wanted.regions))
+    )
+    return found.but(offers=tuple(matching))

@@ -9,7 +9,7 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import Masker
 from orchestrator.catalog.registry import provider_names
-from orchestrator.control.client import fresh_database
+from orchestrator.control.client import ControllerClient
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Provider
 
@@ -34,7 +34,7 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
 
     Those that no run is using are deleted if `delete` is true, or is a function that agrees to them.
     """
-    accounts, database = Accounts(), fresh_database()
+    accounts, database = Accounts(), ControllerClient().refreshed()
     used = {attempt.host for run in database.all() for attempt in run.attempts}
     providers, unknown, mask = accounts.providers(provider_names()), {}, Masker(accounts.environment)
     for name, provider in providers.copy().items():

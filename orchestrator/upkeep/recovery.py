@@ -14,7 +14,7 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
-from orchestrator.control.client import wake_controller
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.decisions import changes
 from orchestrator.control.decisions.actions import EndRun
 from orchestrator.market.accounts import Accounts
@@ -55,7 +55,7 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
     `stores` are searched beside those that this computer knows of.
     """
     path, accounts, unread = database_path(), Accounts(), dict[str, str]()
-    database = Database() if is_whole(path) else None
+    database = ControllerClient().database if is_whole(path) else None
     known = {run.id: run for run in (database.all() if database else readable_records(path, "runs", Run))}
     indexed = Index(path).store_urls()
     # A whole database, and the records of what is over, know more than the stores do.
@@ -74,8 +74,10 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
         added = sorted((_on_its_own(run, accounts) for run in newest.values()), key=lambda run: run.created_at)
         schedules = _schedules(path)
         kept = _rebuild(path, added, schedules)
-    if Database().needs_controller():
-        wake_controller(launched=[run.id for run in added if not run.settled])
+    # A new client, since the file may be a new one.
+    client = ControllerClient()
+    if client.database.needs_controller():
+        client.wake([run.id for run in added if not run.settled])
     names = tuple(schedule.name for schedule in schedules)
     return Recovery(kept=kept, runs=tuple(run.id for run in added), schedules=names, unread=unread, inventory=gc())
 

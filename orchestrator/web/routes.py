@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from urllib.parse import urlencode
 
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.control.client import controller_is_listening
+from orchestrator.control.client import ControllerClient
 from orchestrator.job.values import option
 from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.documents import metrics_of, report_of
@@ -39,7 +39,7 @@ class NotFound(BadInput):
 
 def page_at(database: Database, path: str, query: Query) -> Page:
     page = _page(database, path.strip("/").split("/"), query)
-    if database.unsettled() and not controller_is_listening():
+    if database.unsettled() and not ControllerClient().is_listening():
         said = "No controller is running, so this may be out of date. `orchestrate status` starts one."
         page.blocks.insert(0, Text(said, "warning"))
     first = [Text(warning, "bad") for warning in warnings_of_machines(database.unsettled(), utc_now())]

@@ -16,10 +16,10 @@ from urllib.parse import parse_qsl
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
+from orchestrator.control.client import ControllerClient
 from orchestrator.reports.documents import render
 from orchestrator.reports.html import as_html, policy
 from orchestrator.reports.page import Page, Text
-from orchestrator.state.database import Database
 from orchestrator.web.routes import NAVIGATION, NotFound, page_at, report_at
 
 DEFAULT_PORT = 8765
@@ -71,7 +71,7 @@ def dashboard(port: int = DEFAULT_PORT) -> Dashboard:
 class _Server(ThreadingHTTPServer):
     def server_bind(self) -> None:
         """The standard one looks up the host's name, which takes half a minute on some Macs."""
-        self.database = Database()
+        self.database = ControllerClient().database
         self.token = secrets.token_urlsafe(24)
         socketserver.TCPServer.server_bind(self)
 

@@ -1,13 +1,11 @@
 """The real API, controller, sweeper and scheduler on a virtual clock, with clouds whose machines train alone."""
 
 import json
-import sys
 from datetime import UTC, datetime, timedelta
 
-import orchestrator
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.catalog.offer import Offers
-from orchestrator.control import client
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.controller import Controller
 from orchestrator.control.process.credentials import Credentials
@@ -147,11 +145,7 @@ class Office:
         self.launched, self.says, self.steps_a_minute = [], "", STEPS_A_MINUTE
         self.loss_of, self.fate_of = lambda job: 1.0, lambda job: None
         monkeypatch.setattr(Accounts, "provider", lambda _, name, owner=None: self.clouds[name])
-        for name in orchestrator.__all__:
-            getattr(orchestrator, name)
-        real = client.wake_controller
-        for module in [each for each in sys.modules.copy().values() if vars(each).get("wake_controller") is real]:
-            monkeypatch.setattr(module, "wake_controller", lambda launched=(): None)
+        monkeypatch.setattr(ControllerClient, "wake", lambda client, keys=(): None)
         self.database = Database()
         self.restart()
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.home import home
 from orchestrator.base.wording import dollars, listed, span
-from orchestrator.control.client import controller_is_listening
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.service import ENVIRONMENT_FILE, is_installed, own_environment, presence
 from orchestrator.job.load import JobFile, cannot_train, load_job, refuse
 from orchestrator.market.accounts import Accounts
@@ -34,7 +34,7 @@ _WAYS = (
 
 def who_fires() -> str | None:
     """A warning, unless a service or cron keeps a controller coming."""
-    stays = controller_is_listening() and presence("forever") is not None
+    stays = ControllerClient().is_listening() and presence("forever") is not None
     if (last := presence("once")) and timedelta(0) <= utc_now() - last <= ON_TIME:
         return None
     if is_installed():

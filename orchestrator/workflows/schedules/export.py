@@ -13,11 +13,11 @@ from orchestrator.base.origin import checked_address, own_address
 from orchestrator.base.wording import listed
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.catalog.registry import cloud_names
+from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.paths import strays
 from orchestrator.job.values import option, read_store
 from orchestrator.market.accounts import Accounts
-from orchestrator.state.database import Database
 from orchestrator.store.opening import below
 from orchestrator.store.records import utc_now
 from orchestrator.submit.store_choice import NO_STORE, default_stores, store_url
@@ -50,7 +50,7 @@ def schedule_export(
 
     `source` is the address from which pip installs orchestrate. By default it is the one that this copy came from.
     """
-    schedules, accounts = Schedules(Database()), Accounts()
+    schedules, accounts = Schedules(ControllerClient().database), Accounts()
     schedule = schedules.find(name)
     loaded = load_job(schedule.job_file, schedule.overrides)
     if every_minutes not in INTERVALS:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from orchestrator.base.errors import NoOffer
 from orchestrator.base.wording import dollars
+from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import load_job
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.results.delivery import NoResult, deliver_result
@@ -95,7 +96,7 @@ def begin(schedules: Schedules, draft: NightDraft) -> bool:
 
 
 def carry_out(name: str, due: datetime) -> None:
-    schedules = Schedules(Database())
+    schedules = Schedules(ControllerClient().database)
     if not ((schedule := schedules.get(name)) and (night := schedules.night(name, due))):
         return
     if night.state == "due":

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
+from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import listed
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import Section
 from orchestrator.run.run import Run, State
@@ -162,3 +164,13 @@ def _caveats(runs: Sequence[Run], metric: str, is_averaged: bool) -> Iterator[st
         yield "A loss is per token, so it does not compare models with different tokenizers."
     if any(run.rehearsal for run in runs):
         yield "REHEARSAL: nothing was rented for those runs. Their dollars are this computer's time at cloud prices."
+
+
+def measured_metric(runs: Sequence[Run], typed: str) -> str:
+    """Read a metric's name, and raise `BadInput` if the runs have measured only others."""
+    metric = typed.removeprefix("eval_")
+    known = {name for run in runs for name in scores_of(run).after}
+    if known and metric not in known:
+        fix = f"choose from {listed(sorted(known))}"
+        raise BadInput(Mistake(f"none of these runs has measured {quoted(metric)}", fix, "--metric"))
+    return metric

@@ -12,6 +12,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.base.progress import metered, report
 from orchestrator.base.wording import counted, dollars
 from orchestrator.catalog.offer import LOCAL
+from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.values import Wrong, pick
 from orchestrator.planning.checks.job import Check
@@ -289,3 +290,28 @@ def _require_money(plan: SweepPlan, source: JobFile, preparer: Preparer) -> None
         raise NoOffer(f"{cost}, and {key} is {dollars(plan.budget)}.\nPass --budget {math.ceil(plan.usd_high)}.")
     if plan.rents and (month := this_month(preparer.accounts)) and plan.total_usd > month.budget - month.spent:
         raise NoOffer(f"{cost}, and {month}.\nRaise monthly_budget in config.yaml, or try fewer values.")
+
+
+def start_sweep(client: ControllerClient, draft: SweepDraft) -> str:
+    """Store a draft's trials and queue them. Returns the sweep's id, or that of an open one with the same trials."""
+    if same := _going_already(Sweeps(client.database), draft.sweep):
+        return same.id
+    draft.store()
+    with client.submitting(draft.own_runs) as database:
+        draft.add(database)
+    return draft.sweep.id
+
+
+def _going_already(sweeps: Sweeps, wanted: Sweep) -> Sweep | None:
+    """Raises `BadInput` if joining it would not give what was asked for."""
+    runs = {trial.run for trial in wanted.trials}
+    same = next((each for each in sweeps.open() if {trial.run for trial in each.trials} == runs), None)
+    if same and same.cancelled:
+        raise BadInput(
+            Mistake(f"{same.id} has these trials, and is being cancelled", "run this again once it has ended")
+        )
+    if same and wanted.budget not in {None, same.budget}:
+        budget = f"a budget of {dollars(same.budget)}" if same.budget else "no budget"
+        fix = f"`orchestrate cancel {same.id}` saves them, and this command then goes on with the new budget"
+        raise BadInput(Mistake(f"{same.id} is running these trials with {budget}", fix))
+    return same

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime
 
+from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import listed
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 
@@ -77,6 +79,14 @@ class Sweeps:
     def find(self, reference: str) -> Sweep | None:
         found = self._select("id = ?", reference.encode(errors="replace").decode().lower())
         return found[0] if found else None
+
+    def require(self, reference: str) -> Sweep:
+        """Find a sweep by its id, or raise `BadInput`."""
+        if found := self.find(reference):
+            return found
+        ids = [sweep.id for sweep in self.newest(5)]
+        fix = f"the newest are {listed(ids, 'and')}" if ids else "`orchestrate sweep` starts one"
+        raise BadInput(Mistake(f"no sweep has the id {quoted(reference)}", fix))
 
     def open(self) -> list[Sweep]:
         return self._select("is_open")

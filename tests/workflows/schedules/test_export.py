@@ -89,14 +89,14 @@ def visit(office, monkeypatch):
     monkeypatch.setenv(VARIABLE, json.dumps(fields))
     monkeypatch.chdir(office.folder)
 
-    def serve(stay, environment, database):
-        office.restart(database)
+    def serve(stay, client, credentials):
+        office.restart(client.database)
         office.look()
         for _ in range(10):
             if not office.controller.is_done:
                 office.pass_time(minutes=1)
 
-    monkeypatch.setattr(visiting.daemon, "serve", serve)
+    monkeypatch.setattr(visiting.server, "serve", serve)
 
     def after(**duration):
         office.pass_time(watched=False, **duration)

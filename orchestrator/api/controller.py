@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from orchestrator.control.client import ring
+from orchestrator.control.client import ControllerClient
 from orchestrator.control.process import service
 from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.service import Service
 from orchestrator.daemon import server
 from orchestrator.market.settings import load_settings
-from orchestrator.state.database import Database
 
 
 def controller(*, once: bool = False, say: Callable[[str], None] = print) -> None:
@@ -16,12 +15,14 @@ def controller(*, once: bool = False, say: Callable[[str], None] = print) -> Non
     environment = service.own_environment()
     credentials = Credentials(environment, service.configured_environment())
     load_settings()
-    if server.serve("once" if once else "forever", credentials, database := Database(say=say)):
+    client = ControllerClient(say)
+    client.open()
+    if server.serve("once" if once else "forever", client, credentials):
         return
-    ring(environment=environment)
+    client.send_environment(environment=environment)
     if not once:
         say("Another controller is running. This one takes over when that has left.")
-        server.serve("forever", credentials, database, wait=True)
+        server.serve("forever", client, credentials, wait=True)
 
 
 def install_controller(*, start: bool = True) -> Service:

@@ -1,0 +1,61 @@
+"""Starts a run again from its checkpoint, if its job still is what was launched."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.control.client import ControllerClient
+from orchestrator.job.load import JobFile, override_job, refuse
+from orchestrator.job.overrides import Overrides
+from orchestrator.job.paths import output_folder
+from orchestrator.market.accounts import Accounts
+from orchestrator.run.run import Run
+from orchestrator.store.manifests import checkpoints
+from orchestrator.store.records import utc_now
+from orchestrator.submit.adoption import adopt, cannot_adopt, names_a_store, run_in_store
+from orchestrator.submit.launching import Review
+from orchestrator.submit.preflight import cannot_resume, changed_since_launch, not_ready
+from orchestrator.submit.prepare import bound, plan_a_launch
+from orchestrator.submit.pricing import with_the_past
+from orchestrator.submit.store_choice import choose_store
+
+
+def resume_run(
+    client: ControllerClient, reference: str, overrides: Overrides, *, review: Review | None, as_launched: bool
+) -> Run:
+    """Resume the run that `reference` names, and take it over first if that is another computer's store."""
+    database = client.refreshed()
+    accounts = Accounts()
+    if names_a_store(reference):
+        run, is_ours = run_in_store(reference, accounts, database)
+    else:
+        run, is_ours = database.find(reference), True
+    source = override_job(run.job, Path(run.job_file), overrides)
+    mistakes = list(cannot_resume(run, source, adopting=not is_ours))
+    if not is_ours:
+        mistakes += cannot_adopt(run, source, accounts)
+    refuse(mistakes)
+
+    restart: Callable[[Run], Run] | None = None
+    if run.at_rest and run.state != "succeeded":
+        if not as_launched:
+            refuse(changed_since_launch(run, accounts.store(run.store_url)))
+        restart = _plan_the_rest(run, source, accounts, review)
+    with client.submitting([run.id]):
+        if not is_ours:
+            adopt(run, source, accounts, database)
+        database.update(run.id, lambda stored: bound(restart(stored) if restart else stored, accounts))
+    return database.get(run.id)
+
+
+def _plan_the_rest(run: Run, source: JobFile, accounts: Accounts, review: Review | None) -> Callable[[Run], Run]:
+    """Check and price the steps that are left, and return the change that resumes the run."""
+    workload = with_the_past(run.workload.but(job=source.job))
+    refuse(not_ready(source, workload, accounts.environment, rehearsal=run.rehearsal, held_back=run.held_back))
+    store_choice = choose_store(source, accounts, rehearsal=run.rehearsal, pinned_url=run.store_url)
+    saved = checkpoints(accounts.store(run.store_url))
+    done = run.progress(saved[0].step if saved else 0, utc_now())
+    plan = plan_a_launch(workload, store_choice, accounts, done, rehearsal=run.rehearsal)
+    if review:
+        review(plan)
+    output_dir = str(output_folder(source.job, source.folder))
+    return lambda stored: stored.resumed(workload, output_dir, store_choice.providers, utc_now())
