@@ -40,7 +40,9 @@ def started(folder: Path, pools: WorkerPools, runs_on: dict[str, int]) -> Fleet:
     fleet = Fleet(folder, pools, runs_on)
     for cloud in fleet.clouds.values():
         cloud.poll_s = POLL_S
-    look_until(fleet, pools, lambda: all(run.current and run.current.listed for run in fleet.database.unsettled()))
+    look_until(
+        fleet, pools, lambda: all(run.current and run.current.rental.listed for run in fleet.database.unsettled())
+    )
     fleet.beat()
     look_until(fleet, pools, lambda: all(run.attempts[0].heartbeat for run in fleet.database.unsettled()))
     return fleet
@@ -81,17 +83,18 @@ def pass_seconds(fleet: Fleet, pools: WorkerPools) -> float:
 
 def show_commands(fleet: Fleet, pools: WorkerPools) -> None:
     """They write to the database while the controller does."""
-    change = "lambda run: run.telling(run.created_at, 'a command')"
+    change = "lambda run: run.with_events(Noted(at=run.created_at, note='a command'))"
     code = f"""
 import pathlib, sys
-from orchestrator.control.database import Database
+from orchestrator.run.events import Noted
+from orchestrator.state.database import Database
 database = Database(pathlib.Path(sys.argv[1]))
 for _ in range(25):
     database.find('one1'), database.update('one1', {change})
 """
     commands = [subprocess.Popen([sys.executable, "-c", code, fleet.database.path]) for _ in range(COMMANDS)]
     look_until(fleet, pools, lambda: fleet.beat() or all(each.poll() is not None for each in commands))
-    kept = sum(event.text == "a command" for event in fleet.database.get("one1").events)
+    kept = sum(str(event) == "a command" for event in fleet.database.get("one1").events)
     failed = sum(bool(each.returncode) for each in commands)
     print(f"{COMMANDS} processes at once: {failed} failed, and {kept} of {25 * COMMANDS} writes are kept")
 

@@ -44,7 +44,7 @@ def moved(value: object, by: timedelta) -> object:
         return value + by
     if isinstance(value, tuple):
         return tuple(moved(each, by) for each in value)
-    if hasattr(value, "but") and type(value).__name__ in {"Run", "Attempt", "Heartbeat"}:
+    if hasattr(value, "but") and type(value).__name__ in {"Run", "Attempt", "Rental", "Heartbeat"}:
         return value.but(**{name: moved(each, by) for name, each in vars(value).items()})
     return value
 

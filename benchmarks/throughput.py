@@ -59,7 +59,7 @@ def bare(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
 
 def ours(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     from orchestrator.catalog.offer import Offers
-    from orchestrator.control.decisions.next_attempt import MarketView, next_attempt
+    from orchestrator.control.decisions.next_attempt import MarketView, choose_next_attempt
     from orchestrator.job.load import load_job
     from orchestrator.planning.examine import examine
     from orchestrator.run.run import Attempt, Run
@@ -93,7 +93,7 @@ def ours(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     places = {"job_file": "", "store_url": store.url, "output_dir": "", "providers": ("local",)}
     run = Run(id="bench", workload=workload, fingerprint="bench", created_at=utc_now(), **places)
     write_bundle(store, run, dataset, code)
-    attempt = next_attempt(run, MarketView(Offers(offers=(local_offer(),))), utc_now())
+    attempt = choose_next_attempt(run, MarketView(Offers(offers=(local_offer(),))), utc_now())
     assert isinstance(attempt, Attempt)
     RunStore(store).announce(Control(current=attempt.assignment))
     measure = Reporter.measure

@@ -90,11 +90,11 @@ if TYPE_CHECKING:
     from orchestrator.web.server import dashboard as dashboard
     from orchestrator.workflows.schedules.export import Export as Export
     from orchestrator.workflows.schedules.export import schedule_export as schedule_export
-    from orchestrator.workflows.schedules.status import NightStatus as NightStatus
     from orchestrator.workflows.schedules.status import ScheduleStatus as ScheduleStatus
+    from orchestrator.workflows.schedules.workflow import NightStatus as NightStatus
     from orchestrator.workflows.sweeps.comparison import Comparison as Comparison
     from orchestrator.workflows.sweeps.draft import SweepPlan as SweepPlan
-    from orchestrator.workflows.sweeps.status import SweepStatus as SweepStatus
+    from orchestrator.workflows.sweeps.workflow import SweepStatus as SweepStatus
 
 _NAMES = {
     "api.controller": "controller install_controller uninstall_controller",
@@ -132,10 +132,11 @@ _NAMES = {
     "upkeep.recovery": "Recovery recover",
     "web.server": "Dashboard dashboard",
     "workflows.schedules.export": "Export schedule_export",
-    "workflows.schedules.status": "NightStatus ScheduleStatus",
+    "workflows.schedules.status": "ScheduleStatus",
+    "workflows.schedules.workflow": "NightStatus",
     "workflows.sweeps.comparison": "Comparison",
     "workflows.sweeps.draft": "SweepPlan",
-    "workflows.sweeps.status": "SweepStatus",
+    "workflows.sweeps.workflow": "SweepStatus",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -21,14 +21,9 @@ from orchestrator.workflows.schedules.editing import (
     status_with_warnings,
 )
 from orchestrator.workflows.schedules.record import OPEN, Missed, Overlap, Rules, Schedules
-from orchestrator.workflows.schedules.status import (
-    NightStatus,
-    ScheduleStatus,
-    history_of,
-    next_times,
-    night_status_of,
-)
+from orchestrator.workflows.schedules.status import ScheduleStatus, history_of, next_times
 from orchestrator.workflows.schedules.times import moment_of, read_cron, read_finish_by, read_zone
+from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan
 from orchestrator.workflows.sweeps.trials import GridOption, read_grid_option
 
@@ -137,5 +132,5 @@ def schedule_wait(name: str, due: datetime) -> NightStatus:
         if night is None:
             raise BadInput(Mistake(f"{quoted(name)} has no night at {due}", "`schedule history` lists them"))
         if night.state not in OPEN or night.failures:
-            return night_status_of(schedules, schedule, night, utc_now())
+            return NightWorkflow(schedules.database, schedule, night).status(utc_now())
         client.pause()

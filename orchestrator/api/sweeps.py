@@ -10,8 +10,8 @@ from orchestrator.store.records import utc_now
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs, measured_metric
 from orchestrator.workflows.sweeps.draft import SweepDraft, SweepPlan, draft_sweep, start_sweep
 from orchestrator.workflows.sweeps.record import Sweeps, runs_named
-from orchestrator.workflows.sweeps.status import SweepStatus, sweep_status_of
 from orchestrator.workflows.sweeps.trials import GridOption, read_grid_option
+from orchestrator.workflows.sweeps.workflow import SweepStatus, SweepWorkflow
 
 RUNS_COMPARED = 20
 WATCH_EVERY_S = 0.5
@@ -43,24 +43,23 @@ def sweep_plan(job: JobPath, overrides: Overrides = (), *, grid: GridOption = ()
 
 def sweep_status(sweep: str) -> SweepStatus:
     """Describe a sweep as it is now, with its trials ranked."""
-    return _status(ControllerClient().refreshed(), sweep)
+    return _workflow(ControllerClient().refreshed(), sweep).status(utc_now())
 
 
 def sweep_watch(sweep: str) -> Iterator[SweepStatus]:
     """Yield a sweep's status a few times a second, until it has ended."""
     client = ControllerClient()
-    status = _status(client.refreshed(), sweep)
+    status = _workflow(client.refreshed(), sweep).status(utc_now())
     while not status.ended_at:
         yield status
         client.pause(WATCH_EVERY_S)
-        status = _status(client.database, sweep)
+        status = _workflow(client.database, sweep).status(utc_now())
     yield status
 
 
 def sweep_cancel(sweep: str, *, now: bool = False) -> SweepStatus:
     """Have its trials save and stop, or with `now` delete their machines. This does not wait for either."""
-    sweeps = Sweeps(ControllerClient().database)
-    sweeps.cancel(sweeps.require(sweep).id, now=now)
+    _workflow(ControllerClient().database, sweep).cancel(now=now)
     return sweep_status(sweep)
 
 
@@ -88,7 +87,5 @@ def _draft(job: JobPath, overrides: Overrides, grid: GridOption, database: Datab
     return draft_sweep(load_job(job, texts), texts, read_grid_option(grid), database, rehearsal=rehearse)
 
 
-def _status(database: Database, reference: str) -> SweepStatus:
-    sweeps = Sweeps(database)
-    sweep = sweeps.require(reference)
-    return sweep_status_of(sweep, sweeps.runs(sweep), utc_now())
+def _workflow(database: Database, reference: str) -> SweepWorkflow:
+    return SweepWorkflow(database, Sweeps(database).require(reference))

@@ -76,7 +76,7 @@ def run_page(run: Run, metrics: Metrics | str, now: datetime) -> Page:
         figures.append(Figure(f"Held-out {metric.replace('_', ' ')}", score(after[metric]), base))
     page.blocks.extend([Figures(figures), *[Text(run.message, state.tone)] * bool(run.message)])
     page.blocks.extend((*run_blocks(run, metrics, now), Heading("Where the dollars went"), split_table(costs)))
-    events = [(f"{each.at.astimezone():%Y-%m-%d %H:%M:%S}", each.text) for each in run.events[-MOST_ROWS:]]
+    events = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]
     page.blocks.extend((Heading("Events"), Table(("time", "event"), events)) if events else ())
     return page
 

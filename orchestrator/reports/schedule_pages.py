@@ -7,7 +7,8 @@ from orchestrator.base.wording import dollars, span
 from orchestrator.job.times import read_duration
 from orchestrator.reports.page import Block, Cell, Page, Table, Text, run_cell, score, state_cell
 from orchestrator.workflows.schedules.digest import WORDS
-from orchestrator.workflows.schedules.status import NightStatus, ScheduleStatus
+from orchestrator.workflows.schedules.status import ScheduleStatus
+from orchestrator.workflows.schedules.workflow import NightStatus
 
 
 def schedules_page(schedules: Sequence[ScheduleStatus]) -> Page:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from orchestrator.base.wording import counted, dollars
 from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, score, state_cell
 from orchestrator.workflows.sweeps.comparison import Comparison
-from orchestrator.workflows.sweeps.status import SweepStatus
+from orchestrator.workflows.sweeps.workflow import SweepStatus
 
 
 def comparison_page(comparison: Comparison) -> Page:

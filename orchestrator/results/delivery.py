@@ -13,6 +13,7 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.model.provenance import RECEIPT, Base, provenance_of
+from orchestrator.run.events import BaseReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
@@ -97,8 +98,8 @@ def deliver_result(
         if earlier and earlier.run != run.id and database.has(earlier.run):
             is_its_own = Path(database.get(earlier.run).output_dir) == folder
             database.update(earlier.run, lambda stored: stored.but(replaced_by=run.id) if is_its_own else stored)
-            if news := list(_without_their_base(database, earlier.run, folder)):
-                database.update(run.id, lambda stored: stored.telling(utc_now(), *news))
+            news = list(_without_their_base(database, earlier.run, folder))
+            database.update(run.id, lambda stored: stored.with_events(*news))
     return folder, step
 
 
@@ -109,14 +110,13 @@ def base_of(run: Run) -> Base | None:
     return None
 
 
-def _without_their_base(database: Database, replaced: str, folder: Path) -> Iterator[str]:
+def _without_their_base(database: Database, replaced: str, folder: Path) -> Iterator[BaseReplaced]:
     """Other programs load an adapter's base by its path alone, and would notice nothing."""
     now = provenance_of(folder)
     for run in database.mentioning(replaced):
         base = base_of(run) if run.delivered and not (run.replaced_by or run.job.output.merge) else None
         if base and base.provenance and base.provenance.run == replaced and base.differs_from(base.digest, now):
-            lost = f"The adapter in {run.output_dir} was trained on the model that this result replaces"
-            yield f"{lost}. Train it again, or {base.way_back(str(folder))}."
+            yield BaseReplaced(at=utc_now(), adapter_dir=run.output_dir, way_back=base.way_back(str(folder)))
 
 
 def _outranks(earlier: Receipt, run: Run) -> bool:
@@ -250,6 +250,6 @@ def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
     finished = run.state == "succeeded"
     if finished and (run.replaced_by or not run.delivered):
         database.update(
-            run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder), message="")
+            run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder), verdict="")
         )
     return Fetched(id=run.id, dir=str(folder), step=step, finished=finished)

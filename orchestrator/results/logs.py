@@ -56,7 +56,7 @@ def log_lines(
 
 def _boot_log(attempt: Attempt) -> list[str]:
     """If the agent never spoke, all that there is comes from the provider's console."""
-    return [] if attempt.heartbeat else attempt.boot_log.splitlines()
+    return [] if attempt.heartbeat else attempt.rental.boot_log.splitlines()
 
 
 def _at_the_tail(

@@ -48,7 +48,7 @@ def publish_run(database: Database, found: Run, repo: str | None = None, *, publ
         raise OrchestrateError(f"Run {found.id} was not published: {error}.") from None
     publication = Publication(merged=output.merge, url=url, withheld=withheld)
     database.update(
-        found.id, lambda stored: stored.but(publication=publication, message="" if stored.delivered else stored.message)
+        found.id, lambda stored: stored.but(publication=publication, verdict="" if stored.delivered else stored.verdict)
     )
     return publication
 

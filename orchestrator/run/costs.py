@@ -23,6 +23,8 @@ _NO_FAILURE = {
 
 
 class Split(Frozen):
+    """An amount, parted by what it paid for."""
+
     usd: float
     """The sum of the five parts."""
     training_usd: float
@@ -38,6 +40,8 @@ class Split(Frozen):
 
 
 class AttemptCosts(Split):
+    """What one attempt has cost, and what its work would have cost elsewhere."""
+
     number: int
     provider: str
     instance: str
@@ -61,6 +65,8 @@ class AttemptCosts(Split):
 
 
 class RunCosts(Split):
+    """What a run has cost, attempt by attempt."""
+
     id: str
     name: str
     tags: dict[str, str]
@@ -72,7 +78,7 @@ class RunCosts(Split):
 
     @property
     def until(self) -> datetime:
-        return max((self.created_at, *(each.billed_until for each in self.attempts)))
+        return max((self.created_at, *(attempt.billed_until for attempt in self.attempts)))
 
 
 class Stretches(NamedTuple):
@@ -87,25 +93,35 @@ class Stretches(NamedTuple):
 
 
 def split_of(parts: Iterable[float]) -> dict[str, Any]:
-    """The fields of a `Split`."""
-    rounded = [round(each, DIGITS) for each in parts]
+    """Give the fields of a `Split`, from amounts in the order of `PARTS`."""
+    rounded = [round(usd, DIGITS) for usd in parts]
     return {"usd": round(sum(rounded), DIGITS), **dict(zip(PARTS, rounded, strict=True))}
 
 
 def total_of(splits: Iterable[Split]) -> dict[str, Any]:
-    rows = [vars(each) for each in splits]
+    """Give the fields of the `Split` that is the sum of these."""
+    rows = [vars(split) for split in splits]
     return split_of(math.fsum([row[part] for row in rows]) for part in PARTS)
 
 
 def costs_of(run: Run, now: datetime) -> RunCosts:
-    attempts, needs_a_start = [], True
+    """Work out where a run's dollars went, and what the same work would have cost elsewhere."""
+    attempts = []
+    # Elsewhere too, the job would have started once, and again after each failure or stop of its own.
+    needs_a_start = True
     for attempt, times in zip(run.attempts, stretches_of(run, now), strict=True):
-        # Elsewhere too, the job would have started once, and again after each failure or stop of its own.
-        is_own = attempt.end_reason not in _INTERRUPTIONS and attempt.existed and not attempt.is_standby
-        starts = needs_a_start and (is_own or times.kept_s + times.lost_s > 0)
-        needs_a_start = is_own or (needs_a_start and not starts)
-        overhead_s = times.starting_s * starts + times.ending_s * is_own * (not attempt.overrun_usd(now))
-        attempts.append(_attempt_costs(attempt, times, overhead_s, times.kept_s + times.lost_s * is_own, now))
+        ended_by_itself = attempt.end_reason not in _INTERRUPTIONS and attempt.existed and not attempt.is_standby
+        overhead_s = 0.0
+        work_s = times.kept_s
+        if needs_a_start and (ended_by_itself or times.kept_s + times.lost_s > 0):
+            overhead_s += times.starting_s
+            needs_a_start = False
+        if ended_by_itself:
+            work_s += times.lost_s
+            needs_a_start = True
+            if not attempt.overrun_usd(now):
+                overhead_s += times.ending_s
+        attempts.append(_attempt_costs(attempt, times, overhead_s, work_s, now))
     return RunCosts(
         **total_of(attempts),
         id=run.id,
@@ -120,14 +136,15 @@ def costs_of(run: Run, now: datetime) -> RunCosts:
 
 
 def stretches_of(run: Run, now: datetime) -> Iterator[Stretches]:
+    """Part each attempt's time into start-up, work that was kept, work that was lost, and the wait for its end."""
     for attempt, kept_until in zip(run.attempts, _kept_until(run), strict=True):
-        paid_until = max(attempt.billed_until or now, attempt.started_at)
+        paid_until = max(attempt.rental.billed_until or now, attempt.started_at)
         ended_at = max(min(attempt.ended_at or now, paid_until), attempt.started_at)
         began_at = max(min(attempt.began_at or ended_at, ended_at), attempt.started_at)
         steps = attempt.last_step - attempt.resumed_from
         kept = min(max(kept_until - attempt.resumed_from, 0), steps)
         # A command of the user's may count no steps.
-        share = kept / steps if steps else attempt.end_reason in {None, EndReason.SUCCEEDED}
+        share = kept / steps if steps else float(_is_unbroken(attempt))
         working_s = (ended_at - began_at).total_seconds()
         yield Stretches(
             starting_s=(began_at - attempt.started_at).total_seconds(),
@@ -139,38 +156,57 @@ def stretches_of(run: Run, now: datetime) -> Iterator[Stretches]:
         )
 
 
+def _is_unbroken(attempt: Attempt) -> bool:
+    return attempt.end_reason in {None, EndReason.SUCCEEDED}
+
+
 def _kept_until(run: Run) -> list[float]:
     """For each attempt, the last step that no later one has had to do again."""
-    found, least = [], math.inf
+    kept_until = []
+    earliest_restart = math.inf
     for attempt in reversed(run.attempts):
-        is_whole = attempt.end_reason in {None, EndReason.SUCCEEDED}
-        found.append(least if is_whole or least < math.inf else attempt.saved_step)
-        if attempt.heartbeat and attempt.heartbeat.resumed_from is not None:
-            least = min(least, attempt.resumed_from)
-    return found[::-1]
+        if _is_unbroken(attempt) or earliest_restart < math.inf:
+            kept_until.append(earliest_restart)
+        else:
+            kept_until.append(attempt.saved_step)
+        if attempt.has_restored:
+            earliest_restart = min(earliest_restart, attempt.resumed_from)
+    return kept_until[::-1]
+
+
+def _parts_usd(attempt: Attempt, times: Stretches, now: datetime) -> list[float]:
+    """In the order of `PARTS`. They add up to the attempt's cost."""
+    rental = attempt.rental
+    held_s = times.starting_s + times.kept_s + times.lost_s + times.ending_s
+    overrun_s = min(3600 * attempt.overrun_usd(now) / (rental.usd_per_hour or 1), times.ending_s)
+    if times.is_failure:
+        parts_s = (0.0, 0.0, 0.0, held_s)
+    else:
+        parts_s = (times.kept_s, times.starting_s + times.ending_s - overrun_s, times.lost_s, overrun_s)
+    machine_parts = [seconds * rental.offer.usd_per_hour / 3600 for seconds in parts_s]
+    if rental.confirmed_usd is not None:
+        estimated_usd = sum(machine_parts) + held_s * rental.disk_usd_per_hour / 3600
+        if estimated_usd:
+            machine_parts = [usd * rental.confirmed_usd / estimated_usd for usd in machine_parts]
+        else:
+            machine_parts = [0, 0, 0, rental.confirmed_usd]
+    return [*machine_parts, attempt.usd(now) - sum(machine_parts)]
 
 
 def _attempt_costs(attempt: Attempt, times: Stretches, overhead_s: float, work_s: float, now: datetime) -> AttemptCosts:
-    offer, held_s = attempt.offer, sum(times[:4])
-    overrun_s = min(3600 * attempt.overrun_usd(now) / (attempt.usd_per_hour or 1), times.ending_s)
-    seconds = (times.kept_s, times.starting_s + times.ending_s - overrun_s, times.lost_s, overrun_s)
-    parts = [each * offer.usd_per_hour / 3600 for each in ((0, 0, 0, held_s) if times.is_failure else seconds)]
-    parts.append(held_s * attempt.disk_usd_per_hour / 3600)
-    if (billed := attempt.confirmed_usd) is not None:
-        parts = [each * billed / sum(parts) for each in parts] if sum(parts) else [0, 0, 0, billed, 0]
-    parts[-1] = attempt.usd(now) - sum(parts[:-1])
+    offer = attempt.offer
     return AttemptCosts(
-        **split_of(parts),
+        **split_of(_parts_usd(attempt, times, now)),
         **{key: getattr(offer, key) for key in ("provider", "instance", "gpu", "gpu_count", "region", "market")},
         number=attempt.number,
         usd_per_hour=offer.usd_per_hour,
         started_at=attempt.started_at,
-        billed_until=max(attempt.billed_until or now, attempt.started_at),
+        billed_until=max(attempt.rental.billed_until or now, attempt.started_at),
         resumed_from=attempt.resumed_from,
         last_step=attempt.last_step,
         kept_steps=times.kept_steps,
         end_reason=attempt.end_reason,
-        confirmed=billed is not None,
+        confirmed=attempt.rental.confirmed_usd is not None,
         elsewhere_usd={
             name: round((overhead_s + work_s * quote.slowdown) * quote.usd_per_hour / 3600, DIGITS)
             for name, quote in attempt.quotes.items()

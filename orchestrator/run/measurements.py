@@ -1,4 +1,4 @@
-"""What an attempt teaches later placements. No I/O."""
+"""What an attempt measures for later placements. No I/O."""
 
 from datetime import datetime, timedelta
 
@@ -17,8 +17,8 @@ SPAN_TO_TIME = timedelta(minutes=10)
 MOST_SPELLS = 500
 
 
-def timed(attempt: Attempt, heartbeat: Heartbeat) -> Attempt:
-    """With a new heartbeat."""
+def with_heartbeat(attempt: Attempt, heartbeat: Heartbeat) -> Attempt:
+    """Copy an attempt with a new heartbeat, and note when its first and its latest step were done."""
     heard = attempt.but(heartbeat=heartbeat)
     steps = heard.last_step - heard.resumed_from
     if not (heartbeat.seconds_per_step and steps and heard.last_step > attempt.last_step):
@@ -32,40 +32,50 @@ def timed(attempt: Attempt, heartbeat: Heartbeat) -> Attempt:
 
 
 def measured_step_s(attempt: Attempt) -> float | None:
-    beat, first, last = attempt.heartbeat, attempt.first_step_at, attempt.last_step_at
-    if not (beat and beat.seconds_per_step and first and last):
+    """Give the time of one step, or None until enough steps have been seen."""
+    beat = attempt.heartbeat
+    if not (beat and beat.seconds_per_step and attempt.first_step_at and attempt.last_step_at):
         return None
     steps = attempt.last_step - attempt.resumed_from
-    if last - first >= SPAN_TO_TIME and steps > 0:
-        return max(beat.seconds_per_step, (last - first).total_seconds() / steps)
+    trained = attempt.last_step_at - attempt.first_step_at
+    if trained >= SPAN_TO_TIME and steps > 0:
+        return max(beat.seconds_per_step, trained.total_seconds() / steps)
     return beat.seconds_per_step if steps >= LEAST_STEPS else None
 
 
 def measurement_of(run: Run, attempt: Attempt, now: datetime) -> Measurement | None:
-    """A rehearsal's times are this computer's, and its losses are drills."""
+    """Compare an attempt's speed and start-up with what was predicted.
+
+    A rehearsal gives none, since its times are this computer's and its losses are drills.
+    """
     if run.rehearsal or attempt.heartbeat is None:
         return None
-    step_s, began = measured_step_s(attempt), attempt.first_step_at
-    startup_s = max((began - attempt.started_at).total_seconds(), 1) if began else None
+    startup_s = None
+    if attempt.first_step_at:
+        startup_s = max((attempt.first_step_at - attempt.started_at).total_seconds(), 1)
     return Measurement(
         job=run.workload.speed_key,
         recipe=run.workload.recipe,
         hardware=hardware_of(attempt.offer, attempt.assignment.processes),
         provider=attempt.offer.provider,
         offer=attempt.offer.id,
-        step_ratio=step_s / attempt.prior_step_s if step_s and attempt.prior_step_s else None,
-        startup_ratio=startup_s / attempt.prior_startup_s if startup_s and attempt.prior_startup_s else None,
+        step_ratio=_ratio(measured_step_s(attempt), attempt.prior_step_s),
+        startup_ratio=_ratio(startup_s, attempt.prior_startup_s),
         hours=max(((attempt.ended_at or now) - attempt.started_at) / timedelta(hours=1), 0),
         lost=attempt.end_reason is EndReason.PREEMPTED,
     )
 
 
 def spells_with(run: Run, attempt: Attempt, now: datetime) -> tuple[Spell, ...]:
-    """The run's, and what this attempt has shown of its market."""
-    spells = [each for each in run.spells[-MOST_SPELLS:] if each.until_s > now.timestamp() - FORGOTTEN_AFTER_S]
+    """Add what an attempt has shown of its market to what the run has seen before."""
+    spells = [spell for spell in run.spells[-MOST_SPELLS:] if spell.until_s > now.timestamp() - FORGOTTEN_AFTER_S]
     if attempt.refusal is Fault.NO_CAPACITY:
         return tuple(with_refusal(spells, attempt.offer.id, now.timestamp()))
     if not attempt.refusal:
         times = attempt.started_at.timestamp(), (attempt.ended_at or now).timestamp()
         spells.append(Spell(attempt.offer.id, "lost" if attempt.end_reason in MACHINES_FAULT else "held", *times))
     return tuple(spells)
+
+
+def _ratio(measured: float | None, predicted: float | None) -> float | None:
+    return measured / predicted if measured and predicted else None

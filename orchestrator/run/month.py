@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from orchestrator.base.wording import dollars
 from orchestrator.catalog.offer import LOCAL
@@ -14,9 +14,11 @@ NEARLY_SPENT = 0.8
 
 
 class Charge(NamedTuple):
-    """One machine's claim on the monthly budget, with times in seconds since 1970."""
+    """One claim of a machine on the monthly budget, with times in seconds since 1970."""
 
     attempt: int
+    kind: Literal["time", "untimed"]
+    """What is not billed by time, such as traffic, is spread over the time for which the machine ran."""
     usd_per_hour: float
     since: float
     until: float
@@ -26,6 +28,8 @@ class Charge(NamedTuple):
 
 @dataclass(frozen=True)
 class Month:
+    """The monthly budget, and how much of it is spent or spoken for."""
+
     budget: float
     spent: float
     reserved: float
@@ -33,10 +37,15 @@ class Month:
 
     @classmethod
     def of(cls, budget: float, charges: Iterable[Charge], now: datetime) -> "Month":
-        start, at, spent, reserved = month_start(now).timestamp(), now.timestamp(), 0.0, 0.0
-        for _, usd_per_hour, since, until, is_open in charges:
-            spent += usd_per_hour * max((at if is_open else until) - max(since, start), 0) / 3600
-            reserved += usd_per_hour * max(until - at, 0) * is_open / 3600
+        """Add up the charges that fall into the month of `now`."""
+        start_s = month_start(now).timestamp()
+        now_s = now.timestamp()
+        spent = reserved = 0.0
+        for charge in charges:
+            spent_until = now_s if charge.is_open else charge.until
+            spent += charge.usd_per_hour * max(spent_until - max(charge.since, start_s), 0) / 3600
+            if charge.is_open:
+                reserved += charge.usd_per_hour * max(charge.until - now_s, 0) / 3600
         return cls(budget, spent, reserved)
 
     @property
@@ -53,29 +62,32 @@ def month_start(now: datetime) -> datetime:
 
 
 def charges_of(attempt: Attempt) -> list[Charge]:
-    """One for the machine's time, and one under the negative of its number for all else, spread over that time."""
-    if attempt.host == LOCAL:
+    """List what an attempt claims of the monthly budget."""
+    rental = attempt.rental
+    if rental.host == LOCAL:
         return []
-    since, is_open = attempt.started_at.timestamp(), attempt.held_until is None
-    span_s = max(((attempt.billed_until or attempt.last_alive_at) - attempt.started_at).total_seconds(), 1)
+    since = rental.started_at.timestamp()
+    span_s = max(((rental.billed_until or attempt.last_alive_at) - rental.started_at).total_seconds(), 1)
 
-    def spread(number: int, usd: float) -> Charge:
-        return Charge(number, 3600 * usd / span_s, since, since + span_s, is_open=False)
+    def spread(usd: float) -> Charge:
+        return Charge(attempt.number, "untimed", 3600 * usd / span_s, since, since + span_s, is_open=False)
 
-    if attempt.confirmed_usd is not None:
-        return [spread(attempt.number, attempt.usd(attempt.started_at)), spread(-attempt.number, 0)]
-    until = attempt.rounded_up(attempt.held_until or attempt.delete_due_at or _paid_until(attempt))
-    for_time = Charge(attempt.number, attempt.usd_per_hour, since, until.timestamp(), is_open)
-    return [for_time, spread(-attempt.number, attempt.untimed_usd)] if attempt.untimed_usd else [for_time]
+    if rental.confirmed_usd is not None:
+        return [spread(attempt.usd(rental.started_at))]
+    until = rental.rounded_up(rental.held_until or attempt.delete_due_at or _paid_until(attempt))
+    is_open = rental.held_until is None
+    for_time = Charge(attempt.number, "time", rental.usd_per_hour, since, until.timestamp(), is_open)
+    return [for_time, spread(attempt.untimed_usd)] if attempt.untimed_usd else [for_time]
 
 
 def _paid_until(attempt: Attempt) -> datetime:
-    """How long the rest of its dollars would last. What it may spend on traffic is reserved as further time."""
+    """Work out how long the rest of its dollars would last. What it may spend on traffic counts as further time."""
     allowance = attempt.whole_allowance or attempt.assignment.allowance
     if allowance.usd is None or not allowance.usd_per_hour:
         return attempt.timer_at or attempt.started_at
-    return attempt.started_at + _time_for(allowance.usd - attempt.traffic_usd, allowance.usd_per_hour)
+    return attempt.started_at + time_for(allowance.usd - attempt.traffic_usd, allowance.usd_per_hour)
 
 
-def _time_for(usd: float, usd_per_hour: float) -> timedelta:
+def time_for(usd: float, usd_per_hour: float) -> timedelta:
+    """Work out how long these dollars last at that rate, up to a year."""
     return timedelta(seconds=round(3600 * min(usd / usd_per_hour, YEAR_HOURS), 3))

@@ -1,10 +1,11 @@
 """What the controller knows about a run."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from orchestrator.base.formats import Versioned
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import LOCAL, Offer
 from orchestrator.job.spec import Job
@@ -12,7 +13,10 @@ from orchestrator.market.binding import Binding
 from orchestrator.planning.placement.outlook import Spell
 from orchestrator.planning.placement.rank import Progress
 from orchestrator.planning.placement.workload import Workload
-from orchestrator.run.attempt import BILLING_UNIT, Attempt
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.events import Event, Intervention, WaitReason
+from orchestrator.run.migrations import from_format_1
+from orchestrator.run.rental import BILLING_UNIT, Rental
 from orchestrator.store.records import Drill, EndReason, Publication
 from orchestrator.store.run_store import FIRST_TERM
 
@@ -20,21 +24,25 @@ State = Literal["pending", "running", "succeeded", "failed", "cancelled", "stopp
 Cause = (
     EndReason | Literal["monthly_budget", "max_attempts", "no_progress", "no_offer", "refused", "max_wait", "adopted"]
 )
-AlertKind = Literal["succeeded", "failed", "stopped", "moved", "budget", "unconfirmed", "waiting"]
 
 MOST_ATTEMPTS = 10
-RESUMED = "The run was resumed."
-WAITING_FOR_SPOT = "Waiting for spot capacity"
+"""For a job that sets no limits.max_attempts."""
 
 
-class Event(Frozen):
-    at: datetime
-    text: str
-    alert: AlertKind | None = None
-    """Set if a notification is sent of it."""
+class Parent(Frozen):
+    """The workflow that a run belongs to, and whose budget it spends."""
+
+    kind: Literal["sweep", "night"]
+    name: str
+    """The sweep's id, or the name of the night's schedule."""
 
 
-class Run(Frozen):
+class Run(Versioned):
+    """One job's training from launch to rest, over as many attempts as it takes. This is the stored record."""
+
+    format: int = 2
+    migrations: ClassVar = {1: from_format_1}
+
     id: str
     workload: Workload
     job_file: str
@@ -46,19 +54,21 @@ class Run(Frozen):
     providers: tuple[str, ...]
     """Those of the job's that were ready, and could use the store, at the last launch or resume."""
     binding: Binding | None = Field(None, exclude_if=lambda binding: binding is None)
-    """The accounts of its launch or last resume. It stays on this computer. Format 1 began without it."""
+    """The accounts of its launch or last resume. It stays on this computer, and the oldest runs have none."""
     rehearsal: bool = False
     drills: tuple[Drill, ...] = ()
     created_at: datetime
     ended_at: datetime | None = None
     state: State = "pending"
-    message: str = ""
-    """Why the run has come to rest, or what it is waiting for."""
+    verdict: str = ""
+    """Why the run has come to rest, in words."""
     cause: Cause | None = None
     usd_to_finish: float = 0
     """The prediction, if the run has come to rest for want of that money."""
+    waiting: WaitReason | None = None
     waiting_since: datetime | None = None
     warned: tuple[str, ...] = ()
+    """The keys of the warnings that have been given, each of which is given once."""
     term: str = FIRST_TERM
     """This controller's, among those that the run has had."""
     cancel: Literal["after_saving", "now"] | None = None
@@ -73,8 +83,7 @@ class Run(Frozen):
     publication: Publication | None = None
     """Set once the user has repeated the machine's merge or push."""
     events: tuple[Event, ...] = ()
-    sweep: str | None = None
-    """The one whose budget it spends."""
+    parent: Parent | None = None
     queued: bool = False
     """It gets no machine until its sweep says so."""
     stopped_early: str = ""
@@ -91,89 +100,137 @@ class Run(Frozen):
         return self.job.name or self.id
 
     @property
+    def message(self) -> str:
+        """What the run is waiting for, or why it has come to rest."""
+        return self.waiting.text if self.waiting else self.verdict
+
+    @property
+    def sweep(self) -> str | None:
+        """The id of the sweep that it is a trial of."""
+        return self.parent.name if self.parent and self.parent.kind == "sweep" else None
+
+    @property
     def at_rest(self) -> bool:
+        """Whether it has ended. Its machine may have yet to be deleted."""
         return self.state not in {"pending", "running"}
 
     @property
     def settled(self) -> bool:
         """Whether nothing is left for the controller to do."""
-        return self.at_rest and (self.cause == "adopted" or all(each.cleanup == "confirmed" for each in self.attempts))
+        if not self.at_rest:
+            return False
+        return self.cause == "adopted" or all(attempt.rental.is_deleted for attempt in self.attempts)
 
     @property
     def latest(self) -> Attempt | None:
-        """The one that speaks for the run. A standby that never took over does not."""
-        return next((each for each in reversed(self.attempts) if not each.standby_for), None)
+        """The attempt that speaks for the run. A standby that never took over does not."""
+        return next((attempt for attempt in reversed(self.attempts) if not attempt.standby_for), None)
 
     @property
     def current(self) -> Attempt | None:
-        return latest if (latest := self.latest) and latest.ended_at is None else None
+        """The attempt that is under way."""
+        latest = self.latest
+        return latest if latest and latest.ended_at is None else None
 
     @property
     def standby(self) -> Attempt | None:
-        last = self.attempts[-1] if self.attempts else None
-        return last if last and last.is_standby and last.ended_at is None else None
+        """The attempt that is getting ready to take over from the current one."""
+        if not self.attempts:
+            return None
+        last = self.attempts[-1]
+        return last if last.is_standby and last.ended_at is None else None
 
     @property
     def recent_attempts(self) -> tuple[Attempt, ...]:
         """Those since the user last resumed the run, which is what verdicts and limits on attempts count."""
-        return tuple(each for each in self.attempts[self.attempts_before_resume :] if not each.standby_for)
+        return tuple(attempt for attempt in self.attempts[self.attempts_before_resume :] if not attempt.standby_for)
 
     @property
     def served_attempts(self) -> tuple[Attempt, ...]:
-        return tuple(each for each in self.recent_attempts if not each.refusal)
+        """The recent attempts that no provider refused."""
+        return tuple(attempt for attempt in self.recent_attempts if not attempt.refusal)
 
     @property
     def attempts_left(self) -> int:
-        limits, served = self.job.limits, self.served_attempts
+        limits = self.job.limits
+        served = self.served_attempts
         if limits.max_attempts:
             return limits.max_attempts - len(served)
         # A command that saves but never resumes would seem to make progress for ever.
-        knows_its_steps = not self.job.command or any(each.heartbeat and each.heartbeat.total_steps for each in served)
+        knows_its_steps = not self.job.command or any(attempt.counts_steps for attempt in served)
         if knows_its_steps or limits.budget or limits.deadline:
-            served = tuple(attempt for attempt in served if attempt.saved_step == attempt.resumed_from)
+            return MOST_ATTEMPTS - sum(not attempt.has_saved for attempt in served)
         return MOST_ATTEMPTS - len(served)
 
-    def undeleted(self, now: datetime) -> list[Attempt]:
-        """The attempts whose machines should be gone by now, and may still be billed."""
-        given_up = (each for each in self.attempts if each.delete_due_at and now - each.delete_due_at >= BILLING_UNIT)
-        lasting = [each for each in given_up if each.cleanup != "confirmed" and each.host != LOCAL]
-        return [] if self.cause == "adopted" else lasting
+    @property
+    def last_step(self) -> int:
+        return self.latest.last_step if self.latest else 0
 
-    def usd(self, now: datetime) -> float:
-        return sum(attempt.usd(now) for attempt in self.attempts)
-
-    def held_usd(self, now: datetime) -> float:
-        """What counts against the budget."""
-        return sum(attempt.held_usd(now) for attempt in self.attempts)
-
-    def progress(self, steps: int, now: datetime) -> Progress:
-        return Progress(steps, self.held_usd(now), (now - self.created_at).total_seconds(), now)
+    @property
+    def saved_step(self) -> int:
+        """Where a resume would start."""
+        return self.latest.saved_step if self.latest else 0
 
     @property
     def hosts(self) -> tuple[str, ...]:
+        """The providers that really run its machines."""
         return (LOCAL,) if self.rehearsal else self.providers
 
     def host_of(self, offer: Offer) -> str:
         return LOCAL if self.rehearsal else offer.provider
 
+    def attempt(self, number: int) -> Attempt:
+        return self.attempts[number - 1]
+
+    def undeleted(self, now: datetime) -> list[Rental]:
+        """List the machines that should be gone by now, and may still be billed."""
+        if self.cause == "adopted":
+            return []
+        overdue = (
+            attempt.rental
+            for attempt in self.attempts
+            if attempt.delete_due_at and now - attempt.delete_due_at >= BILLING_UNIT
+        )
+        return [rental for rental in overdue if not rental.is_deleted and rental.host != LOCAL]
+
+    def usd(self, now: datetime) -> float:
+        return sum(attempt.usd(now) for attempt in self.attempts)
+
+    def held_usd(self, now: datetime) -> float:
+        """Work out what counts against the budget: the most that it can have cost."""
+        return sum(attempt.held_usd(now) for attempt in self.attempts)
+
+    def progress(self, steps: int, now: datetime) -> Progress:
+        """Say what a placement may count as done and spent, if the run goes on from that step."""
+        return Progress(steps, self.held_usd(now), (now - self.created_at).total_seconds(), now)
+
     def with_attempt(self, number: int, **changes: Any) -> "Run":
-        return self.replacing(self.attempts[number - 1].but(**changes))
+        """Copy it with some fields of an attempt changed."""
+        return self.replacing(self.attempt(number).but(**changes))
+
+    def with_rental(self, number: int, **changes: Any) -> "Run":
+        """Copy it with some fields of an attempt's rental changed."""
+        return self.replacing(self.attempt(number).with_rental(**changes))
+
+    def with_events(self, *events: Event) -> "Run":
+        return self.but(events=(*self.events, *events)) if events else self
 
     def replacing(self, attempt: Attempt) -> "Run":
+        """Copy it with this attempt in place of the one that has its number."""
         return self.but(attempts=(*self.attempts[: attempt.number - 1], attempt, *self.attempts[attempt.number :]))
 
     def resumed(self, workload: Workload, output_dir: str, providers: tuple[str, ...], now: datetime) -> "Run":
+        """Copy it as pending again. A run that is going, has succeeded or is another computer's stays as it is."""
         if not self.at_rest or self.cause in {"succeeded", "adopted"}:
             return self
         run = self.but(
             workload=workload, output_dir=output_dir, providers=providers, attempts_before_resume=len(self.attempts)
         )
-        run = run.but(state="pending", message="", cause=None, cancel=None, ended_at=None, stopped_early="")
-        return run.telling(now, RESUMED)
+        run = run.but(state="pending", verdict="", cause=None, cancel=None, ended_at=None, stopped_early="")
+        return run.with_events(Intervention(at=now, kind="resumed"))
 
     def cancelling(self, *, now: bool = False) -> "Run":
-        return self if self.at_rest else self.but(cancel="now" if now or self.cancel == "now" else "after_saving")
-
-    def telling(self, now: datetime, *texts: str, alert: AlertKind | None = None) -> "Run":
-        events = [Event(at=now, text=text, alert=alert) for text in texts]
-        return self.but(events=(*self.events, *events)) if events else self
+        """Copy it with a cancel asked for. One that does not wait for a save is never taken back."""
+        if self.at_rest:
+            return self
+        return self.but(cancel="now" if now or self.cancel == "now" else "after_saving")

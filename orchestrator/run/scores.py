@@ -15,6 +15,8 @@ _LESS_IS_BETTER = (
 
 
 class Scored(NamedTuple):
+    """A run's held-out scores before, during and after training."""
+
     before: Scores
     """The base model's."""
     after: Scores
@@ -23,32 +25,39 @@ class Scored(NamedTuple):
 
 
 def scores_of(run: Run) -> Scored:
-    beats = [each.heartbeat for each in run.attempts if each.heartbeat]
-    by_step = dict(sorted({step: each for beat in beats for step, each in beat.evaluations.items()}.items()))
-    before = next((beat.scores_before for beat in beats if beat.scores_before), by_step.get(0, {}))
-    by_step.pop(0, None)
-    after = next((beat.scores_after for beat in reversed(beats) if beat.scores_after), None)
-    return Scored(before, after or next(reversed(by_step.values()), {}), by_step)
+    """Gather the scores that a run's attempts have reported."""
+    beats = [attempt.heartbeat for attempt in run.attempts if attempt.heartbeat]
+    evaluations = {step: scores for beat in beats for step, scores in beat.evaluations.items()}
+    by_step = dict(sorted(evaluations.items()))
+    at_the_start = by_step.pop(0, {})
+    latest = next(reversed(by_step.values()), {})
+    before = next((beat.scores_before for beat in beats if beat.scores_before), at_the_start)
+    after = next((beat.scores_after for beat in reversed(beats) if beat.scores_after), latest)
+    return Scored(before, after, by_step)
 
 
 def default_metric(job: Job) -> str:
-    """DPO's loss is not the first choice, because it changes with beta."""
+    """Name the score that ranks a job's runs. For DPO it is not the loss, because that changes with beta."""
     return _OF_THE_METHOD.get(job.method, ("loss",))[0]
 
 
 def metrics_of(job: Job) -> list[str]:
-    """Those that our trainers measure."""
-    rewards = (f"reward/{each.rpartition(':')[2]}" for each in job.grpo.rewards if job.method == "grpo")
-    return [*_OF_THE_METHOD[job.method], *rewards, *["regression_loss"] * bool(job.evaluation.regression)]
+    """List the scores that our trainers measure for a job."""
+    metrics = list(_OF_THE_METHOD[job.method])
+    if job.method == "grpo":
+        metrics += (f"reward/{reward.rpartition(':')[2]}" for reward in job.grpo.rewards)
+    if job.evaluation.regression:
+        metrics.append("regression_loss")
+    return metrics
 
 
 def sign_of(metric: str) -> int:
-    """1 if more is better."""
+    """Return 1 if more of a metric is better, and -1 if less is."""
     return -1 if re.search(_LESS_IS_BETTER, metric.casefold()) and not metric.startswith("reward/") else 1
 
 
 def yardstick(run: Run) -> str:
-    """Equal for runs whose scores were measured on the same rows in the same way."""
+    """Give a key that is equal for runs whose scores were measured on the same rows in the same way."""
     job = run.job
     # A length that follows the training data cuts no held-out row.
     is_whole = "train.max_length" in run.workload.defaulted and not job.train.truncate

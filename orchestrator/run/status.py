@@ -9,12 +9,26 @@ from orchestrator.base.wording import rate
 from orchestrator.catalog.offer import Offer
 from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Precision
-from orchestrator.run.attempt import Attempt, Cleanup
-from orchestrator.run.run import Cause, Event, Run, State
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.events import AlertKind
+from orchestrator.run.rental import Cleanup
+from orchestrator.run.run import Cause, Run, State
 from orchestrator.store.records import EndReason, Publication, ResumeReceipt, Scores
 
 
+class EventStatus(Frozen):
+    """One thing that has happened to a run."""
+
+    at: datetime
+    kind: str
+    text: str
+    alert: AlertKind | None = None
+    """Set if a notification is sent of it."""
+
+
 class AttemptStatus(Offer):
+    """One attempt of a run, with the offer that it ran on."""
+
     number: int
     micro_batch: int
     precision: Precision
@@ -43,6 +57,8 @@ class AttemptStatus(Offer):
 
 
 class RunStatus(Frozen):
+    """A run's state, progress, cost and result."""
+
     id: str
     name: str
     tags: dict[str, str]
@@ -70,7 +86,7 @@ class RunStatus(Frozen):
     """The run whose result has since taken the place of this one's in `output_dir`."""
     store: str
     attempts: tuple[AttemptStatus, ...]
-    events: tuple[Event, ...]
+    events: tuple[EventStatus, ...]
     reward: float | None = None
     """GRPO's, in the latest step."""
     scores_before: Scores | None = None
@@ -98,14 +114,15 @@ class RunStatus(Frozen):
 
 
 def status_of(run: Run, now: datetime) -> RunStatus:
+    """Describe a run. Each figure is the latest that any of its machines has reported."""
     beats = [attempt.heartbeat for attempt in reversed(run.attempts) if attempt.heartbeat and not attempt.is_standby]
 
     def latest(field: str) -> Any:
         return next((getattr(beat, field) for beat in beats if getattr(beat, field) is not None), None)
 
-    step = run.latest.last_step if run.latest else 0
     total_steps = run.workload.total_steps or latest("total_steps") or 0
     step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
+    summary = latest("summary")
     return RunStatus(
         id=run.id,
         name=run.name,
@@ -114,12 +131,12 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         state=run.state,
         phase=_phase(run),
         message=run.message,
-        step=step,
+        step=run.last_step,
         total_steps=total_steps,
         loss=latest("loss"),
         eval_loss_before=latest("eval_loss_before"),
         eval_loss_after=latest("eval_loss_after"),
-        seconds_left=step_s and step_s * (total_steps - step),
+        seconds_left=None if step_s is None else step_s * (total_steps - run.last_step),
         usd=run.usd(now),
         rehearsal=run.rehearsal,
         created_at=run.created_at,
@@ -129,12 +146,14 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         replaced_by=run.replaced_by,
         store=run.store_url,
         attempts=tuple(_attempt_status(attempt, now) for attempt in run.attempts),
-        events=run.events,
+        events=tuple(
+            EventStatus(at=event.at, kind=event.kind, text=str(event), alert=event.alert) for event in run.events
+        ),
         reward=latest("reward"),
         scores_before=latest("scores_before"),
         scores_after=latest("scores_after"),
         contamination=run.workload.contamination,
-        result_step=summary.step if (summary := latest("summary")) else None,
+        result_step=summary.step if summary else None,
         has_result=latest("has_result") is not False,
         publication=run.publication or latest("publication"),
         cause=run.cause,
@@ -146,11 +165,12 @@ def status_of(run: Run, now: datetime) -> RunStatus:
 
 
 def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
+    """Warn of each machine of these runs that should be gone, and may still be billed."""
     return tuple(
-        f"The machine {attempt.machine} on {attempt.host} is not confirmed as deleted, "
-        f"and may still cost {rate(attempt.usd_per_hour)}."
+        f"The machine {rental.name} on {rental.host} is not confirmed as deleted, "
+        f"and may still cost {rate(rental.usd_per_hour)}."
         for run in runs
-        for attempt in run.undeleted(now)
+        for rental in run.undeleted(now)
     )
 
 
@@ -183,7 +203,7 @@ def _attempt_status(attempt: Attempt, now: datetime) -> AttemptStatus:
         ended_at=attempt.ended_at,
         end_reason=attempt.end_reason,
         evidence=attempt.evidence,
-        cleanup=attempt.cleanup,
+        cleanup=attempt.rental.cleanup,
         usd=attempt.usd(now),
         overrun_usd=attempt.overrun_usd(now),
         activation_checkpointing=attempt.assignment.activation_checkpointing,

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ from orchestrator.base.wording import closest, listed
 from orchestrator.planning.placement.experience import Measurement
 from orchestrator.planning.placement.shortfall import Shortfall
 from orchestrator.run.costs import RunCosts, costs_of
+from orchestrator.run.events import Event
 from orchestrator.run.measurements import measurement_of
 from orchestrator.run.month import Charge, Month, charges_of, month_start
-from orchestrator.run.run import Event, Run
+from orchestrator.run.run import Run
 from orchestrator.state.index import Index
 from orchestrator.state.schema import SCHEMA, VERSION
 
@@ -35,12 +37,16 @@ def database_path() -> Path:
 
 
 class DatabaseLost(OrchestrateError):
+    """The database is damaged or gone."""
+
     def __init__(self, path: Path, problem: str) -> None:
         way_out = "`orchestrate recover` rebuilds it from the runs' stores. Machines keep to their limits meanwhile"
         super().__init__(f"{path} {problem}. {way_out}.")
 
 
 class Alert(Frozen):
+    """A notification, which waits in the database until it is sent."""
+
     key: str
     """No two are sent with one key."""
     kind: str
@@ -51,12 +57,16 @@ class Alert(Frozen):
 
     @classmethod
     def of(cls, run: Run, number: int, event: Event) -> "Alert":
-        kind, what = event.alert or "", "Rehearsal" if run.rehearsal else "Run"
+        """Make the notification of a run's event, which has that place among its events."""
+        kind = event.alert or ""
+        what = "Rehearsal" if run.rehearsal else "Run"
         title = f"{what} {run.id} ({run.name}) {_TITLES.get(kind, kind)}"
-        return cls(key=f"{run.id} {run.term} {number}", kind=kind, title=title, body=event.text)
+        return cls(key=f"{run.id} {run.term} {number}", kind=kind, title=title, body=str(event))
 
 
 class Database:
+    """The runs of one state folder, with their charges, measurements and notifications."""
+
     def __init__(self, path: Path | None = None, say: Callable[[str], None] | None = None) -> None:
         """`say` is told each event that is added through this object."""
         # It brings asyncio, which a plan without a database can do without.
@@ -80,10 +90,20 @@ class Database:
                 (version,) = connection.execute("PRAGMA user_version").fetchone()
                 if version == 0:
                     connection.executescript(SCHEMA)
-                elif version <= VERSION and not self.index.folder.exists():
-                    self._write_the_index()
-        if version > VERSION:
-            raise OrchestrateError(f"{self.path} has format {version}, from a newer release. Upgrade orchestrate.")
+                    return
+            if version > VERSION:
+                raise OrchestrateError(f"{self.path} has format {version}, from a newer release. Upgrade orchestrate.")
+            if version < VERSION:
+                self._migrate(version)
+            if not self.index.folder.exists():
+                self._write_the_index()
+
+    def _migrate(self, version: int) -> None:
+        from orchestrator.state.migrations import migrate, stop_older_controller
+
+        stop_older_controller(self.path.parent)
+        with self.transaction() as connection:
+            migrate(connection, version)
 
     def _write_the_index(self) -> None:
         for name, document in self.query("SELECT name, document FROM schedules"):
@@ -95,7 +115,7 @@ class Database:
         )
 
     def add(self, run: Run) -> None:
-        """It replaces an earlier record of the same run."""
+        """Store a run, in place of any earlier record of it."""
         with self.transaction() as connection:
             connection.execute(
                 "INSERT INTO runs (id, name, settled, revision, document) VALUES (?, ?, ?, 1, ?) ON CONFLICT (id) "
@@ -117,7 +137,8 @@ class Database:
         with self._lock:
             with self.transaction(durable=durable) as connection:
                 ((revision, before),) = self._select("id = ?", run_id)
-                if (after := change(before)) is before:
+                after = change(before)
+                if after is before:
                     return after
                 row = (after.settled, revision + 1, after.model_dump_json(), run_id)
                 connection.execute("UPDATE runs SET settled = ?, revision = ?, document = ? WHERE id = ?", row)
@@ -131,7 +152,7 @@ class Database:
         if self._say:
             for event in after.events[len(before.events) :]:
                 with suppress(OSError):
-                    self._say(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S} {run_id}: {event.text}")
+                    self._say(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S} {run_id}: {event}")
         return after
 
     def get(self, run_id: str) -> Run:
@@ -145,28 +166,31 @@ class Database:
         return self._runs("TRUE")
 
     def unsettled(self) -> list[Run]:
+        """List the runs that are going, or that have a machine left to delete."""
         return self._runs("NOT settled")
 
     def needs_controller(self) -> bool:
+        """Whether a run, a notification, a sweep or a night is waiting for one."""
         waiting = (
             "runs WHERE NOT settled",
             "alerts WHERE due NOT NULL",
             "sweeps WHERE is_open",
             "nights WHERE is_open",
         )
-        return bool(self.query("SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {each})" for each in waiting))[0][0])
+        return bool(self.query("SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {rows})" for rows in waiting))[0][0])
 
     def named(self, name: str) -> list[Run]:
         return self._runs("name = ?", name)
 
     def mentioning(self, text: str) -> list[Run]:
+        """List the runs whose records hold a text, such as another run's id."""
         return self._runs("instr(document, ?)", text)
 
     def newest(self, count: int) -> list[Run]:
         return self._runs(f"number IN (SELECT number FROM runs ORDER BY number DESC LIMIT {count:d})")
 
     def costs(self, since: float, until: float, now: datetime) -> list[RunCosts]:
-        """Of every run that may have cost something between those two times, oldest first."""
+        """List the costs of every run that may have cost something between those two times, oldest first."""
         query = (
             "SELECT id, costs.document FROM runs LEFT JOIN costs ON run = id "
             "WHERE run IS NULL OR (until >= ? AND since < ?) ORDER BY number"
@@ -188,7 +212,7 @@ class Database:
             connection.backup(other)
 
     def find(self, reference: str, *, only_one_active: bool = False, for_a_result: bool = False) -> Run:
-        """The run with this id, the newest of this job name, or the only one whose id starts like this.
+        """Find the run with this id, the newest of this job name, or the only one whose id starts like this.
 
         `for_a_result`, a name means no rehearsal if a real run of that name has succeeded.
         """
@@ -213,25 +237,27 @@ class Database:
         raise BadInput(Mistake(f"no run has the id or name {quoted(reference)}", fix))
 
     def month(self, budget: float, now: datetime) -> Month:
-        query = "SELECT attempt, usd_per_hour, since, until, is_open FROM charges WHERE is_open OR until > ?"
+        """Add up what is spent and reserved of the monthly budget."""
+        query = "SELECT attempt, kind, usd_per_hour, since, until, is_open FROM charges WHERE is_open OR until > ?"
         with self._connect() as connection:
             return Month.of(budget, map(Charge._make, connection.execute(query, (month_start(now).timestamp(),))), now)
 
     def shortfalls(self, job: str, since: datetime) -> tuple[Shortfall, ...]:
+        """List the times that a job has run out of memory."""
         query = "SELECT document FROM shortfalls WHERE job = ? AND at > ? ORDER BY rowid"
         with self._connect() as connection:
             rows = connection.execute(query, (job, since.timestamp()))
             return tuple(Shortfall.model_validate_json(document) for (document,) in rows)
 
     def measurements(self, since: datetime) -> list[Measurement]:
-        """Oldest first. A controller asks at every placement, so each is parsed once."""
+        """List what attempts have measured, oldest first. Every placement asks, so each is parsed once."""
         query = "SELECT rowid, at, document FROM measurements WHERE rowid > ? AND at > ? ORDER BY rowid"
         with self._connect() as connection:
             rows = connection.execute(
                 query, (self._measurements[-1][0] if self._measurements else 0, since.timestamp())
             )
             self._measurements += ((number, at, Measurement.model_validate_json(text)) for number, at, text in rows)
-            return [each for _, at, each in self._measurements[-MOST_MEASUREMENTS:] if at > since.timestamp()]
+            return [measured for _, at, measured in self._measurements[-MOST_MEASUREMENTS:] if at > since.timestamp()]
 
     def add_alert(self, alert: Alert) -> None:
         with self._connect() as connection:
@@ -246,7 +272,7 @@ class Database:
 
     def update_alert(self, alert: Alert, due: datetime | None) -> None:
         with self._connect() as connection:
-            row = (due and due.timestamp(), alert.model_dump_json(), alert.key)
+            row = (due.timestamp() if due else None, alert.model_dump_json(), alert.key)
             connection.execute("UPDATE alerts SET due = ?, document = ? WHERE key = ?", row)
 
     def _runs(self, condition: str, *values: object) -> list[Run]:
@@ -258,7 +284,8 @@ class Database:
         with self._connect() as connection:
             rows = connection.execute(f"SELECT id, revision FROM runs WHERE {condition} ORDER BY number", values)
             for run_id, revision in rows.fetchall():
-                if (known := self._unsettled.get(run_id) or self._settled.get(run_id)) is None or known[0] != revision:
+                known = self._unsettled.get(run_id) or self._settled.get(run_id)
+                if known is None or known[0] != revision:
                     query = "SELECT revision, document FROM runs WHERE id = ?"
                     ((revision, document),) = connection.execute(query, (run_id,)).fetchall()
                     try:
@@ -278,7 +305,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """One that is begun inside another is part of that."""
+        """Begin a transaction. One that is begun inside another is part of that."""
         with self._connect() as connection:
             if connection.in_transaction:
                 yield connection
@@ -309,13 +336,15 @@ class Database:
 
 
 def _write_charges(connection: sqlite3.Connection, before: Run, after: Run) -> None:
-    if len(after.attempts) < len(before.attempts):
-        connection.execute("DELETE FROM charges WHERE run = ? AND abs(attempt) > ?", (after.id, len(after.attempts)))
-    for number, attempt in enumerate(after.attempts):
-        old = before.attempts[number] if number < len(before.attempts) else None
-        if attempt is not old:
-            for charge in set(charges_of(attempt)).difference(charges_of(old) if old else ()):
-                connection.execute("INSERT OR REPLACE INTO charges VALUES (?, ?, ?, ?, ?, ?)", (after.id, *charge))
+    for old, new in zip_longest(before.attempts, after.attempts):
+        if new is old:
+            continue
+        had = charges_of(old) if old else []
+        charges = charges_of(new) if new else []
+        if charges != had:
+            connection.execute("DELETE FROM charges WHERE run = ? AND attempt = ?", (after.id, (new or old).number))
+            rows = [(after.id, *charge) for charge in charges]
+            connection.executemany("INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 def _write_costs(connection: sqlite3.Connection, run: Run) -> None:
@@ -323,8 +352,8 @@ def _write_costs(connection: sqlite3.Connection, run: Run) -> None:
     connection.execute("DELETE FROM costs WHERE run = ?", (run.id,))
     if run.settled:
         costs = costs_of(run, run.ended_at or run.created_at)
-        since = min((run.created_at, *(each.started_at for each in costs.attempts)))
-        awaits_bill = any(each.awaits_bill for each in run.attempts)
+        since = min((run.created_at, *(attempt.started_at for attempt in costs.attempts)))
+        awaits_bill = any(attempt.rental.awaits_bill for attempt in run.attempts)
         row = (run.id, since.timestamp(), costs.until.timestamp(), awaits_bill, costs.model_dump_json())
         connection.execute("INSERT INTO costs VALUES (?, ?, ?, ?, ?)", row)
 
@@ -336,9 +365,11 @@ def _write_news(connection: sqlite3.Connection, before: Run, after: Run) -> None
             _add_alert(connection, Alert.of(after, number, event))
     if before.current and not after.current:
         last = after.latest
-        at = last.given_up_at if last and last.number == before.current.number else None
-        if last and at and (taught := measurement_of(after, last, at)):
-            connection.execute("INSERT INTO measurements VALUES (?, ?)", (at.timestamp(), taught.model_dump_json()))
+        if last and last.number == before.current.number and last.given_up_at:
+            measured = measurement_of(after, last, last.given_up_at)
+            if measured:
+                document = measured.model_dump_json()
+                connection.execute("INSERT INTO measurements VALUES (?, ?)", (last.given_up_at.timestamp(), document))
         for shortfall in after.workload.shortfalls[len(before.workload.shortfalls) :]:
             row = (after.workload.memory_key, after.events[-1].at.timestamp(), shortfall.model_dump_json())
             connection.execute("INSERT INTO shortfalls VALUES (?, ?, ?)", row)

@@ -6,33 +6,46 @@ of the two sees the other, and no attempt number is used twice.
 """
 
 from datetime import datetime
+from typing import ClassVar
 
 from orchestrator.run.attempt import Attempt
+from orchestrator.run.events import Intervention
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
-from orchestrator.store.records import Control, Handover
-from orchestrator.store.run_store import DamagedRecord, RunStore
+from orchestrator.store.records import Control, Record
+from orchestrator.store.run_store import RunStore, handover_key, read_record, write_record
+
+
+class Handover(Record):
+    """All that a controller knew of the run, so that another can take it over."""
+
+    format: int = 2
+    migrations: ClassVar = {1: lambda fields: fields | {"run": Run.migrated(fields["run"])}}
+
+    run: Run
 
 
 def remember(run: Run, store: Store) -> None:
-    RunStore(store).write_handover(run.term, Handover(run=run.model_dump(mode="json", exclude={"binding"})))
+    """Write the run's record to its store, without the accounts that it is bound to."""
+    write_record(store, handover_key(run.term), Handover(run=run.but(binding=None)))
 
 
 def announce(run: Run, store: Store) -> None:
     """Tell the machines which attempt is wanted. Raises `Superseded` if that is no longer ours to say."""
     remember(run, store)
     current, standby = run.current, run.standby
+    is_stopping = bool(current and current.stop_asked_at)
     control = Control(
         current=current.assignment if current else None,
-        cancel=bool(current and current.stop_asked_at),
-        moving=bool(current and current.stop_asked_at and not run.cancel),
+        cancel=is_stopping,
+        moving=is_stopping and not run.cancel,
         standby=standby.assignment if standby and standby.existed else None,
     )
     RunStore(store).announce(control, run.term)
 
 
 def clear_for_launch(run: Run, attempt: Attempt, store: Store) -> None:
-    """Raises `Superseded`."""
+    """Record a launch before it is made. Raises `Superseded` if another controller has taken the run over."""
     if attempt.is_tentative:
         remember(run, store)
         RunStore(store).require_term(run.term)
@@ -41,29 +54,28 @@ def clear_for_launch(run: Run, attempt: Attempt, store: Store) -> None:
 
 
 def stored_run(store: Store) -> Run | None:
-    if (handover := RunStore(store).handover()) is None:
-        return None
-    try:
-        return Run.model_validate(handover.run)
-    except ValueError as error:
-        raise DamagedRecord(f"the run's record in {store.url} is damaged") from error
+    """Read the newest record of the run in a store, if there is one."""
+    key = RunStore(store).newest_handover_key()
+    handover = read_record(store, key, Handover) if key else None
+    return handover.run if handover else None
 
 
 def as_launched(run: Run, now: datetime) -> Run:
-    """The record is written just before a launch, which is therefore waited for, and never sent again."""
-    if (attempt := run.standby or run.current) and not attempt.existed:
-        return run.with_attempt(attempt.number, accepted=True, launch_sent_at=now, launches=1)
+    """Count a launch as made. The record is written just before it, so it is waited for and never sent again."""
+    attempt = run.standby or run.current
+    if attempt and not attempt.existed:
+        return run.with_rental(attempt.number, accepted=True, launch_sent_at=now, launches=1)
     return run
 
 
 def take_over(store: Store, owner: str, now: datetime) -> Run:
-    """The run under a new term. It has yet to be announced."""
+    """Claim a new term, and return the run as this computer's. It has yet to be announced."""
     term = RunStore(store).claim(owner)
     run = stored_run(store)
     assert run, "its record has been read before"
     run = as_launched(run, now)
     if run.state == "succeeded":
-        run = run.but(state="running", cause=None, ended_at=None, message="")
+        run = run.but(state="running", cause=None, ended_at=None, verdict="")
     # Its sweep or its schedule has stayed behind.
-    run = run.but(sweep=None, queued=False, held_back=False)
-    return run.but(term=term, store_url=store.url, delivered=False).telling(now, "This computer took the run over.")
+    run = run.but(parent=None, queued=False, held_back=False)
+    return run.but(term=term, store_url=store.url, delivered=False).with_events(Intervention(at=now, kind="adopted"))

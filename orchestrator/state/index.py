@@ -6,6 +6,8 @@ from pathlib import Path
 
 
 class Index:
+    """What `orchestrate recover` needs to know beside that which the stores hold."""
+
     def __init__(self, database: Path) -> None:
         self.folder = database.with_suffix(".index")
         self._runs = self.folder / "runs"
@@ -18,7 +20,7 @@ class Index:
         self._append(self._runs, urls)
 
     def store_urls(self) -> list[str]:
-        """Of each run, oldest first."""
+        """List the store of each run, oldest first."""
         lines = self._runs.read_text("utf-8", "replace").splitlines() if self._runs.exists() else []
         return list(dict.fromkeys(line for line in lines if "://" in line))
 
@@ -35,12 +37,12 @@ class Index:
         self._append(self._schedule(schedule).with_suffix(".nights"), [document])
 
     def nights(self, schedule: str) -> list[bytes]:
-        """Each state that each has had, oldest first."""
+        """List every state that a schedule's nights have had, oldest first."""
         path = self._schedule(schedule).with_suffix(".nights")
         return path.read_bytes().splitlines() if path.exists() else []
 
     def put_binding(self, run_id: str, document: str | None) -> None:
-        """None removes it."""
+        """Keep the accounts that a run is bound to. None removes them."""
         self.folder.mkdir(exist_ok=True)
         if document:
             (self.folder / f"binding-{run_id}.json").write_text(document, "utf-8")

@@ -1,12 +1,13 @@
 """What can still be read of a damaged database."""
 
+import json
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.state.database import Database, DatabaseLost
@@ -18,6 +19,7 @@ F = TypeVar("F", bound=Frozen)
 
 
 def is_whole(path: Path) -> bool:
+    """Whether a database opens, passes SQLite's check and gives all its runs."""
     try:
         database = Database(path)
         database.all()
@@ -26,8 +28,8 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def readable_records(path: Path, table: str, kind: type[F]) -> Iterator[F]:
-    """Read from a copy, since SQLite may write to a file that it opens."""
+def readable_records(path: Path, table: str, load: Callable[[Any], F]) -> Iterator[F]:
+    """Yield the records of a table that can still be read. It works on a copy, since SQLite may write."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         for ending in COMPANIONS[:2]:
             with suppress(FileNotFoundError):
@@ -39,5 +41,5 @@ def readable_records(path: Path, table: str, kind: type[F]) -> Iterator[F]:
                 with suppress(sqlite3.Error):
                     for (document,) in copy.execute(f"SELECT document FROM {table} ORDER BY rowid {order}"):
                         with suppress(ValueError):
-                            yield kind.model_validate_json(document)
+                            yield load(json.loads(document))
                     return

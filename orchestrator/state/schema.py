@@ -1,6 +1,6 @@
-"""The database's tables. Once a version is released, a change needs a migration and a sample in tests/formats."""
+"""The database's tables. A change needs a higher version, and a step in migrations.py."""
 
-VERSION = 1
+VERSION = 2
 
 # Charges, shortfalls, measurements and costs repeat what the runs hold, so that nothing has to open every run.
 SCHEMA = f"""
@@ -18,11 +18,12 @@ CREATE INDEX unsettled_runs ON runs (number) WHERE NOT settled;
 CREATE TABLE charges (
     run TEXT NOT NULL,
     attempt INTEGER NOT NULL,
+    kind TEXT NOT NULL,
     usd_per_hour REAL NOT NULL,
     since REAL NOT NULL,
     until REAL NOT NULL,
     is_open INTEGER NOT NULL,
-    PRIMARY KEY (run, attempt)
+    PRIMARY KEY (run, attempt, kind)
 );
 CREATE TABLE shortfalls (job TEXT NOT NULL, at REAL NOT NULL, document TEXT NOT NULL);
 CREATE TABLE measurements (at REAL NOT NULL, document TEXT NOT NULL);

@@ -2,10 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
+from orchestrator.base.formats import Versioned
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Engine, Precision, StoredJob
@@ -13,7 +14,6 @@ from orchestrator.job.times import Every, Interval
 from orchestrator.store.saving import SaveTerms
 from orchestrator.store.tariff import Tariff
 
-FORMAT = 1
 LEASE = timedelta(minutes=30)
 """A rented machine ends itself once it has not been able to write a heartbeat for this long.
 
@@ -31,8 +31,11 @@ def utc_now() -> datetime:
     return datetime.now(UTC)
 
 
-class Record(Frozen):
-    format: int = FORMAT
+class Record(Versioned):
+    """A JSON document in a store.
+
+    A run keeps the agent that it was launched with, so those that an agent reads must stay in their first format.
+    """
 
 
 class EndReason(StrEnum):
@@ -236,12 +239,6 @@ class Control(Record):
 
     def names(self, attempt: int) -> Assignment | None:
         return self.current if self.current and self.current.attempt == attempt else None
-
-
-class Handover(Record):
-    """All that a controller knew of the run, so that another can take it over."""
-
-    run: dict[str, Any]
 
 
 class ResumeReceipt(Frozen):

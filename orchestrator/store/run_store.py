@@ -17,8 +17,9 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import TypeVar
 
+from orchestrator.base.formats import NewerFormat
 from orchestrator.store.base import Store, StoreUnavailable, Value
-from orchestrator.store.records import FORMAT, Control, Handover, Heartbeat, NodeReport, Outcome, Record, Task
+from orchestrator.store.records import Control, Heartbeat, NodeReport, Outcome, Record, Task
 
 TASK = "bundle/task.json"
 CODE = "bundle/code.zip"
@@ -62,19 +63,28 @@ def merged_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}merged/"
 
 
+def handover_key(term: str) -> str:
+    return f"control/{term}/run.json"
+
+
 def write_record(store: Store, key: str, record: Record) -> None:
     store.put(key, record.model_dump_json().encode())
 
 
 def read_record(store: Store, key: str, kind: type[R]) -> R | None:
-    if (raw := store.get(key)) is None:
+    """Read a record of any format up to this release's. Returns None if there is none."""
+    raw = store.get(key)
+    if raw is None:
         return None
     try:
         fields = json.loads(raw)
-        if fields["format"] > FORMAT:
-            raise StoreUnavailable(f"{key} has format {fields['format']}; upgrade orchestrate to read it")
-        return kind.model_validate(fields)
-    except (ValueError, LookupError, TypeError) as error:
+        # Without its number, any JSON object would pass for a record whose fields all have defaults.
+        if "format" not in fields:
+            raise ValueError("it has no format")
+        return kind.load(fields)
+    except NewerFormat as newer:
+        raise StoreUnavailable(f"{key} has format {newer.format}; upgrade orchestrate to read it") from None
+    except (ValueError, TypeError) as error:
         raise DamagedRecord(f"{key} is damaged") from error
 
 
@@ -116,12 +126,9 @@ class RunStore:
         self.store.put(f"control/{term}/claim", owner.encode())
         return term
 
-    def handover(self) -> Handover | None:
-        newest = max((key for key in self._control_keys() if key.endswith("/run.json")), default=None)
-        return read_record(self.store, newest, Handover) if newest else None
-
-    def write_handover(self, term: str, handover: Handover) -> None:
-        write_record(self.store, f"control/{term}/run.json", handover)
+    def newest_handover_key(self) -> str | None:
+        """Find the copy of the run's record that the latest controller has written."""
+        return max((key for key in self._control_keys() if key.endswith("/run.json")), default=None)
 
     def _control_keys(self) -> list[str]:
         """A user's own policy for `*/attempts/` would also let machines write such keys under `control/`."""

@@ -49,7 +49,7 @@ def run_in_store(location: str, accounts: Accounts, database: Database) -> tuple
 
 def cannot_adopt(run: Run, source: JobFile, accounts: Accounts) -> Iterator[Mistake]:
     """The former controller stands down at once, so this one must be able to do all that it did."""
-    for host in sorted({each.host for each in run.attempts if each.cleanup != "confirmed"}):
+    for host in sorted({attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted}):
         if todo := accounts.provider(host).missing():
             yield Mistake(f"run {run.id} may have a machine on {host}, which is not set up here", todo)
     if run.state != "succeeded":

@@ -7,7 +7,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.client import ControllerClient
 from orchestrator.control.decisions.assignment import MarketView
-from orchestrator.control.decisions.next_attempt import next_attempt
+from orchestrator.control.decisions.next_attempt import choose_next_attempt
 from orchestrator.control.process.launch_request import launch_request, longest_attempt_s, store_grant
 from orchestrator.job.load import JobPath, load_job
 from orchestrator.job.overrides import Overrides, as_texts
@@ -59,7 +59,7 @@ def preview_launch(job: JobPath, overrides: Overrides, *, rehearsal: bool) -> Dr
     provider = accounts.provider(host)
     store = accounts.store(run.store_url)
     market = MarketView(Offers(offers=plan.candidates[:1]), longest_s={host: longest_attempt_s(host, provider, store)})
-    attempt = next_attempt(run, market, run.created_at)
+    attempt = choose_next_attempt(run, market, run.created_at)
     assert isinstance(attempt, Attempt), "the plan's best offer can be launched"
     grant = store_grant(attempt, provider, store, run.created_at)
     request = launch_request(run, attempt, accounts.environment, grant)

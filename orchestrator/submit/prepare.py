@@ -47,9 +47,9 @@ class Prepared(NamedTuple):
 class Preparer:
     """Jobs that are prepared by the same one share their data and their choice of a store."""
 
-    def __init__(self, *, rehearsal: bool, held_back: bool = False) -> None:
+    def __init__(self, *, rehearsal: bool, held_back: bool = False, for_a_sweep: bool = False) -> None:
         self.accounts = Accounts()
-        self._rehearsal, self._held_back = rehearsal, held_back
+        self._rehearsal, self._held_back, self._for_a_sweep = rehearsal, held_back, for_a_sweep
         self._cache: dict[str, Any] = {}
         self._store_choices: dict[object, StoreChoice] = {}
 
@@ -84,7 +84,9 @@ class Preparer:
             store_choice = self._store_choices[key] = choose_store(source, accounts, rehearsal=rehearsal)
         store_url = likely_store(source, accounts) if rehearsal else store_choice.store_url
         workload = with_the_past(workload.but(store_url=store_url))
-        plan = plan_a_launch(workload, store_choice, accounts, Progress(), rehearsal=rehearsal)
+        plan = plan_a_launch(
+            workload, store_choice, accounts, Progress(), rehearsal=rehearsal, for_a_sweep=self._for_a_sweep
+        )
         run = Run(
             id=(run_id := new_id()),
             workload=workload,
@@ -115,12 +117,18 @@ class Preparer:
 
 def bound(run: Run, accounts: Accounts) -> Run:
     """The run with these accounts as the only ones that it may use."""
-    hosts = {*run.hosts, *(attempt.host for attempt in run.attempts if attempt.cleanup != "confirmed")}
+    hosts = {*run.hosts, *(attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted)}
     return run.but(binding=Binding.of(accounts, hosts, run.store_url, run.job.secrets))
 
 
 def plan_a_launch(
-    workload: Workload, store_choice: StoreChoice, accounts: Accounts, done: Progress, *, rehearsal: bool
+    workload: Workload,
+    store_choice: StoreChoice,
+    accounts: Accounts,
+    done: Progress,
+    *,
+    rehearsal: bool,
+    for_a_sweep: bool = False,
 ) -> Plan:
     """A plan of the offers that can be launched. Raises `NoOffer` if none of them fits."""
     job, found = workload.job, gather_offers(accounts, store_choice.providers)
@@ -163,7 +171,7 @@ def plan_a_launch(
     least = min(least_usd(workload, each) for each in plan.candidates)
     if (month := this_month(accounts)) and least > month.budget - month.spent:
         raise NoOffer(f"{month}, and the run would need {dollars(least)}.\nRaise monthly_budget in {settings_path()}.")
-    return with_its_limits(plan, job, month, longest_s)
+    return with_its_limits(plan, job, month, longest_s, for_a_sweep=for_a_sweep)
 
 
 def new_id() -> str:

@@ -58,7 +58,9 @@ def this_month(accounts: Accounts) -> Month | None:
     )
 
 
-def with_its_limits(plan: Plan, job: Job, month: Month | None, longest_s: float = math.inf) -> Plan:
+def with_its_limits(
+    plan: Plan, job: Job, month: Month | None, longest_s: float = math.inf, *, for_a_sweep: bool = False
+) -> Plan:
     """Says what would end the run if nobody looked after it."""
     if not (plan.candidates and (best := plan.candidates[0]).rented):
         return plan
@@ -67,7 +69,9 @@ def with_its_limits(plan: Plan, job: Job, month: Month | None, longest_s: float 
     due = job.limits.due(now)
     if job.limits.budget is None and (due is None or (due - now).total_seconds() > limit_s):
         plan = plan.but(time_limit_s=limit_s)
-        notes.append(f"There is no budget, so the machine saves and stops after {span(limit_s)}.")
+        # A sweep says this once for all its trials, and may have a budget of its own.
+        if not for_a_sweep:
+            notes.append(f"There is no budget, so the machine saves and stops after {span(limit_s)}.")
     if not is_installed():
         notes.append(
             "With no controller, a machine still finishes and ends itself, but a lost one is not replaced. "

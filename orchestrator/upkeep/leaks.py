@@ -35,7 +35,7 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
     Those that no run is using are deleted if `delete` is true, or is a function that agrees to them.
     """
     accounts, database = Accounts(), ControllerClient().refreshed()
-    used = {attempt.host for run in database.all() for attempt in run.attempts}
+    used = {attempt.rental.host for run in database.all() for attempt in run.attempts}
     providers, unknown, mask = accounts.providers(provider_names()), {}, Masker(accounts.environment)
     for name, provider in providers.copy().items():
         if todo := provider.missing():
@@ -44,7 +44,9 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
                 unknown[name] = f"it is not set up in this shell: {todo}"
     listings = at_once({name: partial(_holdings, provider) for name, provider in providers.items()}, TIME_LIMIT_S)
     # An attempt is recorded before its machine exists, so records that are read after the lists cover them all.
-    attempts = {(each.host, each.machine): (run, each) for run in database.all() for each in run.attempts}
+    attempts = {
+        (attempt.rental.host, attempt.rental.name): (run, attempt) for run in database.all() for attempt in run.attempts
+    }
     found = []
     for name, listing in listings.items():
         if isinstance(listing, Exception):

@@ -20,6 +20,7 @@ from orchestrator.control.decisions.actions import EndRun
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Binding
 from orchestrator.results.delivery import holder_of
+from orchestrator.run.events import Intervention
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.state.database import Database, database_path
@@ -56,7 +57,7 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
     """
     path, accounts, unread = database_path(), Accounts(), dict[str, str]()
     database = ControllerClient().database if is_whole(path) else None
-    known = {run.id: run for run in (database.all() if database else readable_records(path, "runs", Run))}
+    known = {run.id: run for run in (database.all() if database else readable_records(path, "runs", Run.load))}
     indexed = Index(path).store_urls()
     # A whole database, and the records of what is over, know more than the stores do.
     final = {run.store_url for run in known.values() if database or run.settled}
@@ -110,7 +111,7 @@ def _stored_run(accounts: Accounts, unread: dict[str, str], url: str) -> Run | N
 
 def _is_ours(run: Run, accounts: Accounts) -> bool:
     """People who share a store each have their own mark."""
-    return run.term.endswith(accounts.owner) or any(attempt.owner == accounts.owner for attempt in run.attempts)
+    return run.term.endswith(accounts.owner) or any(attempt.rental.owner == accounts.owner for attempt in run.attempts)
 
 
 def _is_further(salvaged: Run | None, stored: Run) -> bool:
@@ -128,24 +129,25 @@ def _as_ours(run: Run, accounts: Accounts) -> Run:
 
 def _on_its_own(run: Run, accounts: Accounts) -> Run:
     """Sweeps are not brought back, and nothing is rented that may never have been meant to start."""
+    was_a_trial = run.sweep is not None
+    if was_a_trial:
+        run = run.but(parent=None)
     if run.settled:
-        return run.but(sweep=None)
+        return run
     if not (run.attempts or run.at_rest):
         run = changes.rested(run, EndRun("cancelled", EndReason.CANCELLED, "it had not started"), utc_now())
-    elif run.sweep:
+    elif was_a_trial:
         run = run.cancelling().but(stopped_early="its sweep was lost with the database")
-    run = run.but(sweep=None, queued=False).telling(utc_now(), "The run's record was recovered.")
+    run = run.but(queued=False).with_events(Intervention(at=utc_now(), kind="recovered"))
     with suppress(ValueError):
         return run.but(binding=Binding.model_validate_json(Index(database_path()).binding(run.id)))
-    return (
-        run
-        if run.binding
-        else bound(run, accounts).telling(utc_now(), "It now uses the accounts of the shell that did so.")
-    )
+    if run.binding:
+        return run
+    return bound(run, accounts).with_events(Intervention(at=utc_now(), kind="rebound"))
 
 
 def _schedules(path: Path) -> list[Schedule]:
-    schedules = {schedule.name: schedule for schedule in readable_records(path, "schedules", Schedule)}
+    schedules = {schedule.name: schedule for schedule in readable_records(path, "schedules", Schedule.model_validate)}
     for document in Index(path).schedules():
         with suppress(ValueError):
             schedule = Schedule.model_validate_json(document)
@@ -154,7 +156,7 @@ def _schedules(path: Path) -> list[Schedule]:
 
 
 def _nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
-    nights = {(night.schedule, night.due): night for night in readable_records(path, "nights", Night)}
+    nights = {(night.schedule, night.due): night for night in readable_records(path, "nights", Night.model_validate)}
     for document in (line for schedule in schedules for line in Index(path).nights(schedule.name)):
         with suppress(ValueError):
             night = Night.model_validate_json(document)

@@ -23,7 +23,7 @@ from orchestrator.workflows.schedules.advice import who_fires
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.status import history_of, schedule_status_of
 from orchestrator.workflows.sweeps.record import Sweeps
-from orchestrator.workflows.sweeps.status import sweep_status_of
+from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in ("Costs", "Runs", "Sweeps", "Schedules"))
 RUNS, SWEEPS, NIGHTS, LOG_LINES = 200, 20, 100, 2000
@@ -77,10 +77,10 @@ def _page(database: Database, parts: list[str], query: Query) -> Page:
             back = Links([Cell("The run", link=f"/runs/{run.id}")])
             return Page(f"Logs of {run.id}: {run.name}", f"The last {LOG_LINES:,} lines.", [back, Log(text)])
         case ["sweeps"]:
-            found = [sweep_status_of(each, sweeps.runs(each), now) for each in sweeps.newest(SWEEPS)]
+            found = [SweepWorkflow(database, sweep).status(now) for sweep in sweeps.newest(SWEEPS)]
             return Page("Sweeps", "The newest first.", [sweeps_table(found) if found else Text("There are none yet.")])
         case ["sweeps", sweep_id] if sweep := sweeps.find(sweep_id):
-            return sweep_page(sweep_status_of(sweep, sweeps.runs(sweep), now))
+            return sweep_page(SweepWorkflow(database, sweep).status(now))
         case ["schedules"]:
             page = schedules_page([schedule_status_of(schedules, each, now) for each in schedules.all()])
             if any(not each.paused for each in schedules.all()) and (warning := who_fires()):

@@ -122,6 +122,6 @@ def test_a_machine_that_a_full_store_has_silenced_is_kept_and_counted_to_its_tim
         assert world.live(1).message == "The work is not being saved: the store takes no writes: no space left"
         world.store.delete_heartbeat(1)
         (attempt,) = world.live(60).attempts
-    assert attempt.gone(attempt.timer_at).held_until == attempt.timer_at
+    assert attempt.gone(attempt.timer_at).rental.held_until == attempt.timer_at
     run = world.live(5, beating=True)
     assert (len(run.attempts), run.state, run.message) == (1, "running", "")

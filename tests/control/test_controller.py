@@ -16,7 +16,7 @@ def world(tmp_path):
 
 
 def told(run):
-    return " ".join(event.text for event in run.events)
+    return " ".join(str(event) for event in run.events)
 
 
 def cancel(world, how="after_saving"):
@@ -43,7 +43,7 @@ def test_a_lost_machine_is_replaced_in_another_pool_from_the_newest_checkpoint(w
     world.look()
     world.beat()
     first, second = world.look().attempts
-    assert (first.end_reason, first.last_step, first.cleanup) == ("preempted", 27, "confirmed")
+    assert (first.end_reason, first.last_step, first.rental.cleanup) == ("preempted", 27, "confirmed")
     assert second.offer.region == "south"
     assert [ref.step for ref in world.store.control().current.resume] == [20, 10]
     assert "7 steps must be done again" in told(world.run)
@@ -74,7 +74,7 @@ def test_a_launch_that_was_never_recorded_is_adopted_not_repeated(tmp_path, trou
     except Crash:
         world.restart()
     run = world.live(1)
-    assert (len(world.cloud.requests), len(run.attempts), run.attempts[0].accepted) == (1, 1, True)
+    assert (len(world.cloud.requests), len(run.attempts), run.attempts[0].rental.accepted) == (1, 1, True)
 
 
 def test_a_launch_without_a_reply_is_not_sent_again_while_its_machine_may_yet_show_up(tmp_path):
@@ -83,7 +83,7 @@ def test_a_launch_without_a_reply_is_not_sent_again_while_its_machine_may_yet_sh
     world.look()
     world.live(0.5)
     world.cloud.visible = True
-    assert (world.live(2).attempts[0].accepted, len(world.cloud.requests)) == (True, 1)
+    assert (world.live(2).attempts[0].rental.accepted, len(world.cloud.requests)) == (True, 1)
 
 
 def test_a_heartbeat_outweighs_a_list_that_lacks_the_machine(world):
@@ -123,9 +123,13 @@ def test_a_provider_that_goes_down_at_launch_costs_nothing_and_is_asked_again_la
     world.look()
     world.cloud.reachable = False
     (given_up,) = world.live(10).attempts
-    assert (given_up.end_reason, given_up.usd(world.now), given_up.cleanup) == ("never_started", 0, "terminating")
+    assert (given_up.end_reason, given_up.usd(world.now), given_up.rental.cleanup) == (
+        "never_started",
+        0,
+        "terminating",
+    )
     world.cloud.reachable, world.cloud.refusals = True, {}
-    assert (world.live(6).current.number, world.run.attempts[0].cleanup) == (2, "confirmed")
+    assert (world.live(6).current.number, world.run.attempts[0].rental.cleanup) == (2, "confirmed")
 
 
 def test_refusals_for_quota_do_not_walk_a_run_up_to_a_far_dearer_offer(tmp_path):
@@ -144,7 +148,11 @@ def test_a_queue_that_does_not_move_is_given_up_at_no_cost(tmp_path):
     world = World(tmp_path)
     world.cloud.state = "queued"
     first, second = world.live(11).attempts
-    assert (first.end_reason, first.usd(world.now), list(world.cloud.running)) == ("never_started", 0, [second.machine])
+    assert (first.end_reason, first.usd(world.now), list(world.cloud.running)) == (
+        "never_started",
+        0,
+        [second.rental.name],
+    )
     assert second.offer != first.offer
 
 
@@ -181,7 +189,7 @@ def test_a_machine_that_cannot_be_deleted_keeps_costing_and_does_not_change_the_
     world.cloud.deletes_work = False
     world.end(EndReason.SUCCEEDED)
     run = world.live(30)
-    assert (run.state, run.attempts[0].cleanup, run.settled) == ("succeeded", "terminating", False)
+    assert (run.state, run.attempts[0].rental.cleanup, run.settled) == ("succeeded", "terminating", False)
     assert run.usd(world.now) == pytest.approx(0.10)
     world.cloud.deletes_work = True
     assert world.live(2).settled
@@ -208,7 +216,7 @@ def test_an_unreachable_store_is_never_taken_for_an_empty_one(world):
 
 def test_a_silent_machine_is_deleted_and_replaced(world):
     first, second = world.live(7).attempts
-    assert (first.end_reason, list(world.cloud.running)) == ("preempted", [second.machine])
+    assert (first.end_reason, list(world.cloud.running)) == ("preempted", [second.rental.name])
 
 
 def test_silence_while_this_computer_slept_proves_nothing(world):

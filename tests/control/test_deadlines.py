@@ -57,7 +57,7 @@ def test_it_goes_to_on_demand_in_time_and_comes_back_without_losing_a_step(tmp_p
     assert history(run)[1:] == [("on_demand", "moved"), ("spot", "succeeded")]
     assert (new.resumed_from, new.started_at < old.ended_at) == (old.last_step, True)
     assert (took_hours(run) < 9, world.cloud.running) == (True, {})
-    assert [each.text.split(" $")[0] for each in run.events if each.alert == "moved"] == [
+    assert [str(each).split(" $")[0] for each in run.events if each.alert == "moved"] == [
         "Moved to cloud L4 spot (north) to save about"
     ]
 
@@ -66,7 +66,7 @@ def test_a_gpu_that_turns_out_too_slow_is_left_for_a_faster_one(tmp_path):
     fast = offer_of("H100-SXM", 14, market="on_demand")
     run = market(tmp_path, SPOT, fast, slowdown=1.9, limits={"deadline": "6h"}).finish()
     assert history(run) == [("spot", "moved"), ("on_demand", "succeeded")]
-    assert (took_hours(run) < 6, any("to meet the deadline" in each.text for each in run.events)) == (True, True)
+    assert (took_hours(run) < 6, any("to meet the deadline" in str(each) for each in run.events)) == (True, True)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -104,7 +104,7 @@ def test_without_a_deadline_a_run_takes_on_demand_at_once_and_moves_when_that_pa
 
 def test_a_standby_that_never_starts_costs_the_run_nothing_but_its_minutes(tmp_path):
     world = on_demand_until_spot_is_back(tmp_path)
-    world.stuck.add(world.run.standby.machine)
+    world.stuck.add(world.run.standby.rental.name)
     world.live(25)
     world.sell_out(SPOT)
     run = world.finish()
@@ -114,7 +114,7 @@ def test_a_standby_that_never_starts_costs_the_run_nothing_but_its_minutes(tmp_p
 
 def test_a_standby_takes_over_at_once_from_a_machine_that_is_lost(tmp_path):
     world = on_demand_until_spot_is_back(tmp_path)
-    del world.cloud.running[world.run.current.machine]
+    del world.cloud.running[world.run.current.rental.name]
     assert history(world.finish())[1:] == [("on_demand", "preempted"), ("spot", "succeeded")]
 
 
@@ -202,7 +202,7 @@ def test_a_move_that_is_refused_leaves_the_run_its_budget(tmp_path):
     world.sell_out(fast)
     whole = world.live(3).current.assignment.allowance
     assert world.live(30).current.assignment.allowance.ends_at < whole.ends_at - timedelta(hours=1)
-    world.stuck.add(world.run.current.machine)
+    world.stuck.add(world.run.current.rental.name)
     while world.run.current.whole_allowance:
         world.now += timedelta(minutes=1)
         world.beat()

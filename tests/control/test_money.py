@@ -53,7 +53,7 @@ def test_a_month_counts_its_own_part_of_a_machine_and_all_that_is_reserved():
     def at(day, hour):
         return datetime(2026, 1, 31, tzinfo=UTC) + timedelta(days=day, hours=hour)
 
-    across = Charge(1, 2.0, at(0, 20).timestamp(), at(1, 6).timestamp(), is_open=True)
+    across = Charge(1, "time", 2.0, at(0, 20).timestamp(), at(1, 6).timestamp(), is_open=True)
     assert Month.of(50, [across], at(0, 23)) == Month(50, 6, 14)
     assert Month.of(50, [across], at(1, 1)) == Month(50, 2, 10)
 
@@ -83,7 +83,7 @@ def test_a_machine_above_the_cap_is_deleted(tmp_path, limits, charged):
     world = World(tmp_path, limits=limits)
     world.cloud.usd_per_hour = charged
     first = world.look().attempts[0]
-    assert (first.machine in world.cloud.running, f"charges ${charged}/h" in first.evidence) == (False, True)
+    assert (first.rental.name in world.cloud.running, f"charges ${charged}/h" in first.evidence) == (False, True)
     assert OFFERS[0].id not in [each.offer.id for each in world.run.attempts[1:]]
 
 
@@ -96,7 +96,7 @@ def test_the_time_of_a_refused_delete_is_reported_as_overrun(tmp_path):
     world.live(30)
     world.cloud.deletes_work = True
     assert world.live(1).attempts[0].overrun_usd(world.now) == pytest.approx(0.1, abs=0.005)
-    assert "after it should have been" in world.run.events[-1].text
+    assert "after it should have been" in str(world.run.events[-1])
 
 
 def test_a_machine_that_vanished_during_a_sleep_is_billed_to_its_last_heartbeat_and_held_to_its_lease(tmp_path):
@@ -222,7 +222,7 @@ def test_traffic_is_paid_out_of_the_budget_even_if_the_agent_does_not_stop(tmp_p
 @pytest.mark.parametrize("aws_ends_it", [True, False])
 def test_after_a_notice_the_run_moves_at_once_and_the_instance_is_left_to_aws(tmp_path, aws_ends_it):
     world = on_aws(tmp_path)
-    name, request = world.run.current.machine, world.cloud.requests[0]
+    name, request = world.run.current.rental.name, world.cloud.requests[0]
     world.beat(reclaimed_by=world.now + timedelta(minutes=3))
     world.end(EndReason.PREEMPTED)
     world.cloud.running[name] = request
@@ -231,20 +231,22 @@ def test_after_a_notice_the_run_moves_at_once_and_the_instance_is_left_to_aws(tm
     if aws_ends_it:
         del world.cloud.running[name]
     first = world.live(2).attempts[0]
-    assert (first.cleanup, name in world.cloud.running, first.overrun_usd(world.now)) == ("confirmed", False, 0)
+    assert (first.rental.cleanup, name in world.cloud.running, first.overrun_usd(world.now)) == ("confirmed", False, 0)
 
 
 def test_a_machine_that_was_stopped_is_deleted_and_its_disk_counts_until_then(tmp_path):
     world = on_aws(tmp_path)
     world.live(10, beating=True)
-    name, cloud = world.run.current.machine, world.cloud
+    name, cloud = world.run.current.rental.name, world.cloud
     cloud.machines = lambda: [
         Machine(each, "ended" if each == name else "running", keeps_its_disk=each == name) for each in cloud.running
     ]
     world.now += timedelta(hours=10)
     first = world.live(1).attempts[0]
-    assert (first.cleanup, name in cloud.running) == ("confirmed", False)
-    assert first.usd(world.now) == pytest.approx(first.usd_per_hour / 6 + 10 * first.disk_usd_per_hour, rel=0.01)
+    assert (first.rental.cleanup, name in cloud.running) == ("confirmed", False)
+    assert first.usd(world.now) == pytest.approx(
+        first.rental.usd_per_hour / 6 + 10 * first.rental.disk_usd_per_hour, rel=0.01
+    )
 
 
 def test_a_job_behind_the_users_own_runners_costs_nothing_and_is_not_given_up(tmp_path):

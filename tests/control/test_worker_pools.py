@@ -12,13 +12,13 @@ from tests.support.processes import until
 def test_a_provider_that_never_answers_holds_up_no_other(tmp_path):
     with closing(WorkerPools(2)) as pools:
         fleet = Fleet(tmp_path, pools, {"slow": 6, "quick": 1})
-        until(lambda: fleet.look() and all(run.current and run.current.listed for run in fleet.database.all()))
+        until(lambda: fleet.look() and all(run.current and run.current.rental.listed for run in fleet.database.all()))
         fleet.clouds["slow"].gate = gate = threading.Event()
         try:
             for run in fleet.database.all():
                 fleet.end(run, EndReason.PREEMPTED)
             until(lambda: fleet.look() and fleet.database.get("quick0").attempts[-1].number == 2)
-            assert until(lambda: fleet.look() and fleet.database.get("quick0").attempts[-1].listed)
+            assert until(lambda: fleet.look() and fleet.database.get("quick0").attempts[-1].rental.listed)
             assert len(fleet.clouds["slow"].launched) == 6
         finally:
             gate.set()
@@ -26,7 +26,7 @@ def test_a_provider_that_never_answers_holds_up_no_other(tmp_path):
 
 def test_calls_to_a_provider_do_not_grow_with_its_runs(tmp_path):
     fleet = Fleet(tmp_path, WorkerPools(), {"cloud": 30})
-    until(lambda: fleet.look() and all(run.current and run.current.listed for run in fleet.database.all()))
+    until(lambda: fleet.look() and all(run.current and run.current.rental.listed for run in fleet.database.all()))
     fleet.beat()
     fleet.clouds["cloud"].calls.clear()
     fleet.look()

@@ -9,6 +9,7 @@ import pytest
 import orchestrator
 from orchestrator.control.decisions import changes
 from orchestrator.run.attempt import Attempt
+from orchestrator.run.rental import Rental
 from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
 from tests.support.havoc import run_through_kills
@@ -111,11 +112,9 @@ def test_a_standby_takes_over_with_no_step_lost_and_the_same_weights(job, uninte
 
     def move(run):
         old, now = run.current, utc_now()
-        terms = {name: getattr(old, name) for name in ("host", "owner", "offer")}
+        rental = Rental(name=f"{run_id}-2", host="local", owner=old.rental.owner, offer=old.offer, started_at=now)
         assignment = old.assignment.but(attempt=2, started_at=now)
-        standby = Attempt(
-            machine=f"{run_id}-2", assignment=assignment, started_at=now, standby_for="as a test", **terms
-        )
+        standby = Attempt(rental=rental, assignment=assignment, standby_for="as a test")
         return changes.moving(run, standby, old.assignment.allowance, now)
 
     Database().update(run_id, move)

@@ -28,8 +28,8 @@ class Referee:
         require(live == [each for each in (run.current, run.standby) if each], "two live attempts", run.id)
         for attempt in run.attempts:
             if not attempt.is_standby:
-                self._owed.setdefault((attempt.owner, attempt.machine), set(self._intact[run.store_url]))
-            if attempt.cleanup == "confirmed" and (machine := self._machine_of(attempt)):
+                self._owed.setdefault((attempt.rental.owner, attempt.rental.name), set(self._intact[run.store_url]))
+            if attempt.rental.cleanup == "confirmed" and (machine := self._machine_of(attempt)):
                 require(
                     machine.ended_s is not None and not machine.is_stopped,
                     "leaked machine",
@@ -41,7 +41,7 @@ class Referee:
         require(len(twins) == 1, "two live attempts", f"{machine.name} was launched twice")
         run = laptop.stored(machine.name.partition("-")[0])
         wanted = run.standby or run.current
-        require(wanted and wanted.machine == machine.name, "leaked machine", f"{machine.name} has no record")
+        require(wanted and wanted.rental.name == machine.name, "leaked machine", f"{machine.name} has no record")
 
     def committed(self, machine, ref):
         self._intact[machine.url].add(ref)
@@ -126,6 +126,10 @@ class Referee:
 
     def _machine_of(self, attempt):
         return next(
-            (each for each in self.history.machines if (each.owner, each.name) == (attempt.owner, attempt.machine)),
+            (
+                each
+                for each in self.history.machines
+                if (each.owner, each.name) == (attempt.rental.owner, attempt.rental.name)
+            ),
             None,
         )

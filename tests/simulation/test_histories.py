@@ -51,7 +51,7 @@ def trusting_a_delete(monkeypatch):
         reconciler,
         "next_cleanup",
         lambda run, attempt, *rest: (
-            ConfirmDeleted(attempt) if attempt.delete_sent_at else next_cleanup(run, attempt, *rest)
+            ConfirmDeleted(attempt) if attempt.rental.delete_sent_at else next_cleanup(run, attempt, *rest)
         ),
     )
 

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from orchestrator.base.errors import OrchestrateError
+from orchestrator.run.events import Noted
 from orchestrator.state.database import Database
 from tests.support.jobs import mistakes_of, workload_of
 from tests.support.world import World
@@ -41,7 +42,7 @@ def test_a_name_does_not_choose_which_of_two_active_runs_to_cancel(database):
 
 def test_writers_at_the_same_time_lose_nothing(database):
     def tell(number):
-        Database(database.path).update("run", lambda run: run.telling(run.created_at, str(number)))
+        Database(database.path).update("run", lambda run: run.with_events(Noted(at=run.created_at, note=str(number))))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(tell, range(40)))

@@ -70,7 +70,7 @@ def test_a_key_that_a_machine_could_write_under_control_is_no_control_record(sto
     (run := RunStore(store)).announce(Control(current=None))
     for name in ("000009.json", "run.json"):
         store.put(f"control/9999/attempts/{name}", b'{"format": 1, "current": null, "cancel": true, "run": {}}')
-    assert (run.control().cancel, run.handover(), run.claim("me")) == (False, None, "0002-me")
+    assert (run.control().cancel, run.newest_handover_key(), run.claim("me")) == (False, None, "0002-me")
 
 
 def test_output_that_is_not_sent_waits_on_the_disk_and_the_last_lines_are_read_alone(store, monkeypatch):

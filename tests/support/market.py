@@ -30,7 +30,7 @@ class Market(World):
                 pass
             self.now += timedelta(minutes=1)
             for attempt in self.run.attempts:
-                if attempt.machine in self.cloud.running.keys() - self.stuck:
+                if attempt.rental.name in self.cloud.running.keys() - self.stuck:
                     self._work(attempt)
         return self.run
 
@@ -65,5 +65,5 @@ class Market(World):
             self._upload(result_prefix(number), step)
         if reason:
             self.store.write_outcome(number, Outcome(at=self.now, reason=reason, evidence=reason, heartbeat=beat))
-            del self.cloud.running[attempt.machine]
+            del self.cloud.running[attempt.rental.name]
         return None

@@ -153,11 +153,11 @@ class World:
             number, Outcome(at=self.now, reason=reason, evidence=evidence, heartbeat=self.beat(is_last=True))
         )
         if self.cloud.deletes_work:
-            del self.cloud.running[self.run.attempts[-1].machine]
+            del self.cloud.running[self.run.attempts[-1].rental.name]
 
     def vanish(self):
         self.look()
-        self.cloud.running.pop(self.run.attempts[-1].machine, None)
+        self.cloud.running.pop(self.run.attempts[-1].rental.name, None)
         self.now += timedelta(seconds=2)
 
     def _upload(self, prefix, step):

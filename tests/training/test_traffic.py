@@ -76,7 +76,7 @@ class Pair:
         self.reporter._keep_reporting()
 
     def look(self):
-        machines = {self.attempt.machine: Machine(self.attempt.machine, "running")}
+        machines = {self.attempt.rental.name: Machine(self.attempt.rental.name, "running")}
         listing = SimpleNamespace(error=None, at=self.world.now, machines=machines)
         provider = SimpleNamespace(poll_s=3)
         sighting = self.observer.observe(self.attempt, provider, listing, RunStore(self.store), pytest.fail)

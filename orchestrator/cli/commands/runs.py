@@ -160,12 +160,10 @@ def resume(
 
     Example: orchestrate resume quickstart --set limits.budget=10
     """
-    from orchestrator.run.run import RESUMED
-
     review = partial(_review, ask=not yes, as_json=as_json)
     resumed = orchestrator.resume(run, settings or (), review=review, as_launched=as_launched)
     told = max(
-        (number for number, event in enumerate(resumed.events) if event.text == RESUMED), default=len(resumed.events)
+        (number for number, event in enumerate(resumed.events) if event.kind == "resumed"), default=len(resumed.events)
     )
     _finish(follow_run(resumed, as_json, detach=detach, events_told=told), as_json)
 

@@ -15,7 +15,7 @@ from orchestrator.base.wording import span
 from orchestrator.cli.views.runs import cost, progress
 from orchestrator.cli.views.tables import sentence
 from orchestrator.run.status import RunStatus
-from orchestrator.workflows.sweeps.status import SweepStatus
+from orchestrator.workflows.sweeps.workflow import SweepStatus
 
 LINES_PER_RUN = 50
 """Plain output reports about this many steps, and at least one a minute."""

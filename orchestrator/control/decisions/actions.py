@@ -1,16 +1,19 @@
-"""What the watchdog can ask for."""
+"""What the decisions can ask for. The reconciler carries each out."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
 from orchestrator.market.provider import Fault
 from orchestrator.run.attempt import Attempt
-from orchestrator.run.run import AlertKind, Cause, State
+from orchestrator.run.events import Event
+from orchestrator.run.run import Cause, State
 from orchestrator.store.records import EndReason
 
 
 @dataclass(frozen=True)
 class Wait:
+    """Do nothing for now."""
+
     soon: bool = False
     """Whether a little more watching will settle something. A controller that looks only once stays for it."""
 
@@ -22,18 +25,22 @@ class Place:
 
 @dataclass(frozen=True)
 class Launch:
+    """Ask the provider for the attempt's machine."""
+
     attempt: Attempt
 
 
 @dataclass(frozen=True)
-class Adopt:
-    """The provider lists the machine, whether or not its reply to the launch was recorded."""
+class MarkListed:
+    """Record that the provider lists the machine, whether or not its reply to the launch was recorded."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True)
 class Reprice:
+    """Record what the provider really charges, and end the attempt if that is too much."""
+
     attempt: Attempt
     usd_per_hour: float
     too_dear: bool
@@ -41,18 +48,20 @@ class Reprice:
 
 @dataclass(frozen=True)
 class AskToStop:
+    """Have the agent save and stop."""
+
     attempt: Attempt
 
 
 @dataclass(frozen=True)
 class TakeOver:
-    """The standby becomes the current attempt."""
+    """Make the standby the current attempt."""
 
     attempt: Attempt
 
 
 @dataclass(frozen=True)
-class Restore:
+class RestoreAllowance:
     """Give an attempt back what was kept of its allowance for a move that did not come about."""
 
     attempt: Attempt
@@ -60,11 +69,15 @@ class Restore:
 
 @dataclass(frozen=True)
 class Announce:
+    """Write the attempt's changed terms to the store."""
+
     attempt: Attempt
 
 
 @dataclass(frozen=True)
 class EndAttempt:
+    """Record that an attempt is over, and why."""
+
     attempt: Attempt
     reason: EndReason
     evidence: str
@@ -76,39 +89,47 @@ class EndAttempt:
 
 @dataclass(frozen=True)
 class Delete:
+    """Ask the provider to delete the attempt's machine."""
+
     attempt: Attempt
 
 
 @dataclass(frozen=True)
 class ConfirmDeleted:
+    """Record that the machine is gone for good."""
+
     attempt: Attempt
 
 
 @dataclass(frozen=True)
 class Warn:
+    """Tell the user of something."""
+
     key: str
     """A run warns once of each."""
-    alert: AlertKind
-    text: str
+    event: Event
 
 
 @dataclass(frozen=True)
 class EndRun:
+    """Bring the run to rest."""
+
     state: State
     cause: Cause
     message: str = ""
     usd_to_finish: float = 0
+    """The prediction, if the run ends for want of that money."""
 
 
 Action = (
     Wait
     | Place
     | Launch
-    | Adopt
+    | MarkListed
     | Reprice
     | AskToStop
     | TakeOver
-    | Restore
+    | RestoreAllowance
     | Announce
     | EndAttempt
     | Delete

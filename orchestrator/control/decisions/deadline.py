@@ -14,33 +14,42 @@ from orchestrator.run.run import Run
 
 @dataclass(frozen=True)
 class Pick:
+    """The policy's answer, in the ranking's terms."""
+
     offers: list[Candidate]
     """To try in this order. With none, the run waits or stays."""
     choice: Choice
 
 
 def at_any_pace(run: Run, offers: Sequence[Offer], done: Progress) -> list[Candidate]:
-    """Also those too slow to meet the deadline alone, which can do a part of the work."""
+    """Rank offers with those that are too slow to meet the deadline alone, since they can do a part of the work."""
     return rank(run.workload.but(job=run.job.changed("limits.deadline", None)), offers, done).candidates
 
 
 def pick(
     run: Run, candidates: Sequence[Candidate], done: Progress, now: datetime, here: Candidate | None = None
 ) -> Pick | None:
-    """None if the policy has nothing to say. `here` is the offer of the current attempt."""
-    workload, left_s, guard = run.workload, done.left_s(run.job.limits), guard_s(candidates)
-    steps, spells, own = workload.total_steps - done.steps, run.spells, None
-    if not (options := shortlist(workload, candidates, steps, left_s - guard)):
+    """Ask the policy what to launch. `here` is the offer of the current attempt. None if it has nothing to say."""
+    workload = run.workload
+    left_s = done.left_s(run.job.limits)
+    guard = guard_s(candidates)
+    steps = workload.total_steps - done.steps
+    options = shortlist(workload, candidates, steps, left_s - guard)
+    if not options:
         return None
     # The last machine that the run may have must be one that is not taken away.
     if run.job.limits.deadline and run.served_attempts and run.attempts_left <= 1:
-        options = [each for each in options if is_a_net(each, left_s - guard)] or options
-    if here and (attempt := run.current):
+        options = [option for option in options if is_a_net(option, left_s - guard)] or options
+
+    attempt = run.current
+    if here and attempt:
         booting_s = max(here.startup_s - (now - attempt.started_at).total_seconds(), 1)
         has_begun = attempt.last_step > attempt.resumed_from
         own = option_of(workload, here, steps)._replace(startup_s=0 if has_begun else booting_s)
         spells = spells_with(run, attempt, now)
+    else:
+        own, spells = None, run.spells
     thrifty = run.job.resources.objective == "cost"
     choice = choose(Situation(options, spells, now.timestamp(), left_s, own, thrifty, guard))
-    by_id = {each.id: each for each in candidates}
-    return Pick([by_id[each.id] for each in choice.tries], choice)
+    by_id = {candidate.id: candidate for candidate in candidates}
+    return Pick([by_id[option.id] for option in choice.tries], choice)

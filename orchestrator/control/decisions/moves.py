@@ -18,7 +18,7 @@ from orchestrator.control.decisions.refusals import bars
 from orchestrator.job.spec import Limits
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.policy import ASK_AGAIN_S, sold_out
-from orchestrator.planning.placement.rank import Candidate, rank
+from orchestrator.planning.placement.rank import Candidate, Progress, rank
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.measurements import measured_step_s
 from orchestrator.run.run import Run
@@ -35,64 +35,96 @@ PAUSE = timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class Move:
+    """Begin a move."""
+
     standby: Attempt | None
     """None if the budget can't pay for two machines at once, and the current one is to end first."""
     allowance: Allowance
     """The current attempt's, less what the standby may cost."""
 
 
+@dataclass(frozen=True)
+class Stay:
+    """Keep the current machine, and look again after this long."""
+
+    for_s: float
+
+
 def may_move(run: Run) -> bool:
-    attempt, limits = run.current, run.job.limits
-    if attempt is None or attempt.host == LOCAL or run.standby or run.cancel or attempt.stop_asked_at:
+    """Whether it is worth looking for another machine for a run that has one."""
+    attempt = run.current
+    if attempt is None or attempt.rental.host == LOCAL or run.standby or run.cancel or attempt.stop_asked_at:
         return False
     if not attempt.existed or attempt.last_step >= run.workload.total_steps:
         return False
     if run.attempts_left <= 0:
         return False
-    if limits.deadline:
+    if run.job.limits.deadline:
         return True
     has_attempts = run.attempts_left > 2
     return has_attempts and run.job.resources.objective == "cost" and measured_step_s(attempt) is not None
 
 
-def next_move(run: Run, choices: MarketView, now: datetime) -> Move | float:
-    """The move to begin, or else the seconds until the next look."""
-    attempt, limits = run.current, run.job.limits
+def next_move(run: Run, market: MarketView, now: datetime) -> Move | Stay:
+    """Decide whether a run moves, to meet its deadline or to save money."""
+    attempt = run.current
     assert attempt, "may_move was asked first"
-    again_s = ASK_AGAIN_S if limits.deadline else UNHURRIED_S
-    done, unlimited = run.progress(attempt.last_step, now), run.workload.but(job=run.job.but(limits=Limits()))
-    if not (own := rank(unlimited, [attempt.offer.but(stock=None)], done).candidates):
-        return again_s
-    failed = [each for each in run.attempts[attempt.number :] if each.is_standby]
-    served = {each.offer.provider for each in run.attempts if each.existed}
-    refused = [each for each in (*run.recent_attempts, *failed) if each.refusal]
-    offers = [offer for offer in choices.offers.offers if offer.rented and not offer.needs]
-    candidates = [
-        each
-        for each in at_any_pace(run, offers, done)
-        if not any(bars(refusal, each, served) for refusal in refused)
-        and not any(_pauses(standby, each, now) for standby in failed)
-    ]
-    if (picked := pick(run, affordable(run, candidates, done), done, now, own[0])) is None:
-        return again_s
+    again_s = ASK_AGAIN_S if run.job.limits.deadline else UNHURRIED_S
+    done = run.progress(attempt.last_step, now)
+    unlimited = run.workload.but(job=run.job.but(limits=Limits()))
+    own = rank(unlimited, [attempt.offer.but(stock=None)], done).candidates
+    if not own:
+        return Stay(again_s)
+    here = own[0]
+    failed = [later for later in run.attempts[attempt.number :] if later.is_standby]
+    picked = pick(run, _destinations(run, failed, market, done, now), done, now, here)
+    if picked is None:
+        return Stay(again_s)
     is_forced = picked.choice.is_forced
-    for offer in picked.offers if is_forced or sum(each.existed for each in failed) < FAILURES_BEFORE_STAYING else ():
-        # The old machine trains on while the new one starts, and may leave it too little to do.
-        if not is_forced and (run.workload.total_steps - done.steps) * own[0].step_s < 2 * offer.startup_s:
-            continue
-        longest_s = choices.longest_s.get(offer.provider, math.inf)
-        kept, given = allowances_in_a_move(run, own[0], offer, choices.month, now, longest_s)
-        staying, done_at = timedelta(hours=0 if is_forced else own[0].hours), now + timedelta(hours=offer.hours)
-        if _lasts(kept, now + max(staying, STANDBY_LIMIT)) and _lasts(given, done_at):
-            saving = own[0].usd_to_finish * (1 - own[0].startup_s / 3600 / own[0].hours) - offer.usd_to_finish
-            standby = attempt_on(run, offer, choices, now, given).but(
-                standby_for="to meet the deadline" if is_forced else _for_less(saving), prior_startup_s=None
-            )
-            return Move(standby, kept)
-        is_sure = is_forced and offer.market == "on_demand" and offer.id not in sold_out(run.spells, now.timestamp())
-        if is_sure and _lasts(allowance_after_a_move(run, offer, choices.month, now, longest_s), done_at):
-            return Move(None, attempt.assignment.allowance)
-    return min(again_s, max(picked.choice.holds_s, HURRIED_S))
+    if is_forced or sum(standby.existed for standby in failed) < FAILURES_BEFORE_STAYING:
+        for offer in picked.offers:
+            if move := _move_to(run, attempt, here, offer, market, now, is_forced=is_forced):
+                return move
+    return Stay(min(again_s, max(picked.choice.holds_s, HURRIED_S)))
+
+
+def _destinations(
+    run: Run, failed: list[Attempt], market: MarketView, done: Progress, now: datetime
+) -> list[Candidate]:
+    """Rank the offers that the run may move to. `failed` are the standbys that the current attempt has outlived."""
+    served = {attempt.offer.provider for attempt in run.attempts if attempt.existed}
+    refused = [attempt for attempt in (*run.recent_attempts, *failed) if attempt.refusal]
+    offers = [offer for offer in market.offers.offers if offer.rented and not offer.needs]
+    candidates = [
+        candidate
+        for candidate in at_any_pace(run, offers, done)
+        if not any(bars(attempt, candidate, served) for attempt in refused)
+        and not any(_pauses(standby, candidate, now) for standby in failed)
+    ]
+    return affordable(run, candidates, done)
+
+
+def _move_to(
+    run: Run, attempt: Attempt, here: Candidate, offer: Candidate, market: MarketView, now: datetime, *, is_forced: bool
+) -> Move | None:
+    """Plan the move to one offer, if it is worth it and the budgets can pay for it."""
+    # The old machine trains on while the new one starts, and may leave it too little to do.
+    work_s = (run.workload.total_steps - attempt.last_step) * here.step_s
+    if not is_forced and work_s < 2 * offer.startup_s:
+        return None
+    longest_s = market.longest_s.get(offer.provider, math.inf)
+    kept, given = allowances_in_a_move(run, here, offer, market.month, now, longest_s)
+    staying = timedelta(hours=0 if is_forced else here.hours)
+    done_at = now + timedelta(hours=offer.hours)
+    if _lasts(kept, now + max(staying, STANDBY_LIMIT)) and _lasts(given, done_at):
+        saving_usd = here.usd_to_finish * (1 - here.startup_s / 3600 / here.hours) - offer.usd_to_finish
+        purpose = "to meet the deadline" if is_forced else _for_less(saving_usd)
+        standby = attempt_on(run, offer, market, now, given).but(standby_for=purpose, prior_startup_s=None)
+        return Move(standby, kept)
+    is_sure = is_forced and offer.market == "on_demand" and offer.id not in sold_out(run.spells, now.timestamp())
+    if is_sure and _lasts(allowance_after_a_move(run, offer, market.month, now, longest_s), done_at):
+        return Move(None, attempt.assignment.allowance)
+    return None
 
 
 def _for_less(saving_usd: float) -> str:
@@ -100,7 +132,7 @@ def _for_less(saving_usd: float) -> str:
 
 
 def _lasts(allowance: Allowance, until: datetime) -> bool:
-    """The deadline is the policy's concern."""
+    """Whether an allowance pays until then. The deadline is the policy's concern."""
     return allowance.ends_at is None or allowance.reason == "deadline" or allowance.ends_at >= until
 
 

@@ -11,25 +11,31 @@ from orchestrator.run.run import Run
 
 
 def with_quotes(run: Run, attempt: Attempt, offers: Sequence[Offer], now: datetime) -> Attempt:
-    """The job's GPUs and tiers hold. Its limits, providers and regions don't, since they are what is being judged."""
-    taken, wanted = attempt.offer, run.job.resources
-    market = "on_demand" if wanted.market == "on_demand" else "any"
-    resources = wanted.but(providers=(), regions=(), market=market, objective="cost")
+    """Add to an attempt the best offer of each other provider, and the nearest on demand.
+
+    The job's GPUs and tiers hold. Its limits, providers and regions don't, since they are what is being judged.
+    """
+    taken = attempt.offer
+    if not taken.rented:
+        return attempt
+    market = "on_demand" if run.job.resources.market == "on_demand" else "any"
+    resources = run.job.resources.but(providers=(), regions=(), market=market, objective="cost")
     workload = run.workload.but(job=run.job.but(limits=Limits(), resources=resources))
     done = run.progress(attempt.resumed_from, now)
-    if not (taken.rented and (own := rank(workload, [taken.but(stock=None)], done).candidates)):
+    own = rank(workload, [taken.but(stock=None)], done).candidates
+    if not own:
         return attempt
     # One provider at a time, or a price that names no tier would be left out in favour of another provider's.
     ranked = {
-        provider: rank(workload, (each for each in offers if each.provider == provider), done).candidates
-        for provider in dict.fromkeys(each.provider for each in offers if each.rented)
+        provider: rank(workload, (offer for offer in offers if offer.provider == provider), done).candidates
+        for provider in dict.fromkeys(offer.provider for offer in offers if offer.rented)
     }
     best = {provider: found[0] for provider, found in ranked.items() if found and provider != taken.provider}
-    on_demand = [each for found in (own, *ranked.values()) for each in found if each.market == "on_demand"]
+    on_demand = [offer for found in (own, *ranked.values()) for offer in found if offer.market == "on_demand"]
     if on_demand:
-        best[ON_DEMAND] = min(on_demand, key=lambda each: (*_distance(each, taken), each.usd_to_finish))
+        best[ON_DEMAND] = min(on_demand, key=lambda offer: (*_distance(offer, taken), offer.usd_to_finish))
     steps = max(workload.total_steps - done.steps, 0)
-    return attempt.but(quotes={name: _quote(each, own[0], steps) for name, each in best.items()})
+    return attempt.but(quotes={name: _quote(offer, own[0], steps) for name, offer in best.items()})
 
 
 def _distance(offer: Offer, taken: Offer) -> tuple[bool, ...]:

@@ -1,5 +1,6 @@
 """Which offers a run leaves alone after a refusal or a loss. No I/O."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
@@ -16,17 +17,57 @@ FIRST_PAUSE, LONGEST_PAUSE = timedelta(minutes=2), timedelta(minutes=30)
 """An offer without capacity is left alone for a time that doubles with each refusal."""
 BUSY_PAUSE = timedelta(minutes=5)
 FRUITLESS_LIMIT = 3
+REFUSALS_BEFORE_GIVING_UP = 6
+"""A run that has never had a machine may be refused for a reason that no wait mends. This takes an hour."""
 
 
-def was_never_sent(attempt: Attempt) -> bool:
-    return attempt.refusal is Fault.TRANSIENT and not attempt.launches
+class Refusals:
+    """What the providers have refused a run since it was last resumed."""
+
+    def __init__(self, run: Run, *, is_patient: bool) -> None:
+        """A patient run keeps asking for capacity, at a pace that the policy sets."""
+        refused = [attempt for attempt in run.recent_attempts if attempt.refusal and not _was_never_sent(attempt)]
+        if is_patient:
+            refused = [attempt for attempt in refused if attempt.refusal is not Fault.NO_CAPACITY or attempt.existed]
+        self.attempts = refused
+        self.served = {attempt.offer.provider for attempt in run.recent_attempts if attempt.existed}
+        """The providers that have given it a machine."""
+        self._times = Counter(attempt.offer.id for attempt in refused if attempt.refusal is not Fault.BUSY)
+
+    def available(self, candidates: list[Candidate], now: datetime) -> list[Candidate]:
+        """Keep the offers that may be asked for now."""
+        if self.are_final(candidates):
+            return []
+        return [
+            candidate
+            for candidate in self._not_barred(candidates)
+            if not any(_pauses(attempt, candidate, self._times, now) for attempt in self.attempts)
+        ]
+
+    def are_final(self, candidates: list[Candidate]) -> bool:
+        """Whether waiting would bring none of these offers back."""
+        allowed = self._not_barred(candidates)
+        if self.served:
+            return not allowed
+        return all(self._times[candidate.id] >= REFUSALS_BEFORE_GIVING_UP for candidate in allowed)
+
+    def _not_barred(self, candidates: list[Candidate]) -> list[Candidate]:
+        return [
+            candidate
+            for candidate in candidates
+            if not any(bars(attempt, candidate, self.served) for attempt in self.attempts)
+        ]
+
+
+def _was_never_sent(attempt: Attempt) -> bool:
+    return attempt.refusal is Fault.TRANSIENT and not attempt.rental.launches
 
 
 def fruitless(run: Run) -> list[Attempt]:
-    """The latest attempts that had a machine and left no new checkpoint."""
+    """List the latest attempts that had a machine and left no new checkpoint."""
     streak: list[Attempt] = []
     for attempt in run.recent_attempts:
-        if attempt.saved_step > attempt.resumed_from:
+        if attempt.has_saved:
             streak = []
         elif attempt.end_reason in MACHINES_FAULT and not attempt.refusal:
             streak.append(attempt)
@@ -40,11 +81,7 @@ def bars(refused: Attempt, offer: Offer, served: set[str]) -> bool:
         case Fault.UNSUPPORTED:
             return theirs.id == offer.id
         case Fault.QUOTA:
-            pools = {
-                (each.seller, each.region, each.market, quota_family(each.instance, each.market))
-                for each in (theirs, offer)
-            }
-            return len(pools) == 1 and (offer.vcpus or 0) >= (theirs.vcpus or 0)
+            return _quota_of(theirs) == _quota_of(offer) and (offer.vcpus or 0) >= (theirs.vcpus or 0)
         case Fault.CREDENTIALS | Fault.BALANCE:
             # An account that has worked is waited for, since a login can be renewed and a balance topped up.
             return theirs.seller == offer.seller and (offer.provider not in served or offer.cloud is not None)
@@ -53,10 +90,13 @@ def bars(refused: Attempt, offer: Offer, served: set[str]) -> bool:
     return False
 
 
-def pauses(refused: Attempt, offer: Offer, times: Mapping[str, int], now: datetime) -> bool:
-    """A lack of capacity pauses one offer, and an outage or a queue behind our own jobs all of the provider's."""
+def _pauses(refused: Attempt, offer: Offer, times: Mapping[str, int], now: datetime) -> bool:
+    """Whether `offer` is left alone for now after a refusal. `times` counts the refusals of each offer.
+
+    A lack of capacity pauses one offer, and an outage or a queue behind our own jobs all of the provider's.
+    """
     # After a time in a queue, the pause counts from the delete.
-    since = now - (refused.delete_sent_at or refused.started_at)
+    since = now - (refused.rental.delete_sent_at or refused.started_at)
     if refused.refusal is Fault.TRANSIENT:
         return refused.offer.provider == offer.provider and now - refused.started_at < COOL_DOWN
     is_behind_our_own = refused.refusal is Fault.BUSY and refused.existed
@@ -69,7 +109,11 @@ def pauses(refused: Attempt, offer: Offer, times: Mapping[str, int], now: dateti
 
 
 def coolest(run: Run, candidates: Sequence[Candidate], now: datetime) -> Candidate:
-    """The best candidate outside the pools that lately lost a machine, or else in the one that did so first."""
+    """Choose the best candidate outside the pools that lately lost a machine, or else in the one that did so first."""
     losses = (attempt for attempt in run.attempts if attempt.end_reason in MACHINES_FAULT and not attempt.refusal)
-    lost_at = {each.offer.pool: each.ended_at for each in losses if each.ended_at and now - each.ended_at < COOL_DOWN}
+    lost_at = {lost.offer.pool: lost.ended_at for lost in losses if lost.ended_at and now - lost.ended_at < COOL_DOWN}
     return min(candidates, key=lambda candidate: lost_at.get(candidate.pool, now - COOL_DOWN))
+
+
+def _quota_of(offer: Offer) -> tuple[object, ...]:
+    return offer.seller, offer.region, offer.market, quota_family(offer.instance, offer.market)

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from orchestrator.base.wording import dollars, rate
 from orchestrator.control.decisions.actions import (
     Action,
-    Adopt,
     Announce,
     AskToStop,
     ConfirmDeleted,
@@ -14,16 +12,19 @@ from orchestrator.control.decisions.actions import (
     EndAttempt,
     EndRun,
     Launch,
+    MarkListed,
     Place,
     Reprice,
-    Restore,
+    RestoreAllowance,
     TakeOver,
     Wait,
     Warn,
 )
 from orchestrator.market.provider import BOOT_FAILED, Fault, Machine
 from orchestrator.run.attempt import Attempt
+from orchestrator.run.events import BudgetNearlySpent, DeleteUnconfirmed
 from orchestrator.run.month import NEARLY_SPENT
+from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
 from orchestrator.store.records import LAST_WORDS, LEASE, MACHINES_FAULT, STANDBY_LIMIT, EndReason, Outcome
 
@@ -45,7 +46,10 @@ DEAREST_DELIVERY = 1.5
 
 @dataclass(frozen=True)
 class Observation:
-    """Of one attempt. Machines are listed before the store is read, so one that is gone has written all it will."""
+    """What the provider and the store say of one attempt.
+
+    Machines are listed before the store is read, so one that is gone has written all it will.
+    """
 
     listed_at: datetime | None = None
     """None if the provider has given no list."""
@@ -63,78 +67,82 @@ class Observation:
     def is_running(self) -> bool:
         return self.machine is not None and self.machine.state == "running"
 
-    def is_absent(self, attempt: Attempt) -> bool:
-        """Whether it is missing from a list that would show it by now."""
+    def is_absent(self, rental: Rental) -> bool:
+        """Whether the machine is missing from a list that would show it by now."""
         if self.listed_at is None or self.machine:
             return False
-        sent = attempt.launch_sent_at
-        return attempt.listed or sent is None or (self.listed_at - sent).total_seconds() >= attempt.visible_within_s
+        if rental.listed or rental.launch_sent_at is None:
+            return True
+        return (self.listed_at - rental.launch_sent_at).total_seconds() >= rental.visible_within_s
 
-    def is_gone(self, attempt: Attempt) -> bool:
-        return self.machine.state in {"ended", "deleted"} if self.machine else self.is_absent(attempt)
+    def is_gone(self, rental: Rental) -> bool:
+        """Whether the machine runs nothing any more."""
+        return self.machine.state in {"ended", "deleted"} if self.machine else self.is_absent(rental)
 
 
 def next_action(run: Run, seen: Observation, now: datetime) -> Action:
+    """Decide the next step for a run. `seen` is of its current attempt, if it has one."""
     if run.at_rest:
         return Wait()
     if run.current:
         return _watch(run, run.current, seen, now)
     if run.standby:
         return Wait()
-    if rest := _verdict(run):
-        return rest
+    if end := _verdict(run):
+        return end
     # The old machine counts against the quota, so it goes first. A delete that is stuck does not hold up the run.
-    for each in run.attempts:
-        is_going = each.billed_until or each.delete_accepted or each.spared_until
-        if not is_going and now - (each.given_up_at or now) < DELETE_AGAIN_AFTER:
+    for attempt in run.attempts:
+        is_going = attempt.rental.billed_until or attempt.rental.delete_accepted or attempt.spared_until
+        if not is_going and now - (attempt.given_up_at or now) < DELETE_AGAIN_AFTER:
             return Wait(soon=True)
     return Place()
 
 
 def next_for_standby(run: Run, standby: Attempt, seen: Observation, now: datetime) -> Action:
-    old, age = run.latest, now - standby.started_at
+    """Decide the next step of a move."""
+    old = run.latest
     assert old, "a standby has an attempt to take over from"
+    not_needed = EndAttempt(standby, EndReason.CANCELLED, "it was no longer needed", now)
     # After anything but a loss or the move itself, its settings or its allowance may no longer be right.
     if run.cancel or (old.end_reason and old.end_reason not in {*MACHINES_FAULT, EndReason.MOVED}):
-        return EndAttempt(standby, EndReason.CANCELLED, "it was no longer needed", now)
-    if not isinstance(action := _watch(run, standby, seen, now), Wait):
+        return not_needed
+    action = _watch(run, standby, seen, now)
+    if not isinstance(action, Wait):
         return action
+    age = now - standby.started_at
     if age > STANDBY_LIMIT - LAST_WORDS or (age > START_LIMIT and not (old.stop_asked_at or old.ended_at)):
         return EndAttempt(standby, EndReason.NEVER_STARTED, f"it had not taken over in {_minutes(age)}", now)
     if old.ended_at:
         return TakeOver(standby)
     if standby.heartbeat and standby.heartbeat.phase == "waiting" and seen.is_running and not old.stop_asked_at:
-        is_training = old.last_step < run.workload.total_steps
-        return (
-            AskToStop(old) if is_training else EndAttempt(standby, EndReason.CANCELLED, "it was no longer needed", now)
-        )
+        return AskToStop(old) if old.last_step < run.workload.total_steps else not_needed
     return Wait(soon=True)
 
 
 def next_cleanup(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Action:
-    """A delete counts once the provider's list agrees."""
-    if attempt.delete_accepted and (seen.machine.state == "deleted" if seen.machine else seen.is_absent(attempt)):
+    """Decide the next step for the machine of an ended attempt. A delete counts once the provider's list agrees."""
+    rental = attempt.rental
+    is_deleted = seen.machine.state == "deleted" if seen.machine else seen.is_absent(rental)
+    if rental.delete_accepted and is_deleted:
         return ConfirmDeleted(attempt)
-    if attempt.spared_until and now < attempt.spared_until and not seen.is_gone(attempt):
+    if attempt.spared_until and now < attempt.spared_until and not seen.is_gone(rental):
         return Wait()
-    if _delete_is_due(attempt, now):
+    if _delete_is_due(rental, now):
         return Delete(attempt)
     if now - (attempt.delete_due_at or now) < UNCONFIRMED_AFTER:
-        return Wait(soon=attempt.delete_accepted)
-    text = (
-        f"The machine of attempt {attempt.number} on {attempt.host} is not confirmed as deleted, "
-        f"and may still cost {rate(attempt.usd_per_hour)}."
-    )
-    return Wait() if attempt.machine in run.warned else Warn(attempt.machine, "unconfirmed", text)
+        return Wait(soon=rental.delete_accepted)
+    if rental.name in run.warned:
+        return Wait()
+    event = DeleteUnconfirmed(at=now, attempt=attempt.number, host=rental.host, usd_per_hour=rental.usd_per_hour)
+    return Warn(rental.name, event)
 
 
 def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Action:
-    gone, machine = seen.is_gone(attempt), seen.machine
-    # An upload is counted as it begins, and cutting it off would lose the work to save a part of that.
-    is_uploading = attempt.heartbeat and attempt.heartbeat.phase in {"uploading", "publishing"}
-    allowance = attempt.assignment.allowance if is_uploading else attempt.allowance
-    if machine and not attempt.listed:
-        return Adopt(attempt)
+    """Judge an attempt that is under way. The first rule that applies decides."""
+    rental, machine = attempt.rental, seen.machine
+    gone = seen.is_gone(rental)
+    if machine and not rental.listed:
+        return MarkListed(attempt)
     if machine and machine.usd_per_hour and abs(machine.usd_per_hour / attempt.offer.usd_per_hour - 1) > 0.01:
         cap = run.job.limits.max_hourly or DEAREST_DELIVERY * attempt.offer.usd_per_hour
         return Reprice(attempt, machine.usd_per_hour, too_dear=machine.usd_per_hour > cap and not seen.outcome)
@@ -142,22 +150,30 @@ def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Acti
         return EndAttempt(attempt, seen.outcome.reason, seen.outcome.evidence, min(seen.outcome.at, now), gone)
     if gone and attempt.existed and seen.store_reachable and (machine or _absence_is_sure(attempt, seen, now)):
         return _lost(attempt, seen.inspected or machine, now)
-    if run.cancel and (stop := _cancel(run, attempt, now)):
-        return stop
+
+    if run.cancel and (run.cancel == "now" or attempt.heartbeat is None):
+        return EndAttempt(attempt, EndReason.CANCELLED, "the run was cancelled", now)
+    if run.cancel and not attempt.stop_asked_at:
+        return AskToStop(attempt)
     if attempt.stop_asked_at and now - attempt.stop_asked_at > STOP_LIMIT:
-        return EndAttempt(
-            attempt, EndReason.CANCELLED, f"it had not saved {_minutes(STOP_LIMIT)} after it was asked to", now
-        )
-    if attempt.launch_sent_at is None:
+        evidence = f"it had not saved {_minutes(STOP_LIMIT)} after it was asked to"
+        return EndAttempt(attempt, EndReason.CANCELLED, evidence, now)
+
+    if rental.launch_sent_at is None:
         if now - attempt.started_at > SEND_LIMIT:
             return EndAttempt(attempt, EndReason.NEVER_STARTED, "it was not sent in time", now, refusal=Fault.TRANSIENT)
         return Launch(attempt)
+
+    # An upload is counted as it begins, and cutting it off would lose the work to save a part of that.
+    is_uploading = attempt.heartbeat and attempt.heartbeat.phase in {"uploading", "publishing"}
+    allowance = attempt.assignment.allowance if is_uploading else attempt.allowance
     # The agent stops by itself, and then the machine's timer. This is for one where neither works.
     if machine and not gone and allowance.ends_at and now > allowance.ends_at + LAST_WORDS / 2:
         if seen.store_reachable:
             return EndAttempt(attempt, allowance.reason, allowance.evidence, now)
         # It may have succeeded long ago, so the verdict waits for the store. The spending does not.
-        return Delete(attempt) if _delete_is_due(attempt, now) else Wait()
+        return Delete(attempt) if _delete_is_due(rental, now) else Wait()
+
     # What can't be seen may be our own network's fault, and is no reason to give a machine up.
     if not seen.store_reachable:
         return Wait()
@@ -165,100 +181,106 @@ def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Acti
         return Announce(attempt)
     # Not sooner, or each refused move would shorten it anew.
     is_running_out = attempt.whole_allowance and attempt.stops_at and attempt.stops_at - now < STANDBY_LIMIT / 2
-    if is_running_out and all(each.cleanup == "confirmed" for each in run.attempts[attempt.number :]):
-        return Restore(attempt)
+    if is_running_out and all(standby.rental.is_deleted for standby in run.attempts[attempt.number :]):
+        return RestoreAllowance(attempt)
     if not attempt.heartbeat:
         return _booting(attempt, seen, now)
+    return _beating(run, attempt, seen, now)
+
+
+def _booting(attempt: Attempt, seen: Observation, now: datetime) -> Action:
+    """Judge an attempt whose agent has not spoken yet."""
+    rental = attempt.rental
+    waited = now - attempt.started_at
+    gone = seen.is_gone(rental)
+    if not attempt.existed and waited > ANSWER_LIMIT and (gone or seen.watched_for >= WATCH_FOR):
+        evidence = f"{rental.host} did not answer for {_minutes(ANSWER_LIMIT)}"
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=Fault.TRANSIENT)
+    if seen.machine and seen.machine.state == "queued" and waited > QUEUE_LIMIT:
+        why = seen.machine.evidence or "there may be no capacity, or no balance"
+        evidence = f"it was still queued after {_minutes(QUEUE_LIMIT)}; {why}"
+        refusal = seen.machine.refusal or Fault.NO_CAPACITY
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=refusal)
+    if BOOT_FAILED in rental.boot_log:
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, f"its boot failed{_last_words(rental)}", now)
+    if waited > START_LIMIT and seen.watched_for >= WATCH_FOR:
+        evidence = f"no heartbeat in {_minutes(START_LIMIT)}{_last_words(rental)}"
+        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now)
+    # A launch that got no reply is sent again only once its machine would have shown up.
+    if gone and not attempt.existed:
+        return Launch(attempt)
+    return Wait(soon=gone or not rental.listed or waited > START_LIMIT)
+
+
+def _beating(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Action:
+    """Judge an attempt by how long its heartbeat has stood still."""
     quiet_for = now - (attempt.heard_at or now)
+    has_watched = seen.watched_for >= WATCH_FOR
     if quiet_for <= (SILENCE_LIMIT if seen.listed_at else LEASE):
-        return _near_the_budget(run, now) or Wait(soon=gone and seen.watched_for < WATCH_FOR)
-    if seen.watched_for < WATCH_FOR:
+        return _near_the_budget(run, now) or Wait(soon=seen.is_gone(attempt.rental) and not has_watched)
+    if not has_watched:
         return Wait(soon=True)
     # GitHub takes ten minutes to notice that a spot machine has vanished.
     reason = EndReason.PREEMPTED if attempt.offer.market == "spot" else EndReason.HOST_FAULT
     return EndAttempt(attempt, reason, f"no heartbeat for {_minutes(quiet_for)}", now)
 
 
-def _booting(attempt: Attempt, seen: Observation, now: datetime) -> Action:
-    waited, gone = now - attempt.started_at, seen.is_gone(attempt)
-    if not attempt.existed and waited > ANSWER_LIMIT and (gone or seen.watched_for >= WATCH_FOR):
-        evidence = f"{attempt.host} did not answer for {_minutes(ANSWER_LIMIT)}"
-        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now, refusal=Fault.TRANSIENT)
-    if seen.machine and seen.machine.state == "queued" and waited > QUEUE_LIMIT:
-        why = seen.machine.evidence or "there may be no capacity, or no balance"
-        evidence = f"it was still queued after {_minutes(QUEUE_LIMIT)}; {why}"
-        return EndAttempt(
-            attempt, EndReason.NEVER_STARTED, evidence, now, refusal=seen.machine.refusal or Fault.NO_CAPACITY
-        )
-    if BOOT_FAILED in attempt.boot_log:
-        return EndAttempt(attempt, EndReason.NEVER_STARTED, f"its boot failed{_last_words(attempt)}", now)
-    if waited > START_LIMIT and seen.watched_for >= WATCH_FOR:
-        evidence = f"no heartbeat in {_minutes(START_LIMIT)}{_last_words(attempt)}"
-        return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, now)
-    # A launch that got no reply is sent again only once its machine would have shown up.
-    if gone and not attempt.existed:
-        return Launch(attempt)
-    return Wait(soon=gone or not attempt.listed or waited > START_LIMIT)
-
-
 def _absence_is_sure(attempt: Attempt, seen: Observation, now: datetime) -> bool:
     """A list can be stale, or another account's. A heartbeat that advances outweighs it, and so does the next list."""
     if attempt.heartbeat:
         return min(now - (attempt.heard_at or now), seen.watched_for) >= 3 * seen.heartbeat_every
-    return seen.unlisted_for.total_seconds() >= attempt.visible_within_s
+    return seen.unlisted_for.total_seconds() >= attempt.rental.visible_within_s
 
 
-def _delete_is_due(attempt: Attempt, now: datetime) -> bool:
-    return attempt.delete_sent_at is None or abs(now - attempt.delete_sent_at) >= DELETE_AGAIN_AFTER
+def _delete_is_due(rental: Rental, now: datetime) -> bool:
+    return rental.delete_sent_at is None or abs(now - rental.delete_sent_at) >= DELETE_AGAIN_AFTER
 
 
 def _near_the_budget(run: Run, now: datetime) -> Warn | None:
     budget = run.job.limits.budget
-    if not budget or (key := f"budget {budget}") in run.warned or (usd := run.usd(now)) < NEARLY_SPENT * budget:
+    key = f"budget {budget}"
+    if not budget or key in run.warned or run.usd(now) < NEARLY_SPENT * budget:
         return None
-    return Warn(key, "budget", f"The run has spent {dollars(usd)} of its budget of {dollars(budget)}.")
+    return Warn(key, BudgetNearlySpent(at=now, usd=run.usd(now), budget=budget))
 
 
 def _lost(attempt: Attempt, machine: Machine | None, now: datetime) -> EndAttempt:
+    """Tell why a machine has gone without writing an outcome."""
     interrupted = machine.interrupted if machine else None
     said = f": {machine.evidence}" if machine and machine.evidence else ""
     # If no controller was watching, its last sign of life is the best guess at when it went.
-    at, allowance = min(attempt.last_alive_at, now), attempt.assignment.allowance
+    at = min(attempt.last_alive_at, now)
+    allowance = attempt.assignment.allowance
     if allowance.ends_at and at >= allowance.ends_at:
         return EndAttempt(attempt, allowance.reason, allowance.evidence, at, gone=True)
     if attempt.heartbeat is None and machine and machine.refusal:
         return EndAttempt(attempt, EndReason.NEVER_STARTED, machine.evidence, at, gone=True, refusal=machine.refusal)
     if attempt.heartbeat is None and not interrupted:
-        evidence = f"the machine ended before the agent ran{said}{_last_words(attempt)}"
+        evidence = f"the machine ended before the agent ran{said}{_last_words(attempt.rental)}"
         return EndAttempt(attempt, EndReason.NEVER_STARTED, evidence, at, gone=True)
     if interrupted is False:
         return EndAttempt(attempt, EndReason.HOST_FAULT, f"the machine ended without an outcome{said}", at, gone=True)
     return EndAttempt(attempt, EndReason.PREEMPTED, f"the machine vanished without notice{said}", at, gone=True)
 
 
-def _last_words(attempt: Attempt) -> str:
-    return "".join(f"\n{line}" for line in attempt.boot_log.partition(BOOT_FAILED)[0].splitlines()[-8:])
-
-
-def _cancel(run: Run, attempt: Attempt, now: datetime) -> Action | None:
-    if run.cancel == "now" or attempt.heartbeat is None:
-        return EndAttempt(attempt, EndReason.CANCELLED, "the run was cancelled", now)
-    return None if attempt.stop_asked_at else AskToStop(attempt)
+def _last_words(rental: Rental) -> str:
+    return "".join(f"\n{line}" for line in rental.boot_log.partition(BOOT_FAILED)[0].splitlines()[-8:])
 
 
 def _verdict(run: Run) -> EndRun | None:
-    """How a run without a machine ends, if it does."""
+    """Tell how a run without a machine ends, if it does."""
     last = run.recent_attempts[-1] if run.recent_attempts else None
     if last and last.end_reason is EndReason.SUCCEEDED:
-        publication = last.heartbeat and last.heartbeat.publication
+        publication = last.heartbeat.publication if last.heartbeat else None
         if publication and publication.error:
             again = f"`orchestrate publish {run.id}` tries again, without training."
             return EndRun("succeeded", EndReason.SUCCEEDED, f"{publication.error}\n{again}")
         return EndRun("succeeded", EndReason.SUCCEEDED)
     if run.cancel:
         return EndRun("cancelled", EndReason.CANCELLED, run.stopped_early)
-    if last is None or (reason := last.end_reason) is None:
+    if last is None or last.end_reason is None:
         return None
+    reason = last.end_reason
     # Other runs may since have released what they had reserved of the month's budget, and a move what it had kept.
     allowance = last.assignment.allowance
     was_a_share = allowance.monthly or allowance.usd_is_monthly or allowance.is_partial
@@ -269,8 +291,8 @@ def _verdict(run: Run) -> EndRun | None:
         return EndRun("stopped", reason, last.evidence)
     if reason in {EndReason.USER_ERROR, EndReason.DIVERGED, EndReason.DISK_FULL}:
         return EndRun("failed", reason, last.evidence)
-    served = run.served_attempts
-    if [each.end_reason for each in served[-2:]] == [EndReason.HUNG] * 2 and last.saved_step == last.resumed_from:
+    last_two = [attempt.end_reason for attempt in run.served_attempts[-2:]]
+    if last_two == [EndReason.HUNG, EndReason.HUNG] and not last.has_saved:
         return EndRun("failed", reason, f"it hung again on another machine: {last.evidence}")
     if run.attempts_left <= 0:
         message = f"limits.max_attempts is reached; the last attempt ended because {last.evidence}"

@@ -17,34 +17,45 @@ SETTLES_IN = timedelta(hours=2)
 TIME_LIMIT_S = 20
 
 
+Bills = dict[str, dict[str, Bill]]
+"""By provider, and then by the machine's id."""
+
+
 def confirm_bills(database: Database, accounts: Accounts, now: datetime) -> list[str]:
-    """One call to each provider. Returns a sentence for each that did not answer."""
+    """Ask each provider once, and store the amounts that are final. Returns a note for each that did not answer."""
     runs = database.awaiting_bills(now - ASKED_FOR)
     since: dict[str, datetime] = {}
-    for each in (each for run in runs for each in run.attempts if each.awaits_bill):
-        if now - each.last_alive_at >= SETTLES_IN:
-            since[each.host] = min(each.started_at, since.get(each.host, now))
-    found = at_once({host: partial(_ask, accounts, host, at) for host, at in since.items()}, TIME_LIMIT_S)
-    bills = {host: each for host, each in found.items() if not isinstance(each, Exception)}
     for run in runs:
-        if any(_final(attempt, bills, now) for attempt in run.attempts):
+        for attempt in run.attempts:
+            rental = attempt.rental
+            if rental.awaits_bill and now - attempt.last_alive_at >= SETTLES_IN:
+                since[rental.host] = min(rental.started_at, since.get(rental.host, now))
+    answers = at_once({host: partial(_ask, accounts, host, at) for host, at in since.items()}, TIME_LIMIT_S)
+    bills = {host: answer for host, answer in answers.items() if not isinstance(answer, Exception)}
+    for run in runs:
+        if any(_final_bill(attempt, bills, now) for attempt in run.attempts):
             database.update(run.id, partial(_confirmed, bills, now), durable=False)
     mask = Masker(accounts.environment)
-    return [f"{host} gave no bills: {mask(str(each))}" for host, each in found.items() if isinstance(each, Exception)]
+    return [f"{host} gave no bills: {mask(str(error))}" for host, error in answers.items() if host not in bills]
 
 
 def _ask(accounts: Accounts, host: str, since: datetime) -> dict[str, Bill]:
     return accounts.provider(host).bills(since)
 
 
-def _final(attempt: Attempt, bills: dict[str, dict[str, Bill]], now: datetime) -> Bill | None:
-    """A bill that ends before the machine's last sign of life is still being written."""
-    bill = bills.get(attempt.host, {}).get(attempt.provider_id or "") if attempt.awaits_bill else None
-    return bill if bill and bill.usd > 0 and attempt.last_alive_at <= bill.until <= now - SETTLES_IN else None
+def _final_bill(attempt: Attempt, bills: Bills, now: datetime) -> Bill | None:
+    rental = attempt.rental
+    if not rental.awaits_bill:
+        return None
+    bill = bills.get(rental.host, {}).get(rental.provider_id or "")
+    # A bill that ends before the machine's last sign of life is still being written.
+    if bill and bill.usd > 0 and attempt.last_alive_at <= bill.until <= now - SETTLES_IN:
+        return bill
+    return None
 
 
-def _confirmed(bills: dict[str, dict[str, Bill]], now: datetime, run: Run) -> Run:
-    attempts = (
-        each.but(confirmed_usd=bill.usd) if (bill := _final(each, bills, now)) else each for each in run.attempts
-    )
-    return run.but(attempts=tuple(attempts))
+def _confirmed(bills: Bills, now: datetime, run: Run) -> Run:
+    for attempt in run.attempts:
+        if bill := _final_bill(attempt, bills, now):
+            run = run.with_rental(attempt.number, confirmed_usd=bill.usd)
+    return run

@@ -18,7 +18,8 @@ from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Provider
 from orchestrator.market.settings import Settings, load_settings
-from orchestrator.run.attempt import Attempt
+from orchestrator.run.events import WaitReason
+from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.opening import variables_of_store
@@ -30,23 +31,34 @@ Key = tuple[str, int]
 """A run's id, with the number of an attempt to clean up after, or 0 for the run itself."""
 
 
-class _Duty(NamedTuple):
+class _Task(NamedTuple):
+    """A run to take a step for, or a machine to clean up."""
+
     run: Run
-    number: int
-    attempt: Attempt | None
+    cleans_up: int
+    """The number of the attempt whose machine is to be deleted, or 0."""
+    rental: Rental | None
     access: RunAccess
     provider: Provider | None
 
+    @property
+    def key(self) -> Key:
+        return self.run.id, self.cleans_up
+
 
 @dataclass(frozen=True)
-class _Rested:
+class _Paused:
+    """A task that had nothing to do, and what was known then."""
+
     pause: Pause
     until_s: float
     command: int
-    sight: object
+    listed_as: object
 
 
 class Controller:
+    """Looks over all runs several times a second, and starts a step for each that is due."""
+
     def __init__(
         self,
         database: Database,
@@ -61,19 +73,21 @@ class Controller:
         self.is_done = False
         """Whether, at the last look, nothing was under way or about to be settled."""
         self._database, self._credentials = database, credentials
-        self._clock, self._pools = clock or Clock(), pools or WorkerPools()
+        self._clock = clock or Clock()
+        self._pools = pools or WorkerPools()
         self._make_accounts, self._load_settings = accounts, settings
         self._poller = Poller(self._pools, self._clock)
         self._reconciler = Reconciler(database, self._poller, self._clock)
         self._settings: Settings | BadInput | None = None
         self._clients: dict[Any, Any] = {}
         self._access: dict[str, tuple[int, RunAccess]] = {}
-        self._rested: dict[Key, _Rested] = {}
-        self._is_stale = False
-        self._upkeep_s, self._renewed_s = -math.inf, self._clock.elapsed_s()
+        self._paused: dict[Key, _Paused] = {}
+        self._clients_are_stale = False
+        self._upkeep_s = -math.inf
+        self._renewed_s = self._clock.elapsed_s()
 
     def hear_command(self) -> None:
-        """It may have brought what a run is waiting for, or changed the settings."""
+        """Make everything due, since a command may have brought what a run is waiting for, or changed the settings."""
         self.commands_heard += 1
         self._upkeep_s = self._renewed_s = -math.inf
         self._poller.expire_prices()
@@ -81,99 +95,117 @@ class Controller:
     def look(self) -> bool:
         """Start at most one action for each run and machine that is due. True if one is known to have been taken."""
         self._pools.news.clear()
-        was_idle, now_s = self._pools.idle, self._clock.elapsed_s()
+        is_done = self._pools.idle
+        now_s = self._clock.elapsed_s()
         if now_s - self._upkeep_s >= UPKEEP_EVERY_S:
             self._keep_up(now_s)
-        duties = self._duties()
-        served, is_done = self.commands_heard, was_idle
-        for duty in duties:
-            key = duty.run.id, duty.number
-            listing = (
-                self._poller.listing(duty.provider, duty.attempt.machine) if duty.attempt and duty.provider else None
-            )
-            rested, sight = self._rested.get(key), _sight(duty.attempt, listing)
-            is_new = rested is None or rested.sight != sight
-            awaits_list = duty.attempt is not None and listing is None
-            served = min(served, rested.command if rested and not is_new and not awaits_list else self.commands_served)
-            is_done &= bool(rested and not (is_new or awaits_list or rested.pause.soon))
-            is_due = not rested or is_new or now_s >= rested.until_s or rested.command != self.commands_heard
-            if is_due and not self._pools.is_busy(key):
-                # What has changed goes past the routine looks, of which there can be a thousand.
-                pool = duty.attempt and duty.attempt.host, duty.run.store_url.rpartition("/")[0], is_new
-                self._pools.start(key, pool, partial(self._do, duty, listing, self.commands_heard))
+        served = self.commands_heard
+        for task in self._tasks():
+            listing = self._poller.listing(task.provider, task.rental.name) if task.rental and task.provider else None
+            paused = self._paused.get(task.key)
+            if paused and paused.listed_as != _listed_as(task.rental, listing):
+                paused = None
+            if paused and (task.rental is None or listing is not None):
+                served = min(served, paused.command)
+                is_done = is_done and not paused.pause.soon
+            else:
+                served = min(served, self.commands_served)
+                is_done = False
+            if paused is None or now_s >= paused.until_s or paused.command != self.commands_heard:
+                self._start(task, listing, is_routine=paused is not None)
         self.commands_served = max(served, self.commands_served)
-        alerts = self._database.due_alerts(self._clock())
-        if (
-            alerts
-            and isinstance(self._settings, Settings)
-            and (environment := self._credentials.for_alerts) is not None
-        ):
-            sending = partial(send_alerts, self._database, self._settings.notify, environment, self._clock)
-            self._pools.start("alerts", "alerts", sending)
-            is_done = False
-        self.is_done = is_done and self.commands_served == self.commands_heard
+        is_sending = self._send_alerts()
+        self.is_done = is_done and not is_sending and self.commands_served == self.commands_heard
         return self._pools.news.is_set()
 
-    def _do(self, duty: _Duty, listing: Listing | None, command: int) -> bool:
-        run_id, key = duty.run.id, (duty.run.id, duty.number)
-        self._rested.pop(key, None)
+    def _start(self, task: _Task, listing: Listing | None, *, is_routine: bool) -> None:
+        # What has changed goes past the routine looks, of which there can be a thousand.
+        host = task.rental.host if task.rental else None
+        pool = host, task.run.store_url.rpartition("/")[0], is_routine
+        self._pools.start(task.key, pool, partial(self._do, task, listing, self.commands_heard))
+
+    def _do(self, task: _Task, listing: Listing | None, command: int) -> bool:
+        self._paused.pop(task.key, None)
         # The run is read again, since the last action on it may have ended after this look began.
-        if self._database.get(run_id).attempts != duty.run.attempts:
+        if self._database.get(task.run.id).attempts != task.run.attempts:
             return True
         pause: Pause | None = Pause(UPKEEP_EVERY_S, troubled=True)
         try:
-            if duty.number:
-                pause = self._reconciler.clean_up(run_id, duty.number, duty.access, listing)
+            if task.cleans_up:
+                pause = self._reconciler.clean_up(task.run.id, task.cleans_up, task.access, listing)
             else:
-                pause = self._reconciler.tend(run_id, duty.access, listing)
+                pause = self._reconciler.step(task.run.id, task.access, listing)
         finally:
             if pause:
                 until_s = self._clock.elapsed_s() + pause.seconds
-                self._rested[key] = _Rested(pause, until_s, command, _sight(duty.attempt, listing))
-                self._is_stale |= pause.troubled
+                self._paused[task.key] = _Paused(pause, until_s, command, _listed_as(task.rental, listing))
+                self._clients_are_stale |= pause.troubled
         return pause is None
 
-    def _duties(self) -> list[_Duty]:
-        """It also has the providers that they need asked for their machines and prices."""
-        duties: list[_Duty] = []
+    def _send_alerts(self) -> bool:
+        is_due = bool(self._database.due_alerts(self._clock()))
+        environment = self._credentials.for_alerts if is_due else None
+        if environment is None or not isinstance(self._settings, Settings):
+            return False
+        sending = partial(send_alerts, self._database, self._settings.notify, environment, self._clock)
+        self._pools.start("alerts", "alerts", sending)
+        return True
+
+    def _tasks(self) -> list[_Task]:
+        """List what there is to do, and have the providers that it needs asked for their machines and prices."""
+        tasks: list[_Task] = []
         listed: dict[Provider, Accounts] = {}
         priced: dict[Provider, tuple[str, Accounts]] = {}
         runs = self._database.unsettled()
         for run in runs:
+            if run.queued and not run.cancel:
+                continue
             try:
-                if (run.queued and not run.cancel) or (access := self._access_of(run)) is None:
+                access = self._access_of(run)
+                if access is None:
                     continue
-                accounts, own = access.accounts, list(_duties_of(run, access))
-                for provider in filter(None, (duty.provider for duty in own)):
+                accounts = access.accounts
+                own = list(_tasks_of(run, access))
+                providers = [task.provider for task in own if task.provider]
+                for provider in providers:
                     access.require(run, provider.variables)
-                access.require(run, () if run.at_rest else variables_of_store(run.store_url))
-                listed |= {duty.provider: accounts for duty in own if duty.provider}
+                if not run.at_rest:
+                    access.require(run, variables_of_store(run.store_url))
+                listed |= dict.fromkeys(providers, accounts)
                 if not (run.at_rest or access.lacking):
                     priced |= {accounts.provider(name): (name, accounts) for name in run.providers}
-                    listed |= {accounts.provider(name): accounts for name in (() if run.current else run.hosts)}
-                if standby := run.standby:
-                    listed[accounts.provider(standby.host, standby.owner)] = accounts
-                duties += own
-            except Blocked as reason:
-                self._reconciler.wait(run, str(reason))
+                    if not run.current:
+                        listed |= {accounts.provider(name): accounts for name in run.hosts}
+                if run.standby:
+                    listed[access.provider_of(run.standby.rental)] = accounts
+                tasks += own
+            except Blocked as blocked:
+                self._reconciler.wait(run, blocked.reason)
             except OrchestrateError as error:
-                self._reconciler.wait(run, f"The controller can't work on this run: {error}")
+                text = f"The controller can't work on this run: {error}"
+                self._reconciler.wait(run, WaitReason(kind="settings", text=text))
         if len(self._access) > len(runs):
-            # Shared clients hold the environment of the run that first needed them.
-            ids, self._is_stale = {run.id for run in runs}, True
-            self._access = {run_id: each for run_id, each in self._access.items() if run_id in ids}
-            for key in [key for key in self._rested.copy() if key[0] not in ids]:
-                self._rested.pop(key, None)
+            self._forget_all_but({run.id for run in runs})
         self._poller.refresh(listed, priced)
-        return duties
+        return tasks
+
+    def _forget_all_but(self, run_ids: set[str]) -> None:
+        # Shared clients hold the environment of the run that first needed them.
+        self._clients_are_stale = True
+        self._access = {run_id: access for run_id, access in self._access.items() if run_id in run_ids}
+        for key in self._paused.copy():
+            if key[0] not in run_ids:
+                self._paused.pop(key, None)
 
     def _access_of(self, run: Run) -> RunAccess | None:
+        """Give a run's accounts, which are looked for anew after each command. None until there is an environment."""
         command, access = self._access.get(run.id, (None, None))
         if command == self.commands_heard:
             return access
         if not isinstance(self._settings, Settings):
             raise OrchestrateError(str(self._settings))
-        if (environment := self._credentials.of_run(run)) is None:
+        environment = self._credentials.of_run(run)
+        if environment is None:
             return None
         if access is None or access.accounts.environment != environment:
             accounts = self._make_accounts(environment, self._settings, self._clients)
@@ -183,30 +215,39 @@ class Controller:
         return access
 
     def _keep_up(self, now_s: float) -> None:
-        self._upkeep_s, before = now_s, self._settings
+        """Read the settings again, renew the clients, and watch the monthly budget."""
+        self._upkeep_s = now_s
+        before = self._settings
         try:
             self._settings = self._load_settings()
         except BadInput as bad:
             # A file that is being edited must not leave machines unwatched.
             self._settings = before if isinstance(before, Settings) else bad
         # A client keeps the keys that it first read from a file, and the user may have logged in again.
-        if self._is_stale and now_s - self._renewed_s >= RENEW_CLIENTS_EVERY_S:
-            self._clients, self._access, self._is_stale, self._renewed_s = {}, {}, False, now_s
+        if self._clients_are_stale and now_s - self._renewed_s >= RENEW_CLIENTS_EVERY_S:
+            self._clients, self._access = {}, {}
+            self._clients_are_stale = False
+            self._renewed_s = now_s
         if self._settings != before:
             self._access = {}
         if isinstance(self._settings, Settings) and self._settings.monthly_budget:
             warn_of_the_month(self._database, self._settings.monthly_budget, self._clock())
 
 
-def _duties_of(run: Run, access: RunAccess) -> Iterator[_Duty]:
+def _tasks_of(run: Run, access: RunAccess) -> Iterator[_Task]:
     for attempt in run.attempts:
-        if attempt.ended_at and attempt.cleanup != "confirmed":
-            yield _Duty(run, attempt.number, attempt, access, access.accounts.provider(attempt.host, attempt.owner))
-    if not run.at_rest:
-        current = run.current
-        yield _Duty(run, 0, current, access, access.accounts.provider(current.host, current.owner) if current else None)
+        if attempt.ended_at and not attempt.rental.is_deleted:
+            yield _Task(run, attempt.number, attempt.rental, access, access.provider_of(attempt.rental))
+    if run.at_rest:
+        return
+    if current := run.current:
+        yield _Task(run, 0, current.rental, access, access.provider_of(current.rental))
+    else:
+        yield _Task(run, 0, None, access, None)
 
 
-def _sight(attempt: Attempt | None, listing: Listing | None) -> object:
-    """What a list says of an attempt's machine."""
-    return attempt and listing and (listing.error is None, listing.machines.get(attempt.machine))
+def _listed_as(rental: Rental | None, listing: Listing | None) -> object:
+    """What a list says of a machine. A task is due when that changes."""
+    if rental is None or listing is None:
+        return None
+    return listing.error is None, listing.machines.get(rental.name)

@@ -1,5 +1,6 @@
 """What a provider is asked for, and with which credentials."""
 
+import math
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -15,17 +16,20 @@ _SPARE_S = 900
 
 
 def needs_grant(name: str, provider: Provider, store: Store) -> bool:
+    """Whether a provider's machines reach a store only with credentials that the store grants."""
     return name != LOCAL and not provider.reaches(store.url)
 
 
 def longest_attempt_s(name: str, provider: Provider, store: Store) -> float:
-    limits = [provider.longest_s, *([store.longest_grant_s] if needs_grant(name, provider, store) else [])]
-    return min(limits) - _SPARE_S
+    """Work out how long a machine and its access to the store can last."""
+    grant_s = store.longest_grant_s if needs_grant(name, provider, store) else math.inf
+    return min(provider.longest_s, grant_s) - _SPARE_S
 
 
 def store_grant(attempt: Attempt, provider: Provider, store: Store, now: datetime) -> dict[str, str]:
+    """Get the variables with which a machine reaches the store until its timer ends it."""
     ends_at = attempt.last_timer_at
-    if ends_at is None or not needs_grant(attempt.host, provider, store):
+    if ends_at is None or not needs_grant(attempt.rental.host, provider, store):
         return {}
     return store.grant((ends_at - LAST_WORDS - now).total_seconds() + _SPARE_S)
 
@@ -33,8 +37,9 @@ def store_grant(attempt: Attempt, provider: Provider, store: Store, now: datetim
 def launch_request(
     run: Run, attempt: Attempt, environment: Mapping[str, str], grant: Mapping[str, str]
 ) -> LaunchRequest:
+    """Put together all that a provider needs to start an attempt's machine."""
     return LaunchRequest(
-        name=attempt.machine,
+        name=attempt.rental.name,
         offer=attempt.offer,
         store_url=run.store_url,
         attempt=attempt.number,

@@ -8,8 +8,9 @@ from itertools import groupby
 from orchestrator.base.wording import dollars
 from orchestrator.state.database import Alert
 from orchestrator.workflows.schedules.record import OPEN, Night, Schedule, Schedules
-from orchestrator.workflows.schedules.status import NightStatus, night_status_of, schedule_status_of
+from orchestrator.workflows.schedules.status import schedule_status_of
 from orchestrator.workflows.schedules.times import moment_of
+from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 
 LINES_FOR_A_SCHEDULE = 12
 
@@ -38,7 +39,10 @@ def send_digest(schedules: Schedules, at: time, now: datetime) -> bool:
 def _digest(
     key: str, schedules: Schedules, every: Sequence[Schedule], untold: dict[str, list[Night]], now: datetime
 ) -> Alert:
-    told = {each.name: [night_status_of(schedules, each, night, now) for night in untold[each.name]] for each in every}
+    told = {
+        each.name: [NightWorkflow(schedules.database, each, night).status(now) for night in untold[each.name]]
+        for each in every
+    }
     nights = [night for each in told.values() for night in each]
     tally = ", ".join(f"{count} {WORDS.get(state, state)}" for state, count in Counter(n.state for n in nights).items())
     is_well = all(each.state in _GOOD and (each.state != "passed" or each.published) for each in nights)

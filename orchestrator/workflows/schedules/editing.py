@@ -13,12 +13,8 @@ from orchestrator.store.records import utc_now
 from orchestrator.workflows.schedules.advice import advice_on, binding_of, who_fires
 from orchestrator.workflows.schedules.nights import begin, draft_night
 from orchestrator.workflows.schedules.record import Night, Rules, Schedule, Schedules
-from orchestrator.workflows.schedules.status import (
-    NightStatus,
-    ScheduleStatus,
-    night_status_of,
-    schedule_status_of,
-)
+from orchestrator.workflows.schedules.status import ScheduleStatus, schedule_status_of
+from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan
 
 
@@ -80,7 +76,7 @@ def start_night_by_hand(
     with client.submitting(draft.night.runs):
         if not begin(schedules, draft):
             raise busy
-    return night_status_of(schedules, schedule, draft.night.but(state="running"), utc_now())
+    return NightWorkflow(schedules.database, schedule, draft.night.but(state="running")).status(utc_now())
 
 
 def status_with_warnings(schedules: Schedules, schedule: Schedule) -> ScheduleStatus:

@@ -20,6 +20,7 @@ from orchestrator.store.records import utc_now
 from orchestrator.submit.bundle import work_key
 from orchestrator.submit.prepare import Preparer
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
+from orchestrator.workflows.schedules.workflow import NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan, draft_sweep
 
 
@@ -49,15 +50,15 @@ def draft_night(schedules: Schedules, schedule: Schedule, night: Night) -> Night
     is_sweep = bool(schedule.grid or job.sweep.varies)
     texts += [f"sweep.metric={schedule.metric}"] * bool(is_sweep and schedule.metric)
     key, too_little = "sweep.budget" if is_sweep and job.sweep.budget else "limits.budget", None
-    if budget := schedule.monthly_budget:
-        left = budget - schedules.month_usd(schedule, night.due, now)
-        if left < (job.get(key) or budget + 1):
-            too_little = OverBudget(f"{dollars(max(left, 0))} is left of its monthly budget of {dollars(budget)}")
-            texts.append(f"{key}={max(left, 1e-9):.9f}")
+    budget = schedule.monthly_budget
+    left = NightWorkflow(schedules.database, schedule, night).budget(now)
+    if budget and left is not None and left < (job.get(key) or budget + 1):
+        too_little = OverBudget(f"{dollars(max(left, 0))} is left of its monthly budget of {dollars(budget)}")
+        texts.append(f"{key}={max(left, 1e-9):.9f}")
     try:
         draft = (_draft_a_sweep if is_sweep else _draft_a_run)(schedules.database, schedule, night, tuple(texts))
     except NoOffer as error:
-        raise too_little if too_little and key in str(error) else error from None
+        raise too_little if too_little and key in error.keys else error from None
     # The same training is new work once it is for real, is judged otherwise, or goes to another place.
     judging = (schedule.gate, schedule.metric, schedule.tolerance, is_sweep and job.sweep.metric)
     facts = (draft.night.key, schedule.rehearse, *judging, job.output.model_dump_json(exclude_defaults=True))
@@ -69,7 +70,10 @@ def _draft_a_run(database: Database, schedule: Schedule, night: Night, texts: tu
     (source, _, _, code, *_), plan, run = prepared = preparer.prepare(load_job(schedule.job_file, texts), texts)
     night = night.but(runs=(run.id,), key=work_key(run.workload, code, source.path))
     return NightDraft(
-        plan, night, lambda: preparer.store(prepared), lambda: database.add(run.but(created_at=utc_now()))
+        plan,
+        night,
+        lambda: preparer.store(prepared),
+        lambda: database.add(run.but(created_at=utc_now(), parent=night.as_parent)),
     )
 
 

@@ -11,7 +11,7 @@ from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import closest
 from orchestrator.market.binding import Binding
-from orchestrator.run.run import Run
+from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
 from orchestrator.workflows.schedules.times import finish_time
 
@@ -90,6 +90,10 @@ class Night(Frozen):
     ended_at: datetime | None = None
     is_told: bool = False
     """Whether a digest has given its end."""
+
+    @property
+    def as_parent(self) -> Parent:
+        return Parent(kind="night", name=self.schedule)
 
     def turned(self, state: NightState, reason: str, now: datetime) -> "Night":
         return self.but(

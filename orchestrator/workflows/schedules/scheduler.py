@@ -17,13 +17,13 @@ from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.service import ENVIRONMENT_FILE
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.market.settings import load_settings
-from orchestrator.run.run import Run
 from orchestrator.state.database import Alert, Database
 from orchestrator.workflows.schedules.decisions import Close, Start, new_nights, next_for_due
 from orchestrator.workflows.schedules.digest import send_digest
 from orchestrator.workflows.schedules.gate import judge
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
-from orchestrator.workflows.sweeps.record import Sweeps
+from orchestrator.workflows.schedules.workflow import NightWorkflow
+from orchestrator.workflows.workflow import Failed
 
 MOST_FAILURES = 4
 RETRY_AFTER = timedelta(minutes=5)
@@ -45,7 +45,7 @@ class Scheduler:
         errand: Errand,
     ) -> None:
         self._database, self._credentials, self._clock, self._pools = database, credentials, clock, pools
-        self._schedules, self._sweeps, self._errand = Schedules(database), Sweeps(database), errand
+        self._schedules, self._errand = Schedules(database), errand
         self._digest_at, self._digest_looked_at = time(8), clock() - DIGEST_LOOK_EVERY
 
     def look(self) -> bool:
@@ -94,17 +94,15 @@ class Scheduler:
             return self._schedules.change(night, lambda stored: stored.turned(step.state, step.reason, now))
         if isinstance(step, Start):
             return self._send(schedule, night, "start", now)
-        return bool(step.cancels and self._cancel(step.cancels))
+        return bool(step.cancels and self._cancel(schedule, step.cancels))
 
-    def _cancel(self, night: Night) -> bool:
-        if not (going := [run for run in self._schedules.runs(night) if not (run.at_rest or run.cancel)]):
+    def _cancel(self, schedule: Schedule, night: Night) -> bool:
+        workflow = NightWorkflow(self._database, schedule, night)
+        if all(run.at_rest or run.cancel for run in workflow.runs()):
             return False
         with self._database.transaction():
             self._schedules.change(night, lambda stored: stored.but(reason="the next night replaced it"))
-            if night.sweep:
-                self._sweeps.cancel(night.sweep)
-            for run in going:
-                self._database.update(run.id, Run.cancelling)
+            workflow.cancel()
         return True
 
     def _send(self, schedule: Schedule, night: Night, work: str, now: datetime) -> bool:
@@ -138,23 +136,15 @@ class Scheduler:
         return True
 
     def _conclude(self, schedule: Schedule, night: Night, now: datetime) -> bool:
-        metric = schedule.metric
-        if night.sweep:
-            if not (sweep := self._sweeps.get(night.sweep)).ended_at:
-                return False
-            best, metric = None if sweep.cancelled else sweep.best, metric or sweep.metric
-            run = self._database.get(best) if best else None
-            first = self._database.get(night.runs[0])
-            none_did = f"no trial succeeded; for {first.id}: {first.message or first.state}".partition("\n")[0]
-            failure = "the sweep was cancelled" if sweep.cancelled else sweep.message or none_did
-        else:
-            if not (run := self._database.get(night.runs[0])).at_rest:
-                return False
-            failure = f"the run {'was ' * (run.state == 'cancelled')}{run.state}: {run.message}".partition("\n")[0]
-        if run is None or run.state != "succeeded":
+        """Judge a running night once its work is over."""
+        outcome = NightWorkflow(self._database, schedule, night).outcome()
+        if outcome is None:
+            return False
+        if isinstance(outcome, Failed):
             return self._schedules.change(
-                night, lambda each: each.turned("failed", each.reason or failure.strip(": "), now)
+                night, lambda stored: stored.turned("failed", stored.reason or outcome.why, now)
             )
+        run, metric = outcome.best, schedule.metric or outcome.metric
         marks = (each.mark for each in self._schedules.nights(schedule.name) if each.state == "passed" and each.mark)
         good = (mark for mark in marks if self._database.get(mark.run).rehearsal == run.rehearsal)
         passes, reason, mark = judge(schedule, run, metric, next(good, None))

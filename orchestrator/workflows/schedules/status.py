@@ -1,32 +1,13 @@
-"""Schedules and nights as the API and `--json` show them. Times are in the schedule's zone."""
+"""Schedules as the API and `--json` show them. Times are in the schedule's zone."""
 
 from datetime import datetime
 from itertools import islice
 
-from orchestrator.base.frozen import Frozen
-from orchestrator.workflows.schedules.record import Night, NightState, Rules, Schedule, Schedules
+from orchestrator.workflows.schedules.record import Rules, Schedule, Schedules
 from orchestrator.workflows.schedules.times import due_times, in_words
+from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 
 NEXT_SHOWN = 3
-
-
-class NightStatus(Frozen):
-    due: datetime
-    state: NightState
-    """`held` is a result that the gate did not pass."""
-    reason: str
-    by_hand: bool
-    run: str | None
-    """Of a sweep, the best."""
-    runs: tuple[str, ...]
-    sweep: str | None
-    metric: str | None
-    score: float | None
-    base_score: float | None
-    usd: float
-    published: bool
-    url: str | None
-    ended_at: datetime | None
 
 
 class ScheduleStatus(Rules):
@@ -54,26 +35,11 @@ def schedule_status_of(schedules: Schedules, schedule: Schedule, now: datetime) 
         when=in_words(schedule.cron),
         next=() if schedule.paused else tuple(next_times(schedule, now, NEXT_SHOWN)),
         month_usd=schedules.month_usd(schedule, now, now),
-        last=last and night_status_of(schedules, schedule, last, now),
-    )
-
-
-def night_status_of(schedules: Schedules, schedule: Schedule, night: Night, now: datetime) -> NightStatus:
-    mark = night.mark
-    return NightStatus(
-        **{key: getattr(night, key) for key in ("state", "reason", "by_hand", "runs", "sweep", "published", "url")},
-        due=schedule.local(night.due),
-        run=night.result or (night.runs[0] if night.runs and not night.sweep else None),
-        metric=mark and mark.metric,
-        score=mark and mark.score,
-        base_score=mark and mark.base_score,
-        usd=sum(run.usd(now) for run in schedules.runs(night)),
-        ended_at=night.ended_at and schedule.local(night.ended_at),
+        last=NightWorkflow(schedules.database, schedule, last).status(now) if last else None,
     )
 
 
 def history_of(schedules: Schedules, schedule: Schedule, count: int | None, now: datetime) -> list[NightStatus]:
-    """The newest nights, oldest first."""
-    return [night_status_of(schedules, schedule, each, now) for each in islice(schedules.nights(schedule.name), count)][
-        ::-1
-    ]
+    """Describe a schedule's newest nights, oldest first."""
+    newest = list(islice(schedules.nights(schedule.name), count))
+    return [NightWorkflow(schedules.database, schedule, night).status(now) for night in reversed(newest)]

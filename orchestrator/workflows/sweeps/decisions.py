@@ -10,7 +10,7 @@ from datetime import datetime
 
 from orchestrator.base.wording import dollars
 from orchestrator.control.decisions.next_attempt import COMMAND_LEAST_SHARE
-from orchestrator.run.run import RESUMED, Run
+from orchestrator.run.run import Run
 from orchestrator.store.records import EndReason
 from orchestrator.workflows.sweeps.early_stopping import why_it_loses
 from orchestrator.workflows.sweeps.record import Sweep, Trial
@@ -112,7 +112,7 @@ def _wants_more(trial: Trial, run: Run, now: datetime) -> bool:
     """Whether it has stopped at its share, and not at the job's own budget."""
     if not (run.settled and run.cause is EndReason.BUDGET):
         return False
-    if sum(event.text == RESUMED for event in run.events) >= MOST_RESUMES:
+    if sum(event.kind == "resumed" for event in run.events) >= MOST_RESUMES:
         return False
     return trial.most_usd is None or run.held_usd(now) + _need_usd(trial, run) <= trial.most_usd
 

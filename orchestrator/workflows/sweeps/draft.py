@@ -101,7 +101,7 @@ class SweepDraft:
                 if earlier := each.earlier if each.work == "resumed" else None:
                     job = earlier.job.but(limits=run.job.limits, resources=run.job.resources, tags=run.job.tags)
                     run = earlier.resumed(earlier.workload.but(job=job), run.output_dir, run.providers, now)
-                database.add(run.but(sweep=self.sweep.id, queued=True))
+                database.add(run.but(parent=self.sweep.as_parent, queued=True))
             sweeps.put(self.sweep.but(created_at=now))
 
 
@@ -119,7 +119,7 @@ def draft_sweep(
     A `scheduled` one takes up no earlier trial, and leaves its best to the gate.
     """
     wanted, limits, now = source.job.sweep, source.job.limits, utc_now()
-    preparer, sweep_id = Preparer(rehearsal=rehearsal, held_back=True), f"{PREFIX}{new_id()[:6]}"
+    preparer, sweep_id = Preparer(rehearsal=rehearsal, held_back=True, for_a_sweep=True), f"{PREFIX}{new_id()[:6]}"
     drafted: dict[str, _Drafted] = {}
     for settings, texts, examined, checked in _examine_trials(source, overrides, grid, preparer):
         key = work_key(examined.workload, examined.code, source.path, settings)
@@ -192,7 +192,7 @@ def naming_the_trial(source: JobFile, grid: Grid, settings: Settings) -> Iterato
             for each in bad.mistakes
         ) from None
     except NoOffer as error:
-        raise NoOffer(f"For the trial {trial}:\n{error}") from None
+        raise NoOffer(f"For the trial {trial}:\n{error.problem}", error.fix, error.keys) from None
 
 
 def _as_a_trial(
@@ -236,7 +236,7 @@ def _matched(settings: Settings, key: str, prepared: Prepared, sweeps: Sweeps, s
 def _plan(sweep: Sweep, trials: list[_Drafted], source: JobFile) -> SweepPlan:
     planned = list(map(_planned, trials))
     hours, plans = [each.hours for each in planned], [each.prepared.plan for each in trials]
-    notes = [note for each in plans for note in each.notes if not note.startswith("There is no budget")]
+    notes = [note for each in plans for note in each.notes]
     if sweep.budget is None and any(each.time_limit_s for each in plans):
         notes.append("There is no budget, so only a time limit bounds each trial. --budget sets one.")
     if sweep.early_stop and len(trials) > FEWEST_RIVALS:
@@ -286,10 +286,14 @@ def _require_money(plan: SweepPlan, source: JobFile, preparer: Preparer) -> None
     if source.job.command:
         return
     if plan.budget and plan.total_usd > plan.budget:
-        key = "sweep.budget" if source.job.sweep.budget else "limits.budget, which a sweep takes for all its trials,"
-        raise NoOffer(f"{cost}, and {key} is {dollars(plan.budget)}.\nPass --budget {math.ceil(plan.usd_high)}.")
+        if source.job.sweep.budget:
+            key = named = "sweep.budget"
+        else:
+            key, named = "limits.budget", "limits.budget, which a sweep takes for all its trials,"
+        fix = f"Pass --budget {math.ceil(plan.usd_high)}."
+        raise NoOffer(f"{cost}, and {named} is {dollars(plan.budget)}.", fix, [key])
     if plan.rents and (month := this_month(preparer.accounts)) and plan.total_usd > month.budget - month.spent:
-        raise NoOffer(f"{cost}, and {month}.\nRaise monthly_budget in config.yaml, or try fewer values.")
+        raise NoOffer(f"{cost}, and {month}.", "Raise monthly_budget in config.yaml, or try fewer values.")
 
 
 def start_sweep(client: ControllerClient, draft: SweepDraft) -> str:

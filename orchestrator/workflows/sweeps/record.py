@@ -6,7 +6,7 @@ from datetime import datetime
 from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import listed
-from orchestrator.run.run import Run
+from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
 
 PREFIX = "sweep-"
@@ -45,6 +45,10 @@ class Sweep(Frozen):
     delivered: bool = False
     message: str = ""
 
+    @property
+    def as_parent(self) -> Parent:
+        return Parent(kind="sweep", name=self.id)
+
 
 class Sweeps:
     def __init__(self, database: Database) -> None:
@@ -64,13 +68,6 @@ class Sweeps:
         with self.database.transaction():
             self.put(sweep := change(self.get(sweep_id)))
         return sweep
-
-    def cancel(self, sweep_id: str, *, now: bool = False) -> None:
-        with self.database.transaction():
-            sweep = self.update(sweep_id, lambda stored: stored if stored.ended_at else stored.but(cancelled=True))
-            for _, run in self.runs(sweep):
-                if run.sweep == sweep.id:
-                    self.database.update(run.id, lambda stored: stored.cancelling(now=now))
 
     def get(self, sweep_id: str) -> Sweep:
         (sweep,) = self._select("id = ?", sweep_id)

@@ -19,7 +19,7 @@ from orchestrator.store.opening import open_store
 from orchestrator.workflows.sweeps.comparison import compare_runs
 from orchestrator.workflows.sweeps.decisions import LOSING, Drop, Start, Step, StopEarly, is_over, next_steps
 from orchestrator.workflows.sweeps.record import Sweep, Sweeps
-from orchestrator.workflows.sweeps.status import sweep_status_of
+from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 
 class Sweeper:
@@ -92,7 +92,7 @@ def _after(step: Step, now: datetime, run: Run) -> Run:
 
 
 def _alert(sweep: Sweep, sweeps: Sweeps, now: datetime) -> Alert:
-    status = sweep_status_of(sweep, sweeps.runs(sweep), now)
+    status = SweepWorkflow(sweeps.database, sweep).status(now)
     lines = [status.summary, status.message]
     for best in (run for run in status.runs if run.id == status.best):
         settings = ", ".join(f"{key}={value}" for key, value in best.settings.items())

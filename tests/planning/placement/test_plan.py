@@ -6,7 +6,7 @@ import orchestrator
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.decisions.assignment import MarketView
-from orchestrator.control.decisions.next_attempt import next_attempt
+from orchestrator.control.decisions.next_attempt import choose_next_attempt
 from orchestrator.planning.memory.host import checkpoint_gib
 from orchestrator.planning.placement.plan import make_plan
 from orchestrator.planning.placement.rank import Candidate, Progress, rank
@@ -154,7 +154,7 @@ def test_a_run_starts_on_its_plans_first_offer(offers, minutes, objective):
     places = {"job_file": "", "store_url": "", "output_dir": "", "fingerprint": "", "providers": ("cloud",)}
     run = Run(id="run", workload=workload, created_at=utc_now(), **places)
     made = make_plan(workload, Offers(offers=offers))
-    chosen = next_attempt(run, MarketView(Offers(offers=offers)), run.created_at)
+    chosen = choose_next_attempt(run, MarketView(Offers(offers=offers)), run.created_at)
     assert chosen.offer.id == made.candidates[0].id if made.candidates else chosen.state == "stopped"
 
 

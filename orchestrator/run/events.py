@@ -1,0 +1,333 @@
+"""What happens to a run, as typed records. The user's sentences are made from them, and never read back."""
+
+from datetime import datetime, timedelta
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import counted, dollars, rate
+from orchestrator.store.records import Drill, EndReason, ResumeReceipt
+
+AlertKind = Literal["succeeded", "failed", "stopped", "moved", "budget", "unconfirmed", "waiting"]
+WaitKind = Literal[
+    "spot_capacity",
+    "capacity",
+    "capacity_in_time",
+    "offer",
+    "month",
+    "provider",
+    "provider_list",
+    "store",
+    "unsaved",
+    "credentials",
+    "secret",
+    "settings",
+    "error",
+]
+
+LONG_WAIT = timedelta(minutes=15)
+
+
+class WaitReason(Frozen):
+    """What holds a run up."""
+
+    kind: WaitKind
+    text: str
+    subjects: tuple[str, ...] = ()
+    """The providers or variables that are waited for."""
+
+    def is_like(self, other: "WaitReason | None") -> bool:
+        """Whether the two differ only in their details, such as a request's id."""
+        return other is not None and (self.kind, self.subjects) == (other.kind, other.subjects)
+
+
+class _Event(Frozen):
+    at: datetime
+
+    @property
+    def alert(self) -> AlertKind | None:
+        """The kind of notification that is sent of it, if one is."""
+        return None
+
+
+class Noted(_Event):
+    """Words that come ready-made: from a machine, or from a record of the first format."""
+
+    kind: Literal["noted"] = "noted"
+    note: str
+    alerted: AlertKind | None = None
+
+    @property
+    def alert(self) -> AlertKind | None:
+        return self.alerted
+
+    def __str__(self) -> str:
+        return self.note
+
+
+class AttemptStarted(_Event):
+    """An offer has been chosen for the run's next attempt, or for a standby."""
+
+    kind: Literal["attempt_started"] = "attempt_started"
+    attempt: int
+    offer: str
+    usd_per_hour: float | None
+    """Null for this computer."""
+    standby_for: str = ""
+    is_rehearsed: bool = False
+    smaller_micro_batch: int | None = None
+    """This and the next are the repairs after running out of memory."""
+    adds_activation_checkpointing: bool = False
+
+    def __str__(self) -> str:
+        text = f"Attempt {self.attempt}: {self.offer}"
+        if self.usd_per_hour is not None:
+            text += f" at {rate(self.usd_per_hour)}"
+        if self.standby_for:
+            return f"{text} is getting ready to take over, {self.standby_for}."
+        if self.is_rehearsed:
+            text += ", rehearsed on this machine"
+        if self.smaller_micro_batch is not None:
+            text += f", at micro-batch {self.smaller_micro_batch}"
+        if self.adds_activation_checkpointing:
+            text += " with activation checkpointing"
+        return f"{text}."
+
+
+class Repriced(_Event):
+    """A provider charges another price than it had quoted."""
+
+    kind: Literal["repriced"] = "repriced"
+    attempt: int
+    host: str
+    usd_per_hour: float
+    quoted_usd_per_hour: float
+
+    @property
+    def evidence(self) -> str:
+        return f"{self.host} charges {rate(self.usd_per_hour)}, and had quoted {rate(self.quoted_usd_per_hour)}"
+
+    def __str__(self) -> str:
+        return f"Attempt {self.attempt}: {self.evidence}."
+
+
+class Restored(_Event):
+    """An attempt has settled which step it goes on from."""
+
+    kind: Literal["restored"] = "restored"
+    step: int
+    lost_steps: int | None
+    """Null for a user's own command that counts none."""
+
+    def __str__(self) -> str:
+        if self.lost_steps is None:
+            return f"Restored checkpoint {self.step}. Whatever the command did after saving it is done again."
+        redone = f"{counted(self.lost_steps, 'step')} must be done again" if self.lost_steps else "no step was lost"
+        if self.step:
+            return f"Resumed from the checkpoint of step {self.step}; {redone}."
+        return f"Starting over, because there is no whole checkpoint; {redone}."
+
+
+class ReceiptGiven(_Event):
+    """The trainer has said what it holds in memory after a resume."""
+
+    kind: Literal["receipt_given"] = "receipt_given"
+    receipt: ResumeReceipt
+
+    def __str__(self) -> str:
+        return str(self.receipt)
+
+
+class AttemptEnded(_Event):
+    """An attempt is over, or a move is."""
+
+    kind: Literal["attempt_ended"] = "attempt_ended"
+    attempt: int
+    step: int
+    reason: EndReason
+    evidence: str
+    was_standby: bool = False
+    was_refused: bool = False
+    drill: Drill | None = None
+
+    def __str__(self) -> str:
+        cause = self.evidence.rstrip(".")
+        if self.was_standby:
+            return f"The move to attempt {self.attempt} is off: {cause}."
+        if self.reason is EndReason.SUCCEEDED:
+            return f"Attempt {self.attempt} finished the training."
+        if self.was_refused:
+            return f"Attempt {self.attempt} was refused: {self.evidence}"
+        if self.drill:
+            cause += ", as --preempt-at asked" if self.drill.notice else ", as --kill-at asked"
+        return f"Attempt {self.attempt} ended at step {self.step} ({self.reason.replace('_', ' ')}): {cause}."
+
+
+class MachineReplaced(_Event):
+    """The run has a new machine, after an attempt has ended."""
+
+    kind: Literal["machine_replaced"] = "machine_replaced"
+    offer: str
+    ended_attempt: int
+    reason: EndReason
+
+    @property
+    def alert(self) -> AlertKind:
+        return "moved"
+
+    def __str__(self) -> str:
+        return f"Moved to {self.offer} after attempt {self.ended_attempt} ({self.reason.replace('_', ' ')})."
+
+
+class StandbyTookOver(_Event):
+    """A planned move is complete."""
+
+    kind: Literal["standby_took_over"] = "standby_took_over"
+    offer: str
+    purpose: str
+
+    @property
+    def alert(self) -> AlertKind:
+        return "moved"
+
+    def __str__(self) -> str:
+        return f"Moved to {self.offer} {self.purpose}."
+
+
+class LeavingWithoutStandby(_Event):
+    """An attempt is asked to stop before its successor is launched."""
+
+    kind: Literal["leaving_without_standby"] = "leaving_without_standby"
+    attempt: int
+
+    def __str__(self) -> str:
+        return f"Attempt {self.attempt} would miss the deadline, and the budget has no room for two machines at once."
+
+
+class DeleteUnconfirmed(_Event):
+    """A machine that should be gone may still exist."""
+
+    kind: Literal["delete_unconfirmed"] = "delete_unconfirmed"
+    attempt: int
+    host: str
+    usd_per_hour: float
+
+    @property
+    def alert(self) -> AlertKind:
+        return "unconfirmed"
+
+    def __str__(self) -> str:
+        return (
+            f"The machine of attempt {self.attempt} on {self.host} is not confirmed as deleted, "
+            f"and may still cost {rate(self.usd_per_hour)}."
+        )
+
+
+class DeletedLate(_Event):
+    """A machine is gone, after it has cost more than it should."""
+
+    kind: Literal["deleted_late"] = "deleted_late"
+    attempt: int
+    overrun_usd: float
+
+    def __str__(self) -> str:
+        cost = dollars(self.overrun_usd)
+        return f"The machine of attempt {self.attempt} is deleted. It cost {cost} after it should have been."
+
+
+class BudgetNearlySpent(_Event):
+    """The run has spent most of its budget."""
+
+    kind: Literal["budget_nearly_spent"] = "budget_nearly_spent"
+    usd: float
+    budget: float
+
+    @property
+    def alert(self) -> AlertKind:
+        return "budget"
+
+    def __str__(self) -> str:
+        return f"The run has spent {dollars(self.usd)} of its budget of {dollars(self.budget)}."
+
+
+class Waiting(_Event):
+    """The run is held up for a new reason, or has been so for `LONG_WAIT`."""
+
+    kind: Literal["waiting"] = "waiting"
+    reason: WaitReason
+    is_long: bool = False
+
+    @property
+    def alert(self) -> AlertKind | None:
+        return "waiting" if self.is_long else None
+
+    def __str__(self) -> str:
+        if self.is_long:
+            return f"It has been so for {LONG_WAIT.total_seconds() / 60:.0f} minutes. {self.reason.text}"
+        return self.reason.text
+
+
+class RunEnded(_Event):
+    """The run has come to rest, other than by a cancel."""
+
+    kind: Literal["run_ended"] = "run_ended"
+    state: Literal["succeeded", "failed", "stopped"]
+    step: int
+    usd: float
+    why: str
+
+    @property
+    def alert(self) -> AlertKind:
+        return self.state
+
+    def __str__(self) -> str:
+        text = f"The run {self.state} at step {self.step}, for {dollars(self.usd)}"
+        return f"{text}: {self.why}" if self.why else f"{text}."
+
+
+class BaseReplaced(_Event):
+    """The run's result has taken the place of the model that another run's adapter needs."""
+
+    kind: Literal["base_replaced"] = "base_replaced"
+    adapter_dir: str
+    way_back: str
+
+    def __str__(self) -> str:
+        lost = f"The adapter in {self.adapter_dir} was trained on the model that this result replaces"
+        return f"{lost}. Train it again, or {self.way_back}."
+
+
+class Intervention(_Event):
+    """A command, or the run's sweep, has taken the run up again."""
+
+    kind: Literal["resumed", "adopted", "recovered", "rebound"]
+
+    def __str__(self) -> str:
+        return {
+            "resumed": "The run was resumed.",
+            "adopted": "This computer took the run over.",
+            "recovered": "The run's record was recovered.",
+            "rebound": "It now uses the accounts of the shell that did so.",
+        }[self.kind]
+
+
+Event = Annotated[
+    Noted
+    | AttemptStarted
+    | Repriced
+    | Restored
+    | ReceiptGiven
+    | AttemptEnded
+    | MachineReplaced
+    | StandbyTookOver
+    | LeavingWithoutStandby
+    | DeleteUnconfirmed
+    | DeletedLate
+    | BudgetNearlySpent
+    | Waiting
+    | RunEnded
+    | BaseReplaced
+    | Intervention,
+    Field(discriminator="kind"),
+]

@@ -1,0 +1,103 @@
+"""A sweep as a workflow, and as the API and `--json` show it."""
+
+from datetime import datetime
+from typing import Literal
+
+from orchestrator.base.wording import counted, dollars
+from orchestrator.run.run import Run
+from orchestrator.state.database import Database
+from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs
+from orchestrator.workflows.sweeps.record import Sweep, Sweeps
+from orchestrator.workflows.workflow import Failed, Succeeded, Workflow
+
+SweepState = Literal["running", "succeeded", "failed", "cancelled"]
+
+
+class SweepStatus(Comparison):
+    """A sweep's state and cost, with its trials ranked."""
+
+    id: str
+    name: str
+    state: SweepState
+    """It has succeeded if one trial has, with a score."""
+    message: str
+    usd: float
+    """Without what earlier sweeps paid for its trials."""
+    budget: float | None
+    parallel: int
+    reused: tuple[str, ...]
+    rehearsal: bool
+    created_at: datetime
+    ended_at: datetime | None
+    output_dir: str | None
+    delivered: bool
+
+    @property
+    def summary(self) -> str:
+        outcomes = [run.outcome for run in self.runs]
+        tally = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
+        of_the_budget = f" of {dollars(self.budget)}" if self.budget else ""
+        return f"{counted(len(outcomes), 'trial')}: {tally}. They cost {dollars(self.usd)}{of_the_budget}."
+
+
+class SweepWorkflow(Workflow[SweepStatus]):
+    """The trials of one sweep."""
+
+    def __init__(self, database: Database, sweep: Sweep) -> None:
+        super().__init__(database, sweep.as_parent)
+        self._sweep = sweep
+
+    def runs(self) -> list[Run]:
+        return [self.database.get(trial.run) for trial in self._sweep.trials]
+
+    def budget(self, now: datetime) -> float | None:
+        return self._sweep.budget
+
+    def outcome(self) -> Succeeded | Failed | None:
+        sweep = self._sweep
+        if not sweep.ended_at:
+            return None
+        if sweep.cancelled:
+            return Failed("the sweep was cancelled")
+        if sweep.best:
+            return Succeeded(self.database.get(sweep.best), sweep.metric)
+        first = self.runs()[0]
+        none_did = f"no trial succeeded; for {first.id}: {first.message or first.state}"
+        return Failed(sweep.message or none_did.partition("\n")[0])
+
+    def status(self, now: datetime) -> SweepStatus:
+        sweep, runs = self._sweep, self.runs()
+        copied = ("id", "name", "message", "parallel", "rehearsal", "created_at", "ended_at", "output_dir", "delivered")
+        return SweepStatus(
+            **dict(compare_runs(runs, sweep.metric, now)),
+            **{key: getattr(sweep, key) for key in copied},
+            state=self._state(),
+            usd=self._own_usd(runs, now),
+            budget=self.budget(now),
+            reused=tuple(trial.run for trial in sweep.trials if trial.reused),
+        )
+
+    def cancel(self, *, now: bool = False) -> None:
+        with self.database.transaction():
+            Sweeps(self.database).update(
+                self._sweep.id, lambda stored: stored if stored.ended_at else stored.but(cancelled=True)
+            )
+            super().cancel(now=now)
+
+    def _state(self) -> SweepState:
+        if not self._sweep.ended_at:
+            return "running"
+        if self._sweep.cancelled:
+            return "cancelled"
+        return "succeeded" if self._sweep.best else "failed"
+
+    def _own_usd(self, runs: list[Run], now: datetime) -> float:
+        """Leave out what earlier sweeps paid for its trials, and what later ones did."""
+        until = self._sweep.ended_at or now
+        return sum(
+            attempt.usd(now)
+            for trial, run in zip(self._sweep.trials, runs, strict=True)
+            if not trial.reused
+            for attempt in run.attempts[trial.attempts_before :]
+            if attempt.started_at < until
+        )
