@@ -27,12 +27,15 @@ from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.sweeper import Sweeper
 
-LOOK_EVERY_S, SHORTEST_PAUSE_S = 0.25, 0.02
+LOOK_EVERY_S = 0.25
+SHORTEST_PAUSE_S = 0.02
 FIRST_CALL_WITHIN_S = 10
 FORGET_EVERY_S = 30
 LONGEST_VISIT_S = 280
 """For a controller that looks once, and stays for what is about to be settled."""
 THREADS_IN_A_POOL = 16
+MOST_WAITING_COMMANDS = 100
+"""A command has stopped listening long before this many more have come."""
 
 Stay = Literal["while_needed", "once", "visit", "forever"]
 """A visit is like once, without the limit on its time."""
@@ -42,11 +45,13 @@ class CredentialExpiry:
     """Drops the secrets that nothing needs any longer."""
 
     def __init__(self, database: Database, credentials: Credentials) -> None:
-        self._database, self._credentials, self._looked_at = database, credentials, time.monotonic()
+        self._database, self._credentials = database, credentials
+        self._looked_at = time.monotonic()
 
     def look(self) -> bool:
         if time.monotonic() - self._looked_at >= FORGET_EVERY_S:
-            self._looked_at, sweeps = time.monotonic(), Sweeps(self._database)
+            self._looked_at = time.monotonic()
+            sweeps = Sweeps(self._database)
             keys = {run.id for run in self._database.unsettled()}
             keys |= {run.id for sweep in sweeps.open() for _, run in sweeps.runs(sweep)}
             keys |= {schedule_key(schedule.name) for schedule in Schedules(self._database).all()}
@@ -54,13 +59,7 @@ class CredentialExpiry:
         return False
 
 
-def serve(
-    stay: Stay,
-    client: ControllerClient,
-    credentials: Credentials,
-    *,
-    wait: bool = False,
-) -> bool:
+def serve(stay: Stay, client: ControllerClient, credentials: Credentials, *, wait: bool = False) -> bool:
     """Run the controller. Returns False at once if another holds the lock, unless it is to `wait` for that."""
     with ExitStack() as stack:
         try:
@@ -69,7 +68,8 @@ def serve(
             )
         except Timeout:
             return False
-        (pid_file := home() / "controller.pid").write_text(str(os.getpid()))
+        pid_file = home() / "controller.pid"
+        pid_file.write_text(str(os.getpid()))
         stack.callback(pid_file.unlink, missing_ok=True)
         stack.enter_context(_without_logins())
         note_presence(stay)
@@ -85,7 +85,7 @@ def serve(
             CredentialExpiry(database, credentials).look,
         ]
         if credentials.for_alerts is None:
-            command_socket.rung.wait(FIRST_CALL_WITHIN_S)
+            command_socket.was_called.wait(FIRST_CALL_WITHIN_S)
         else:
             controller.hear_command()
         _keep_looking(controller, chores, database, command_socket, pools, stay)
@@ -100,21 +100,26 @@ def _keep_looking(
     pools: WorkerPools,
     stay: Stay,
 ) -> None:
+    """Look over the workflows and the runs until it is time to leave, or the database is gone."""
+    # A command is hung up on once every run has been looked at since it came.
     waiting: list[tuple[int, socket.socket]] = []
     leave_at = time.monotonic() + LONGEST_VISIT_S
     while database.path.exists():
-        if credentials := command_socket.take_waiting():
+        if connections := command_socket.take_waiting():
             controller.hear_command()
-            waiting += [(controller.commands_heard, connection) for connection in credentials]
-        is_quiet = pools.idle & (not sum(map(guarded, chores)))
+            waiting += [(controller.commands_heard, connection) for connection in connections]
+        was_idle = pools.idle
+        chores_done = [guarded(chore) for chore in chores]
+        is_quiet = was_idle and not any(chores_done)
         controller.look()
-        # A command has stopped listening long before a hundred more have come.
-        while waiting and (waiting[0][0] <= controller.commands_served or len(waiting) > 100):
-            waiting.pop(0)[1].close()
+        while waiting and (waiting[0][0] <= controller.commands_served or len(waiting) > MOST_WAITING_COMMANDS):
+            _, connection = waiting.pop(0)
+            connection.close()
+
         is_needed = stay == "forever" or not (is_quiet and pools.idle) or database.needs_controller()
         is_done = is_quiet and controller.is_done and stay in {"once", "visit"}
-        is_over = is_done or (stay == "once" and time.monotonic() > leave_at)
-        if (is_over or not is_needed) and command_socket.close_unless_rung():
+        is_overdue = stay == "once" and time.monotonic() > leave_at
+        if (is_done or is_overdue or not is_needed) and command_socket.close_unless_called():
             return
         time.sleep(SHORTEST_PAUSE_S)
         pools.news.wait(LOOK_EVERY_S)
@@ -122,7 +127,7 @@ def _keep_looking(
 
 @contextmanager
 def _without_logins() -> Iterator[None]:
-    """Credentials come with each run. Libraries must not fall back on those of this process."""
+    """Hide this process's logins, so that no library falls back on them. Credentials come with each run."""
     hidden = {name: os.environ.pop(name) for name in (*LOGIN_VARIABLES, "HF_TOKEN") if name in os.environ}
     try:
         yield

@@ -37,11 +37,14 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
     repository = os.environ.get("GITHUB_REPOSITORY_ID")
     state = below(exported.state, repository) if repository else exported.state
     with _visiting(exported):
-        (mirror := Mirror(open_store(state, environment := dict(os.environ)), home())).restore()
+        environment = dict(os.environ)
+        mirror = Mirror(open_store(state, environment), home())
+        mirror.restore()
         client = ControllerClient(say)
         database = client.database
         schedules = Schedules(database)
-        now, earlier = utc_now(), schedules.get(exported.rules.name)
+        now = utc_now()
+        earlier = schedules.get(exported.rules.name)
         rules = exported.rules.but(job_file=str(Path(exported.rules.job_file).absolute()))
         claimed_until = earlier.claimed_until if earlier else now - ON_TIME
         schedule = Schedule(
@@ -62,7 +65,8 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
 
 
 def _summarise(schedules: Schedules, schedule: Schedule, path: Path) -> None:
-    nights = history_of(schedules, schedule, NIGHTS_IN_A_SUMMARY, now := utc_now())[::-1]
+    now = utc_now()
+    nights = history_of(schedules, schedule, NIGHTS_IN_A_SUMMARY, now)[::-1]
     with path.open("a", encoding="utf-8") as file:
         file.write(as_markdown(history_page(schedule_status_of(schedules, schedule, now), nights)))
 

@@ -26,7 +26,8 @@ class Index:
 
     def put_schedule(self, name: str, document: str) -> None:
         self.folder.mkdir(exist_ok=True)
-        (partial := self._schedule(name).with_suffix(".partial")).write_text(document, "utf-8")
+        partial = self._schedule(name).with_suffix(".partial")
+        partial.write_text(document, "utf-8")
         partial.replace(self._schedule(name))
 
     def remove_schedule(self, name: str) -> None:

@@ -39,6 +39,8 @@ class Record(Versioned):
 
 
 class EndReason(StrEnum):
+    """Why an attempt has ended."""
+
     SUCCEEDED = "succeeded"
     PREEMPTED = "preempted"
     HOST_FAULT = "host_fault"
@@ -77,6 +79,8 @@ Scores = dict[str, float]
 
 
 class StartingAdapter(Frozen):
+    """The adapter that training goes on from."""
+
     name: str
     revision: str | None = None
     in_bundle: bool = False
@@ -112,6 +116,8 @@ class Task(Record):
 
 
 class CheckpointRef(Frozen):
+    """Which checkpoint is meant: the attempt that saved it, and its step."""
+
     attempt: int
     step: int
 
@@ -128,6 +134,8 @@ class Drill(Frozen):
 
 
 class Allowance(Frozen):
+    """What an attempt may spend, and until when. Its machine keeps to this without a controller."""
+
     usd: float | None = None
     """What the attempt may cost in all, with its traffic."""
     usd_is_monthly: bool = False
@@ -150,7 +158,7 @@ class Allowance(Frozen):
         return f"{name} is reached"
 
     def within(self, usd: float, started_at: datetime) -> "Allowance":
-        """Cut short, if `usd` pays for less of the machine's time."""
+        """Cut it short, if `usd` pays for less of the machine's time."""
         if not (self.ends_at and self.usd_per_hour):
             return self
         paid_s = 3600 * usd / self.usd_per_hour - LAST_WORDS.total_seconds()
@@ -216,14 +224,14 @@ class Assignment(Frozen):
         return max(self.save_usd(heartbeat), self.tariff.result_usd) + minute_usd
 
     def allowance_after(self, traffic_usd: float) -> Allowance:
-        """Traffic is paid out of the same dollars as time."""
+        """Give the allowance that is left, since traffic is paid out of the same dollars as time."""
         if not traffic_usd or self.allowance.usd is None or self.started_at is None:
             return self.allowance
         return self.allowance.within(self.allowance.usd - traffic_usd, self.started_at)
 
 
 class Control(Record):
-    """The controller's word. Records are numbered and never changed, and the newest holds."""
+    """Which attempt the controller wants. Records are numbered and never changed, and the newest holds."""
 
     current: Assignment | None
     """Null once the run has come to rest."""
@@ -235,9 +243,11 @@ class Control(Record):
     """It is to get ready, and to wait until it is the current one."""
 
     def expects(self, attempt: int) -> Assignment | None:
+        """Give an attempt's terms, if it is the current one or the standby."""
         return self.standby if self.standby and self.standby.attempt == attempt else self.names(attempt)
 
     def names(self, attempt: int) -> Assignment | None:
+        """Give an attempt's terms, if it is the current one."""
         return self.current if self.current and self.current.attempt == attempt else None
 
 
@@ -267,6 +277,8 @@ class Summary(Frozen):
 
 
 class Publication(Frozen):
+    """What has become of a result's merge and of its push to the Hub."""
+
     merged: bool = False
     url: str | None = None
     error: str = ""
@@ -276,6 +288,8 @@ class Publication(Frozen):
 
 
 class Heartbeat(Record):
+    """An attempt's progress so far, which its agent writes over and over."""
+
     at: datetime
     phase: Phase = "starting"
     resumed_from: int | None = None
@@ -324,6 +338,8 @@ class Heartbeat(Record):
 
 
 class Outcome(Record):
+    """How an attempt has ended, in its agent's words."""
+
     at: datetime
     reason: EndReason
     evidence: str = ""
@@ -347,12 +363,14 @@ class NodeReport(Record):
 
 
 class FileEntry(Frozen):
+    """One file of a checkpoint or a result."""
+
     size: int
     sha256: str
 
 
 class Manifest(Record):
-    """Written last. A checkpoint or a result exists once this does."""
+    """Lists the files of a checkpoint or a result, which exists once this does. It is written last."""
 
     step: int
     fingerprint: str

@@ -89,16 +89,20 @@ def read_record(store: Store, key: str, kind: type[R]) -> R | None:
 
 
 class RunStore:
+    """Reads and writes the records of one run, each under its key."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._controls: dict[str, Control | None] = {}
 
     def task(self) -> Task:
-        if (task := read_record(self.store, TASK, Task)) is None:
+        task = read_record(self.store, TASK, Task)
+        if task is None:
             raise StoreUnavailable(f"{self.store.url} holds no run")
         return task
 
     def control(self) -> Control | None:
+        """Read the newest control record."""
         newest = max(_numbered(self._control_keys()), default=None)
         if newest and not self._controls.get(newest):
             self._controls = {newest: read_record(self.store, newest, Control)}
@@ -113,14 +117,14 @@ class RunStore:
             self.require_term(term)
 
     def require_term(self, term: str) -> list[str]:
-        """All control keys. Raises `Superseded`."""
+        """Raise `Superseded` if a higher term has claimed the run. Returns all control keys."""
         keys = self._control_keys()
         if any(key.split("/")[1] > term for key in keys):
             raise Superseded
         return keys
 
     def claim(self, owner: str) -> str:
-        """A term above all others. The owner's mark tells apart two that are claimed at once."""
+        """Claim a term above all others. The owner's mark tells apart two that are claimed at once."""
         highest = max((int(key.split("/")[1][:4]) for key in self._control_keys()), default=0)
         term = f"{highest + 1:04d}-{owner}"
         self.store.put(f"control/{term}/claim", owner.encode())

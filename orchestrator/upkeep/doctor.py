@@ -11,7 +11,7 @@ from orchestrator.base.masking import Masker
 from orchestrator.base.wording import closest
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.catalog.registry import cloud_names, provider_names
-from orchestrator.control.process.alerts import deliver
+from orchestrator.control.process.alerts import Undelivered, deliver
 from orchestrator.job.load import read_resources
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Check, Provider, SetupOptions
@@ -111,8 +111,10 @@ def _notification_checks(accounts: Accounts, *, sending: bool) -> Iterator[Check
             f"notify[{number}]",
             "correct it in config.yaml; the documentation of Apprise gives the URL for each service",
         )
-        if why := deliver(alert if sending else None, target, accounts.environment):
-            yield Check(subject=subject, result="warning", detail=why, fix=fix)
+        try:
+            deliver(alert if sending else None, target, accounts.environment)
+        except Undelivered as why:
+            yield Check(subject=subject, result="warning", detail=str(why), fix=fix)
         else:
             yield Check(subject=subject, result="ok", detail="it took a message" if sending else "`--notify` tries it")
 

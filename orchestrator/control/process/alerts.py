@@ -17,45 +17,59 @@ _TYPES = {"succeeded": "success", "failed": "failure", "moved": "info", "test": 
 log = logging.getLogger(__name__)
 
 
+class Undelivered(Exception):
+    """A target did not get a notification. The message never holds its URL, which is a secret."""
+
+
 def send_alerts(
     database: Database, targets: Sequence[str], environment: Mapping[str, str], clock: Callable[[], datetime]
 ) -> None:
+    """Send each alert that is due to the targets that it has not reached, and put off those that failed."""
     for alert in database.due_alerts(clock()):
-        tried = {n: deliver(alert, target, environment) for n, target in enumerate(targets) if n not in alert.reached}
-        failures = {number: why for number, why in tried.items() if why}
-        for number, why in failures.items():
-            log.warning("notify[%d] did not get %r: %s", number, alert.title, why)
-        again = clock() + RETRY_AFTER[alert.tries] if failures and alert.tries < len(RETRY_AFTER) else None
-        reached = tuple(number for number in range(len(targets)) if number not in failures)
-        database.update_alert(alert.but(tries=alert.tries + 1, reached=reached), again)
+        reached = []
+        for number, target in enumerate(targets):
+            try:
+                if number not in alert.reached:
+                    deliver(alert, target, environment)
+                reached.append(number)
+            except Undelivered as why:
+                log.warning("notify[%d] did not get %r: %s", number, alert.title, why)
+        tries_again = len(reached) < len(targets) and alert.tries < len(RETRY_AFTER)
+        due = clock() + RETRY_AFTER[alert.tries] if tries_again else None
+        database.update_alert(alert.but(tries=alert.tries + 1, reached=tuple(reached)), due)
 
 
 def variables_in(targets: Sequence[str]) -> set[str]:
+    """Name the environment variables that these targets' URLs use."""
     return {name for target in targets for name in _VARIABLE.findall(target)}
 
 
-def deliver(alert: Alert | None, target: str, environment: Mapping[str, str]) -> str | None:
-    """What went wrong, in words that never hold the URL, which is a secret. With no alert, only the URL is checked."""
-    if unset := [name for name in _VARIABLE.findall(target) if not environment.get(name)]:
-        return f"{unset[0]} is not set"
+def deliver(alert: Alert | None, target: str, environment: Mapping[str, str]) -> None:
+    """Send an alert to one target, or with None only check its URL. Raises `Undelivered`."""
+    for name in _VARIABLE.findall(target):
+        if not environment.get(name):
+            raise Undelivered(f"{name} is not set")
     try:
         from apprise import Apprise, AppriseAsset
 
         logging.getLogger("apprise").disabled = True
         services = Apprise(asset=AppriseAsset(app_id="orchestrate", app_desc="orchestrate"))
-        if not services.add(_VARIABLE.sub(lambda match: environment[match[1]], target)):
-            return "it is not a URL that Apprise knows"
-        if alert is None:
-            return None
-        sent = services.notify(alert.body, alert.title, _TYPES.get(alert.kind, "warning"), "text", timeout=TIME_LIMIT_S)
+        is_known = services.add(_VARIABLE.sub(lambda match: environment[match[1]], target))
+        is_refused = False
+        if is_known and alert:
+            kind = _TYPES.get(alert.kind, "warning")
+            is_refused = not services.notify(alert.body, alert.title, kind, "text", timeout=TIME_LIMIT_S)
     except Exception as error:  # Each service has a plug-in of its own.
-        return type(error).__name__
-    return None if sent else "the service did not take it"
+        raise Undelivered(type(error).__name__) from None
+    if not is_known:
+        raise Undelivered("it is not a URL that Apprise knows")
+    if is_refused:
+        raise Undelivered("the service did not take it")
 
 
 def warn_of_the_month(database: Database, budget: float, now: datetime) -> None:
-    if (month := database.month(budget, now)).spent >= NEARLY_SPENT * budget:
-        alert = Alert(
-            key=f"month {now:%Y-%m} {budget}", kind="budget", title="The month nears its budget", body=f"{month}."
-        )
-        database.add_alert(alert)
+    """Add an alert, once for each month and budget, when most of the monthly budget is spent."""
+    month = database.month(budget, now)
+    if month.spent >= NEARLY_SPENT * budget:
+        key = f"month {now:%Y-%m} {budget}"
+        database.add_alert(Alert(key=key, kind="budget", title="The month nears its budget", body=f"{month}."))

@@ -14,7 +14,7 @@ class CommandSocket:
     """Answers commands on a thread of its own, so that they never wait for a provider."""
 
     def __init__(self, credentials: Credentials, news: threading.Event) -> None:
-        self.rung = threading.Event()
+        self.was_called = threading.Event()
         self._news = news
         self._credentials = credentials
         self._waiting: list[socket.socket] = []
@@ -29,15 +29,19 @@ class CommandSocket:
         threading.Thread(target=self._answer, daemon=True).start()
 
     def take_waiting(self) -> list[socket.socket]:
+        """Take the connections of the commands that have been answered since the last call."""
         with self._lock:
             waiting, self._waiting = self._waiting, []
-            self.rung.clear()
+            self.was_called.clear()
         return waiting
 
-    def close_unless_rung(self) -> bool:
-        """A command that was answered is always served. One that was not starts the next controller."""
+    def close_unless_called(self) -> bool:
+        """Stop answering, unless a command is waiting, and return whether it has stopped.
+
+        So a command that was answered is always served. One that was not starts the next controller.
+        """
         with self._lock:
-            self._open = self.rung.is_set()
+            self._open = self.was_called.is_set()
             return not self._open
 
     def close(self) -> None:
@@ -60,7 +64,7 @@ class CommandSocket:
                         self._credentials.hear(message["environment"], message["launched"])
                         connection.sendall(HEARD)
                         self._waiting.append(connection)
-                        self.rung.set()
+                        self.was_called.set()
                         self._news.set()
                         continue
             connection.close()

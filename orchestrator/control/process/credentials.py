@@ -6,6 +6,7 @@ They hold credentials, so they live in the controller's memory only. After a res
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from orchestrator.base.masking import looks_secret
 from orchestrator.market.binding import Binding, Environment
@@ -15,12 +16,20 @@ KEPT_S = 120.0
 """How long a command's environment is kept if nothing uses it. A command speaks before its run is stored."""
 
 
+class _Command(NamedTuple):
+    heard_s: float
+    environment: Environment
+    launched: tuple[str, ...]
+
+
 def schedule_key(name: str) -> str:
-    """A schedule's name among the ids of runs."""
+    """Give a schedule's name among the ids of runs."""
     return f"schedule {name}"
 
 
 class Credentials:
+    """Keeps environments in memory, and chooses the one for each run and schedule."""
+
     def __init__(
         self,
         standing: Environment | None = None,
@@ -35,37 +44,40 @@ class Credentials:
         self._standing, self._configured = standing, configured or {}
         self._is_only_source, self._clock = is_only_source, clock
         self._lock = threading.Lock()
-        self._recent: list[tuple[float, Environment, tuple[str, ...]]] = []
+        self._recent: list[_Command] = []
         self._kept: dict[str, Environment] = {}
         self._for_alerts: dict[str, str] | None = None if standing is None else {}
 
     def hear(self, environment: Environment, launched: Iterable[str] = ()) -> None:
-        """`launched` are the runs and schedules that this command has created or resumed."""
+        """Take a command's environment. `launched` are the runs and schedules that it has created or resumed."""
+        keys = tuple(launched)
         with self._lock:
-            self._recent.append((self._clock(), environment, keys := tuple(launched)))
+            self._recent.append(_Command(self._clock(), environment, keys))
             self._kept |= dict.fromkeys(keys, environment)
             self._for_alerts = {**(self._for_alerts or {}), **environment}
 
     @property
     def for_alerts(self) -> Environment | None:
-        """None until there is any environment."""
+        """The environment that notifications are sent with. None until there is any."""
         return None if self._for_alerts is None else {**self._for_alerts, **(self._standing or {})}
 
     def of_run(self, run: Run) -> Environment | None:
-        parent = schedule_key(run.job.tags.get("schedule", ""))
-        return self._environment((run.id, parent), run.binding, run.job.secrets)
+        """Give the environment that a run works with, or None until there is any."""
+        schedule = schedule_key(run.job.tags.get("schedule", ""))
+        return self._environment((run.id, schedule), run.binding, run.job.secrets)
 
     def of_schedule(self, name: str, binding: Binding | None) -> Environment | None:
         return self._environment((schedule_key(name),), binding, ())
 
     def lacking(self, binding: Binding | None, environment: Environment) -> tuple[str, ...]:
+        """Name the credentials of a binding that no command has brought yet."""
         return binding.lacking(environment) if binding and not self._is_only_source else ()
 
     def forget_all_but(self, keys: Collection[str], alert_variables: Collection[str]) -> None:
-        """`keys` are the runs and schedules that still need their environments."""
+        """Drop all environments but those of these runs and schedules, and of the latest commands."""
         with self._lock:
-            self._recent = [call for call in self._recent if self._clock() - call[0] < KEPT_S]
-            wanted = {*keys, *(key for _, _, launched in self._recent for key in launched)}
+            self._recent = [command for command in self._recent if self._clock() - command.heard_s < KEPT_S]
+            wanted = {*keys, *(key for command in self._recent for key in command.launched)}
             self._kept = {key: environment for key, environment in self._kept.items() if key in wanted}
             if self._for_alerts and not self._recent:
                 self._for_alerts = {name: value for name, value in self._for_alerts.items() if name in alert_variables}
@@ -79,8 +91,11 @@ class Credentials:
         with self._lock:
             own = [self._kept[key] for key in keys if key in self._kept]
             standing = [] if self._standing is None else [self._standing]
-            recent = [environment for _, environment, _ in self._recent]
-            if not (sources := [*own, *standing, *recent, *(self._kept.values() if binding else ())]):
+            recent = [command.environment for command in self._recent]
+            sources = [*own, *standing, *recent]
+            if binding:
+                sources += self._kept.values()
+            if not sources:
                 return None
             if binding:
                 environment = binding.applied(sources[0], sources, self._configured)

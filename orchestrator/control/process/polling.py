@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Listing:
+    """One answer of a provider to the question of which machines exist."""
+
     at: datetime
     """When it was asked for."""
     elapsed_s: float
@@ -47,6 +49,8 @@ class _Prices:
 
 
 class Poller:
+    """Keeps the latest list and the latest prices of each provider that a run needs."""
+
     def __init__(self, pools: WorkerPools, clock: Clock) -> None:
         self._pools, self._clock = pools, clock
         self._serials = itertools.count()
@@ -62,67 +66,76 @@ class Poller:
         for provider in self._listings.copy().keys() - listed.keys():
             del self._listings[provider]
         for provider, accounts in listed.items():
-            if (last := self._listings.get(provider)) is None or now_s - last.elapsed_s >= provider.poll_s:
-                self._pools.start(("list", provider), "poller", partial(self._list, provider, accounts))
+            last = self._listings.get(provider)
+            if last is None or now_s - last.elapsed_s >= provider.poll_s:
+                self._pools.start(("list", provider), "polling", partial(self._list, provider, accounts))
         self._prices = {provider: self._prices.get(provider) or _Prices() for provider in priced}
         for provider, (name, accounts) in priced.items():
-            if now_s >= (prices := self._prices[provider]).due_s and not self._pools.is_busy(("price", provider)):
+            prices = self._prices[provider]
+            if now_s >= prices.due_s and not self._pools.is_busy(("price", provider)):
                 prices.asked_s = now_s
-                self._pools.start(("price", provider), "poller", partial(self._price, prices, name, accounts))
+                self._pools.start(("price", provider), "polling", partial(self._price, prices, name, accounts))
 
     def expire_prices(self) -> None:
         for prices in self._prices.values():
             prices.due_s = -math.inf
 
     def touch(self, machine: str) -> None:
-        """A call about it has just ended, so the lists that were asked for before now say nothing of it."""
+        """Note that a call about a machine has just ended, so that the lists from before say nothing of it."""
         self._touched[machine] = next(self._serials)
 
     def forget(self, machine: str) -> None:
         self._touched.pop(machine, None)
 
     def listing(self, provider: Provider, machine: str = "") -> Listing | None:
-        """None while there is none that is recent enough."""
+        """Give the provider's latest list, or None while there is none that is recent enough for that machine."""
         found = self._listings.get(provider)
         if found is None or self._clock.elapsed_s() - found.elapsed_s > LIST_HOLDS_S + provider.poll_s:
             return None
         return found if found.error or found.serial > self._touched.get(machine, -1) else None
 
     def may_inspect(self, provider: Provider) -> bool:
-        """One booting machine for each list, however many there are."""
-        if (now_s := self._clock.elapsed_s()) - self._inspected_s.get(provider, -math.inf) < provider.poll_s:
+        """Allow one look at a booting machine for each list, however many are booting."""
+        now_s = self._clock.elapsed_s()
+        if now_s - self._inspected_s.get(provider, -math.inf) < provider.poll_s:
             return False
         self._inspected_s[provider] = now_s
         return True
 
     def offers(self, accounts: Accounts, names: Iterable[str]) -> Offers | None:
-        """None while it is worth waiting for them."""
-        found, now_s = [], self._clock.elapsed_s()
+        """Give these providers' latest offers, or None while it is worth waiting for fresh ones."""
+        answers = []
+        now_s = self._clock.elapsed_s()
         for name in names:
             prices = self._prices.get(accounts.provider(name)) or _Prices()
             if now_s - prices.due_s > FRESH_FOR.total_seconds() and now_s - prices.asked_s < PRICES_WAIT_S:
                 return None
-            found.append(prices.found or Offers(unreachable=(name,)))
-        offers = tuple(offer for each in found for offer in each.offers)
-        return Offers(offers=offers, unreachable=tuple(name for each in found for name in each.unreachable))
+            answers.append(prices.found or Offers(unreachable=(name,)))
+        offers = tuple(offer for answer in answers for offer in answer.offers)
+        return Offers(offers=offers, unreachable=tuple(name for answer in answers for name in answer.unreachable))
 
     def others(self, accounts: Accounts, used: Container[str]) -> list[Offer]:
-        """The known offers of the clouds that a run does not use. They are for comparison, so nobody is asked."""
+        """List the known offers of the clouds that a run does not use. They are for comparison, so nobody is asked."""
         found: list[Offer] = []
+        now_s = self._clock.elapsed_s()
         for name in (name for name in cloud_names() if name not in used):
             due_s, offers = self._known.get(name, (-math.inf, ()))
-            if (now_s := self._clock.elapsed_s()) >= due_s:
+            if now_s >= due_s:
                 with suppress(Exception):  # A provider's mistaken settings must not hold up a run that does without it.
                     offers = tuple(filter(has_a_price, known_offers(accounts, name).offers))
                 self._known[name] = now_s + FRESH_FOR.total_seconds(), offers
-            found += (each for each in offers if each.provider == name)
+            found += (offer for offer in offers if offer.provider == name)
         return found
 
     def _list(self, provider: Provider, accounts: Accounts) -> bool:
-        serial, asked_s, machines, failure = next(self._serials), self._clock.elapsed_s(), {}, None
+        serial = next(self._serials)
+        asked_s = self._clock.elapsed_s()
+        machines = {}
+        failure = None
         try:
             machines = {machine.name: machine for machine in provider.machines()}
-            if (skew_s := provider.clock_skew_s()) is not None:
+            skew_s = provider.clock_skew_s()
+            if skew_s is not None:
                 self._clock.hear(skew_s)
         except ProviderError as error:
             failure = error

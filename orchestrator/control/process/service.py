@@ -40,6 +40,8 @@ WantedBy=default.target
 
 
 class Service(Frozen):
+    """The state of the service after it has been installed or removed."""
+
     file: str
     installed: bool
     running: bool
@@ -48,6 +50,7 @@ class Service(Frozen):
 
 
 def install(*, start: bool) -> Service:
+    """Write the service's file, and start it or say how to."""
     path = service_file()
     command = [sys.executable, "-P", "-m", "orchestrator", "controller"]
     environment = {"ORCHESTRATE_HOME": str(home()), "PATH": os.environ.get("PATH", os.defpath)}
@@ -56,8 +59,8 @@ def install(*, start: bool) -> Service:
         path.write_bytes((_plist if _is_mac() else _unit)(command, environment))
     except OSError as error:
         raise BadInput(Mistake(f"can't be written: {error.strerror}", "check its folder", str(path))) from None
-    if _is_mac():
-        _try_to_run(_launchctl("bootout") if start else [])
+    if _is_mac() and start:
+        _try_to_run(_launchctl("bootout"))
     steps = _launchctl("bootstrap") if _is_mac() else _systemctl("daemon-reload", f"enable {NAME}", f"restart {NAME}")
     left = _try_to_run(steps) if start else [f"Run `{shlex.join(step)}`." for step in steps]
     keys = f"It does not see your shell's variables. Put those that runs need in {home() / ENVIRONMENT_FILE}."
@@ -66,7 +69,9 @@ def install(*, start: bool) -> Service:
 
 
 def uninstall() -> Service:
-    path, left = service_file(), []
+    """Stop the service, and remove its file."""
+    path = service_file()
+    left = []
     if path.exists():
         left = _try_to_run(_launchctl("bootout") if _is_mac() else _systemctl(f"disable --now {NAME}"))
         path.unlink()
@@ -74,7 +79,7 @@ def uninstall() -> Service:
 
 
 def is_installed() -> bool:
-    """For this state folder."""
+    """Whether a service is installed for this state folder."""
     try:
         stored = service_file().read_bytes()
         if _is_mac():
@@ -91,15 +96,16 @@ def service_file() -> Path:
 
 
 def own_environment() -> dict[str, str]:
-    """This process's with `configured_environment`, whose AWS login replaces this process's whole."""
+    """Give this process's environment with `configured_environment`, whose AWS login replaces its own whole."""
     configured = configured_environment()
     replaced = LOGIN_VARIABLES if configured.keys() & set(LOGIN_VARIABLES) else ()
     return {name: value for name, value in os.environ.items() if name not in replaced} | configured
 
 
 def configured_environment() -> dict[str, str]:
-    """The NAME=VALUE lines of a file that the user may write. We never write it."""
-    path, environment = home() / ENVIRONMENT_FILE, dict[str, str]()
+    """Read the NAME=VALUE lines of controller.env, which only the user writes."""
+    path = home() / ENVIRONMENT_FILE
+    environment: dict[str, str] = {}
     try:
         text = decode(path.read_bytes(), str(path))
     except FileNotFoundError:
@@ -127,7 +133,7 @@ def _unit(command: Sequence[str], environment: dict[str, str]) -> bytes:
 
 
 def _quoted(text: str) -> str:
-    """As systemd reads it, where % starts a specifier."""
+    """Quote a text as systemd reads it, where % starts a specifier."""
     return '"' + text.translate(str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "%": "%%"})) + '"'
 
 
@@ -154,7 +160,7 @@ def _launchctl(verb: str) -> list[list[str]]:
 
 
 def _try_to_run(steps: Sequence[Sequence[str]]) -> list[str]:
-    """What the user must do instead, from the first step that fails."""
+    """Run the steps, and return what the user must do instead, from the first that fails."""
     for number, step in enumerate(steps):
         try:
             done = subprocess.run(step, capture_output=True, text=True, errors="replace", timeout=60, check=False)
@@ -162,19 +168,19 @@ def _try_to_run(steps: Sequence[Sequence[str]]) -> list[str]:
         except (OSError, subprocess.TimeoutExpired) as error:
             failure = str(error)
         if failure:
-            return [f"{step[0]} failed: {failure}", *(f"Run `{shlex.join(each)}`." for each in steps[number:])]
+            return [f"{step[0]} failed: {failure}", *(f"Run `{shlex.join(left)}`." for left in steps[number:])]
     return []
 
 
 def note_presence(stay: str) -> None:
-    """By the controller that holds the lock."""
+    """Record how the controller that holds the lock was started, which tells whether one will fire a schedule."""
     (home() / "controller.forever").unlink(missing_ok=True)
     if stay in {"once", "forever"}:
         (home() / f"controller.{stay}").touch()
 
 
 def presence(stay: str) -> datetime | None:
-    """When the last controller of that kind started. One that was to stay forever counts until another starts."""
+    """Tell when the last controller of that kind started. One that stays forever counts until another starts."""
     try:
         return datetime.fromtimestamp((home() / f"controller.{stay}").stat().st_mtime, UTC)
     except FileNotFoundError:

@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class WorkerPools:
+    """Thread pools that are made on first use, and that run one piece of work for each key at a time."""
+
     def __init__(self, threads: int = 0) -> None:
         """Each pool has up to that many. With 0, work is done at once, by the caller."""
         self.news = threading.Event()
@@ -31,7 +33,7 @@ class WorkerPools:
         return key in self._busy
 
     def start(self, key: Hashable, pool: Hashable, work: Callable[[], object]) -> None:
-        """Nothing happens while the last work of that key is not done. Only one thread may call this."""
+        """Start work in a pool, unless the last work of that key is not done. Only one thread may call this."""
         if not self._threads:
             self._do(key, work)
         elif key not in self._busy:
@@ -58,7 +60,7 @@ class WorkerPools:
 
 
 def guarded(chore: Callable[[], bool]) -> bool:
-    """Whether it has done anything. An error is logged."""
+    """Do a chore, and return whether it has done anything. An error is logged, so that it holds no other up."""
     try:
         return chore()
     except Exception as error:
@@ -68,5 +70,5 @@ def guarded(chore: Callable[[], bool]) -> bool:
 
 @cache
 def _complain(kind: str, where: str) -> None:
-    """Once, and without the message, which could hold a secret."""
-    logging.getLogger(__name__).error("%s\n%s", kind, where)
+    """Log an error once, and without the message, which could hold a secret."""
+    log.error("%s\n%s", kind, where)
