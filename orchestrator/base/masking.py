@@ -69,7 +69,7 @@ class Masker:
     """
 
     def __init__(self, environment: Mapping[str, str], names: Iterable[str] = ()) -> None:
-        named, masked, telling = set(names), set[str](), set[str]()
+        named, masked, searched = set(names), set[str](), set[str]()
         for name, value in environment.items():
             is_named = name in named
             secrets = _secrets_in(value) if is_named or looks_secret(name) else _URL_PASSWORD.findall(value)
@@ -78,22 +78,22 @@ class Masker:
                 if len(secret) >= (4 if is_named else 8):
                     masked |= _spellings(secret)
                 if len(secret) >= (8 if is_named else 16) and not re.fullmatch(r"[~/][\w./-]*|\W*", secret):
-                    telling |= _spellings(secret)
-        self._pieces = sorted(masked, key=len, reverse=True)
-        self._telling = telling
+                    searched |= _spellings(secret)
+        self._masked = sorted(masked, key=len, reverse=True)
+        self._searched = searched
 
     def __call__(self, text: str) -> str:
-        for piece in self._pieces:
-            text = text.replace(piece, MASK)
+        for spelling in self._masked:
+            text = text.replace(spelling, MASK)
         return text
 
     def finds_a_secret(self, text: str) -> bool:
         """Whether it holds one of these secrets, or what has the shape of a private key or a well-known token."""
-        return any(piece in text for piece in self._telling) or any(shape.search(text) for shape in _KEY_SHAPES)
+        return any(spelling in text for spelling in self._searched) or any(shape.search(text) for shape in _KEY_SHAPES)
 
     def finds_a_secret_in(self, path: Path) -> bool:
         """Of a safetensors file only the start is read, where its header is."""
-        overlap = max(map(len, self._telling), default=0) + 200
+        overlap = max(map(len, self._searched), default=0) + 200
         with path.open(encoding="utf-8", errors="ignore", newline="") as file:
             text = ""
             while block := file.read(BLOCK_BYTES):

@@ -23,18 +23,18 @@ def checked_address(source: str) -> str:
 def own_address() -> str | None:
     """The commit that pip installed this copy from."""
     with suppress(BadInput, LookupError):
-        origin = _recorded()
+        origin = _install_record()
         return checked_address(f"git+{origin['url']}@{origin['vcs_info']['commit_id']}")
     return None
 
 
-def own_files() -> Path | None:
+def installed_from_path() -> Path | None:
     """The wheel or checkout that pip installed this copy from, if it is still there."""
-    url = urlsplit(_recorded().get("url", ""))
+    url = urlsplit(_install_record().get("url", ""))
     return path if url.scheme == "file" and (path := Path(unquote(url.path))).exists() else None
 
 
-def _recorded() -> dict[str, Any]:
+def _install_record() -> dict[str, Any]:
     with suppress(ValueError):
         return dict(json.loads(metadata.distribution("spot-orchestrator").read_text("direct_url.json") or ""))
     return {}

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-Meter = Callable[[str, float], None]
+ProgressCallback = Callable[[str, float], None]
 """Takes what is being done, and the share of it that is done."""
 
-METER: ContextVar[Meter | None] = ContextVar("meter", default=None)
+METER: ContextVar[ProgressCallback | None] = ContextVar("meter", default=None)
 
 
 def report(work: str, share: float) -> None:
-    if meter := METER.get():
-        meter(work, share)
+    if callback := METER.get():
+        callback(work, share)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from orchestrator.base.errors import quoted
 from orchestrator.data.fields import BadRow, Record, is_blank, structured
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_MAIN = {
+_MAIN_COLUMNS = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "question", "instruction", "problem", "query", "input"),
     "completion": ("completion", "answer", "response", "output", "solution"),
@@ -20,33 +20,40 @@ _MAIN = {
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "rejected_messages"),
     "text": ("text",),
 }
-_BESIDE = {
+_EXTRA_COLUMNS = {
     "history": ("history", "chat_history", "conversation_history"),
     "reasoning": (*THOUGHT_KEYS, "cot", "complex_cot", "chain_of_thought"),
     "tools": ("tools", "functions"),
     "options": ("chat_template_kwargs",),
 }
-ALIASES = _MAIN | _BESIDE
+ALIASES = _MAIN_COLUMNS | _EXTRA_COLUMNS
 LABELS = ("label", "kto_tag")
 MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 PARENTS = ("parent", "parent_id", "parentid", "parent_message_id", "reply_to", "in_reply_to")
 
-_MAIN_NAMES = {alias for aliases in _MAIN.values() for alias in aliases}
+_MAIN_NAMES = {alias for aliases in _MAIN_COLUMNS.values() for alias in aliases}
 _READ_BY_VALUE = {
     *LABELS,
     *MEDIA,
     *PARENTS,
-    *(alias for aliases in _BESIDE.values() for alias in aliases),
+    *(alias for aliases in _EXTRA_COLUMNS.values() for alias in aliases),
     "context",
     "weight",
 }
-_BELONG_TO_A_PROMPT = {*_READ_BY_VALUE, *_MAIN["system"], "input"}
-_ASKING = {*_MAIN["prompt"], *_MAIN["messages"], *_BESIDE["history"], *_BESIDE["reasoning"], "context", "documents"}
-_MAY_BE_ABSENT = {"system", "input", "history", "reasoning", "tools"}
+_BELONG_TO_A_PROMPT = {*_READ_BY_VALUE, *_MAIN_COLUMNS["system"], "input"}
+_QUESTION_NAMES = {
+    *_MAIN_COLUMNS["prompt"],
+    *_MAIN_COLUMNS["messages"],
+    *_EXTRA_COLUMNS["history"],
+    *_EXTRA_COLUMNS["reasoning"],
+    "context",
+    "documents",
+}
+_OPTIONAL_COLUMNS = {"system", "input", "history", "reasoning", "tools"}
 _REASONING_MODES = {"on", "off", "true", "false", "none", "low", "medium", "high"}
 BAD_LABELS = {"false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"}
 
-Names = dict[str, str]
+ColumnKeys = dict[str, str]
 """The record's key for each of our columns that it has."""
 
 
@@ -61,7 +68,7 @@ def is_column(name: str) -> bool:
 
 
 def is_part_of_the_question(name: str) -> bool:
-    return folded(name) in {*_ASKING, "text"}
+    return folded(name) in {*_QUESTION_NAMES, "text"}
 
 
 def is_read_by_value(name: str) -> bool:
@@ -75,7 +82,7 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"_?\d+$", "", folded(name))
 
 
-def flattened(record: Record, columns: Mapping[Any, str]) -> Record:
+def flatten(record: Record, columns: Mapping[Any, str]) -> Record:
     """The record with its nested columns at the top: those that are named, and those of OpenAI's preference format."""
     asked = record.get("input")
     if isinstance(asked, str) and asked.startswith('{"messages":'):
@@ -84,8 +91,8 @@ def flattened(record: Record, columns: Mapping[Any, str]) -> Record:
         record = {key: value for key, value in record.items() if key != "input"} | asked
     for ours, name in columns.items():
         if "." in name and name not in record:
-            record = record | {name: _nested(record, name)}
-            parent = _nested(record, name.rpartition(".")[0])
+            record = record | {name: _nested_value(record, name)}
+            parent = _nested_value(record, name.rpartition(".")[0])
             # What stands beside a nested prompt belongs to it.
             if ours in {"messages", "prompt"} and isinstance(parent, dict):
                 beside = {key: value for key, value in parent.items() if folded(key) in _BELONG_TO_A_PROMPT}
@@ -93,7 +100,7 @@ def flattened(record: Record, columns: Mapping[Any, str]) -> Record:
     return record
 
 
-def _nested(value: Any, dotted_name: str) -> Any:
+def _nested_value(value: Any, dotted_name: str) -> Any:
     for name in dotted_name.split("."):
         try:
             value = json.loads(value, parse_int=str, parse_float=str) if isinstance(value, str) else value
@@ -106,15 +113,15 @@ def _nested(value: Any, dotted_name: str) -> Any:
     return value
 
 
-def find_columns(record: Record, columns: Mapping[Any, str]) -> Names:
+def find_columns(record: Record, columns: Mapping[Any, str]) -> ColumnKeys:
     """`columns` gives the user's name for any of ours."""
     keys = {folded(key): key for key, value in record.items() if value is not None}
-    names: Names = {}
+    names: ColumnKeys = {}
     for ours, theirs in columns.items():
         key = theirs if record.get(theirs) is not None else keys.get(folded(theirs))
         if key is not None:
             names[ours] = key
-        elif ours not in _MAY_BE_ABSENT:
+        elif ours not in _OPTIONAL_COLUMNS:
             raise BadRow(theirs, "is missing", f"add it, or correct data.columns.{ours}")
     if "text" in names:
         return names
@@ -124,14 +131,14 @@ def find_columns(record: Record, columns: Mapping[Any, str]) -> Names:
             names[ours] = free[0]
     if "completion" in names and "prompt" not in names and "text" in names:
         names["prompt"] = names.pop("text")
-    names |= _around_the_prompt(record, names, columns)
-    return {ours: key for ours, key in names.items() if not _says_nothing(ours, record[key])}
+    names |= _find_context_columns(record, names, columns)
+    return {ours: key for ours, key in names.items() if not _is_unset(ours, record[key])}
 
 
-def _around_the_prompt(record: Record, names: Names, columns: Mapping[Any, str]) -> Names:
+def _find_context_columns(record: Record, names: ColumnKeys, columns: Mapping[Any, str]) -> ColumnKeys:
     """Alpaca, Dolly and SQuAD keep the material that a prompt refers to in a column of its own."""
     free = {folded(key): key for key, value in record.items() if value is not None and key not in names.values()}
-    found: Names = {name: free[name] for name in ("context", "input") if name in free and "input" not in columns}
+    found: ColumnKeys = {name: free[name] for name in ("context", "input") if name in free and "input" not in columns}
     prompt = record[names["prompt"]] if "prompt" in names and "prompt" not in columns else None
     if not (isinstance(prompt, str) and names.keys() & {"completion", "chosen"}):
         return found
@@ -144,15 +151,15 @@ def _around_the_prompt(record: Record, names: Names, columns: Mapping[Any, str])
     return found
 
 
-def _says_nothing(ours: str, value: Any) -> bool:
+def _is_unset(ours: str, value: Any) -> bool:
     if ours == "input":  # An empty list can be what a task is about.
         return isinstance(value, str) and not value.strip()
     if ours == "reasoning" and str(value).casefold() in _REASONING_MODES:
         return True
-    return ours in {"context", "options", "instruction", *_MAY_BE_ABSENT} and is_blank(value)
+    return ours in {"context", "options", "instruction", *_OPTIONAL_COLUMNS} and is_blank(value)
 
 
-def refuse_untrainable(record: Record, names: Names, bad_labels: Collection[str]) -> None:
+def refuse_untrainable(record: Record, names: ColumnKeys, bad_labels: Collection[str]) -> None:
     """Raise `BadRow` for a column without which the row would teach something else than it says."""
     for key, value in record.items():
         name = _unnumbered(key)
@@ -172,7 +179,9 @@ def refuse_untrainable(record: Record, names: Names, bad_labels: Collection[str]
 
 def refuse_unread(record: Record, keys: Iterable[str], texts: Iterable[str]) -> None:
     """Raise `BadRow` if one of `keys` is a part of what is asked, and says something that the row's `texts` don't."""
-    asking = [key for key in keys if folded(key) in _ASKING and str(record[key]).casefold() not in _REASONING_MODES]
+    asking = [
+        key for key in keys if folded(key) in _QUESTION_NAMES and str(record[key]).casefold() not in _REASONING_MODES
+    ]
     said = "".join("".join(texts).split()) if asking else ""
     for key in asking:
         if not is_blank(record[key]) and any("".join(text.split()) not in said for text in _texts_in(record[key])):

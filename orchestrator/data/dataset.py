@@ -16,9 +16,9 @@ from orchestrator.base.wording import counted
 from orchestrator.data.contamination import Contamination, Kind
 from orchestrator.data.duplicates import UNIQUE, exact_duplicates, near_duplicates
 from orchestrator.data.files import ENOUGH_MISTAKES
+from orchestrator.data.hub import Unreachable
 from orchestrator.data.overlap import CLEAN, find_overlap
-from orchestrator.data.reading import Reader, data_files, read_other_set
-from orchestrator.data.remote import Unreachable
+from orchestrator.data.reading import RowReader, data_files, read_other_set
 from orchestrator.data.rows import kind_of
 from orchestrator.data.spool import Rows, Spool
 from orchestrator.data.words import Indexes
@@ -83,7 +83,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-class _Set(NamedTuple):
+class _EvaluationSet(NamedTuple):
     name: str
     kind: Kind
     spool: Spool
@@ -99,7 +99,7 @@ def deciding_keys(source: JobFile) -> str:
 def load_dataset(source: JobFile) -> Dataset:
     """Raises `BadInput` that names each row that can't be used."""
     data = source.job.data
-    spool, others, ignored = _read(source)
+    spool, others, ignored = _read_sets(source)
     kept, drops, contamination = np.ones(len(spool), bool), [], []
 
     def drop(reason: Reason, partners: Indexes, their_spool: Spool) -> None:
@@ -114,36 +114,41 @@ def load_dataset(source: JobFile) -> Dataset:
     unique = Rows(spool, np.nonzero(kept)[0])
     for other in others:
         matches = find_overlap(unique, Rows(other.spool))
-        contamination.append(_counted(other.name, other.kind, len(other.spool), matches.questions, data.decontaminate))
+        contamination.append(
+            _count_contamination(other.name, other.kind, len(other.spool), matches.questions, data.decontaminate)
+        )
         if data.decontaminate:
             drop("contaminated", np.where(kept, matches.searched, CLEAN), other.spool)
     if not kept.any():
         fix = "evaluate on other rows, or set data.decontaminate: false"
         raise BadInput(source.mistake("data.train", "every row overlaps a set that is evaluated on", fix))
     given = {other.kind: Rows(other.spool) for other in others}
-    train, held_out = _split(source, Rows(spool, np.nonzero(kept)[0]))
+    train, held_out = _split_holdout(source, Rows(spool, np.nonzero(kept)[0]))
     if held_out:
         sample = held_out.spread(HOLDOUT_SAMPLE)
         contamination.append(
-            _counted("the holdout", "holdout", len(sample), find_overlap(train, sample).questions, False)
+            _count_contamination("the holdout", "holdout", len(sample), find_overlap(train, sample).questions, False)
         )
     regression = given.get("regression", train[:0])
     return Dataset(train, given.get("eval", held_out), regression, ignored, tuple(drops), tuple(contamination))
 
 
-def _counted(name: str, kind: Kind, rows: int, partners: Indexes, removed: bool) -> Contamination:
+def _count_contamination(name: str, kind: Kind, rows: int, partners: Indexes, removed: bool) -> Contamination:
     return Contamination(name=name, kind=kind, rows=rows, contaminated=int((partners != CLEAN).sum()), removed=removed)
 
 
-def _read(source: JobFile) -> tuple[Spool, list[_Set], tuple[str, ...]]:
+def _read_sets(source: JobFile) -> tuple[Spool, list[_EvaluationSet], tuple[str, ...]]:
     job, data = source.job, source.job.data
     for_rewards = job.method == "grpo" or (job.method == "auto" and bool(job.grpo.rewards))
-    reader = Reader(data, job.grpo.rewards if for_rewards else None)
+    reader = RowReader(data, job.grpo.rewards if for_rewards else None)
     mistakes = reader.mistakes
-    named = [(key, kind, typed, _files(source, key, typed, splits)) for key, kind, typed, splits in _named(source)]
+    named = [
+        (key, kind, typed, _find_files(source, key, typed, splits))
+        for key, kind, typed, splits in _evaluation_sources(source)
+    ]
     # A glob must not bring what is evaluated on into training.
     kept_out = {path for *_, paths in named for path in paths}
-    paths = [path for path in _files(source, "data.train", data.train or "", ("train",)) if path not in kept_out]
+    paths = [path for path in _find_files(source, "data.train", data.train or "", ("train",)) if path not in kept_out]
     spool, others = reader.read(paths, data.group), []
     if not spool and not mistakes:
         problem = "holds no rows" if paths else "names no file but those that are evaluated on"
@@ -151,10 +156,10 @@ def _read(source: JobFile) -> tuple[Spool, list[_Set], tuple[str, ...]]:
     for key, kind, typed, paths in named:
         earlier = len(mistakes)
         if kind == "eval":
-            others.append(_Set(typed, kind, reader.read(paths)))
+            others.append(_EvaluationSet(typed, kind, reader.read(paths)))
         else:
             found = read_other_set(paths, data, mistakes, questions_only=kind == "benchmark")
-            others.append(_Set(typed, kind, found))
+            others.append(_EvaluationSet(typed, kind, found))
         if not others[-1].spool and len(mistakes) == earlier:
             mistakes.append(source.mistake(key, "holds no rows", "give it examples, one on each line"))
     refuse_rows(mistakes)
@@ -169,7 +174,7 @@ def refuse_rows(mistakes: list[Mistake]) -> None:
         raise BadInput(mistakes)
 
 
-def _named(source: JobFile) -> Iterator[tuple[str, Kind, str, tuple[str, ...]]]:
+def _evaluation_sources(source: JobFile) -> Iterator[tuple[str, Kind, str, tuple[str, ...]]]:
     """Each set beside the training data, with the splits that it means in a dataset on the Hub."""
     job = source.job
     for typed in job.data.benchmarks:
@@ -180,7 +185,7 @@ def _named(source: JobFile) -> Iterator[tuple[str, Kind, str, tuple[str, ...]]]:
         yield "evaluation.regression", "regression", job.evaluation.regression, ("validation", "test")
 
 
-def _files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) -> list[Path]:
+def _find_files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) -> list[Path]:
     try:
         return data_files(typed, source.folder, splits)
     except Wrong as wrong:
@@ -188,8 +193,8 @@ def _files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) -> li
         raise kind(source.mistake(key, wrong.problem, wrong.fix)) from None
 
 
-def _split(source: JobFile, rows: Rows) -> tuple[Rows, Rows]:
-    data, chance = source.job.data, random.Random(source.job.train.seed)
+def _split_holdout(source: JobFile, rows: Rows) -> tuple[Rows, Rows]:
+    data, rng = source.job.data, random.Random(source.job.train.seed)
     count, held = min(round(len(rows) * source.job.holdout), len(rows) - 1), np.zeros(len(rows), bool)
     if data.group and count:
         _, which, sizes = np.unique(rows.spool.group_keys[rows.indexes], return_inverse=True, return_counts=True)
@@ -197,12 +202,12 @@ def _split(source: JobFile, rows: Rows) -> tuple[Rows, Rows]:
             fix = "choose another column, or set data.holdout: 0"
             raise BadInput(source.mistake("data.group", "all rows are in one group, so none can be held out", fix))
         chosen, room = np.zeros(len(sizes), bool), count
-        for group in chance.sample(range(len(sizes)), len(sizes)):
+        for group in rng.sample(range(len(sizes)), len(sizes)):
             # A group is taken if that brings the holdout nearer to its size.
             if sizes[group] < 2 * room and sizes[group] + count - room < len(rows):
                 chosen[group], room = True, room - sizes[group]
         chosen[np.argmin(sizes)] |= not chosen.any()
         held = chosen[which]
     else:
-        held[chance.sample(range(len(rows)), count)] = True
+        held[rng.sample(range(len(rows)), count)] = True
     return Rows(rows.spool, rows.indexes[~held]), Rows(rows.spool, rows.indexes[held])

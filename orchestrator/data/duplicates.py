@@ -13,20 +13,20 @@ from orchestrator.data.rows import parts_of
 from orchestrator.data.spool import Spool
 from orchestrator.data.words import Grams, GramSet, Indexes, grams_of
 
-SHINGLE = 3
-SIMILAR = 0.8
+SHINGLE_WORDS = 3
+MIN_SIMILARITY = 0.8
 """The Jaccard similarity of two rows' shingles, from which on they are near duplicates."""
-SIMILAR_APART_FROM_TEMPLATES = 0.7
-PARTS_SIMILAR = 0.6
+MIN_SIMILARITY_WITHOUT_TEMPLATE = 0.7
+MIN_PART_SIMILARITY = 0.6
 """That of the word pairs of their questions, and of each answer. One long reply to many questions is no duplicate."""
 BANDS, BAND_WIDTH = 16, 5
 """A pair that is just similar enough shares a band with a chance of 99.8%."""
-LEAST_AGREEMENT = 0.6
+MIN_SIGNATURE_AGREEMENT = 0.6
 SAMPLE_ROWS = 10_000
 UNIQUE = -1
 
 _WORD = re.compile(r"[\u0e00-\u109f\u3040-\u9fff]|[^\W_]+")
-_FIGURE = re.compile(
+_MATH_TOKEN = re.compile(
     r"""
     0[xb][\da-f]+ | \.?\d+(?:[.,:]\d+)*                   # a number
     | [+*/^<>=%&|~@\\$()\[\]\u00a2-\u00a5\u00ac\u00b1-\u00b3\u00b7\u00b9\u00bc-\u00be\u00d7\u00f7]
@@ -55,17 +55,17 @@ def exact_duplicates(spool: Spool) -> Indexes:
 
 def near_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
     """For each of the rows that are `kept`, an earlier one that it nearly repeats and that stays, or `UNIQUE`."""
-    originals = _same_words(spool, kept)
+    originals = _same_word_duplicates(spool, kept)
     kept = kept & (originals == UNIQUE)
     common = _common_shingles(spool, kept)
-    pairs = _candidates(_sketches(spool, kept, common))
+    pairs = _candidate_pairs(_sketches(spool, kept, common))
     template = set(common.grams.tolist())
     for number, (later, earlier) in enumerate(map(np.ndarray.tolist, pairs)):
         if number % 4096 == 0:
             report("Comparing similar rows", number / len(pairs))
         if originals[later] == UNIQUE:
             earlier = earlier if originals[earlier] == UNIQUE else int(originals[earlier])
-            if _are_similar(spool, (later, earlier), template):
+            if _rows_are_similar(spool, (later, earlier), template):
                 originals[later] = earlier
     return originals
 
@@ -79,8 +79,8 @@ def _common_shingles(spool: Spool, kept: NDArray[np.bool_]) -> GramSet:
     for batch in spool.words.batches():
         if (chosen := sampled[batch.first : batch.first + len(batch.bounds) - 1]).any():
             # Each row counts once for a shingle.
-            grams, of_row, _ = batch.only(chosen).grams(SHINGLE)
-            _, firsts = np.unique(grams + of_row.astype(np.uint64), return_index=True)
+            grams, gram_rows, _ = batch.select(chosen).grams(SHINGLE_WORDS)
+            _, firsts = np.unique(grams + gram_rows.astype(np.uint64), return_index=True)
             shingles.append(grams[firsts])
     grams, counts = np.unique(np.concatenate(shingles), return_counts=True)
     return GramSet(grams[counts >= np.clip(sampled.sum() // 5, 5, 50)])
@@ -94,7 +94,7 @@ def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketch
     found = _Sketches(np.empty(total, np.int64), np.empty((BANDS, total), np.uint64), np.empty((total, size), np.uint8))
     for batch in spool.words.batches():
         report("Looking for near duplicates", batch.first / len(spool))
-        grams, rows, _ = batch.grams(SHINGLE)
+        grams, rows, _ = batch.grams(SHINGLE_WORDS)
         wanted = kept[rows]
         wanted[common.find(grams)[0]] = False
         shingles, rows = (grams[wanted] >> np.uint64(32)).astype(np.uint32), rows[wanted]
@@ -112,7 +112,7 @@ def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketch
     return _Sketches(found.rows[:count], found.bands[:, :count], found.signatures[:count])
 
 
-def _candidates(sketches: _Sketches) -> Indexes:
+def _candidate_pairs(sketches: _Sketches) -> Indexes:
     """Pairs of a later and an earlier row, in order. A row is paired with its bucket's first, and the one before."""
     count = len(sketches.rows)
     codes = np.empty(0, np.int64)
@@ -123,43 +123,47 @@ def _candidates(sketches: _Sketches) -> Indexes:
         heads = np.maximum.accumulate(np.where(opens, np.arange(count), 0))[followers]
         for partners in (heads, followers - 1):
             later, earlier = order[followers], order[partners]
-            agree = (sketches.signatures[later] == sketches.signatures[earlier]).mean(axis=1) >= LEAST_AGREEMENT
+            agree = (sketches.signatures[later] == sketches.signatures[earlier]).mean(axis=1) >= MIN_SIGNATURE_AGREEMENT
             codes = np.sort(np.append(codes, later[agree] * count + earlier[agree]))
             codes = codes[np.diff(codes, prepend=-1) != 0]
     return sketches.rows.take(np.stack(np.divmod(codes, max(count, 1)), axis=1))
 
 
-def _are_similar(spool: Spool, rows: tuple[int, int], common: set[int]) -> bool:
-    words = [spool.words.of(row) for row in rows]
-    ours, theirs = (set(grams_of(each, SHINGLE).tolist()) for each in words)
-    if _jaccard(ours, theirs) < SIMILAR or _jaccard(ours - common, theirs - common) < SIMILAR_APART_FROM_TEMPLATES:
+def _rows_are_similar(spool: Spool, rows: tuple[int, int], common: set[int]) -> bool:
+    words = [spool.words.of_row(row) for row in rows]
+    ours, theirs = (set(grams_of(each, SHINGLE_WORDS).tolist()) for each in words)
+    if (
+        _jaccard(ours, theirs) < MIN_SIMILARITY
+        or _jaccard(ours - common, theirs - common) < MIN_SIMILARITY_WITHOUT_TEMPLATE
+    ):
         return False
-    if _figures(spool, rows[0]) != _figures(spool, rows[1]):
+    if _math_tokens(spool, rows[0]) != _math_tokens(spool, rows[1]):
         return False
     parts = zip_longest(*(parts_of(spool.row(row)) for row in rows), fillvalue="")
     return all(
-        one == other or _are_alike(one, other, is_question=number == 0) for number, (one, other) in enumerate(parts)
+        one == other or _parts_are_similar(one, other, is_question=number == 0)
+        for number, (one, other) in enumerate(parts)
     )
 
 
-def _figures(spool: Spool, row: int) -> tuple[str, ...]:
+def _math_tokens(spool: Spool, row: int) -> tuple[str, ...]:
     """A row's numbers, signs and operators, in order. Any one of them can turn its meaning."""
     text = unicodedata.normalize("NFC", "\n".join(parts_of(spool.row(row))))
-    return tuple(_FIGURE.findall(text.casefold().replace("\u2212", "-")))
+    return tuple(_MATH_TOKEN.findall(text.casefold().replace("\u2212", "-")))
 
 
-def _are_alike(one: str, other: str, *, is_question: bool) -> bool:
+def _parts_are_similar(one: str, other: str, *, is_question: bool) -> bool:
     """A question is compared line by line, or a long passage would hide that another thing is asked about it."""
     lines = [[line for line in text.splitlines() if line.strip()] for text in (one, other)]
     by_line = is_question and len(lines[0]) == len(lines[1])
     for texts in zip(*lines, strict=True) if by_line else [(one, other)]:
         words = [["", *_WORD.findall(text.casefold()), ""] for text in texts]
-        if _jaccard(*(set(pairwise(each)) for each in words)) < PARTS_SIMILAR:
+        if _jaccard(*(set(pairwise(each)) for each in words)) < MIN_PART_SIMILARITY:
             return False
     return True
 
 
-def _same_words(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
+def _same_word_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
     """Rows that differ in case, spacing or punctuation only. So many may be alike that they pass for a template."""
     keys = spool.label_keys.copy()
     for batch in spool.words.batches():
@@ -167,9 +171,9 @@ def _same_words(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
         keys[batch.first : batch.first + len(batch.bounds) - 1] += sums[batch.bounds[1:] - 1] - sums[batch.bounds[:-1]]
     originals = np.where(kept, _first_of_equals(keys), UNIQUE)
     (alike,) = np.nonzero(originals != UNIQUE)
-    firsts = {(first, _figures(spool, first)): first for first in np.unique(originals[alike]).tolist()}
+    firsts = {(first, _math_tokens(spool, first)): first for first in np.unique(originals[alike]).tolist()}
     for row in alike.tolist():
-        first = firsts.setdefault((int(originals[row]), _figures(spool, row)), row)
+        first = firsts.setdefault((int(originals[row]), _math_tokens(spool, row)), row)
         originals[row] = UNIQUE if first == row else first
     return originals
 

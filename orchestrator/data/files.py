@@ -17,7 +17,7 @@ from orchestrator.base.progress import report
 from orchestrator.data.columns import is_column
 from orchestrator.data.fields import Number
 
-Record = tuple[int, Any]
+NumberedRecord = tuple[int, Any]
 
 MAX_ROW_CHARACTERS = 2**21
 """About half a million tokens. It bounds what one row, or one unclosed quote, can take of memory."""
@@ -42,7 +42,7 @@ _LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[}\]])', re.DOTALL)
 
 def read_records(
     path: Path, mistakes: list[Mistake], known: Iterable[str] = (), encoding: str = "utf-8"
-) -> Iterator[Record]:
+) -> Iterator[NumberedRecord]:
     """Yields what can be read, and adds what can't to `mistakes`. `known` columns show which line is a header."""
     file = str(path)
     try:
@@ -51,7 +51,7 @@ def read_records(
             if start.startswith((b"PK\x03\x04", b"ARROW1", b"\xd0\xcf\x11\xe0")):
                 raise BadInput(Mistake("this format can't be read", "export it as JSONL, CSV or Parquet", file))
             if start.startswith(b"PAR1"):
-                yield from _parquet(path)
+                yield from _read_parquet(path)
                 return
             stream = cast(BinaryIO, gzip.GzipFile(fileobj=raw)) if start.startswith(b"\x1f\x8b") else raw
 
@@ -62,32 +62,34 @@ def read_records(
 
             suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
             if suffixes & {".csv", ".tsv"}:
-                yield from _table(chunks(), file, mistakes, known)
+                yield from _read_table(chunks(), file, mistakes, known)
             elif suffixes & {".txt", ".md", ".markdown"} and not suffixes & {".json", ".jsonl"}:
-                yield from _text_file(chunks(), file, mistakes, known)
+                yield from _read_text_file(chunks(), file, mistakes, known)
             else:
-                yield from _json(chunks(), file, mistakes)
+                yield from _read_json(chunks(), file, mistakes)
     except BadInput as error:
         mistakes += error.mistakes
     except (OSError, EOFError, zlib.error) as error:
         mistakes.append(Mistake(f"can't be read: {error}", "check that the file is whole", file))
 
 
-def _text_file(chunks: Iterator[str], file: str, mistakes: list[Mistake], known: Iterable[str]) -> Iterator[Record]:
+def _read_text_file(
+    chunks: Iterator[str], file: str, mistakes: list[Mistake], known: Iterable[str]
+) -> Iterator[NumberedRecord]:
     """One document. But editors also save JSON under this suffix, and spreadsheets their tables."""
     start = next(chunks, "")
     chunks = chain([start], chunks)
     header = start.partition("\n")[0].split("\t")
     # A document may open with a block of JSON, and then goes on.
     if _STARTS_AS_JSON.match(start) and not re.search(r"\n```\s*\n\s*[^\s`]", start):
-        yield from _json(chunks, file, mistakes)
+        yield from _read_json(chunks, file, mistakes)
     elif len(header) > 1 and any(is_column(cell) or cell in known for cell in header):
-        yield from _table(chunks, file, mistakes, known)
+        yield from _read_table(chunks, file, mistakes, known)
     else:
-        yield from _document(chunks)
+        yield from _read_document(chunks)
 
 
-def _document(chunks: Iterator[str]) -> Iterator[Record]:
+def _read_document(chunks: Iterator[str]) -> Iterator[NumberedRecord]:
     """A text that is too long for one row becomes several, divided at line ends."""
     text, line = "", 1
     for chunk in chunks:
@@ -101,7 +103,7 @@ def _document(chunks: Iterator[str]) -> Iterator[Record]:
         yield line, {"text": text}
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _read_parquet(path: Path) -> Iterator[NumberedRecord]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -127,29 +129,29 @@ def _as_text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _json(chunks: Iterator[str], file: str, mistakes: list[Mistake]) -> Iterator[Record]:
+def _read_json(chunks: Iterator[str], file: str, mistakes: list[Mistake]) -> Iterator[NumberedRecord]:
     """Objects one after another, on any number of lines, with or without an array around them."""
-    text, position, line, in_array, more = "", 0, 1, False, True
+    text, position, line, in_array, has_more = "", 0, 1, False, True
 
     def advance(to: int) -> None:
         nonlocal line, position
         line, position = line + text.count("\n", position, to), to
 
-    while more or position < len(text):
-        if more and len(text) - position <= MAX_ROW_CHARACTERS:
+    while has_more or position < len(text):
+        if has_more and len(text) - position <= MAX_ROW_CHARACTERS:
             chunk = next(chunks, "")
-            text, position, more = text[position:] + chunk, 0, bool(chunk)
+            text, position, has_more = text[position:] + chunk, 0, bool(chunk)
         elif gap := _GAP.match(text, position):
             advance(gap.end())
         elif text[position] == ("]" if in_array else "["):
             in_array, position = not in_array, position + 1
         else:
             try:
-                record, end = _decoded(text, position)
+                record, end = _decode_value(text, position)
             except (json.JSONDecodeError, RecursionError) as error:
                 said = getattr(error, "msg", "it is nested too deeply")
                 reached = len(text) if said.startswith("Unterminated") else getattr(error, "pos", 0)
-                if more and reached - position > MAX_ROW_CHARACTERS:
+                if has_more and reached - position > MAX_ROW_CHARACTERS:
                     raise BadInput(
                         Mistake(
                             _TOO_LONG,
@@ -169,7 +171,7 @@ def _json(chunks: Iterator[str], file: str, mistakes: list[Mistake]) -> Iterator
                         Mistake(_TOO_LONG, "split it, or if it holds all the rows, save them as JSONL", file, line)
                     )
                 for each in (
-                    (record,) if isinstance(record, dict) and _WRAPPERS.isdisjoint(record) else _unwrapped(record)
+                    (record,) if isinstance(record, dict) and _WRAPPERS.isdisjoint(record) else _unwrap_rows(record)
                 ):
                     yield line, each
                 end += text.startswith("\n", end)
@@ -178,7 +180,7 @@ def _json(chunks: Iterator[str], file: str, mistakes: list[Mistake]) -> Iterator
         mistakes.append(Mistake("the array is never closed", "check that the file is whole", file, line))
 
 
-def _decoded(text: str, start: int) -> tuple[Any, int]:
+def _decode_value(text: str, start: int) -> tuple[Any, int]:
     """The value that begins at `start`, and its end. A comma may follow the last item."""
     try:
         return _JSON.raw_decode(text, start)
@@ -191,7 +193,7 @@ def _decoded(text: str, start: int) -> tuple[Any, int]:
     return value, start + length
 
 
-def _unwrapped(record: Any) -> list[Any]:
+def _unwrap_rows(record: Any) -> list[Any]:
     """Exports often put the rows under one key."""
     if isinstance(record, dict):
         for key in sorted(_WRAPPERS):
@@ -200,7 +202,7 @@ def _unwrapped(record: Any) -> list[Any]:
     return [record]
 
 
-def _lines(chunks: Iterator[str], file: str) -> Iterator[str]:
+def _split_lines(chunks: Iterator[str], file: str) -> Iterator[str]:
     rest, count = "", 1
     for chunk in chunks:
         *whole, rest = (rest + chunk).split("\n")
@@ -211,8 +213,10 @@ def _lines(chunks: Iterator[str], file: str) -> Iterator[str]:
     yield rest
 
 
-def _table(chunks: Iterator[str], file: str, mistakes: list[Mistake], known: Iterable[str]) -> Iterator[Record]:
-    lines = _lines(chunks, file)
+def _read_table(
+    chunks: Iterator[str], file: str, mistakes: list[Mistake], known: Iterable[str]
+) -> Iterator[NumberedRecord]:
+    lines = _split_lines(chunks, file)
     top = list(islice(lines, TITLE_LINES))
     skipped, delimiter = _find_header(top, file, {name.casefold() for name in known})
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))

@@ -33,9 +33,9 @@ _ROLES = {
 _WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
 _BESIDE_ARGUMENTS = ("name", "id", "call_id", "type", "index", "description")
 _WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
-_A_CONVERSATION = '[{"role": "user", "content": "..."}]'
-_A_CALL = '{"name": "find", "arguments": {"city": "Oslo"}}'
-_A_TOOL = '[{"type": "function", "function": {"name": "find", "parameters": {...}}}]'
+_EXAMPLE_CONVERSATION = '[{"role": "user", "content": "..."}]'
+_EXAMPLE_CALL = '{"name": "find", "arguments": {"city": "Oslo"}}'
+_EXAMPLE_TOOL = '[{"type": "function", "function": {"name": "find", "parameters": {...}}}]'
 
 
 def as_messages(turns: str | Messages, role: str) -> Messages:
@@ -49,15 +49,15 @@ def holds_turns(text: str) -> bool:
 
 def read_messages(turns: Any, field: str) -> Messages:
     if isinstance(turns, str):
-        turns = structured(turns, field, _A_CONVERSATION)
+        turns = structured(turns, field, _EXAMPLE_CONVERSATION)
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
-        raise BadRow(field, "is not a list of messages", f"write it like {_A_CONVERSATION}")
+        raise BadRow(field, "is not a list of messages", f"write it like {_EXAMPLE_CONVERSATION}")
     messages: Messages = []
     for number, turn in enumerate(turns):
         if {"human", "assistant"} == turn.keys():  # ms-swift keeps a whole exchange in one object.
             messages += read_history([[turn["human"], turn["assistant"]]], field)
             continue
-        results, turn = _with_results_apart(turn)
+        results, turn = _split_tool_results(turn)
         messages += [read_message(result, f"{field}[{number}]") for result in results]
         if results and not turn["content"]:
             continue
@@ -72,7 +72,7 @@ def read_messages(turns: Any, field: str) -> Messages:
     return messages
 
 
-def _with_results_apart(turn: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def _split_tool_results(turn: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Anthropic's format gives tools' results as parts of the user's turn."""
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
     found = [part for part in parts if isinstance(part, dict) and part.get("type") == "tool_result"]
@@ -103,13 +103,13 @@ def read_history(history: Any, field: str) -> Messages:
 
 def read_tools(tools: Any, field: str) -> list[dict[str, Any]]:
     """In the form that chat templates take, which is OpenAI's present one."""
-    tools = structured(tools, field, _A_TOOL)
+    tools = structured(tools, field, _EXAMPLE_TOOL)
     found = []
     for tool in tools if isinstance(tools, list) else [tools]:
-        tool = structured(tool, field, _A_TOOL)
+        tool = structured(tool, field, _EXAMPLE_TOOL)
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow(field, "holds a tool without a name", f"write it like {_A_TOOL}")
+            raise BadRow(field, "holds a tool without a name", f"write it like {_EXAMPLE_TOOL}")
         function = {key: value for key, value in function.items() if value is not None and key != "type"}
         if "input_schema" in function:
             function["parameters"] = function.pop("input_schema")
@@ -119,27 +119,27 @@ def read_tools(tools: Any, field: str) -> list[dict[str, Any]]:
 
 def read_message(turn: dict[str, Any], field: str) -> Message:
     turn = {key.casefold(): value for key, value in turn.items() if value is not None}
-    typed = turn.pop("role", None) or turn.pop("from", "")
-    role = _ROLES.get(str(typed).strip().casefold())
+    given = turn.pop("role", None) or turn.pop("from", "")
+    role = _ROLES.get(str(given).strip().casefold())
     if role is None:
-        raise BadRow(f"{field}.role", f"{quoted(typed)} is not a known role", "use system, user, assistant or tool")
+        raise BadRow(f"{field}.role", f"{quoted(given)} is not a known role", "use system, user, assistant or tool")
     for key in MEDIA:
         if not is_blank(turn.pop(key, None)):
             raise BadRow(f"{field}.{key}", "pictures, video and sound aren't supported", "remove it, or the row")
     content = turn.pop("content", turn.pop("value", None))
     thoughts = [turn.pop(key, None) for key in THOUGHT_KEYS]
-    blocks = [block for key in ("reasoning_details", "thinking_blocks") for block in _listed(turn.pop(key, []))]
+    blocks = [block for key in ("reasoning_details", "thinking_blocks") for block in _as_blocks(turn.pop(key, []))]
     if all(map(is_blank, thoughts)):  # The blocks repeat a thought that is given as text too.
         thoughts = [block.get("text") or block.get("thinking") or block.get("summary") for block in blocks]
     calls = [turn.pop(key, None) for key in ("tool_calls", "tool_call", "function_call")]
-    weight = _weight(turn, field)
+    weight = _pop_weight(turn, field)
     if role == "call":
         both = _THOUGHT_AND_CALL.match(content) if isinstance(content, str) else None
         if both:
             thoughts, content = [*thoughts, both[1].strip()], both[2]
         role, content, calls = "assistant", "", [*calls, content]
     if isinstance(content, list) and _holds_parts(content, role):
-        content = _joined_parts(content, f"{field}.content", thoughts, calls)
+        content = _join_parts(content, f"{field}.content", thoughts, calls)
     elif role == "tool" and content is not None:
         content = text_or_json(content, f"{field}.content")
     extras = _thought_and_calls(thoughts, calls, field)
@@ -152,19 +152,19 @@ def read_message(turn: dict[str, Any], field: str) -> Message:
     return {"role": role, "content": as_text(content, f"{field}.content"), **with_numbers(turn), **extras}
 
 
-def _listed(blocks: Any) -> list[dict[str, Any]]:
+def _as_blocks(blocks: Any) -> list[dict[str, Any]]:
     blocks = blocks if isinstance(blocks, list) else [blocks]
     return [block if isinstance(block, dict) else {"text": block} for block in blocks]
 
 
-def _weight(turn: dict[str, Any], field: str) -> int:
+def _pop_weight(turn: dict[str, Any], field: str) -> int:
     """Takes the keys that say whether to train on a turn out of it."""
     weight = 1
     for key in _WEIGHT_KEYS:
-        typed = str(turn.pop(key, 1))
-        if typed.casefold() not in _WEIGHTS:
-            raise BadRow(f"{field}.{key}", f"is {quoted(typed)}, and a turn is trained or not", "write 0 or 1")
-        weight *= _WEIGHTS[typed.casefold()]
+        given = str(turn.pop(key, 1))
+        if given.casefold() not in _WEIGHTS:
+            raise BadRow(f"{field}.{key}", f"is {quoted(given)}, and a turn is trained or not", "write 0 or 1")
+        weight *= _WEIGHTS[given.casefold()]
     return weight
 
 
@@ -176,7 +176,7 @@ def _holds_parts(content: list[Any], role: str) -> bool:
     return all(kinds)
 
 
-def _joined_parts(parts: list[dict[str, Any]], field: str, thoughts: list[Any], calls: list[Any]) -> str:
+def _join_parts(parts: list[dict[str, Any]], field: str, thoughts: list[Any], calls: list[Any]) -> str:
     """The text of the parts. Thoughts and calls among them are added to those lists."""
     text = ""
     for number, part in enumerate(parts):
@@ -200,19 +200,19 @@ def _thought_and_calls(thoughts: list[Any], calls: list[Any], field: str) -> dic
         found[THOUGHT] = "\n\n".join(dict.fromkeys(texts))
     for given in calls:
         if not is_blank(given):
-            given = structured(given, f"{field}.tool_calls", _A_CALL)
+            given = structured(given, f"{field}.tool_calls", _EXAMPLE_CALL)
             for call in given if isinstance(given, list) else [given]:
-                found.setdefault("tool_calls", []).append(_call(call, f"{field}.tool_calls"))
+                found.setdefault("tool_calls", []).append(_read_call(call, f"{field}.tool_calls"))
     return found
 
 
-def _call(call: Any, field: str) -> dict[str, Any]:
+def _read_call(call: Any, field: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(field, "holds a call without a name", f"write it like {_A_CALL}")
+        raise BadRow(field, "holds a call without a name", f"write it like {_EXAMPLE_CALL}")
     given = {key: value for key, value in function.items() if key not in _BESIDE_ARGUMENTS and value is not None}
     if len(given) > 1 or not given.keys() <= {"arguments", "parameters", "args", "input"}:
-        raise BadRow(field, f"holds a call with the keys {quoted(', '.join(given))}", f"write it like {_A_CALL}")
+        raise BadRow(field, f"holds a call with the keys {quoted(', '.join(given))}", f"write it like {_EXAMPLE_CALL}")
     arguments = next(iter(given.values()), None)
     arguments = {} if is_blank(arguments) else structured(arguments, f"{field}.arguments", '{"city": "Oslo"}')
     if not isinstance(arguments, dict):

@@ -6,10 +6,10 @@ import numpy as np
 
 from orchestrator.base.progress import report
 from orchestrator.data.spool import Rows
-from orchestrator.data.words import Grams, GramSet, Indexes, mark
+from orchestrator.data.words import Grams, GramSet, Indexes, separator_hash
 
-GRAM = 13
-MANY = 5
+GRAM_WORDS = 13
+INSTRUCTION_MIN_ROWS = 5
 """Words that this many rows hold, and more than one question, are an instruction and no question."""
 CLEAN = -1
 
@@ -26,14 +26,16 @@ def find_overlap(searched: Rows, questions: Rows) -> Matches:
     grams, owners = _grams_of(questions)
     keys = questions.spool.question_keys[questions.indexes]
     matches, holders = _search(searched, questions, np.append(grams, keys), np.append(owners, questions.indexes))
-    everywhere = holders >= max(MANY, len(searched) // 2)
+    everywhere = holders >= max(INSTRUCTION_MIN_ROWS, len(searched) // 2)
     _, which, askers = np.unique(grams, return_inverse=True, return_counts=True)
-    (shared,) = np.nonzero(everywhere[: len(grams)] | ((holders[: len(grams)] >= MANY) & (askers[which] > 1)))
+    (shared,) = np.nonzero(
+        everywhere[: len(grams)] | ((holders[: len(grams)] >= INSTRUCTION_MIN_ROWS) & (askers[which] > 1))
+    )
     if not (len(shared) or everywhere.any()):
         return matches
     # That is an instruction, and a gram that holds even one word of it would match on little else.
     own, asked = np.ones(len(grams), bool), ~everywhere[len(grams) :]
-    for offset in range(1 - GRAM, GRAM):
+    for offset in range(1 - GRAM_WORDS, GRAM_WORDS):
         near = (shared + offset).clip(0, max(len(grams) - 1, 0))
         own[near[owners[near] == owners[shared]]] = False
     return _search(
@@ -58,7 +60,7 @@ def _search(searched: Rows, questions: Rows, grams: Grams, owners: Indexes) -> t
 
     for batch in searched.spool.words.batches():
         report("Looking for overlap", batch.first / len(searched.spool))
-        note(*batch.find(known, GRAM))
+        note(*batch.find(known, GRAM_WORDS))
     note(*known.find(searched.spool.question_keys))
     hit = finder_of[places] != CLEAN
     matches.questions[owners[hit]] = finder_of[places][hit]
@@ -72,9 +74,9 @@ def _grams_of(questions: Rows) -> tuple[Grams, Indexes]:
     found: list[tuple[Grams, Indexes]] = []
     for batch in questions.spool.words.batches():
         if (chosen := wanted[batch.first : batch.first + len(batch.bounds) - 1]).any():
-            grams, rows, places = (only := batch.only(chosen)).grams(GRAM)
-            marks = np.append(0, np.cumsum(only.hashes == mark()))
-            in_question = marks[places + GRAM] == marks[only.bounds[rows]]
+            grams, rows, places = (select := batch.select(chosen)).grams(GRAM_WORDS)
+            separators = np.append(0, np.cumsum(select.hashes == separator_hash()))
+            in_question = separators[places + GRAM_WORDS] == separators[select.bounds[rows]]
             found.append((grams[in_question], batch.first + np.nonzero(chosen)[0][rows[in_question]]))
     grams, rows = (np.concatenate(each) for each in zip(*found, strict=True))
     return grams, rows

@@ -8,11 +8,11 @@ from typing import Any
 
 from orchestrator.base.errors import Mistake
 from orchestrator.base.progress import metered
-from orchestrator.data.columns import flattened, folded, is_part_of_the_question, is_read_by_value
+from orchestrator.data.columns import flatten, folded, is_part_of_the_question, is_read_by_value
 from orchestrator.data.fields import BadRow, Record
 from orchestrator.data.files import ENOUGH_MISTAKES, read_records
+from orchestrator.data.hub import hub_files
 from orchestrator.data.messages import holds_turns
-from orchestrator.data.remote import hub_files
 from orchestrator.data.rows import Row, as_problem, kind_of, normalise
 from orchestrator.data.spool import Spool
 from orchestrator.job.load import JobFile
@@ -21,10 +21,10 @@ from orchestrator.job.rewards import NEED_ANSWERS
 from orchestrator.job.spec import Data
 from orchestrator.job.values import Wrong
 
-LAYOUTS = 100
+MAX_CACHED_LAYOUTS = 100
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_KINDS = {
+_KIND_NAMES = {
     "chosen": "a preference pair",
     "messages": "a conversation",
     "completion": "a prompt and a completion",
@@ -37,7 +37,7 @@ def data_files(typed: str, folder: Path, splits: tuple[str, ...]) -> list[Path]:
     return hub_files(typed, splits) if "://" in typed else matching_files(typed, folder)
 
 
-class Reader:
+class RowReader:
     """Reads files whose rows must all have one shape."""
 
     def __init__(self, data: Data, rewards: tuple[str, ...] | None = None, *, is_trained: bool = True) -> None:
@@ -54,7 +54,7 @@ class Reader:
         for path in paths:
             for line, record in read_records(path, self.mistakes, self._columns.values(), self._data.encoding):
                 try:
-                    spool.add(self._row(record), path, line, _group_of(record, group) if group else "")
+                    spool.add(self._to_row(record), path, line, _group_of(record, group) if group else "")
                 except BadRow as bad:
                     self.mistakes.append(Mistake(bad.problem, bad.fix, str(path), line, bad.field))
                 if len(self.mistakes) >= ENOUGH_MISTAKES:
@@ -62,8 +62,8 @@ class Reader:
         self.ignored_columns = {name for name in self.ignored_columns if folded(name) != folded(group or "")}
         return spool
 
-    def _row(self, record: Any) -> Row:
-        record = _without(record, self._data.ignore)
+    def _to_row(self, record: Any) -> Row:
+        record = _without_columns(record, self._data.ignore)
         if self._rewards is not None:
             row = as_problem(record, self._columns, is_trained=self._is_trained)
             if row["answer"] is None and (needy := [each for each in self._rewards if each in NEED_ANSWERS]):
@@ -77,13 +77,13 @@ class Reader:
         row, ignored = normalise(record, self._columns)
         self._kind = self._kind or kind_of(row)
         if kind_of(row) != self._kind:
-            problem = f"this row is {_KINDS[kind_of(row)]}, but the first is {_KINDS[self._kind]}"
+            problem = f"this row is {_KIND_NAMES[kind_of(row)]}, but the first is {_KIND_NAMES[self._kind]}"
             raise BadRow(None, problem, "give every row the same shape")
         self.ignored_columns |= ignored
         sources = {ours: [key for key in columns if record[key] == value] for ours, value in row.items()}
         is_simple = all(len(keys) == 1 for keys in sources.values()) and not any(map(is_read_by_value, columns))
         is_simple = is_simple and not any(map(is_part_of_the_question, ignored))
-        if is_simple and len(self._layouts) < LAYOUTS:
+        if is_simple and len(self._layouts) < MAX_CACHED_LAYOUTS:
             self._layouts[columns] = {ours: keys[0] for ours, keys in sources.items()}
         return row
 
@@ -94,7 +94,7 @@ def first_kind(source: JobFile) -> str | None:
     with suppress(Wrong, BadRow), metered():
         for path in data_files(data.train or "", source.folder, ("train",)):
             for _, record in read_records(path, [], data.columns.values(), data.encoding):
-                return kind_of(normalise(_without(record, data.ignore), data.columns)[0])
+                return kind_of(normalise(_without_columns(record, data.ignore), data.columns)[0])
     return None
 
 
@@ -102,7 +102,7 @@ def read_other_set(paths: list[Path], data: Data, mistakes: list[Mistake], *, qu
     """A set that may have the training data's columns, or any shape of its own."""
     asked = {ours: theirs for ours, theirs in data.columns.items() if ours in {"prompt", "messages", "text"}}
     for named in (asked if questions_only else data.columns, {}):
-        reader = Reader(data.but(columns=named), () if questions_only else None, is_trained=not questions_only)
+        reader = RowReader(data.but(columns=named), () if questions_only else None, is_trained=not questions_only)
         spool = reader.read(paths)
         if not (reader.mistakes and named):
             break
@@ -110,7 +110,7 @@ def read_other_set(paths: list[Path], data: Data, mistakes: list[Mistake], *, qu
     return spool
 
 
-def _without(record: Any, columns: tuple[str, ...]) -> Any:
+def _without_columns(record: Any, columns: tuple[str, ...]) -> Any:
     if not (columns and isinstance(record, dict)):
         return record
     unwanted = set(map(folded, columns))
@@ -123,7 +123,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _group_of(record: Record, column: str) -> str:
-    record = flattened(record, {"group": column})
+    record = flatten(record, {"group": column})
     value = record.get(column) or next((each for key, each in record.items() if folded(key) == folded(column)), None)
     if value is None or not str(value).strip():
         raise BadRow(column, "is missing", "fill it in, or correct data.group")

@@ -10,9 +10,9 @@ from orchestrator.base.errors import quoted
 from orchestrator.base.wording import listed
 from orchestrator.data.columns import (
     BAD_LABELS,
-    Names,
+    ColumnKeys,
     find_columns,
-    flattened,
+    flatten,
     is_column,
     refuse_unread,
     refuse_untrainable,
@@ -33,11 +33,11 @@ from orchestrator.data.messages import (
 Row = dict[str, Any]
 Turns = str | Messages
 
-_AROUND = {"system", "history", "tools", "options"}
-_USES = {
-    "chosen": {"instruction", "prompt", "context", "input", "messages", "chosen", "rejected", *_AROUND},
-    "messages": {"messages", "reasoning", *_AROUND},
-    "completion": {"instruction", "prompt", "context", "input", "completion", "reasoning", *_AROUND},
+_CONTEXT_COLUMNS = {"system", "history", "tools", "options"}
+_COLUMNS_BY_KIND = {
+    "chosen": {"instruction", "prompt", "context", "input", "messages", "chosen", "rejected", *_CONTEXT_COLUMNS},
+    "messages": {"messages", "reasoning", *_CONTEXT_COLUMNS},
+    "completion": {"instruction", "prompt", "context", "input", "completion", "reasoning", *_CONTEXT_COLUMNS},
     "text": {"text"},
 }
 
@@ -46,20 +46,20 @@ def normalise(record: Any, columns: Mapping[Any, str]) -> tuple[Row, set[str]]:
     """The row, and the record's columns that are not in it. `columns` gives the user's name for any of ours."""
     if not isinstance(record, dict):
         raise BadRow(None, "the row is not an object", 'write it like {"prompt": "...", "completion": "..."}')
-    record = flattened(record, columns)
+    record = flatten(record, columns)
     names = find_columns(record, columns)
     if "rejected" in names and "chosen" not in names and "completion" in names and "completion" not in columns:
         names["chosen"] = names.pop("completion")
-    row = _shaped(record, names, columns)
+    row = _build_row(record, names, columns)
     kind = kind_of(row)
     refuse_untrainable(record, names, () if kind == "text" else BAD_LABELS)
-    for ours in columns:
-        if ours in names and ours not in _USES[kind]:
-            raise BadRow(columns[ours], f"would not be trained on as {ours}", "correct data.columns")
-    taken = {theirs for ours, theirs in names.items() if ours in _USES[kind]}
+    for column in columns:
+        if column in names and column not in _COLUMNS_BY_KIND[kind]:
+            raise BadRow(columns[column], f"would not be trained on as {column}", "correct data.columns")
+    taken = {key for column, key in names.items() if column in _COLUMNS_BY_KIND[kind]}
     if kind != "text":
         # A pair's sides may bring a prompt of their own, and a prompt wins over messages.
-        doubtful = [key for key in record if key not in taken or (kind == "chosen" and key in _asked(names))]
+        doubtful = [key for key in record if key not in taken or (kind == "chosen" and key in _prompt_keys(names))]
         if columns.keys() & {"prompt", "messages"}:  # The job has said which of them is meant.
             doubtful = [key for key in doubtful if not is_column(key)]
         refuse_unread(record, doubtful, _texts_of(row))
@@ -71,7 +71,7 @@ def as_problem(record: Any, columns: Mapping[Any, str], *, is_trained: bool = Tr
     """A row for GRPO: a prompt, its answer if it has one, and the record's other columns for the rewards."""
     if not isinstance(record, dict):
         raise BadRow(None, "the row is not an object", 'write it like {"prompt": "...", "answer": "..."}')
-    record = flattened(record, columns)
+    record = flatten(record, columns)
     names = find_columns(record, columns)
     prompt: Turns
     answer = None
@@ -80,19 +80,21 @@ def as_problem(record: Any, columns: Mapping[Any, str], *, is_trained: bool = Tr
         if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             answer = _answer_in(prompt.pop())
     elif "prompt" in names or "text" in names:
-        prompt = _with_input(_turns(record, names.get("prompt") or names["text"]), record, names)
+        prompt = _with_input(_read_turns(record, names.get("prompt") or names["text"]), record, names)
     else:
         raise BadRow("prompt", "is missing", "add it, or name its column under data.columns.prompt")
     if "completion" in names:
         answer = _as_answer(record[names["completion"]], names["completion"])
-    others = with_numbers({key: value for key, value in record.items() if key not in _asked(names)})
-    row = {"prompt": _with_past(prompt, record, names), "answer": answer or None, "columns": others}
+    others = with_numbers({key: value for key, value in record.items() if key not in _prompt_keys(names)})
+    row = {"prompt": _with_system_and_history(prompt, record, names), "answer": answer or None, "columns": others}
     if not is_trained:
         return row
     # Rewards get the other columns, and may read a label as a class.
     refuse_untrainable(record, names, {"false"} if answer else ())
     if "messages" in names:
-        refuse_unread(record, [names[ours] for ours in ("prompt", "context", "input") if ours in names], _texts_of(row))
+        refuse_unread(
+            record, [names[column] for column in ("prompt", "context", "input") if column in names], _texts_of(row)
+        )
     return row | _tools_and_options(record, names)
 
 
@@ -124,19 +126,19 @@ def parts_of(row: Row) -> list[str]:
         *(as_messages(answer, "assistant") for answer in answers),
         [turn for turn in turns if turn["role"] == "system"],
     ]
-    return ["\n".join(map(_said, side)) for side in sides]
+    return ["\n".join(map(_turn_text, side)) for side in sides]
 
 
-def _asked(names: Names) -> list[str]:
-    return [names[ours] for ours in ("prompt", "messages") if ours in names]
+def _prompt_keys(names: ColumnKeys) -> list[str]:
+    return [names[column] for column in ("prompt", "messages") if column in names]
 
 
 def _texts_of(row: Row) -> Iterator[str]:
     for name in ("messages", "prompt", "completion", "chosen", "rejected"):
-        yield from map(_said, as_messages(row.get(name, ""), "user"))
+        yield from map(_turn_text, as_messages(row.get(name, ""), "user"))
 
 
-def _said(turn: Message) -> str:
+def _turn_text(turn: Message) -> str:
     functions = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
     return "\n".join(filter(None, (turn.get(THOUGHT), turn["content"], *functions)))
 
@@ -155,14 +157,14 @@ def _answer_in(turn: Message) -> str:
     return json.dumps(functions[0] if len(functions) == 1 else functions, ensure_ascii=False)
 
 
-def _shaped(record: Record, names: Names, columns: Mapping[Any, str]) -> Row:
+def _build_row(record: Record, names: ColumnKeys, columns: Mapping[Any, str]) -> Row:
     wants_one_answer = "completion" in columns or "messages" in columns
     if "rejected" in names and (("chosen" in names and "completion" not in columns) or not wants_one_answer):
-        row = _pair(record, names)
+        row = _pair_row(record, names)
     elif "messages" in names:
-        row = _conversation(record, names)
+        row = _conversation_row(record, names)
     elif "prompt" in names and "completion" in names:
-        row = _prompt_and_completion(record, names)
+        row = _completion_row(record, names)
     elif "text" in names:
         row = {"text": filled_text(record, names["text"])}
     elif "chosen" in names:
@@ -179,25 +181,25 @@ def _shaped(record: Record, names: Names, columns: Mapping[Any, str]) -> Row:
     return row if "text" in row else row | _tools_and_options(record, names)
 
 
-def _conversation(record: Record, names: Names) -> Row:
+def _conversation_row(record: Record, names: ColumnKeys) -> Row:
     field = names["messages"]
     messages = read_messages(record[field], field)
     if len(messages) == 1 and messages[0].keys() == {"role", "content"} and messages[0]["role"] == "assistant":
         return {"text": filled_text(messages[0], "content")}  # ms-swift's form for pretraining
     if messages[-1]["role"] != "assistant" and "completion" in names:
         names["prompt"] = names.pop("messages")
-        return _prompt_and_completion(record, names)
+        return _completion_row(record, names)
     messages = _with_thought(messages, record, names)
     _require_an_answer(messages, field)
-    return {"messages": _with_past(messages, record, names)}
+    return {"messages": _with_system_and_history(messages, record, names)}
 
 
-def _prompt_and_completion(record: Record, names: Names) -> Row:
-    prompt, completion = _turns(record, names["prompt"]), _turns(record, names["completion"])
+def _completion_row(record: Record, names: ColumnKeys) -> Row:
+    prompt, completion = _read_turns(record, names["prompt"]), _read_turns(record, names["completion"])
     opening = _opening(completion)
-    if opening and _said(opening[-1]).strip() == _said(as_messages(prompt, "user")[-1]).strip():
-        prompt, completion = _joined(prompt, opening), completion[len(opening) :]
-    prompt = _with_past(_with_input(prompt, record, names), record, names)
+    if opening and _turn_text(opening[-1]).strip() == _turn_text(as_messages(prompt, "user")[-1]).strip():
+        prompt, completion = _merge_opening(prompt, opening), completion[len(opening) :]
+    prompt = _with_system_and_history(_with_input(prompt, record, names), record, names)
     if isinstance(prompt, str) and isinstance(completion, str) and "reasoning" not in names:
         return {"prompt": prompt, "completion": completion}
     completion = _with_thought(as_messages(completion, "assistant"), record, names)
@@ -205,14 +207,14 @@ def _prompt_and_completion(record: Record, names: Names) -> Row:
     return {"prompt": as_messages(prompt, "user"), "completion": completion}
 
 
-def _pair(record: Record, names: Names) -> Row:
+def _pair_row(record: Record, names: ColumnKeys) -> Row:
     """A prompt and two answers, all three as text or all three as messages."""
     field = names.get("prompt") or names.get("messages")
-    prompt = _turns(record, field) if field else ""
-    rejected = _turns(record, names["rejected"])
+    prompt = _read_turns(record, field) if field else ""
+    rejected = _read_turns(record, names["rejected"])
     chosen: Turns
     if "chosen" in names:
-        chosen = _turns(record, names["chosen"])
+        chosen = _read_turns(record, names["chosen"])
     elif isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         # In ms-swift's form the conversation ends in the chosen answer.
         is_whole = as_messages(rejected, "assistant")[0]["role"] != "assistant"
@@ -220,11 +222,11 @@ def _pair(record: Record, names: Names) -> Row:
     else:
         raise BadRow("chosen", "is missing", "add it, or name its column under data.columns.chosen")
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
-        return _transcripts(chosen, rejected)
-    prompt, chosen, rejected = _with_shared_turns(prompt, chosen, rejected)
+        return _verbatim_pair_row(chosen, rejected)
+    prompt, chosen, rejected = _move_shared_turns(prompt, chosen, rejected)
     if not prompt:
         raise BadRow("prompt", "is missing", "add it, or name its column under data.columns.prompt")
-    prompt = _with_past(_with_input(prompt, record, names), record, names)
+    prompt = _with_system_and_history(_with_input(prompt, record, names), record, names)
     if all(isinstance(part, str) for part in (prompt, chosen, rejected)):
         return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
     sides = {"chosen": as_messages(chosen, "assistant"), "rejected": as_messages(rejected, "assistant")}
@@ -236,15 +238,15 @@ def _pair(record: Record, names: Names) -> Row:
     return {"prompt": as_messages(prompt, "user"), **sides}
 
 
-def _with_shared_turns(prompt: Turns, chosen: Turns, rejected: Turns) -> tuple[Turns, Turns, Turns]:
+def _move_shared_turns(prompt: Turns, chosen: Turns, rejected: Turns) -> tuple[Turns, Turns, Turns]:
     """A side is often the whole conversation, with or without the prompt in a column of its own."""
     if isinstance(chosen, str) or isinstance(rejected, str):
-        ours, theirs = _opening(chosen), _opening(rejected)
-        return _joined(prompt, ours or theirs), chosen[len(ours) :], rejected[len(theirs) :]
+        column, key = _opening(chosen), _opening(rejected)
+        return _merge_opening(prompt, column or key), chosen[len(column) :], rejected[len(key) :]
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    return _joined(prompt, chosen[:shared]), chosen[shared:], rejected[shared:]
+    return _merge_opening(prompt, chosen[:shared]), chosen[shared:], rejected[shared:]
 
 
 def _opening(answer: Turns) -> Messages:
@@ -252,7 +254,7 @@ def _opening(answer: Turns) -> Messages:
     return answer[:-1] if isinstance(answer, list) and answer[0]["role"] != "assistant" else []
 
 
-def _joined(prompt: Turns, opening: Messages) -> Turns:
+def _merge_opening(prompt: Turns, opening: Messages) -> Turns:
     """The prompt with the turns that an answer brings, which mostly repeat it."""
     if not (prompt and opening):
         return prompt or opening
@@ -262,7 +264,7 @@ def _joined(prompt: Turns, opening: Messages) -> Turns:
     return [turn for turn in turns[:1] if turn["role"] == "system" != opening[0]["role"]] + opening
 
 
-def _transcripts(chosen: str, rejected: str) -> Row:
+def _verbatim_pair_row(chosen: str, rejected: str) -> Row:
     """Two texts with a common start, which are no conversation to put through a chat template."""
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     start = re.match(r"(?s).*\n(Assistant|AI|Bot):(?=\s)", common) or re.match(r"(?s).*\S(?=\s)", common)
@@ -273,11 +275,11 @@ def _transcripts(chosen: str, rejected: str) -> Row:
 
 def _require_an_answer(messages: Messages, field: str, *, may_be_empty: bool = False) -> None:
     answers = [turn for turn in messages if turn["role"] == "assistant" and "weight" not in turn]
-    if not any(may_be_empty or _said(answer).strip() for answer in answers):
+    if not any(may_be_empty or _turn_text(answer).strip() for answer in answers):
         raise BadRow(field, "has no assistant turn to learn from", "add one whose weight is not 0, or remove the row")
 
 
-def _turns(record: Record, field: str) -> Turns:
+def _read_turns(record: Record, field: str) -> Turns:
     value = record[field]
     if isinstance(value, dict) and {"role", "from"} & value.keys():
         return [read_message(value, field)]
@@ -286,9 +288,9 @@ def _turns(record: Record, field: str) -> Turns:
     return filled_text(record, field)
 
 
-def _with_input(prompt: Turns, record: Record, names: Names) -> Turns:
+def _with_input(prompt: Turns, record: Record, names: ColumnKeys) -> Turns:
     """With the material that it refers to, which goes at the end of the user's last turn."""
-    fields = [names[ours] for ours in ("context", "input") if ours in names]
+    fields = [names[column] for column in ("context", "input") if column in names]
     material = "".join(f"\n\n{text_or_json(record[field], field)}" for field in fields)
     if isinstance(prompt, str):
         instruction = [filled_text(record, names["instruction"])] if "instruction" in names else []
@@ -300,7 +302,7 @@ def _with_input(prompt: Turns, record: Record, names: Names) -> Turns:
     return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + material}]
 
 
-def _with_past(turns: Turns, record: Record, names: Names) -> Turns:
+def _with_system_and_history(turns: Turns, record: Record, names: ColumnKeys) -> Turns:
     """With the system prompt and the earlier turns that have columns of their own. Those turns are not trained."""
     if "system" not in names and "history" not in names:
         return turns
@@ -320,13 +322,13 @@ def _with_past(turns: Turns, record: Record, names: Names) -> Turns:
     return turns
 
 
-def _with_thought(messages: Messages, record: Record, names: Names) -> Messages:
+def _with_thought(messages: Messages, record: Record, names: ColumnKeys) -> Messages:
     """A column of reasoning belongs to the last answer, unless that repeats it."""
     if "reasoning" not in names:
         return messages
     field = names["reasoning"]
     thought, last = text_or_json(record[field], field), messages[-1]
-    if thought.strip() in _said(last):
+    if thought.strip() in _turn_text(last):
         return messages
     if last["role"] != "assistant" or THOUGHT in last:
         fix = f"put it into its turn as reasoning_content, or set data.ignore: [{field}]"
@@ -334,7 +336,7 @@ def _with_thought(messages: Messages, record: Record, names: Names) -> Messages:
     return [*messages[:-1], last | {THOUGHT: thought}]
 
 
-def _tools_and_options(record: Record, names: Names) -> Row:
+def _tools_and_options(record: Record, names: ColumnKeys) -> Row:
     row: Row = {}
     if "tools" in names:
         row["tools"] = read_tools(record[names["tools"]], names["tools"])

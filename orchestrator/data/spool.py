@@ -16,10 +16,10 @@ from typing import Any, overload
 import numpy as np
 
 from orchestrator.data.rows import Row, layout_of, parts_of
-from orchestrator.data.words import Grams, Indexes, Words
+from orchestrator.data.words import Grams, Indexes, WordHashes
 
-SHORT = 40
-FEWER_THAN_13_WORDS = 150
+SHORT_CHARACTERS = 40
+SHORT_QUESTION_CHARACTERS = 150
 _NO_SIGNS = bytes(code for code in range(256) if code not in b"+*/^<>=%")
 _PUNCTUATION = re.compile(r"[,;:\"'\u2018-\u201f]")
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
@@ -27,9 +27,9 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 class Spool:
     def __init__(self) -> None:
-        self.words = Words()
+        self.words = WordHashes()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
-        self._ends, self._lines, self._firsts = array("q", [0]), array("q"), array("q")
+        self._ends, self._lines, self._path_starts = array("q", [0]), array("q"), array("q")
         self._paths: list[Path] = []
         self._keys = array("q")
 
@@ -41,50 +41,52 @@ class Spool:
         self._ends.append(self._ends[-1] + self._file.write(encoded))
         if not self._paths or self._paths[-1] is not path:
             self._paths.append(path)
-            self._firsts.append(len(self._lines))
+            self._path_starts.append(len(self._lines))
         self._lines.append(line)
         parts = [part if part.isascii() else unicodedata.normalize("NFKC", part) for part in parts_of(row)]
         self.words.add(*parts)
         label: tuple[Any, ...] = (encoded.translate(None, _NO_SIGNS), parts[-1])
-        label += tuple([_plain(answer) for answer in parts[1:-1] if len(answer) <= SHORT])
-        if len(parts[0]) <= SHORT or "tools" in row or "columns" in row:
+        label += tuple([_fold_text(answer) for answer in parts[1:-1] if len(answer) <= SHORT_CHARACTERS])
+        if len(parts[0]) <= SHORT_CHARACTERS or "tools" in row or "columns" in row:
             label += (parts[0].count("-"), str(row.get("tools")), str(row.get("columns")))
         layout = layout_of(row)
         if b'"weight": 0' in encoded or "options" in row:
             label += (layout, str(row.get("options")))
-        question = _plain(_PUNCTUATION.sub("", parts[0]) if len(parts[0]) <= FEWER_THAN_13_WORDS else parts[0])
+        question = _fold_text(
+            _PUNCTUATION.sub("", parts[0]) if len(parts[0]) <= SHORT_QUESTION_CHARACTERS else parts[0]
+        )
         # Only groups are put in order by their keys, so only theirs must be the same in every process.
         group_key = int.from_bytes(blake2b(group.encode(errors="replace"), digest_size=7).digest()) if group else 0
         self._keys.extend((hash(encoded), hash(question), hash(label), group_key, hash((layout, b"think>" in encoded))))
 
     @property
     def row_keys(self) -> Grams:
-        return self._column(0)
+        return self._key_column(0)
 
     @property
     def question_keys(self) -> Grams:
-        return self._column(1)
+        return self._key_column(1)
 
     @property
     def label_keys(self) -> Grams:
         """Of what duplicates share: signs, short answers, the system prompt, weights, tools and GRPO's columns."""
-        return self._column(2)
+        return self._key_column(2)
 
     @property
     def group_keys(self) -> Grams:
-        return self._column(3)
+        return self._key_column(3)
 
     @property
     def layout_keys(self) -> Grams:
         """Equal for rows that take the same way through a chat template."""
-        return self._column(4)
+        return self._key_column(4)
 
     def sizes(self) -> Indexes:
         return np.diff(self._ends)
 
     def place(self, index: int) -> tuple[str, int]:
         """The file and the line that a row came from."""
-        return str(self._paths[bisect_right(self._firsts, index) - 1]), self._lines[index]
+        return str(self._paths[bisect_right(self._path_starts, index) - 1]), self._lines[index]
 
     def encoded(self, first: int, end: int) -> bytes:
         self._file.flush()
@@ -93,7 +95,7 @@ class Spool:
     def row(self, index: int) -> Row:
         return dict(json.loads(self.encoded(index, index + 1)))
 
-    def _column(self, number: int) -> Grams:
+    def _key_column(self, number: int) -> Grams:
         return np.frombuffer(self._keys, np.uint64)[number::5]
 
 
@@ -141,6 +143,6 @@ def _as_json(row: Row) -> str:
         return _ENCODER.encode(row) + "\n"
 
 
-def _plain(text: str) -> str:
+def _fold_text(text: str) -> str:
     text = text.casefold().strip()
     return (text if text.isprintable() and "  " not in text else " ".join(text.split())).rstrip(" .?!")

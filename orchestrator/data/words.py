@@ -24,7 +24,7 @@ _UNSPACED = ((0x0E00, 0x10A0), (0x1780, 0x1800), (0x3040, 0xA000), (0xF900, 0xFB
 
 
 @dataclass(frozen=True)
-class Batch:
+class WordBatch:
     """Consecutive rows. Each is the words of its parts, the question first, with marks between and after them."""
 
     first: int
@@ -38,10 +38,10 @@ class Batch:
         (places,) = np.nonzero(rows[: len(grams)] == rows[size - 1 :])
         return grams[places], rows[places], places
 
-    def only(self, chosen: NDArray[np.bool_]) -> "Batch":
+    def select(self, chosen: NDArray[np.bool_]) -> "WordBatch":
         """Some of its rows, numbered from 0."""
         lengths = np.diff(self.bounds)
-        return Batch(0, self.hashes[np.repeat(chosen, lengths)], np.append(0, np.cumsum(lengths[chosen])))
+        return WordBatch(0, self.hashes[np.repeat(chosen, lengths)], np.append(0, np.cumsum(lengths[chosen])))
 
     def find(self, known: "GramSet", size: int) -> tuple[Indexes, Indexes]:
         """The row of each gram that is in `known`, and its place there."""
@@ -51,11 +51,11 @@ class Batch:
         return self.first + rows[whole] - 1, places[whole]
 
 
-class Words:
+class WordHashes:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
-        self._bounds, self._firsts = array("q", [0]), [0]
-        self._waiting: list[str] = []
+        self._bounds, self._batch_starts = array("q", [0]), [0]
+        self._pending: list[str] = []
         self._characters = 0
 
     def add(self, *parts: str) -> None:
@@ -63,18 +63,18 @@ class Words:
         text = "\0".join(parts) + "\0\0"
         if text.count("\0") > len(parts) + 1:
             text = "\0".join(part.replace("\0", " ") for part in parts) + "\0\0"
-        self._waiting.append(text.casefold())
+        self._pending.append(text.casefold())
         self._characters += len(text)
         if self._characters >= BATCH_CHARACTERS:
             self._flush()
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[WordBatch]:
         self._flush()
-        for first, end in zip(self._firsts, self._firsts[1:], strict=False):
+        for first, end in zip(self._batch_starts, self._batch_starts[1:], strict=False):
             bounds = np.array(self._bounds[first : end + 1])
-            yield Batch(first, self._read(first, end), bounds - bounds[0])
+            yield WordBatch(first, self._read(first, end), bounds - bounds[0])
 
-    def of(self, row: int) -> Hashes:
+    def of_row(self, row: int) -> Hashes:
         return self._read(row, row + 1)
 
     def _read(self, first: int, end: int) -> Hashes:
@@ -82,15 +82,15 @@ class Words:
         return np.frombuffer(os.pread(self._file.fileno(), stop - start, start), np.uint32)
 
     def _flush(self) -> None:
-        if not self._waiting:
+        if not self._pending:
             return
-        hashes, starts = _hash_words("".join(self._waiting))
-        ends = np.searchsorted(starts, np.cumsum([len(text) for text in self._waiting]))
+        hashes, starts = _hash_words("".join(self._pending))
+        ends = np.searchsorted(starts, np.cumsum([len(text) for text in self._pending]))
         self._file.write(hashes.tobytes())
         self._file.flush()
         self._bounds.extend((ends + self._bounds[-1]).tolist())
-        self._firsts.append(len(self._bounds) - 1)
-        self._waiting, self._characters = [], 0
+        self._batch_starts.append(len(self._bounds) - 1)
+        self._pending, self._characters = [], 0
 
 
 def grams_of(hashes: Hashes, size: int) -> Grams:
@@ -129,7 +129,7 @@ class GramSet:
 
 
 @cache
-def mark() -> int:
+def separator_hash() -> int:
     """The hash of the word that ends a part."""
     return int(_hash_words("\0")[0][0])
 

@@ -22,15 +22,15 @@ class Batching:
         train = job.train
         if job.method != "grpo":
             return cls(train.batch_size, train.batch_size)
-        generation_batch = _count(job, "generation_batch_size")
+        generation_batch = _positive_arg(job, "generation_batch_size")
         if not generation_batch and train.micro_batch != "auto":
-            generation_batch = _count(job, "steps_per_generation") * train.micro_batch * job.resources.least_gpus
+            generation_batch = _positive_arg(job, "steps_per_generation") * train.micro_batch * job.resources.least_gpus
         return cls(
             train.batch_size,
             # Groups must be whole. If a step's batch does not hold whole groups, several steps share a generation.
             generation_batch or math.lcm(train.batch_size, job.grpo.generations),
             job.grpo.generations,
-            _count(job, "num_iterations") or 1,
+            _positive_arg(job, "num_iterations") or 1,
         )
 
     @property
@@ -56,6 +56,6 @@ class Batching:
         return epoch, steps // self.cycle_steps * self.cycle_rows
 
 
-def _count(job: Job, name: str) -> int:
+def _positive_arg(job: Job, name: str) -> int:
     value = job.train.args.get(name)
     return value if isinstance(value, int) and value > 0 else 0

@@ -7,14 +7,14 @@ from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job
 
 
-class Edition(NamedTuple):
+class Defaults(NamedTuple):
     """One set of defaults. Runs and schedules name theirs, so an edition never changes once it is released."""
 
-    adapter_rates: dict[str, float]
-    full_rates: dict[str, float]
+    adapter_learning_rates: dict[str, float]
+    full_learning_rates: dict[str, float]
     warmup: float
-    least_steps: int
-    most_epochs: int
+    min_steps: int
+    max_epochs: int
     grpo_prompts: int
     max_length: int | None
     """None follows the data."""
@@ -22,24 +22,24 @@ class Edition(NamedTuple):
     masks_cut_completions: bool
 
 
-EDITIONS = {
-    1: Edition(
-        adapter_rates={"sft": 2e-4, "dpo": 1e-6, "grpo": 1e-6},
-        full_rates={"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6},
+DEFAULTS_BY_EDITION = {
+    1: Defaults(
+        adapter_learning_rates={"sft": 2e-4, "dpo": 1e-6, "grpo": 1e-6},
+        full_learning_rates={"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6},
         warmup=0,
-        least_steps=1,
-        most_epochs=1,
+        min_steps=1,
+        max_epochs=1,
         grpo_prompts=0,
         max_length=1024,
         trains_whole_conversations=True,
         masks_cut_completions=False,
     ),
-    2: Edition(
-        adapter_rates={"sft": 2e-4, "dpo": 5e-6, "grpo": 1e-5},
-        full_rates={"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6},
+    2: Defaults(
+        adapter_learning_rates={"sft": 2e-4, "dpo": 5e-6, "grpo": 1e-5},
+        full_learning_rates={"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6},
         warmup=0.05,
-        least_steps=30,
-        most_epochs=25,
+        min_steps=30,
+        max_epochs=25,
         grpo_prompts=8,
         max_length=None,
         trains_whole_conversations=False,
@@ -60,17 +60,17 @@ def with_defaults(job: Job, kind: str | None = None) -> Job:
     """Fill in all that needs no count of rows or tokens. `kind` is the shape of the rows, if they were read."""
     if job.command:
         return job
-    edition, train = EDITIONS[job.defaults], job.train
+    defaults, train = DEFAULTS_BY_EDITION[job.defaults], job.train
     max_length = train.max_length
     if "max_length" not in train.model_fields_set:
-        max_length = edition.max_length or "auto"
+        max_length = defaults.max_length or "auto"
     truncate = train.truncate
     if truncate is None:
-        truncate = bool(edition.max_length) or (max_length != "auto" and kind != "text")
-    warmup: Any = train.args.get("warmup_steps", edition.warmup) if train.warmup is None else train.warmup
+        truncate = bool(defaults.max_length) or (max_length != "auto" and kind != "text")
+    warmup: Any = train.args.get("warmup_steps", defaults.warmup) if train.warmup is None else train.warmup
     args = {name: value for name, value in train.args.items() if name not in TRL_NAMES}
     if job.method == "grpo":
-        args.setdefault("mask_truncated_completions", edition.masks_cut_completions)
+        args.setdefault("mask_truncated_completions", defaults.masks_cut_completions)
     train = train.but(
         learning_rate=learning_rate(job),
         batch_size=_batch_size(job),
@@ -88,15 +88,15 @@ def with_defaults(job: Job, kind: str | None = None) -> Job:
 
 def with_steps(job: Job, examples: int) -> tuple[Job, int]:
     """The job with its epochs and its warm-up as numbers, and how many steps it takes."""
-    edition, train = EDITIONS[job.defaults], job.train
+    defaults, train = DEFAULTS_BY_EDITION[job.defaults], job.train
     epochs, steps = None, train.steps
     if steps is None:
         steps_in_epoch = max(Batching.of(job).steps_in_epoch(examples), 1)
         epochs = train.epochs
         if epochs is None or epochs == "auto":
             # A job that asks for auto by name gets it, also from an edition that had none.
-            edition = EDITIONS[max(EDITIONS)] if epochs else edition
-            epochs = float(min(math.ceil(edition.least_steps / steps_in_epoch), edition.most_epochs))
+            defaults = DEFAULTS_BY_EDITION[max(DEFAULTS_BY_EDITION)] if epochs else defaults
+            epochs = float(min(math.ceil(defaults.min_steps / steps_in_epoch), defaults.max_epochs))
         # Rounding first keeps 1.1 epochs of 10 steps from becoming 12.
         steps = max(1, math.ceil(round(epochs * steps_in_epoch, 6)))
     warmup = train.warmup or 0
@@ -107,14 +107,14 @@ def with_steps(job: Job, examples: int) -> tuple[Job, int]:
 
 
 def learning_rate(job: Job) -> float:
-    edition = EDITIONS[job.defaults]
-    rates = edition.full_rates if job.tuning == "full" else edition.adapter_rates
+    defaults = DEFAULTS_BY_EDITION[job.defaults]
+    rates = defaults.full_learning_rates if job.tuning == "full" else defaults.adapter_learning_rates
     return job.train.learning_rate or rates.get(job.method, rates["sft"])
 
 
 def _batch_size(job: Job) -> int:
     usual, generations = job.train.batch_size, job.grpo.generations
-    prompts = EDITIONS[job.defaults].grpo_prompts
+    prompts = DEFAULTS_BY_EDITION[job.defaults].grpo_prompts
     if job.method != "grpo" or not prompts or "batch_size" in job.train.model_fields_set:
         return usual
     # Whole groups, and a multiple of the usual size, so that the same micro-batches and GPU counts divide it.
@@ -127,5 +127,9 @@ def _loss_on(job: Job, kind: str | None) -> str:
     if only_answers or job.method != "sft":
         return "answers"
     if kind == "messages":
-        return "all" if only_answers is False or EDITIONS[job.defaults].trains_whole_conversations else "answers"
+        return (
+            "all"
+            if only_answers is False or DEFAULTS_BY_EDITION[job.defaults].trains_whole_conversations
+            else "answers"
+        )
     return "all" if job.is_on("completion_only_loss") is False else "answers"

@@ -21,17 +21,17 @@ MAX_DEPTH = 20
 Key = tuple[str | int, ...]
 
 
-class Bare(str):
+class PlainScalar(str):
     """A scalar without quotes, which may stand for a number or a boolean."""
 
 
-def typed(value: Any) -> Any:
+def with_yaml_types(value: Any) -> Any:
     """`value` with YAML 1.2's types, for the places where no field says what is meant."""
     if isinstance(value, dict):
-        return {key: typed(item) for key, item in value.items()}
+        return {key: with_yaml_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [typed(item) for item in value]
-    if not isinstance(value, Bare):
+        return [with_yaml_types(item) for item in value]
+    if not isinstance(value, PlainScalar):
         return value
     if value.lower() in {"true", "false"}:
         return value.lower() == "true"
@@ -59,7 +59,7 @@ def parse(text: str, file: str) -> Document:
     text = re.sub(r"^[ \xa0]+|(?<=[:-])\xa0", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
     text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE) if "\t" in text else text
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text), file).document()
+        return _DocumentBuilder(YAML(typ="safe", pure=True).parse(text), file).document()
     except MarkedYAMLError as error:
         raise BadInput(_syntax_mistake(error, text, file)) from None
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
@@ -87,7 +87,7 @@ def _syntax_mistake(error: MarkedYAMLError, text: str, file: str) -> Mistake:
     return Mistake(f"not valid YAML: {problem}", fix, file, line)
 
 
-class _Builder:
+class _DocumentBuilder:
     def __init__(self, stream: Iterator[Any], file: str) -> None:
         self._stream = stream
         self._file = file
@@ -134,7 +134,7 @@ class _Builder:
             return None
         if curly := re.fullmatch("\u201c(.*)\u201d|\u2018(.*)\u2019", event.value):
             return curly[1] or curly[2] or ""
-        return Bare(event.value)
+        return PlainScalar(event.value)
 
     def _mapping(self, key: Key) -> dict[str, Any]:
         own: dict[str, Any] = {}

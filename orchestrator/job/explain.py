@@ -45,7 +45,7 @@ OTHER_NAMES = {
 }
 
 
-class Finding(NamedTuple):
+class KeyMistake(NamedTuple):
     """A mistake that has a key but no line yet."""
 
     key: Key
@@ -53,13 +53,13 @@ class Finding(NamedTuple):
     fix: str
 
 
-def explain(error: ValidationError) -> Iterator[Finding]:
+def explain(error: ValidationError) -> Iterator[KeyMistake]:
     details = error.errors()
     for detail in details:
         key = tuple(part for part in detail["loc"] if part != "[key]")
         # A list that is too short only because its items were wrong has been reported already.
         if detail["type"] != "too_short" or not any(other["loc"][:-1] == key for other in details):
-            yield Finding(key, *_problem_and_fix(key, detail))
+            yield KeyMistake(key, *_problem_and_fix(key, detail))
 
 
 def _problem_and_fix(key: Key, detail: ErrorDetails) -> tuple[str, str]:

@@ -12,9 +12,9 @@ from orchestrator.base.decoding import decode
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.masking import Masker, has_a_url_password
 from orchestrator.catalog.registry import provider_names
-from orchestrator.job.conflicts import conflicts
+from orchestrator.job.conflicts import find_conflicts
 from orchestrator.job.document import Key, dotted, parse
-from orchestrator.job.explain import Finding, explain
+from orchestrator.job.explain import KeyMistake, explain
 from orchestrator.job.overrides import Overrides, apply_overrides
 from orchestrator.job.paths import missing_files
 from orchestrator.job.spec import Job, Resources, job_keys
@@ -40,7 +40,8 @@ class JobFile:
     def mistake(self, key: Key | str, problem: str, fix: str) -> Mistake:
         path = tuple(key.split(".")) if isinstance(key, str) else key
         if any(
-            _overlap(path, each) and (path[: len(each)] == each or path not in self.lines) for each in self.overridden
+            _keys_overlap(path, each) and (path[: len(each)] == each or path not in self.lines)
+            for each in self.overridden
         ):
             return Mistake(problem, fix, "--set", key=dotted(path))
         line = next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
@@ -56,7 +57,7 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, needs_d
         fix = "start with model: NAME and data: {train: FILE}, or run `orchestrate init`"
         raise BadInput(Mistake(problem, fix, str(path), document.lines.get((), 1)))
     loaded, mistakes = _validate(document.data, overrides, JobFile(Job(), path, document.lines))
-    mistakes += _typed_secrets(loaded)
+    mistakes += _find_secrets(loaded)
     if needs_data:
         mistakes += [loaded.mistake(*finding) for finding in missing_files(loaded.job, loaded.folder)]
     refuse([*document.mistakes, *mistakes])
@@ -102,7 +103,7 @@ def _validate(data: dict[str, Any], overrides: Overrides, source: JobFile) -> tu
     """The job without its wrong keys, so that the checks between keys can still run, and all mistakes."""
     overridden, mistakes = apply_overrides(data, overrides)
     _drop_blanks(data)
-    findings: list[Finding] = []
+    findings: list[KeyMistake] = []
     context = {"providers": provider_names()}
     try:
         job = Job.model_validate(data, context=context)
@@ -112,15 +113,15 @@ def _validate(data: dict[str, Any], overrides: Overrides, source: JobFile) -> tu
             _remove(data, finding.key)
         job = Job.model_validate(data, context=context)
     wrong = [finding.key for finding in findings]
-    for conflict, rests_on in conflicts(job):
+    for conflict, rests_on in find_conflicts(job):
         keys = [conflict.key, *(tuple(key.split(".")) for key in rests_on)]
-        if not any(_overlap(key, other) for key in keys for other in wrong):
+        if not any(_keys_overlap(key, other) for key in keys for other in wrong):
             findings.append(conflict)
     loaded = replace(source, job=job, overridden=tuple(overridden))
     return loaded, mistakes + [loaded.mistake(*finding) for finding in findings]
 
 
-def _typed_secrets(source: JobFile) -> Iterator[Mistake]:
+def _find_secrets(source: JobFile) -> Iterator[Mistake]:
     """A job is printed, and stored in the database and the store. No message repeats the value."""
     job, masker = source.job, Masker(os.environ, source.job.secrets)
     texts: dict[Key, Any] = {("command",): job.command, ("setup",): job.setup}
@@ -132,7 +133,7 @@ def _typed_secrets(source: JobFile) -> Iterator[Mistake]:
             yield source.mistake(key, "holds a secret or a password, which would be stored with the run", fix)
 
 
-def _overlap(one: Key, other: Key) -> bool:
+def _keys_overlap(one: Key, other: Key) -> bool:
     return one[: len(other)] == other[: len(one)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestrator.base.errors import BadInput, Mistake, quoted
-from orchestrator.job.document import Bare, Key, parse
+from orchestrator.job.document import Key, PlainScalar, parse
 
 Overrides = Iterable[str] | Mapping[str, Any]
 """Texts such as `train.steps=10`, or a mapping such as `{"train.steps": 10}`."""
@@ -58,4 +58,4 @@ def _value(text: str) -> Any:
     """Brackets and quotes are YAML. Anything else is taken as typed, `#` and `: ` included."""
     if text in {"", "null", "~"}:
         return None
-    return parse(text, "--set").data if text[0] in "[{'\"" else Bare(text)
+    return parse(text, "--set").data if text[0] in "[{'\"" else PlainScalar(text)

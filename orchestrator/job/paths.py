@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.base.errors import quoted
 from orchestrator.base.wording import closest
-from orchestrator.job.explain import Finding
+from orchestrator.job.explain import KeyMistake
 from orchestrator.job.spec import Job
 
 DATA_KEYS = ("data.train", "data.eval", "evaluation.regression")
@@ -47,14 +47,14 @@ def strays(job: Job, folder: Path, root: Path) -> Iterator[str]:
             yield typed
 
 
-def missing_files(job: Job, folder: Path) -> Iterator[Finding]:
+def missing_files(job: Job, folder: Path) -> Iterator[KeyMistake]:
     for key, typed in (
         *((key, job.get(key)) for key in DATA_KEYS),
         *(("data.benchmarks", each) for each in job.data.benchmarks),
     ):
         if typed and "://" not in typed and not matching_files(typed, folder):
             problem = f"no file matches {quoted(typed)} in {folder}"
-            yield Finding(tuple(key.split(".")), problem, _where_to_look(typed, folder))
+            yield KeyMistake(tuple(key.split(".")), problem, _where_to_look(typed, folder))
 
 
 def _where_to_look(typed: str, folder: Path) -> str:

@@ -57,7 +57,7 @@ def own_reward(reward: str) -> tuple[str, str] | None:
     return (file, function) if file else None
 
 
-def _reward(value: Any, info: ValidationInfo) -> Any:
+def _read_reward(value: Any, info: ValidationInfo) -> Any:
     # A stored job must always open.
     if not (info.context and isinstance(value, str)):
         return value
@@ -72,4 +72,4 @@ def _reward(value: Any, info: ValidationInfo) -> Any:
         raise Wrong(f"{quoted(value)} is not a known reward", f"{wrong.fix}, or write FILE.py:FUNCTION") from None
 
 
-Reward = Annotated[Line, BeforeValidator(_reward)]
+Reward = Annotated[Line, BeforeValidator(_read_reward)]

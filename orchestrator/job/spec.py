@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, WithJsonSchema
 
 from orchestrator.base.frozen import Frozen
-from orchestrator.job.document import typed
+from orchestrator.job.document import with_yaml_types
 from orchestrator.job.rewards import Reward
 from orchestrator.job.times import Deadline, Duration, Every, Interval
 from orchestrator.job.values import (
@@ -145,7 +145,7 @@ class Train(Section):
     """Recompute activations in the backward pass: slower, and far less memory."""
     seed: Whole = Field(0, ge=0, lt=2**32)
     """Seeds the holdout, the order of the data and the adapter's first weights."""
-    args: Annotated[dict[str, JsonValue], BeforeValidator(typed), WithJsonSchema({"type": "object"})] = Field(
+    args: Annotated[dict[str, JsonValue], BeforeValidator(with_yaml_types), WithJsonSchema({"type": "object"})] = Field(
         default_factory=dict
     )
     """Further TRL settings, under TRL's names."""

@@ -60,24 +60,24 @@ def init(
     `task` names the ready job to start from.
     """
     path = job_path(path)
-    text = _task(f"{_chosen(task or 'quickstart')}.yaml")
+    text = _read_task_file(f"{_pick_task(task or 'quickstart')}.yaml")
     if model is not None:
-        model = _as_yaml(_from(path.parent, model) if os.path.isdir(model) else model)  # noqa: PTH112
-    data = None if data is None else _as_yaml(_from(path.parent, data))
+        model = _as_yaml(_relative_to(path.parent, model) if os.path.isdir(model) else model)  # noqa: PTH112
+    data = None if data is None else _as_yaml(_relative_to(path.parent, data))
     if data and task is None:
-        text = _OWN_JOB.format(schema=SCHEMA_LINE, model=_value("model", text), data=data)
+        text = _OWN_JOB.format(schema=SCHEMA_LINE, model=_value_of("model", text), data=data)
     for flag, key, value in (("--model", "model", model), ("--data", "  train", data)):
-        if value and not _value(key, text):
+        if value and not _value_of(key, text):
             raise BadInput(Mistake(f"the task {task} runs a script, which chooses that itself", "leave it out", flag))
         text = _with_value(key, value, text) if value else text
     text = re.sub(r"(?m)^  eval: .*\n", "", text) if data else text
     files = {path: text}
     if (
         not data
-        and (samples := _value("  train", text) or f"{_value('workdir', text)}/train.py")
+        and (samples := _value_of("  train", text) or f"{_value_of('workdir', text)}/train.py")
         and "://" not in samples
     ):
-        files[path.parent / samples] = _task(samples)
+        files[path.parent / samples] = _read_task_file(samples)
     return write_files(with_schema(files), force=force)
 
 
@@ -110,24 +110,24 @@ def write_files(files: dict[Path, str], *, force: bool) -> list[Path]:
 
 
 def task_names() -> list[str]:
-    return sorted(path.stem for path in _tasks().glob("*.yaml"))
+    return sorted(path.stem for path in _tasks_folder().glob("*.yaml"))
 
 
-def _chosen(task: str) -> str:
+def _pick_task(task: str) -> str:
     return option("--task", lambda name: pick(name, task_names()), task.removesuffix(".yaml"))
 
 
-def _tasks() -> Path:
+def _tasks_folder() -> Path:
     """A wheel carries the tasks inside the package. A checkout has them at its root."""
     packaged = Path(__file__).parent / "tasks"
     return packaged if packaged.is_dir() else Path(__file__).parents[2] / "tasks"
 
 
-def _task(name: str) -> str:
-    return (_tasks() / name).read_text("utf-8")
+def _read_task_file(name: str) -> str:
+    return (_tasks_folder() / name).read_text("utf-8")
 
 
-def _value(key: str, text: str) -> str:
+def _value_of(key: str, text: str) -> str:
     return found[1] if (found := re.search(rf"(?m)^{key}: (\S+)", text)) else ""
 
 
@@ -135,7 +135,7 @@ def _with_value(key: str, value: str, text: str) -> str:
     return re.sub(rf"(?m)^{key}: .*", lambda _: f"{key}: {value}", text)
 
 
-def _from(folder: Path, typed: str | os.PathLike[str]) -> str:
+def _relative_to(folder: Path, typed: str | os.PathLike[str]) -> str:
     return str(typed) if Path(typed).is_absolute() else os.path.relpath(typed, folder)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, WithJsonSchema
 
 from orchestrator.base.errors import quoted
-from orchestrator.job.values import Wrong, read_with, scalar
+from orchestrator.job.values import Wrong, read_scalar, read_with
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d{1,9}(?:\.\d+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) ?"
@@ -19,7 +19,7 @@ _LONGEST_S = 366 * 86400
 def read_duration(value: Any, example: str = "90m, 8h or 1h30m") -> timedelta:
     if isinstance(value, timedelta):
         return value
-    text = scalar(value, example).lower()
+    text = read_scalar(value, example).lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
         raise Wrong(f"{text} is ambiguous without a unit", f"write {text}s, {text}m or {text}h")
     if short := re.fullmatch(r"(\d+):(\d\d)", text):
@@ -34,12 +34,12 @@ def read_duration(value: Any, example: str = "90m, 8h or 1h30m") -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def _deadline(value: Any) -> timedelta | datetime:
+def _read_deadline(value: Any) -> timedelta | datetime:
     """A time without a zone is this computer's. A time of day means the next one."""
     example = "8h, 07:30, 6pm or 2027-01-15 07:30"
     if isinstance(value, timedelta):
         return value
-    text = " ".join(scalar(value, example).split())
+    text = " ".join(read_scalar(value, example).split())
     if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
         raise Wrong(f"{text} has no time of day", f"write {text} 07:30")
     try:
@@ -77,9 +77,9 @@ def _next_time(day: str, clock: time) -> datetime:
     return today if day == "today" or (day != "tomorrow" and today > now) else tomorrow
 
 
-def _time_of_day(value: Any) -> time:
+def _read_time_of_day(value: Any) -> time:
     with suppress(ValueError):
-        if clock := time_of_day(scalar(value, "08:00"), is_sure=True):
+        if clock := time_of_day(read_scalar(value, "08:00"), is_sure=True):
             return clock
     raise Wrong(f"{quoted(value)} is not a time of day", "write it like 08:00 or 8am")
 
@@ -101,9 +101,9 @@ class Interval:
         return f"{self.seconds:.10g}s" if self.seconds else "auto"
 
 
-def _interval(value: Any) -> Interval:
+def _read_interval(value: Any) -> Interval:
     example = "auto, 10m or 50 steps"
-    text = scalar(value, example).lower()
+    text = read_scalar(value, example).lower()
     if text == "auto":
         return Interval()
     if text.isdecimal():
@@ -120,7 +120,7 @@ Duration = Annotated[
     WithJsonSchema({"type": "string"}),
 ]
 Deadline = Annotated[
-    timedelta | datetime, read_with(_deadline), PlainSerializer(_deadline_text), WithJsonSchema({"type": "string"})
+    timedelta | datetime, read_with(_read_deadline), PlainSerializer(_deadline_text), WithJsonSchema({"type": "string"})
 ]
-Every = Annotated[Interval, read_with(_interval), PlainSerializer(str), WithJsonSchema({"type": "string"})]
-TimeOfDay = Annotated[time, read_with(_time_of_day)]
+Every = Annotated[Interval, read_with(_read_interval), PlainSerializer(str), WithJsonSchema({"type": "string"})]
+TimeOfDay = Annotated[time, read_with(_read_time_of_day)]

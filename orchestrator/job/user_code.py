@@ -15,7 +15,7 @@ from orchestrator.base.wording import closest
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.paths import resolve
 from orchestrator.job.rewards import own_reward
-from orchestrator.job.work_folder import Why, WorkFolder
+from orchestrator.job.work_folder import LeftOutReason, WorkFolder
 
 NAMES_KEPT = 20
 
@@ -27,7 +27,7 @@ class Sent(Frozen):
     size_mib: float
     names: tuple[str, ...]
     """The first of the files and folders at the top."""
-    left_out: dict[str, Why]
+    left_out: dict[str, LeftOutReason]
     """The first of those that are held back, beside what git ignores."""
 
 
@@ -38,7 +38,7 @@ class UserCode:
     rewards: tuple[str, ...] = ()
     """The job's, with each file under its name on the machine."""
     root: Path = Path()
-    left_out: dict[str, Why] = field(default_factory=dict)
+    left_out: dict[str, LeftOutReason] = field(default_factory=dict)
 
     @property
     def summary(self) -> Sent | None:
@@ -66,7 +66,7 @@ def find_user_code(source: JobFile) -> UserCode:
     refuse(mistake for path, function in own.values() if (mistake := _bad_reward(source, path, function)))
     paths = {found for path, _ in own.values() for found in _with_its_imports(path)}
     root, masker = source.folder, Masker(os.environ, job.secrets)
-    left_out: dict[Path, Why] = {}
+    left_out: dict[Path, LeftOutReason] = {}
     included = {resolve(typed, source.folder) for typed in job.include}
     leaking = {path for path in paths - included if masker.finds_a_secret_in(path)}
     if job.command or job.workdir:

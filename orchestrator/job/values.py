@@ -35,7 +35,7 @@ def option(flag: str, read: Callable[[Any], T], value: Any) -> T:
         raise BadInput(Mistake(wrong.problem, wrong.fix, flag)) from None
 
 
-def scalar(value: Any, example: str) -> str:
+def read_scalar(value: Any, example: str) -> str:
     if value is None:
         raise Wrong("is empty", f"write it like {example}")
     if isinstance(value, dict | list | tuple):
@@ -47,8 +47,8 @@ def _schema(*types: str) -> WithJsonSchema:
     return WithJsonSchema({"type": list(types)})
 
 
-def number(value: Any, example: str = "0.5 or 2e-4") -> float:
-    text = scalar(value, example)
+def read_number(value: Any, example: str = "0.5 or 2e-4") -> float:
+    text = read_scalar(value, example)
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
     elif re.fullmatch(r"\d+,\d+([eE]-?\d+)?", text):
@@ -65,13 +65,13 @@ def number(value: Any, example: str = "0.5 or 2e-4") -> float:
 def read_whole(value: Any) -> int:
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
         raise Wrong(f"{quoted(value)} is ambiguous", f"write {value.replace('.', '')} or {float(value):.0f}")
-    result = number(value, "16")
+    result = read_number(value, "16")
     if not result.is_integer():
         raise Wrong(f"{quoted(value)} is not a whole number", f"write {math.ceil(result)}")
     return int(result)
 
 
-def _count_or_auto(value: Any) -> int | Literal["auto"]:
+def _read_count_or_auto(value: Any) -> int | Literal["auto"]:
     if str(value).casefold() == "auto":
         return "auto"
     count = read_whole(value)
@@ -80,33 +80,33 @@ def _count_or_auto(value: Any) -> int | Literal["auto"]:
     return count
 
 
-def _length_or_auto(value: Any) -> int | Literal["auto"]:
-    length = _count_or_auto(value)
+def _read_length_or_auto(value: Any) -> int | Literal["auto"]:
+    length = _read_count_or_auto(value)
     if length != "auto" and not 2 <= length <= 2**24:
         raise Wrong(f"{length} is too {'small' if length < 2 else 'large'}", f"write auto, or 2 to {2**24:,} tokens")
     return length
 
 
-def _epochs_or_auto(value: Any) -> float | Literal["auto"]:
+def _read_epochs_or_auto(value: Any) -> float | Literal["auto"]:
     if str(value).casefold() == "auto":
         return "auto"
-    epochs = _above_zero(number(value, "3 or auto"))
+    epochs = _above_zero(read_number(value, "3 or auto"))
     if epochs > 10**6:
         raise Wrong(f"{epochs:g} is too large", "write auto, or a number such as 3")
     return epochs
 
 
-def _share_or_steps(value: Any) -> float:
-    text = scalar(value, "5% or 20 steps")
+def _read_share_or_steps(value: Any) -> float:
+    text = read_scalar(value, "5% or 20 steps")
     if text.endswith("%") or re.fullmatch(r"0?\.\d+|[\d.]+[eE]-\d+", text):
         return read_share(text)
-    steps = _steps(text)
+    steps = _read_steps(text)
     if steps < 0:
         raise Wrong(f"{steps} is negative", "write it like 5% or 20 steps")
     return steps
 
 
-def _encoding(value: Any) -> str:
+def _read_encoding(value: Any) -> str:
     name = read_line(value)
     try:
         "a".encode(name)
@@ -116,42 +116,42 @@ def _encoding(value: Any) -> str:
 
 
 def read_share(value: Any) -> float:
-    text = scalar(value, "0.1 or 10%")
-    share = number(text[:-1]) / 100 if text.endswith("%") else number(text, "0.1 or 10%")
+    text = read_scalar(value, "0.1 or 10%")
+    share = read_number(text[:-1]) / 100 if text.endswith("%") else read_number(text, "0.1 or 10%")
     if not 0 <= share < 1:
         raise Wrong(f"{quoted(text)} is not a share below 1", "write it like 0.1 or 10%")
     return share
 
 
 def read_dollars(value: Any) -> float:
-    text = scalar(value, "5 or $5")
+    text = read_scalar(value, "5 or $5")
     bare = re.sub(r"^(US)?\$|^USD|(\$|USD|dollars?)$", "", text, flags=re.IGNORECASE).strip()
     if not re.fullmatch(r"[-+\d.,_eE]+", bare):
         raise Wrong(f"{quoted(text)} is not an amount in US dollars", "write it like 5 or $5")
-    usd = number(bare, "5 or $5")
+    usd = read_number(bare, "5 or $5")
     if usd <= 0:
         raise Wrong(f"{quoted(text)} leaves nothing to spend", "give an amount above 0, or remove the key")
     return usd
 
 
-def _dollars_per_hour(value: Any) -> float:
-    return read_dollars(re.sub(r"(/|per) ?(h|hr|hour)$", "", scalar(value, "2 or $2/h"), flags=re.IGNORECASE))
+def _read_dollars_per_hour(value: Any) -> float:
+    return read_dollars(re.sub(r"(/|per) ?(h|hr|hour)$", "", read_scalar(value, "2 or $2/h"), flags=re.IGNORECASE))
 
 
-def _gibibytes(value: Any) -> float:
-    text = scalar(value, "24GiB")
+def _read_gibibytes(value: Any) -> float:
+    text = read_scalar(value, "24GiB")
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MGT])(?:i?B)?)?", text, flags=re.IGNORECASE)
     if not match or not float(match[1]):
         raise Wrong(f"{quoted(text)} is not a size", "write it like 24GiB")
     return float(match[1]) * {"M": 1 / 1024, "G": 1, "T": 1024}[(match[2] or "G").upper()]
 
 
-def _steps(value: Any) -> int:
-    return read_whole(re.sub(r" ?steps?$", "", scalar(value, "50 steps"), flags=re.IGNORECASE))
+def _read_steps(value: Any) -> int:
+    return read_whole(re.sub(r" ?steps?$", "", read_scalar(value, "50 steps"), flags=re.IGNORECASE))
 
 
 def read_line(value: Any) -> str:
-    text = scalar(value, "a word or a path")
+    text = read_scalar(value, "a word or a path")
     if not text:
         raise Wrong("is empty", "give a value, or remove the key")
     if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
@@ -160,7 +160,7 @@ def read_line(value: Any) -> str:
     return text
 
 
-def _variable_name(value: Any) -> str:
+def _read_variable_name(value: Any) -> str:
     # The value is not repeated in the message, because it may be the secret itself.
     if not isinstance(value, str) or not re.fullmatch(r"(?!hf_\w{20})[A-Za-z_]\w*", value, flags=re.ASCII):
         fix = "list names only, such as HF_TOKEN, and export their values in your shell"
@@ -168,7 +168,7 @@ def _variable_name(value: Any) -> str:
     return value
 
 
-def _url(value: Any) -> str:
+def _read_url(value: Any) -> str:
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", text := read_line(value), flags=re.ASCII):
         raise Wrong("this is not a plain http or https address", "write it like https://host/path, without a login")
     return text.rstrip("/")
@@ -187,13 +187,13 @@ def read_store(value: Any) -> str:
     return f"{scheme.lower()}://{rest.rstrip('/')}"
 
 
-def _image(value: Any) -> str:
+def _read_image(value: Any) -> str:
     if not re.fullmatch(r"[a-z0-9][\w.:/@-]{0,400}", text := read_line(value), flags=re.ASCII):
         raise Wrong(f"{quoted(text)} is not the name of an image", "write it like REGISTRY/NAME:TAG")
     return text
 
 
-def _hub_repo(value: Any) -> str:
+def _read_hub_repo(value: Any) -> str:
     text = re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/|^hf://", "", read_line(value)).rstrip("/")
     part = r"\w([\w.-]{0,94}\w)?"
     if not re.fullmatch(f"({part}/)?{part}", text, flags=re.ASCII) or ".." in text or "--" in text:
@@ -201,20 +201,20 @@ def _hub_repo(value: Any) -> str:
     return text
 
 
-def _region(value: Any) -> str:
+def _read_region(value: Any) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]{0,40}", text := read_line(value)):
         raise Wrong(f"{quoted(text)} is not the code of a region", "write it like us-east-1")
     return text
 
 
-def _gpu(value: Any) -> str:
-    text = scalar(value, "T4")
+def _read_gpu(value: Any) -> str:
+    text = read_scalar(value, "T4")
     if name := canonical_gpu(text):
         return name
-    raise Wrong(f"{quoted(text)} is not a known GPU", _choose(text, gpu_names()))
+    raise Wrong(f"{quoted(text)} is not a known GPU", _suggest_choice(text, gpu_names()))
 
 
-def _choose(typed: str, options: list[str]) -> str:
+def _suggest_choice(typed: str, options: list[str]) -> str:
     guess = closest(typed, options)
     return (f"did you mean {guess}? " if guess else "") + f"choose from {listed(options)}"
 
@@ -222,11 +222,11 @@ def _choose(typed: str, options: list[str]) -> str:
 def pick(value: Any, options: Iterable[str]) -> str:
     """The option that `value` spells, in any letter case and with any punctuation."""
     options = list(options)
-    text = scalar(value, options[0])
+    text = read_scalar(value, options[0])
     for option in options:
         if re.sub(r"[\W_]", "", text).casefold() == re.sub(r"[\W_]", "", option).casefold():
             return option
-    raise Wrong(f"{quoted(text)} is not one of the choices", _choose(text, options))
+    raise Wrong(f"{quoted(text)} is not one of the choices", _suggest_choice(text, options))
 
 
 def one_of(literal: Any) -> BeforeValidator:
@@ -255,32 +255,32 @@ LIST_SCHEMA = WithJsonSchema({"type": ["array", "string", "integer"], "items": {
 Line = Annotated[str, BeforeValidator(read_line), _schema("string", "number")]
 Text = Annotated[str, _schema("string", "number", "boolean")]
 Whole = Annotated[int, BeforeValidator(read_whole)]
-Steps = Annotated[int, BeforeValidator(_steps), _schema("integer", "string")]
-Number = Annotated[float, read_with(number), _schema("number", "string")]
+Steps = Annotated[int, BeforeValidator(_read_steps), _schema("integer", "string")]
+Number = Annotated[float, read_with(read_number), _schema("number", "string")]
 CountOrAuto = Annotated[
     int | Literal["auto"],
-    read_with(_count_or_auto),
+    read_with(_read_count_or_auto),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, {"const": "auto"}]}),
 ]
 LengthOrAuto = Annotated[
     int | Literal["auto"],
-    read_with(_length_or_auto),
+    read_with(_read_length_or_auto),
     WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 2}, {"const": "auto"}]}),
 ]
-EpochsOrAuto = Annotated[float | Literal["auto"], read_with(_epochs_or_auto), _schema("number", "string")]
-ShareOrSteps = Annotated[int | float, read_with(_share_or_steps), _schema("number", "string")]
-Encoding = Annotated[str, read_with(_encoding), WithJsonSchema({"type": "string"})]
+EpochsOrAuto = Annotated[float | Literal["auto"], read_with(_read_epochs_or_auto), _schema("number", "string")]
+ShareOrSteps = Annotated[int | float, read_with(_read_share_or_steps), _schema("number", "string")]
+Encoding = Annotated[str, read_with(_read_encoding), WithJsonSchema({"type": "string"})]
 Share = Annotated[float, read_with(read_share), _schema("number", "string")]
 Dollars = Annotated[float, read_with(read_dollars), _schema("number", "string")]
-DollarsPerHour = Annotated[float, read_with(_dollars_per_hour), _schema("number", "string")]
-Gibibytes = Annotated[float, read_with(_gibibytes), _schema("number", "string")]
-GpuName = Annotated[str, read_with(_gpu)]
-Url = Annotated[str, read_with(_url)]
+DollarsPerHour = Annotated[float, read_with(_read_dollars_per_hour), _schema("number", "string")]
+Gibibytes = Annotated[float, read_with(_read_gibibytes), _schema("number", "string")]
+GpuName = Annotated[str, read_with(_read_gpu)]
+Url = Annotated[str, read_with(_read_url)]
 StoreLocation = Annotated[str, read_with(read_store), WithJsonSchema({"type": "string"})]
-ImageName = Annotated[str, read_with(_image), WithJsonSchema({"type": "string"})]
-HubRepo = Annotated[str, read_with(_hub_repo), WithJsonSchema({"type": "string"})]
-Region = Annotated[str, read_with(_region)]
-VariableName = Annotated[str, read_with(_variable_name)]
+ImageName = Annotated[str, read_with(_read_image), WithJsonSchema({"type": "string"})]
+HubRepo = Annotated[str, read_with(_read_hub_repo), WithJsonSchema({"type": "string"})]
+Region = Annotated[str, read_with(_read_region)]
+VariableName = Annotated[str, read_with(_read_variable_name)]
 
 
 def _above_zero(value: float) -> float:

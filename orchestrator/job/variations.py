@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from orchestrator.base.errors import quoted
-from orchestrator.job.document import typed
-from orchestrator.job.values import Wrong, number
+from orchestrator.job.document import with_yaml_types
+from orchestrator.job.values import Wrong, read_number
 
 MOST_TRIALS = 200
 
@@ -26,7 +26,7 @@ class Range(NamedTuple):
 def as_text(value: Any) -> str:
     if isinstance(value, str):
         return str(value)
-    return json.dumps(typed(value), ensure_ascii=False)
+    return json.dumps(with_yaml_types(value), ensure_ascii=False)
 
 
 def _by_dotted_key(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -39,7 +39,7 @@ def _by_dotted_key(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", inner
 
 
-def _choices(key: str, value: Any) -> tuple[str, ...]:
+def _read_choices(key: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, dict):
         raise Wrong(f"{quoted(key)} has a range, and a grid takes lists", "move it to sweep.random")
     if isinstance(value, str):
@@ -49,12 +49,12 @@ def _choices(key: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(as_text, value if isinstance(value, list | tuple) else [value])))
 
 
-def _range(key: str, value: dict[str, Any]) -> Range:
+def _read_range(key: str, value: dict[str, Any]) -> Range:
     log = str(value.get("log", False)).lower()
     if value.keys() - {"log"} != {"min", "max"} or log not in {"true", "yes", "on", "false", "no", "off"}:
         raise Wrong(f"{quoted(key)} is no range", f"write it like {_RANGE}")
     is_whole = all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max"))
-    low, high = (int(number(value[end])) if is_whole else number(value[end]) for end in ("min", "max"))
+    low, high = (int(read_number(value[end])) if is_whole else read_number(value[end]) for end in ("min", "max"))
     found = Range(low, high, log in {"true", "yes", "on"})
     if low >= high or (found.log and low <= 0):
         raise Wrong(f"the range of {quoted(key)} holds nothing", "keep min below max, and with log above 0")
@@ -62,11 +62,14 @@ def _range(key: str, value: dict[str, Any]) -> Range:
 
 
 def read_grid(value: Any) -> dict[str, tuple[str, ...]]:
-    return {key: _choices(key, inner) for key, inner in _by_dotted_key(value)}
+    return {key: _read_choices(key, inner) for key, inner in _by_dotted_key(value)}
 
 
-def _draws(value: Any) -> dict[str, tuple[str, ...] | Range]:
-    return {key: (_range if isinstance(inner, dict) else _choices)(key, inner) for key, inner in _by_dotted_key(value)}
+def _read_draws(value: Any) -> dict[str, tuple[str, ...] | Range]:
+    return {
+        key: (_read_range if isinstance(inner, dict) else _read_choices)(key, inner)
+        for key, inner in _by_dotted_key(value)
+    }
 
 
 def _as_written(draws: dict[str, tuple[str, ...] | Range]) -> dict[str, Any]:
@@ -75,4 +78,6 @@ def _as_written(draws: dict[str, tuple[str, ...] | Range]) -> dict[str, Any]:
 
 _WRITTEN, _OBJECT = PlainSerializer(_as_written), WithJsonSchema({"type": "object"})
 Grid = Annotated[dict[str, tuple[str, ...]], PlainValidator(lambda value: read_grid(value)), _WRITTEN, _OBJECT]
-Draws = Annotated[dict[str, tuple[str, ...] | Range], PlainValidator(lambda value: _draws(value)), _WRITTEN, _OBJECT]
+Draws = Annotated[
+    dict[str, tuple[str, ...] | Range], PlainValidator(lambda value: _read_draws(value)), _WRITTEN, _OBJECT
+]

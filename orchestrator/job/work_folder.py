@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 MAX_BYTES = 256 * 2**20
 MAX_FILES = 20_000
 
-Why = Literal["credentials", "secret", "link"]
+LeftOutReason = Literal["credentials", "secret", "link"]
 """It has the name of a file of credentials, it holds a secret, or it is a link that leads out of the folder."""
-Rules = list[tuple[Path, "GitIgnoreSpec"]]
+IgnoreRules = list[tuple[Path, "GitIgnoreSpec"]]
 
 _CLUTTER = (".git", "__pycache__/", ".DS_Store")
 
@@ -36,12 +36,12 @@ class WorkFolder:
             raise BadInput(source.mistake("workdir", f"{root} is not a folder", "give one, relative to the job file"))
         self._source, self._root = source, root
         self._ignored_by_git = _ignored_by_git(root)
-        self.left_out: dict[Path, Why] = {}
+        self.left_out: dict[Path, LeftOutReason] = {}
         """Beside what git ignores."""
-        self.included = set(self._included())
+        self.included = set(self._find_included())
         """The files that the job names, which are sent whatever they are."""
         try:
-            self.files = self._within_limits()
+            self.files = self._collect_files()
             for path in self.files - self.included:
                 if masker.finds_a_secret_in(path):
                     self.left_out[path] = "secret"
@@ -53,7 +53,7 @@ class WorkFolder:
             if any(named.is_relative_to(path) for named in self.included):
                 del self.left_out[path]
 
-    def _included(self) -> Iterator[Path]:
+    def _find_included(self) -> Iterator[Path]:
         source = self._source
         for typed in source.job.include:
             is_folder = resolve(typed, source.folder).is_dir()
@@ -63,7 +63,7 @@ class WorkFolder:
                 raise BadInput(source.mistake("include", problem, "correct it; it is relative to the job file"))
             yield from paths
 
-    def _within_limits(self) -> set[Path]:
+    def _collect_files(self) -> set[Path]:
         source, root = self._source, self._root
         store, output = source.job.checkpoint.store or "://", output_folder(source.job, source.folder)
         ours = [output, home(), *([] if "://" in store else [resolve(store, source.folder)])]
@@ -82,7 +82,7 @@ class WorkFolder:
                     raise BadInput(source.mistake("workdir", f"{root} holds more than {over}", fix))
         return files
 
-    def _walk(self, folder: Path, rules: Rules, skipped: set[Path]) -> Iterator[Path]:
+    def _walk(self, folder: Path, rules: IgnoreRules, skipped: set[Path]) -> Iterator[Path]:
         """A link inside the work folder is followed, unless it leads back to a folder that holds it."""
         rules, skipped = [*rules, *_rules_of(folder)], {*skipped, folder.resolve()}
         for path in sorted(folder.iterdir()):
@@ -91,7 +91,7 @@ class WorkFolder:
                 continue
             if is_folder and (path.resolve() in skipped or _is_generated(path)):
                 continue
-            why = self._why_not(path)
+            why = self._reason_to_leave_out(path)
             if why:
                 self.left_out[path] = why
             elif is_folder:
@@ -99,7 +99,7 @@ class WorkFolder:
             elif path.is_file():
                 yield path
 
-    def _why_not(self, path: Path) -> Why | None:
+    def _reason_to_leave_out(self, path: Path) -> LeftOutReason | None:
         """A link is also judged by the name of what it leads to."""
         real_root, target = self._root.resolve(), path.resolve()
         if not target.is_relative_to(real_root):
@@ -124,14 +124,14 @@ def _is_generated(folder: Path) -> bool:
     return (folder / "pyvenv.cfg").exists() or (folder / "orchestrate.json").exists()
 
 
-def _is_ignored(path: Path, rules: Rules) -> bool:
+def _is_ignored(path: Path, rules: IgnoreRules) -> bool:
     slash = "/" if path.is_dir() else ""
     verdicts = (spec.check_file(path.relative_to(folder).as_posix() + slash).include for folder, spec in rules[::-1])
     is_clutter = _patterns(_CLUTTER).match_file(path.name + slash)
     return next((verdict for verdict in verdicts if verdict is not None), is_clutter)
 
 
-def _rules_above(root: Path) -> Rules:
+def _rules_above(root: Path) -> IgnoreRules:
     """Those of the repository that holds `root`, unless they leave out `root` itself, which the user asked for."""
     chain = [root, *root.parents]
     top = next((depth for depth, folder in enumerate(chain) if (folder / ".git").exists()), 0)
@@ -139,7 +139,7 @@ def _rules_above(root: Path) -> Rules:
     return [] if _is_ignored(root, rules) else rules
 
 
-def _rules_of(folder: Path) -> Rules:
+def _rules_of(folder: Path) -> IgnoreRules:
     if not (path := folder / ".gitignore").is_file():
         return []
     try:

@@ -26,7 +26,7 @@ _HUB_ID = re.compile(
     r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/|hf://)?((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})/?", re.ASCII
 )
 _CONFIGS = ("config.json", "adapter_config.json")
-_FORMAT = "give a causal language model in the transformers format"
+_FORMAT_FIX = "give a causal language model in the transformers format"
 
 Found = tuple["Origin", dict[str, Any]]
 
@@ -59,15 +59,15 @@ def find_model(source: JobFile) -> Model:
     try:
         origin, config = _find(source.job.model or "", None, source.folder)
         if "peft_type" not in config:
-            return _model(origin, config)
-        adapter = Adapter(**dict(origin), lora=_lora(origin, config))
+            return _build_model(origin, config)
+        adapter = Adapter(**dict(origin), lora=_read_lora(origin, config))
         try:
             base, config = _find(str(config.get("base_model_name_or_path")), config.get("revision"), source.folder)
             trained_on = base_of(Path(adapter.name)) if adapter.source == base.source == "folder" else None
             if trained_on and trained_on.differs_from(base.digest, base.provenance):
                 problem = f"{base.name} has changed since the adapter was trained on it"
                 raise Wrong(problem, f"train the adapter again, or {trained_on.way_back(base.name)}")
-            return _model(base, config).but(adapter=adapter)
+            return _build_model(base, config).but(adapter=adapter)
         except Wrong as wrong:
             raise Wrong(f"the base of this adapter can't be used: {wrong.problem}", wrong.fix) from None
     except Wrong as wrong:
@@ -83,7 +83,7 @@ def has_weights(origin: Origin) -> bool:
 def _find(typed: str, revision: str | None, job_folder: Path) -> Found:
     if os.path.isdir(folder := resolve(typed, job_folder)):  # noqa: PTH112 - Path.is_dir raises on long names
         config = next((path for name in _CONFIGS[::-1] if (path := folder / name).exists()), folder / _CONFIGS[0])
-        settings = _read(config)
+        settings = _read_config(config)
         try:
             origin = Origin(name=str(folder), source="folder", digest=folder_digest(folder))
             return origin.but(provenance=provenance_of(folder)), settings
@@ -155,7 +155,7 @@ def _needs_token(name: str, file: str) -> bool:
 
 def _from_snapshot(name: str, config: str, source: Literal["hub", "cache"]) -> Found:
     # The cache keeps a file in a folder named after its commit.
-    return Origin(name=name, revision=Path(config).parent.name, source=source), _read(Path(config))
+    return Origin(name=name, revision=Path(config).parent.name, source=source), _read_config(Path(config))
 
 
 def known_configs() -> dict[str, dict[str, Any]]:
@@ -164,26 +164,26 @@ def known_configs() -> dict[str, dict[str, Any]]:
     return {hub_id: entry["config"] for entry in entries for hub_id in entry["ids"]}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
         if not isinstance(config, dict):
             raise ValueError("it is not a JSON object")
         return config
     except OSError as error:
-        raise Wrong(f"{path} can't be read: {error.strerror}", _FORMAT) from None
+        raise Wrong(f"{path} can't be read: {error.strerror}", _FORMAT_FIX) from None
     except ValueError as error:
-        raise Wrong(f"{path} can't be used: {error}", _FORMAT) from None
+        raise Wrong(f"{path} can't be used: {error}", _FORMAT_FIX) from None
 
 
-def _model(origin: Origin, config: dict[str, Any]) -> Model:
+def _build_model(origin: Origin, config: dict[str, Any]) -> Model:
     try:
         return Model(**dict(origin), shape=Shape.from_config(config), quantized=bool(config.get("quantization_config")))
     except ValueError as error:
-        raise Wrong(f"the config of {origin.name} can't be used: {error}", _FORMAT) from None
+        raise Wrong(f"the config of {origin.name} can't be used: {error}", _FORMAT_FIX) from None
 
 
-def _lora(origin: Origin, config: dict[str, Any]) -> Lora:
+def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     if config["peft_type"] != "LORA":
         raise Wrong(f"{origin.name} holds an adapter that is not LoRA", "merge it, and give the merged model")
     targets = config.get("target_modules")

@@ -39,11 +39,13 @@ def take_census(source: JobFile, model: Model, dataset: Dataset, borrowed: dict[
     renderer = load_renderer(source, model, borrowed, layouts)
     mistakes: list[Mistake] = []
     sample = _even_sample(dataset.train, SAMPLE_ROWS)
-    rendered = _rendered(renderer, sample, mistakes)
-    others = _rendered(renderer, _notable(dataset.train, sample), mistakes)
+    rendered = _render_rows(renderer, sample, mistakes)
+    others = _render_rows(renderer, _outliers(dataset.train, sample), mistakes)
     for rows in filter(None, (dataset.eval, dataset.regression)):
         held_out = _even_sample(rows, SAMPLE_ROWS // 10)
-        others += _rendered(renderer, held_out, mistakes) + _rendered(renderer, _notable(rows, held_out), mistakes)
+        others += _render_rows(renderer, held_out, mistakes) + _render_rows(
+            renderer, _outliers(rows, held_out), mistakes
+        )
     if mistakes:
         raise BadInput(mistakes)
     return Census(renderer, sample, rendered, [row.length for row in others if row.form != "text"])
@@ -54,7 +56,7 @@ def _even_sample(rows: Rows, most: int) -> Rows:
     return rows.spread(min(most, math.ceil(SAMPLE_BYTES / mean_bytes)))
 
 
-def _notable(rows: Rows, sample: Rows) -> Rows:
+def _outliers(rows: Rows, sample: Rows) -> Rows:
     """Beyond the sample: the longest, and one of each make-up, which decides whether a template can show a row."""
     longest = rows.indexes[np.argsort(rows.spool.sizes()[rows.indexes])[-LONGEST_ROWS:]]
     return Rows(rows.spool, np.setdiff1d(np.union1d(longest, _one_of_each_layout(rows).indexes), sample.indexes))
@@ -65,7 +67,7 @@ def _one_of_each_layout(rows: Rows) -> Rows:
     return Rows(rows.spool, rows.indexes[np.sort(firsts)])
 
 
-def _rendered(renderer: Renderer, rows: Rows, mistakes: list[Mistake]) -> list[Rendered]:
+def _render_rows(renderer: Renderer, rows: Rows, mistakes: list[Mistake]) -> list[Rendered]:
     rendered = []
     for number, row in enumerate(rows):
         if len(mistakes) >= MISTAKES_SHOWN:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from orchestrator.data.fields import BadRow, is_blank
 from orchestrator.data.messages import THOUGHT, Message, Messages
 from orchestrator.data.rows import layout_of
-from orchestrator.rendering.chat import ANOTHER_TEMPLATE, Chat, Variables
-from orchestrator.rendering.dialect import TYPED
+from orchestrator.rendering.chat import ANOTHER_TEMPLATE, ChatTemplate, Variables
+from orchestrator.rendering.message_format import THINK_BLOCK_KEY
 
 _THOUGHT_FIX = (
     f"write it into the answer between <think> and </think>, or {ANOTHER_TEMPLATE}; "
     "to leave out a column of reasoning, list it under data.ignore"
 )
-_READ = {"role", "content", "tool_calls", "tool_call_id", THOUGHT, TYPED}
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", THOUGHT, THINK_BLOCK_KEY}
 _SUBSTANTIAL = re.compile(r"^(?!.*(_id|_name|_reason|_effort|_tokens)$).*(reason|think|thought|analysis|tool|function)")
 
 
@@ -26,7 +26,7 @@ class Exchange(NamedTuple):
     answer: str
 
 
-class Script(NamedTuple):
+class Transcript(NamedTuple):
     """The text of a conversation."""
 
     exchanges: list[Exchange]
@@ -35,7 +35,7 @@ class Script(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """Messages that a `Dialect` has prepared."""
+    """Messages that a `MessageFormat` has prepared."""
 
     messages: Messages
     answers: tuple[int, ...]
@@ -45,30 +45,30 @@ class Conversation(NamedTuple):
     """Where each message is in the row."""
 
 
-class Scripter:
+class ConversationWriter:
     """Writes out conversations, and refuses those of which the template would drop a part."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: ChatTemplate) -> None:
         self._chat = chat
-        self._whole_layouts: set[object] = set()
+        self._checked_layouts: set[object] = set()
 
-    def script(self, conversation: Conversation) -> Script:
+    def write(self, conversation: Conversation) -> Transcript:
         """Raises `BadRow`."""
         variables = {name: repr(value) if name != "tools" else "" for name, value in conversation.variables.items()}
         layout = (layout_of({"messages": conversation.messages}), conversation.answers, *variables.items())
-        if layout not in self._whole_layouts:
+        if layout not in self._checked_layouts:
             self._require_every_field(conversation)
-            self._whole_layouts.add(layout)
+            self._checked_layouts.add(layout)
         self._require_known_keys(conversation)
-        script = self._written(conversation)
-        for number, _, answer in script.exchanges:
+        transcript = self._write_unchecked(conversation)
+        for number, _, answer in transcript.exchanges:
             for key in ("content", THOUGHT) if answer else ():
-                if not _holds(answer, conversation.messages[number].get(key, "")):
+                if not _contains(answer, conversation.messages[number].get(key, "")):
                     fix = f"remove the tags that it reads from the text, or {ANOTHER_TEMPLATE}"
                     raise BadRow(f"{conversation.fields[number]}.{key}", "the chat template drops a part of it", fix)
-        return script
+        return transcript
 
-    def _written(self, conversation: Conversation) -> Script:
+    def _write_unchecked(self, conversation: Conversation) -> Transcript:
         chat, (messages, answers, variables, _) = self._chat, conversation
         exchanges = []
         for number in answers:
@@ -77,13 +77,13 @@ class Scripter:
             answer = chat.answer(prompt, messages[:number], messages[number], variables) if is_given else ""
             exchanges.append(Exchange(number, prompt, answer))
         if answers[-1] >= len(messages) - 1:
-            return Script(exchanges)
-        return Script(exchanges, chat.remainder(exchanges[-1].prompt, messages, variables))
+            return Transcript(exchanges)
+        return Transcript(exchanges, chat.remainder(exchanges[-1].prompt, messages, variables))
 
     def _require_known_keys(self, conversation: Conversation) -> None:
         """A message may bring thoughts, calls or tools under a key that only some templates read."""
         for message, field in zip(conversation.messages, conversation.fields, strict=True):
-            for key in message.keys() - _READ:
+            for key in message.keys() - _KNOWN_KEYS:
                 reading = rf"""\w(\.|\[["']|\.get\(["']){re.escape(key)}\b"""
                 is_substantial = _SUBSTANTIAL.match(key) and not is_blank(message[key])
                 if is_substantial and not re.search(reading, self._chat.template):
@@ -92,20 +92,20 @@ class Scripter:
 
     def _require_every_field(self, conversation: Conversation) -> None:
         """Renders a copy with a mark in place of each text, since a short text could turn up by chance."""
-        messages = [_marked(message, number) for number, message in enumerate(conversation.messages)]
+        messages = [_with_placeholders(message, number) for number, message in enumerate(conversation.messages)]
         tools = [
-            {**tool, "function": tool["function"] | {"name": _mark(number, "tool")}}
+            {**tool, "function": tool["function"] | {"name": _placeholder(number, "tool")}}
             for number, tool in enumerate(conversation.variables.get("tools", ()))
         ]
         variables = {**conversation.variables, "tools": tools or None}
-        exchanges, remainder = self._written(conversation._replace(messages=messages, variables=variables))
+        exchanges, remainder = self._write_unchecked(conversation._replace(messages=messages, variables=variables))
         answers = {exchange.number: exchange.answer for exchange in exchanges}
         shown = exchanges[-1].prompt + remainder
         for number, message in enumerate(messages):
-            for key, mark in _marks(message):
+            for key, placeholder in _placeholders_in(message):
                 # A template that drops earlier thoughts does so in use too.
                 is_past_thought = key == THOUGHT and number not in answers
-                if mark not in answers.get(number, shown) and not is_past_thought:
+                if placeholder not in answers.get(number, shown) and not is_past_thought:
                     raise _dropped(f"{conversation.fields[number]}.{key}", message["role"], key)
         if any(tool["function"]["name"] not in shown for tool in tools):
             fix = f"{ANOTHER_TEMPLATE}; if the system prompt lists the tools, set data.ignore: [tools]"
@@ -124,25 +124,31 @@ def _dropped(field: str, role: str, key: str) -> BadRow:
     return BadRow(field, f"the chat template drops this text of the {role}", f"move it, or {ANOTHER_TEMPLATE}")
 
 
-def _mark(number: int, what: str) -> str:
+def _placeholder(number: int, what: str) -> str:
     return f"Zq{number}x{what}Z"
 
 
-def _marked(message: Message, number: int) -> Message:
-    marked = {key: value for key, value in message.items() if key != TYPED}
+def _with_placeholders(message: Message, number: int) -> Message:
+    marked = {key: value for key, value in message.items() if key != THINK_BLOCK_KEY}
     if message["content"].strip():
-        marked["content"] = _mark(number, "content")
+        marked["content"] = _placeholder(number, "content")
     if THOUGHT in message:
-        marked[THOUGHT] = _mark(number, "thought")
+        marked[THOUGHT] = _placeholder(number, "thought")
     if "tool_calls" in message:
         marked["tool_calls"] = [
-            call | {"function": {"name": _mark(number, f"name{place}"), "arguments": {"a": _mark(number, f"a{place}")}}}
+            call
+            | {
+                "function": {
+                    "name": _placeholder(number, f"name{place}"),
+                    "arguments": {"a": _placeholder(number, f"a{place}")},
+                }
+            }
             for place, call in enumerate(message["tool_calls"])
         ]
     return marked
 
 
-def _marks(marked: Message) -> Iterator[tuple[str, str]]:
+def _placeholders_in(marked: Message) -> Iterator[tuple[str, str]]:
     for call in marked.get("tool_calls", ()):
         yield "tool_calls", call["function"]["name"]
         yield "tool_calls", call["function"]["arguments"]["a"]
@@ -151,6 +157,6 @@ def _marks(marked: Message) -> Iterator[tuple[str, str]]:
             yield key, marked[key]
 
 
-def _holds(answer: str, text: str) -> bool:
+def _contains(answer: str, text: str) -> bool:
     """Templates may change white space."""
     return text in answer or "".join(text.split()) in "".join(answer.split())

@@ -12,11 +12,11 @@ from orchestrator.data.messages import THOUGHT, Messages, as_messages
 from orchestrator.data.rows import Row
 from orchestrator.job.rewards import system_prompt
 from orchestrator.job.spec import Job
-from orchestrator.rendering.chat import Chat, Variables, opens_a_thought
-from orchestrator.rendering.conversation import Conversation, Scripter, thought_not_shown
+from orchestrator.rendering.chat import ChatTemplate, Variables, opens_a_thought
+from orchestrator.rendering.conversation import Conversation, ConversationWriter, thought_not_shown
 from orchestrator.rendering.examples import Example, Rendered
-from orchestrator.rendering.templated import RawText
-from orchestrator.rendering.templates import JOINED
+from orchestrator.rendering.raw_text import RawText
+from orchestrator.rendering.templates import JOINED_TEMPLATE
 from orchestrator.rendering.tokenizing import tokenize
 from orchestrator.rendering.vocabulary import Vocabulary
 
@@ -34,8 +34,8 @@ class Renderer:
         if vocabulary.eos not in vocabulary.added:
             raise BadRow(None, "the tokenizer has no end token", "name one of its own as train.args.eos_token")
         self.vocabulary, self._job = vocabulary, job
-        self.chat = Chat(template, vocabulary, today)
-        self._scripter = Scripter(self.chat)
+        self.chat = ChatTemplate(template, vocabulary, today)
+        self._writer = ConversationWriter(self.chat)
         self._options: Any = job.train.args.get("chat_template_kwargs") or {}
         self._ends = tuple(dict.fromkeys((self.chat.end, self.chat.call_end, vocabulary.eos, *vocabulary.stops)))
         self._raw = RawText(self.chat, vocabulary, self._ends)
@@ -51,10 +51,10 @@ class Renderer:
             return Rendered("prompt", [Example(ids, bytes(len(ids)))])
         names = [name for name in ("messages", *_ANSWERS) if name in row]
         if self._is_verbatim(row):
-            scripts = [self._raw.exchange(row["prompt"], row[name]) for name in names]
+            transcripts = [self._raw.exchange(row["prompt"], row[name]) for name in names]
         else:
-            scripts = list(map(self._scripter.script, self._conversations(row, names, trains_all)))
-        sides = [tokenize(script, self.vocabulary, trains_all) for script in scripts]
+            transcripts = list(map(self._writer.write, self._conversations(row, names, trains_all)))
+        sides = [tokenize(transcript, self.vocabulary, trains_all) for transcript in transcripts]
         if "chosen" not in row:
             return Rendered("answers", sides[0])
         for name, side in zip(names, sides, strict=True):
@@ -66,7 +66,7 @@ class Renderer:
     def prompt(self, problem: Row) -> str:
         """What the model is given to answer a row of GRPO."""
         if self._is_verbatim(problem):
-            return self._raw.started(problem["prompt"])
+            return self._raw.with_start_token(problem["prompt"])
         messages, variables = as_messages(problem["prompt"], "user"), self._variables(problem)
         fields = _fields("prompt", problem["prompt"])
         if messages[0]["role"] != "system" and system_prompt(self._job):
@@ -74,7 +74,7 @@ class Renderer:
             system = system_prompt(self._job, in_think_tags=is_opened) or ""
             messages, fields = [*as_messages(system, "system"), *messages], ("grpo.system_prompt", *fields)
         conversation = Conversation(self._prepared(messages), (len(messages),), variables, fields)
-        return self._scripter.script(conversation).exchanges[0].prompt
+        return self._writer.write(conversation).exchanges[0].prompt
 
     def stops(self, last_ids: Iterable[int]) -> list[str]:
         """The tokens at which the result stops, given those that its examples end in. The first is its end token."""
@@ -101,7 +101,7 @@ class Renderer:
             conversations.append(Conversation(messages, answers, self._variables(row), fields))
         for messages, answers, variables, fields in conversations:
             for number in answers:
-                if THOUGHT in messages[number] and self.chat.dialect.thoughts:
+                if THOUGHT in messages[number] and self.chat.message_format.thoughts:
                     thinking = self.chat.thinking(variables)
                     if thinking is None:
                         raise thought_not_shown(f"{fields[number]}.{THOUGHT}")
@@ -123,7 +123,7 @@ class Renderer:
         return tuple(numbers)
 
     def _prepared(self, messages: Messages) -> Messages:
-        return self.chat.dialect.prepared(messages, self._ends)
+        return self.chat.message_format.prepare(messages, self._ends)
 
     def _variables(self, row: Row) -> Variables:
         variables = {**self._options, **row.get("options", {})}
@@ -133,7 +133,7 @@ class Renderer:
         """Whether its prompt is text that must not go through the template, as when it has been through it."""
         answers = [row[name] for name in _ANSWERS if isinstance(row.get(name), str)]
         if isinstance(row.get("prompt"), str) and "tools" not in row:
-            if self.chat.template.endswith(JOINED):
+            if self.chat.template.endswith(JOINED_TEMPLATE):
                 return row.get("verbatim") or any(answer[0].isspace() for answer in answers)
             return row.get("verbatim") or self._raw.is_templated(row["prompt"], *answers[:1])
         name = "messages" if "messages" in row else "prompt"
@@ -145,13 +145,15 @@ class Renderer:
 
     def _text(self, text: str, trains_all: bool) -> Rendered:
         if self._raw.is_templated(text):
-            script = self._raw.conversation(text)
-            if not script.exchanges:
+            transcript = self._raw.conversation(text)
+            if not transcript.exchanges:
                 raise BadRow("text", "is a templated conversation without an answer", "add one, or remove the row")
-            return Rendered("answers", tokenize(script, self.vocabulary, trains_all))
+            return Rendered("answers", tokenize(transcript, self.vocabulary, trains_all))
         # After a start token that is written out, some tokenizers would leave out the space that begins a text.
         encode, start = self.vocabulary.encode, self.vocabulary.start
-        ids = array("i", encode(start) + encode(self._raw.ended(text, self.vocabulary.eos).removeprefix(start)))
+        ids = array(
+            "i", encode(start) + encode(self._raw.with_end_token(text, self.vocabulary.eos).removeprefix(start))
+        )
         return Rendered("text", [Example(ids, b"\1" * len(ids))], len(encode(start)))
 
 

@@ -12,10 +12,10 @@ from orchestrator.data.fields import BadRow
 from orchestrator.data.rows import Row
 from orchestrator.job.load import JobFile, read_text
 from orchestrator.job.paths import resolve
-from orchestrator.model.files import tokenizer_files
 from orchestrator.model.lookup import Model, Origin
+from orchestrator.model.tokenizer_files import tokenizer_files
 from orchestrator.rendering.renderer import Renderer
-from orchestrator.rendering.templates import PLAIN, choose_template, compiled
+from orchestrator.rendering.templates import PLAIN, choose_template, compile_template
 from orchestrator.rendering.vocabulary import NoTokenizer, read_templates, read_vocabulary
 
 _WHAT_IT_TAKES = "give auto, plain, a .jinja file, or the folder or the Hub id of a model that has one"
@@ -34,7 +34,7 @@ def borrowed_templates(source: JobFile) -> dict[str, str] | None:
             templates = read_templates(tokenizer_files(Origin(name=str(path), source="folder")))
         else:
             templates = read_templates(tokenizer_files(Origin(name=typed, source="hub")))
-        compiled(templates["default"])
+        compile_template(templates["default"])
     except KeyError:
         problem = f"no chat template was found in {quoted(typed)}" + " while offline" * (
             offline() and not path.exists()

@@ -15,7 +15,7 @@ from orchestrator.rendering.vocabulary import Vocabulary
 
 PLAIN = "plain"
 
-JOINED = """\
+JOINED_TEMPLATE = """\
 {% for message in messages %}
 {{ message.content -}}
 {% if message.role == 'system' %}{{ '\\n\\n' -}}
@@ -25,7 +25,7 @@ JOINED = """\
 {% endfor %}"""
 """For a base model and rows of a prompt and its completion, which need no names for the speakers."""
 
-SPEAKERS = """\
+SPEAKERS_TEMPLATE = """\
 {% if tools %}
 Tools:
 {% for tool in tools %}
@@ -59,24 +59,26 @@ Assistant:
 def choose_template(job: Job, templates: Mapping[str, str], vocabulary: Vocabulary, rows: Iterable[Row]) -> str:
     """The one of `templates` that suits the rows, or a plain one if there is none."""
     if job.chat_template == PLAIN:
-        return _started(SPEAKERS, vocabulary)
+        return _with_start_token(SPEAKERS_TEMPLATE, vocabulary)
     has_tools = has_turns = False
     for row in rows:
         has_tools |= "tools" in row
         has_turns |= "text" in row or any(isinstance(value, list) for value in row.values())
     if has_tools and "tool_use" in templates:
         return templates["tool_use"]
-    return templates.get("default") or _started(SPEAKERS if has_turns else JOINED, vocabulary)
+    return templates.get("default") or _with_start_token(
+        SPEAKERS_TEMPLATE if has_turns else JOINED_TEMPLATE, vocabulary
+    )
 
 
-def _started(body: str, vocabulary: Vocabulary) -> str:
+def _with_start_token(body: str, vocabulary: Vocabulary) -> str:
     if not vocabulary.start:
         return body
     return "{{ " + json.dumps(vocabulary.start, ensure_ascii=False) + " -}}\n" + body
 
 
 @lru_cache(8)
-def compiled(template: str) -> Template:
+def compile_template(template: str) -> Template:
     """With the filters and functions that transformers gives its templates. Raises `TemplateError`."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]

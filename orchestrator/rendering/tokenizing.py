@@ -2,31 +2,31 @@
 
 from array import array
 
-from orchestrator.rendering.conversation import Script
+from orchestrator.rendering.conversation import Transcript
 from orchestrator.rendering.examples import Example, shared_tokens
 from orchestrator.rendering.vocabulary import Vocabulary
 
 
-def tokenize(script: Script, vocabulary: Vocabulary, trains_all: bool) -> list[Example]:
+def tokenize(transcript: Transcript, vocabulary: Vocabulary, trains_all: bool) -> list[Example]:
     """A turn goes on from the one before if its prompt does. Otherwise it starts an example of its own."""
     examples: list[Example] = []
     text = ""
-    for _, prompt, answer in script.exchanges:
+    for _, prompt, answer in transcript.exchanges:
         if text and prompt.startswith(text):
-            turn, is_usual = _turn(prompt[len(text) :], answer, vocabulary, trains_all, after=examples.pop())
+            turn, is_usual = _tokenize_turn(prompt[len(text) :], answer, vocabulary, trains_all, after=examples.pop())
         else:
-            turn, is_usual = _turn(prompt, answer, vocabulary, trains_all)
+            turn, is_usual = _tokenize_turn(prompt, answer, vocabulary, trains_all)
             if trains_all and examples:
                 repeated = shared_tokens(examples[-1].ids, turn.ids)
                 turn = Example(turn.ids, bytes(repeated) + turn.trained[repeated:])
         examples.append(turn)
         text = prompt + answer if is_usual else ""
-    if script.remainder.strip():
-        examples[-1], _ = _turn(script.remainder, "", vocabulary, trains_all, after=examples[-1])
+    if transcript.remainder.strip():
+        examples[-1], _ = _tokenize_turn(transcript.remainder, "", vocabulary, trains_all, after=examples[-1])
     return examples
 
 
-def _turn(
+def _tokenize_turn(
     prompt: str, answer: str, vocabulary: Vocabulary, trains_all: bool, after: Example | None = None
 ) -> tuple[Example, bool]:
     """The example, and whether its tokens are those that a later prompt will have for the same text.

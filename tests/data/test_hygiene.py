@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import orchestrator
 from orchestrator.data.dataset import load_dataset
-from orchestrator.data.words import Words
+from orchestrator.data.words import WordHashes
 from orchestrator.job.load import load_job
 from tests.support.jobs import mistakes_of, write_job, write_rows
 
@@ -116,13 +116,13 @@ def test_text_without_spaces_is_compared_by_its_characters(tmp_path):
 
 @given(st.lists(st.text(max_size=20), min_size=1, max_size=6))
 def test_a_rows_words_do_not_depend_on_its_neighbours(texts):
-    together = Words()
+    together = WordHashes()
     for text in texts:
         together.add(text, "")
     list(together.batches())
     for number, text in enumerate(texts):
-        (alone := Words()).add(text, "")
-        assert next(alone.batches()).hashes.tolist() == together.of(number).tolist()
+        (alone := WordHashes()).add(text, "")
+        assert next(alone.batches()).hashes.tolist() == together.of_row(number).tolist()
 
 
 def test_rows_that_hold_13_words_of_a_benchmark_question_are_dropped(tmp_path):

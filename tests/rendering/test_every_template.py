@@ -34,10 +34,10 @@ ROWS = {
 
 def in_use(tokenizer, renderer, messages, options):
     """The prompt that transformers makes, or None if the template refuses the messages."""
-    dialect = renderer.chat.dialect
+    message_format = renderer.chat.message_format
     try:
-        spoken = [dialect.spoken(message) for message in dialect.prepared(messages, ())]
-        return tokenizer.apply_chat_template(spoken, add_generation_prompt=True, **options)["input_ids"]
+        shown = [message_format.for_template(message) for message in message_format.prepare(messages, ())]
+        return tokenizer.apply_chat_template(shown, add_generation_prompt=True, **options)["input_ids"]
     except Exception:
         return None
 

@@ -12,11 +12,11 @@ from ruamel.yaml.representer import RoundTripRepresenter
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
-from orchestrator.base.origin import checked_address, own_address, own_files
+from orchestrator.base.origin import checked_address, installed_from_path, own_address
 from orchestrator.base.wording import printable
-from orchestrator.convert.skypilot.reading import Reader
-from orchestrator.convert.skypilot.writing import SOURCE, left_out, task_of
-from orchestrator.job.document import Bare, parse, typed
+from orchestrator.convert.skypilot.reading import TaskReader
+from orchestrator.convert.skypilot.writing import SOURCE_VARIABLE, build_task, left_out
+from orchestrator.job.document import PlainScalar, parse, with_yaml_types
 from orchestrator.job.load import JobFile, cannot_train, load_job, read_text, refuse
 from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.job.paths import output_folder, strays
@@ -45,18 +45,18 @@ def export_skypilot(
 
     `source` is the address from which pip installs orchestrate. By default it is where this copy came from.
     """
-    origin = checked_address(source) if source else own_address() or own_files()
+    origin = checked_address(source) if source else own_address() or installed_from_path()
     loaded, workload, *_ = examine(load_job(job, texts := as_texts(overrides)), needs_data=False)
     refuse(cannot_train(loaded))
     path = Path(os.path.expanduser(to)) if to else loaded.path.with_suffix(".sky.yaml")  # noqa: PTH111
     if path.resolve() == loaded.path.resolve():
         raise BadInput(Mistake("is the job file itself", "choose another with --to", str(path)))
     store = _shared_store(loaded) if loaded.job.resources.nodes > 1 and not loaded.job.command else None
-    task, lost = task_of(loaded, workload, texts, origin, store), tuple(left_out(loaded.job))
+    task, lost = build_task(loaded, workload, texts, origin, store), tuple(left_out(loaded.job))
     write_files({path: _as_yaml(task, "Written by `orchestrate export skypilot`.", lost)}, force=force)
     flags = [word for name in task.get("secrets", ()) for word in ("--secret", name)]
-    if task.get("envs", {}).get(SOURCE, "") is None:
-        flags += ["--env", f"{SOURCE}=git+https://HOST/OWNER/REPOSITORY@TAG"]
+    if task.get("envs", {}).get(SOURCE_VARIABLE, "") is None:
+        flags += ["--env", f"{SOURCE_VARIABLE}=git+https://HOST/OWNER/REPOSITORY@TAG"]
     result = "output" if loaded.job.command else Path("sky_workdir", output_folder(loaded.job, Path()))
     todo = (
         f"Start it with: {shlex.join(['sky', 'launch', str(path), *flags])}",
@@ -90,7 +90,7 @@ def init_from(
         raise BadInput(Mistake("is the task itself", "name another file for the job", str(path)))
     document = parse(read_text(task, "give the path of a SkyPilot task"), str(task))
     refuse(document.mistakes)
-    read = Reader(document.data if isinstance(document.data, dict) else {}, task, path.absolute().parent)
+    read = TaskReader(document.data if isinstance(document.data, dict) else {}, task, path.absolute().parent)
     files = write_files(with_schema({path: _as_yaml(read.job, SCHEMA_LINE, read.left_out)}), force=force)
     todo = (
         "Have the script save to $ORCHESTRATE_CHECKPOINT_DIR, so that it resumes, and put its result in "
@@ -104,13 +104,13 @@ class _Representer(RoundTripRepresenter):
     def text(self, value: str) -> Any:
         return self.represent_scalar("tag:yaml.org,2002:str", value, style="|" if "\n" in value else None)
 
-    def bare(self, value: Bare) -> Any:
+    def bare(self, value: PlainScalar) -> Any:
         """A number stays one only if it is written back as it was typed: 1.10 and 007 are not."""
-        return self.represent_data(typed(value) if str(typed(value)) == value else str(value))
+        return self.represent_data(with_yaml_types(value) if str(with_yaml_types(value)) == value else str(value))
 
 
 _Representer.add_representer(str, _Representer.text)
-_Representer.add_representer(Bare, _Representer.bare)
+_Representer.add_representer(PlainScalar, _Representer.bare)
 
 
 def _as_yaml(data: dict[str, Any], title: str, lost: Iterable[str]) -> str:

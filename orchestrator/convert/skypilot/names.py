@@ -12,20 +12,20 @@ CLOUDS = (
 
 NODE_IPS = "ORCHESTRATE_NODE_IPS"
 """Tells the `local` provider that it is on the first of these machines."""
-FROM_OURS = {
+SKYPILOT_VARIABLES = {
     "SKYPILOT_NODE_IPS": "${MASTER_ADDR:-127.0.0.1}",
     "SKYPILOT_NODE_RANK": "${NODE_RANK:-0}",
     "SKYPILOT_NUM_GPUS_PER_NODE": "$ORCHESTRATE_GPU_COUNT",
     "SKYPILOT_NUM_NODES": "${NNODES:-1}",
     "SKYPILOT_TASK_ID": "$ORCHESTRATE_RUN_ID",
 }
-FROM_THEIRS = {
+ORCHESTRATE_VARIABLES = {
     "ORCHESTRATE_ATTEMPT": "1",
     "ORCHESTRATE_CHECKPOINT_DIR": "$HOME/checkpoints",
     "ORCHESTRATE_OUTPUT_DIR": "$HOME/output",
     "ORCHESTRATE_RUN_ID": "$SKYPILOT_TASK_ID",
 }
-FOR_A_LAUNCHER = {
+TORCHRUN_VARIABLES = {
     "MASTER_ADDR": '$(echo "$SKYPILOT_NODE_IPS" | head -n 1)',
     "MASTER_PORT": "29500",
     "NNODES": "$SKYPILOT_NUM_NODES",
@@ -42,7 +42,7 @@ def our_gpu(theirs: str) -> str | None:
     return _SMALL_A100 if name == "A100" else name
 
 
-def their_gpu(ours: str) -> str:
+def skypilot_gpu(ours: str) -> str:
     return "A100" if ours == _SMALL_A100 else ours
 
 
@@ -50,6 +50,6 @@ def cloud_name(typed: object) -> str:
     return "kubernetes" if (name := str(typed).strip().lower()) == "k8s" else name
 
 
-def exports(variables: dict[str, str]) -> list[str]:
+def export_lines(variables: dict[str, str]) -> list[str]:
     """The values are our own shell expressions, never a user's text."""
     return [f'export {name}="{value}"' for name, value in variables.items()]

@@ -15,12 +15,12 @@ from orchestrator.catalog.gpus import gpu_table, is_gpu
 from orchestrator.catalog.offer import Offer
 from orchestrator.convert.skypilot.names import (
     CLOUDS,
-    FOR_A_LAUNCHER,
-    FROM_THEIRS,
     NATIVE_CLOUDS,
     NODE_IPS,
-    exports,
-    their_gpu,
+    ORCHESTRATE_VARIABLES,
+    TORCHRUN_VARIABLES,
+    export_lines,
+    skypilot_gpu,
 )
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
@@ -30,15 +30,15 @@ from orchestrator.planning.placement.fees import SKYPILOT_IMAGE_GIB
 from orchestrator.planning.placement.fit import fit
 from orchestrator.planning.placement.workload import Workload
 
-SOURCE = "ORCHESTRATE_SOURCE"
-COUNTS = (1, 2, 4, 8)
+SOURCE_VARIABLE = "ORCHESTRATE_SOURCE"
+GPU_COUNTS = (1, 2, 4, 8)
 
 _VENV = "$HOME/orchestrate-venv"
 # Or the next task on the cluster would take up a run that `sky cancel` has cut off.
 _OWN_STATE = 'export ORCHESTRATE_HOME="$HOME/orchestrate-state/$SKYPILOT_TASK_ID"'
 _S3_KEYS = ("ORCHESTRATE_S3_ACCESS_KEY_ID", "ORCHESTRATE_S3_SECRET_ACCESS_KEY")
 _S3_VARIABLES = {"endpoint": "AWS_ENDPOINT_URL_S3", "region": "AWS_REGION"}
-_ONLY_OURS = {
+_WHY_LEFT_OUT = {
     "limits.budget": "nothing ends the task when it is spent",
     "limits.deadline": "SkyPilot keeps no deadline",
     "limits.max_wait": "SkyPilot does not wait for spot",
@@ -48,7 +48,7 @@ _ONLY_OURS = {
 }
 
 
-def task_of(
+def build_task(
     source: JobFile, workload: Workload, overrides: Sequence[str], origin: str | Path | None, store: str | None = None
 ) -> dict[str, Any]:
     """`origin` is where pip gets orchestrate from: an address, or a wheel or checkout that is sent along.
@@ -64,7 +64,7 @@ def task_of(
         mounts[f"~/orchestrate-source/{name}"] = str(origin)
         setup = _install(f"file://$HOME/orchestrate-source/{name}")
     elif installs:
-        envs[SOURCE], setup = str(origin) if origin else None, _install(f"${SOURCE}")
+        envs[SOURCE_VARIABLE], setup = str(origin) if origin else None, _install(f"${SOURCE_VARIABLE}")
     activate = [f'. "{_VENV}/bin/activate"'] * installs
     if job.command:
         setup += [*activate, job.setup] if job.setup else []
@@ -96,7 +96,7 @@ def secret_names(job: Job, shared_store: str | None) -> list[str]:
 
 
 def left_out(job: Job) -> Iterator[str]:
-    reasons = dict(_ONLY_OURS)
+    reasons = dict(_WHY_LEFT_OUT)
     if job.command:
         reasons |= dict.fromkeys(("checkpoint", "output"), "its folder stays on the cluster")
         reasons |= dict.fromkeys(("limits.stall", "limits.max_attempts"), "nothing watches the command")
@@ -124,7 +124,7 @@ def _launch_or_join(source: JobFile, overrides: Sequence[str], store: str) -> li
     """Each start of the task has a folder of its own in the store, so that its nodes find no other's run."""
     location, mark, query = store.partition("?")
     address = '"$store"' + shlex.quote(mark + query) * bool(query)
-    places = f'--node "$SKYPILOT_NODE_RANK" --first-node "{FOR_A_LAUNCHER["MASTER_ADDR"]}"'
+    places = f'--node "$SKYPILOT_NODE_RANK" --first-node "{TORCHRUN_VARIABLES["MASTER_ADDR"]}"'
     return [
         f'store={shlex.quote(location.rstrip("/"))}/"$SKYPILOT_TASK_ID"',
         'if [ "$SKYPILOT_NODE_RANK" = 0 ]; then',
@@ -137,10 +137,14 @@ def _launch_or_join(source: JobFile, overrides: Sequence[str], store: str) -> li
 
 
 def _own_command(job: Job) -> list[str]:
-    variables = {**FROM_THEIRS, "ORCHESTRATE_GPU_COUNT": str(job.resources.least_gpus // job.resources.nodes)}
+    variables = {**ORCHESTRATE_VARIABLES, "ORCHESTRATE_GPU_COUNT": str(job.resources.least_gpus // job.resources.nodes)}
     if job.resources.nodes > 1:
-        variables |= FOR_A_LAUNCHER | {f"PET_{name}": f"${name}" for name in FOR_A_LAUNCHER}
-    return [*exports(variables), 'mkdir -p "$ORCHESTRATE_CHECKPOINT_DIR" "$ORCHESTRATE_OUTPUT_DIR"', job.command or ""]
+        variables |= TORCHRUN_VARIABLES | {f"PET_{name}": f"${name}" for name in TORCHRUN_VARIABLES}
+    return [
+        *export_lines(variables),
+        'mkdir -p "$ORCHESTRATE_CHECKPOINT_DIR" "$ORCHESTRATE_OUTPUT_DIR"',
+        job.command or "",
+    ]
 
 
 def _script(lines: list[str]) -> str:
@@ -172,10 +176,10 @@ def _accelerators(workload: Workload) -> list[str]:
         is_named = not wanted.gpus or any(is_gpu(name, gpu.variant) for name in wanted.gpus)
         if not is_named or gpu.vram_gib < (wanted.vram or 0):
             continue
-        for count in COUNTS if wanted.gpu_count == "auto" else (wanted.gpu_count,):
+        for count in GPU_COUNTS if wanted.gpu_count == "auto" else (wanted.gpu_count,):
             terms = {"provider": "", "instance": "", "market": "on_demand", "usd_per_hour": 0, "price_source": "free"}
             if not isinstance(way := fit(workload.job, workload.shape, Offer.of(gpu, gpu_count=count, **terms)), str):
-                found[gpu.name] = f"{their_gpu(gpu.name)}:{count}"
+                found[gpu.name] = f"{skypilot_gpu(gpu.name)}:{count}"
                 break
             reason = f"on {count}x {gpu.name}, {way}"
     if not found:

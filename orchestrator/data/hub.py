@@ -38,9 +38,11 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
                     name, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
                 )
             )
-            held = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-            return [folder / file for file in _chosen(held, pattern, splits, name)]
-        files = _chosen(HfApi().list_repo_files(name, repo_type="dataset", revision=revision), pattern, splits, name)
+            available = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+            return [folder / file for file in _choose_files(available, pattern, splits, name)]
+        files = _choose_files(
+            HfApi().list_repo_files(name, repo_type="dataset", revision=revision), pattern, splits, name
+        )
         folder = Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=files))
         return [folder / file for file in files]
     except Wrong:
@@ -53,10 +55,12 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
         raise Unreachable(f"{name} has not been downloaded: {why}", "go online, or give a copy as a file") from None
 
 
-def _chosen(held: list[str], pattern: str, splits: tuple[str, ...], name: str) -> list[str]:
-    if named := sorted(file for file in held if fnmatchcase(file, pattern)):
+def _choose_files(available: list[str], pattern: str, splits: tuple[str, ...], name: str) -> list[str]:
+    if named := sorted(file for file in available if fnmatchcase(file, pattern)):
         return named
-    inside = sorted(file for file in held if _DATA.search(file) and file.startswith(f"{pattern}/" if pattern else ""))
+    inside = sorted(
+        file for file in available if _DATA.search(file) and file.startswith(f"{pattern}/" if pattern else "")
+    )
     inside = [file for file in inside if PurePosixPath(file).name not in _NOT_DATA]
     by_split = {split: [file for file in inside if split in re.split(r"[^a-z]+", file.lower())] for split in _SPLITS}
     unsplit = inside if splits == ("train",) and not any(by_split.values()) else []

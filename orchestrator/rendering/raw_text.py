@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from orchestrator.rendering.chat import Chat
-from orchestrator.rendering.conversation import Exchange, Script
+from orchestrator.rendering.chat import ChatTemplate
+from orchestrator.rendering.conversation import Exchange, Transcript
 from orchestrator.rendering.vocabulary import Vocabulary
 
 
 class RawText:
     """Gives such text one start and one end token, and finds the answers in it."""
 
-    def __init__(self, chat: Chat, vocabulary: Vocabulary, ends: Sequence[str]) -> None:
+    def __init__(self, chat: ChatTemplate, vocabulary: Vocabulary, ends: Sequence[str]) -> None:
         self._chat, self._vocabulary, self._ends = chat, vocabulary, tuple(ends)
         # Without a token of its own, what opens an answer could stand in any text.
         self._opening = chat.answer_opening if chat.has_marker(chat.answer_opening) else ""
@@ -23,35 +23,37 @@ class RawText:
         bare = text.removeprefix(self._vocabulary.start).lstrip()
         return text.rstrip().endswith(endings) or bare.startswith(self._chat.beginnings)
 
-    def started(self, text: str) -> str:
+    def with_start_token(self, text: str) -> str:
         return text if text.startswith(self._vocabulary.start) else self._vocabulary.start + text
 
-    def ended(self, text: str, end: str) -> str:
+    def with_end_token(self, text: str, end: str) -> str:
         return text.rstrip() if text.rstrip().endswith(self._ends) else text + end
 
-    def exchange(self, prompt: str, answer: str) -> Script:
+    def exchange(self, prompt: str, answer: str) -> Transcript:
         if not self.is_templated(prompt, answer):
-            return Script([Exchange(0, self.started(prompt), self.ended(answer, self._vocabulary.eos))])
+            return Transcript(
+                [Exchange(0, self.with_start_token(prompt), self.with_end_token(answer, self._vocabulary.eos))]
+            )
         # What opens the answer belongs to the prompt, on whichever side it was written.
         whole = prompt + answer
         start = whole.find(self._opening, max(len(prompt) - len(self._opening), 0))
         if 0 <= start <= len(prompt):
             prompt, answer = whole[: start + len(self._opening)], whole[start + len(self._opening) :]
-        return Script([Exchange(0, self.started(prompt), self.ended(answer, self._chat.end))])
+        return Transcript([Exchange(0, self.with_start_token(prompt), self.with_end_token(answer, self._chat.end))])
 
-    def conversation(self, text: str) -> Script:
+    def conversation(self, text: str) -> Transcript:
         """It has no exchanges if the text only asks."""
-        text, exchanges, done = self.started(text), list[Exchange](), 0
+        text, exchanges, done = self.with_start_token(text), list[Exchange](), 0
         while self._opening in text[done:]:
             start = text.index(self._opening, done) + len(self._opening)
             if not text[start:].strip() or text[start - len(self._opening) :] == self._chat.prompt_ending:
                 break
             end = self._end_of_answer(text, start)
             if end is None:
-                return Script([*exchanges, Exchange(len(exchanges), text[:start], text[start:] + self._chat.end)])
+                return Transcript([*exchanges, Exchange(len(exchanges), text[:start], text[start:] + self._chat.end)])
             exchanges.append(Exchange(len(exchanges), text[:start], text[start:end]))
             done = end
-        return Script(exchanges, text[done:])
+        return Transcript(exchanges, text[done:])
 
     def _end_of_answer(self, text: str, start: int) -> int | None:
         """Some templates close an earlier answer with a token that the model does not stop at."""

@@ -8,18 +8,21 @@ from typing import Any, Literal
 
 from orchestrator.data.messages import THOUGHT, Message, Messages
 
-OPEN, CLOSE = "<think>", "</think>"
-TYPED = "typed_thought"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_BLOCK_KEY = "typed_thought"
 """A think block, as it stood at the start of the message's content."""
 
 # An answer that was generated after an opened tag has only the closing one, at the start or the end of a line.
-_THINK_BLOCK = re.compile(rf"\s*(?:{OPEN}|(?=(?:(?!{OPEN}).)*?(?:\n{CLOSE}|{CLOSE}\n)))(.*?){CLOSE}\s*", re.DOTALL)
+_THINK_BLOCK = re.compile(
+    rf"\s*(?:{THINK_OPEN}|(?=(?:(?!{THINK_OPEN}).)*?(?:\n{THINK_CLOSE}|{THINK_CLOSE}\n)))(.*?){THINK_CLOSE}\s*",
+    re.DOTALL,
+)
 _THOUGHT_ALIASES = (THOUGHT, "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """Templates differ in these ways. `Chat` finds them out by trying."""
+class MessageFormat:
+    """Templates differ in these ways. `ChatTemplate` finds them out by trying."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
@@ -27,7 +30,7 @@ class Dialect:
     thoughts: Literal["key", "inline"] | None = None
     """Where the template looks for a thought: under a key of the message, or in think tags in its content."""
 
-    def prepared(self, messages: Messages, ends: Iterable[str]) -> Messages:
+    def prepare(self, messages: Messages, ends: Iterable[str]) -> Messages:
         """With each thought apart from its answer, each result linked to its call, and no answer ended twice."""
         prepared, open_calls = [], []
         for number, message in enumerate(messages):
@@ -46,37 +49,37 @@ class Dialect:
             prepared.append(message)
         return prepared
 
-    def spoken(self, message: Message) -> Message:
+    def for_template(self, message: Message) -> Message:
         """A prepared message as the template takes it."""
-        spoken = {key: value for key, value in message.items() if key not in {"weight", TYPED, THOUGHT}}
+        for_template = {key: value for key, value in message.items() if key not in {"weight", THINK_BLOCK_KEY, THOUGHT}}
         if self.thoughts == "inline":
-            spoken["content"] = think_block(message) + message["content"]
+            for_template["content"] = think_block(message) + message["content"]
         elif THOUGHT in message:
-            spoken |= dict.fromkeys(_THOUGHT_ALIASES, message[THOUGHT])
+            for_template |= dict.fromkeys(_THOUGHT_ALIASES, message[THOUGHT])
         if "tool_calls" in message and self.arguments_as_text:
-            spoken["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        if "tool_calls" in message and self.calls_without_content and not spoken["content"]:
-            spoken["content"] = None
+            for_template["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        if "tool_calls" in message and self.calls_without_content and not for_template["content"]:
+            for_template["content"] = None
         elif self.content_in_parts:
-            spoken["content"] = [{"type": "text", "text": spoken["content"]}]
-        return spoken
+            for_template["content"] = [{"type": "text", "text": for_template["content"]}]
+        return for_template
 
     def _with_thought_apart(self, message: Message) -> Message:
         """To a template that knows no thoughts, think tags are text like any other."""
-        block = _THINK_BLOCK.match(message["content"]) if self.thoughts and CLOSE in message["content"] else None
+        block = _THINK_BLOCK.match(message["content"]) if self.thoughts and THINK_CLOSE in message["content"] else None
         if not block:
             return message
         apart = message | {"content": message["content"][block.end() :]}
-        if THOUGHT not in message and block[0].lstrip().startswith(OPEN):
-            apart[TYPED] = block[0].lstrip()
+        if THOUGHT not in message and block[0].lstrip().startswith(THINK_OPEN):
+            apart[THINK_BLOCK_KEY] = block[0].lstrip()
         thoughts = dict.fromkeys(filter(None, (message.get(THOUGHT), block[1].strip())))
         return apart | {THOUGHT: "\n\n".join(thoughts)} if thoughts else apart
 
 
 def think_block(message: Message) -> str:
-    if TYPED in message:
-        return str(message[TYPED])
-    return f"{OPEN}\n{message[THOUGHT]}\n{CLOSE}\n\n" if THOUGHT in message else ""
+    if THINK_BLOCK_KEY in message:
+        return str(message[THINK_BLOCK_KEY])
+    return f"{THINK_OPEN}\n{message[THOUGHT]}\n{THINK_CLOSE}\n\n" if THOUGHT in message else ""
 
 
 def _without_end(message: Message, ends: Iterable[str]) -> Message:
