@@ -1,4 +1,4 @@
-"""Asking several services at once."""
+"""Makes several calls in parallel, within a time limit."""
 
 import threading
 import time
@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def at_once(calls: Mapping[K, Callable[[], T]], limit_s: float) -> dict[K, T | Exception]:
-    """The result of each call, or what it raised, or `TimeoutError` if it had not returned within the limit."""
+    """Run the calls in parallel, and return each one's result or the exception that it raised.
+
+    A call that has not returned within the limit gets a `TimeoutError`.
+    """
     results: dict[K, T | Exception] = {}
 
     def run(key: K) -> None:
@@ -30,7 +33,7 @@ def at_once(calls: Mapping[K, Callable[[], T]], limit_s: float) -> dict[K, T | E
 
 
 def all_at_once(calls: Mapping[K, Callable[[], T]], limit_s: float = 120) -> dict[K, T]:
-    """Like `at_once`, where a part of the answer is no use: it raises what any call raised."""
+    """Run the calls in parallel, and return all their results. Raises what any of them raised."""
     results: dict[K, T] = {}
     for key, result in at_once(calls, limit_s).items():
         if isinstance(result, Exception):

@@ -16,12 +16,12 @@ SAVE_AS_UTF8 = "save the file as UTF-8"
 
 
 def decode(raw: bytes, file: str) -> str:
-    """The text of `raw`, with `\\n` line ends and no byte-order mark."""
+    """Decode `raw` into text with `\\n` line ends and no byte-order mark."""
     return "".join(text_chunks(io.BytesIO(raw), file))
 
 
 def text_chunks(stream: BinaryIO, file: str, encoding: str = "utf-8", fix: str = SAVE_AS_UTF8) -> Iterator[str]:
-    """The same, piece by piece. `fix` is the advice for a file in another encoding."""
+    """Decode a stream chunk by chunk, as `decode` does. `fix` is the advice for a file in another encoding."""
     decoder = webencodings.IncrementalDecoder(webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1

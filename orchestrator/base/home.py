@@ -10,7 +10,7 @@ from orchestrator.base.errors import BadInput, Mistake
 
 
 def home() -> Path:
-    """The state folder, created on first use and private to the user."""
+    """Return the state folder, which is created on first use and private to the user."""
     chosen = os.environ.get("ORCHESTRATE_HOME")
     folder = Path(chosen).expanduser().resolve() if chosen else user_state_path("orchestrate")
     try:

@@ -7,12 +7,15 @@ from huggingface_hub import set_client_factory
 from huggingface_hub.utils._http import default_client_factory
 
 TIMEOUT_S = 60.0
-"""Of silence, and not of a whole transfer."""
+"""How long the Hub may stay silent. It does not limit a whole transfer."""
 
 
 @cache
 def give_hub_calls_a_timeout() -> None:
-    """The Hub's client has none, and some of its calls pass None in place of the session's."""
+    """Make every request to the Hub time out after `TIMEOUT_S` of silence.
+
+    The Hub's client has no timeout, and some of its calls pass None in place of the session's.
+    """
 
     def limit(request: httpx2.Request) -> None:
         timeouts = request.extensions.get("timeout", {})

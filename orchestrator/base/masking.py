@@ -14,6 +14,7 @@ BLOCK_BYTES = 2**22
 
 _LOOKS_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+_PATH_OR_PUNCTUATION = re.compile(r"[~/][\w./-]*|\W*")
 # Each begins with fixed letters, which makes the search fast. Issuers mark their keys so that they can be found.
 _KEY_SHAPES = [
     re.compile(pattern)
@@ -46,6 +47,7 @@ _CREDENTIAL_FOLDERS = (
 
 
 def is_named_as_credentials(relative: PurePath, *, is_folder: bool = False) -> bool:
+    """Whether a path has the name of a file of credentials, or lies in a folder of them."""
     path = PurePath(str(relative).lower())
     folders = [path, *path.parents] if is_folder else path.parents
     if any(folder.match(pattern) for folder in folders for pattern in _CREDENTIAL_FOLDERS):
@@ -54,11 +56,12 @@ def is_named_as_credentials(relative: PurePath, *, is_folder: bool = False) -> b
 
 
 def looks_secret(name: str) -> bool:
+    """Whether a variable's name marks its value as secret, such as `HF_TOKEN`."""
     return bool(_LOOKS_SECRET.search(name))
 
 
 def has_a_url_password(text: str) -> bool:
-    """One that a shell or a format string fills in is not there yet."""
+    """Whether the text holds a URL with a password. A shell's or a format string's placeholder is not one."""
     return any(not re.match(r"""["']?[$%{<*]""", password) for password in _URL_PASSWORD.findall(text))
 
 
@@ -69,15 +72,18 @@ class Masker:
     """
 
     def __init__(self, environment: Mapping[str, str], names: Iterable[str] = ()) -> None:
-        named, masked, searched = set(names), set[str](), set[str]()
+        named = set(names)
+        masked: set[str] = set()
+        searched: set[str] = set()
         for name, value in environment.items():
-            is_named = name in named
-            secrets = _secrets_in(value) if is_named or looks_secret(name) else _URL_PASSWORD.findall(value)
+            # Masking very short values would only garble the text, and a search would find a short one by chance.
+            min_masked_length, min_searched_length = (4, 8) if name in named else (8, 16)
+            is_secret = name in named or looks_secret(name)
+            secrets = _secrets_in(value) if is_secret else _URL_PASSWORD.findall(value)
             for secret in secrets:
-                # Masking very short values would only garble the text, and a short one is found by chance.
-                if len(secret) >= (4 if is_named else 8):
+                if len(secret) >= min_masked_length:
                     masked |= _spellings(secret)
-                if len(secret) >= (8 if is_named else 16) and not re.fullmatch(r"[~/][\w./-]*|\W*", secret):
+                if len(secret) >= min_searched_length and not _PATH_OR_PUNCTUATION.fullmatch(secret):
                     searched |= _spellings(secret)
         self._masked = sorted(masked, key=len, reverse=True)
         self._searched = searched
@@ -88,11 +94,13 @@ class Masker:
         return text
 
     def finds_a_secret(self, text: str) -> bool:
-        """Whether it holds one of these secrets, or what has the shape of a private key or a well-known token."""
-        return any(spelling in text for spelling in self._searched) or any(shape.search(text) for shape in _KEY_SHAPES)
+        """Whether the text holds one of these secrets, or something shaped like a private key or a well-known token."""
+        if any(spelling in text for spelling in self._searched):
+            return True
+        return any(shape.search(text) for shape in _KEY_SHAPES)
 
     def finds_a_secret_in(self, path: Path) -> bool:
-        """Of a safetensors file only the start is read, where its header is."""
+        """Whether a file holds a secret. Of a safetensors file only the start is read, where its header is."""
         overlap = max(map(len, self._searched), default=0) + 200
         with path.open(encoding="utf-8", errors="ignore", newline="") as file:
             text = ""
@@ -107,7 +115,7 @@ class Masker:
 
 
 def _secrets_in(value: str) -> list[str]:
-    """Text is masked line by line, so each line counts."""
+    """List the secrets in a variable's value. Text is masked line by line, so each line counts as one."""
     inner = list(_URL_PASSWORD.findall(value))
     with suppress(ValueError, RecursionError):
         inner += _secret_fields(json.loads(value))
@@ -116,21 +124,25 @@ def _secrets_in(value: str) -> list[str]:
 
 def _secret_fields(value: Any, name: str = "") -> Iterator[str]:
     if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _secret_fields(item, key)
+        for key, child in value.items():
+            yield from _secret_fields(child, key)
     elif isinstance(value, list):
-        for item in value:
-            yield from _secret_fields(item, name)
+        for child in value:
+            yield from _secret_fields(child, name)
+    elif isinstance(value, str) and looks_secret(name):
+        yield value
     elif isinstance(value, str):
-        yield from [value] if looks_secret(name) else _URL_PASSWORD.findall(value)
+        yield from _URL_PASSWORD.findall(value)
 
 
 def _spellings(secret: str) -> set[str]:
     raw = secret.encode(errors="replace")
     spellings = {secret, quote(raw), quote(raw, safe=""), quote_plus(raw), json.dumps(secret)[1:-1]}
+    if len(raw) < 8:
+        return spellings
     # Inside longer text, such as `user:password`, base64 spells it in one of three ways. The letters at the ends vary.
-    for offset in range(3 if len(raw) >= 8 else 0):
+    for offset, varying_letters in enumerate((0, 2, 3)):
         whole = base64.b64encode(bytes(offset) + raw).decode()
-        inner = whole[(0, 2, 3)[offset] : (offset + len(raw)) * 4 // 3]
+        inner = whole[varying_letters : (offset + len(raw)) * 4 // 3]
         spellings |= {inner, inner.replace("+", "-").replace("/", "_")}
     return spellings

@@ -12,16 +12,16 @@ from orchestrator.base.errors import BadInput, Mistake, quoted
 
 
 def checked_address(source: str) -> str:
+    """Return the value of `--source` if it is a plain https address. Otherwise raise `BadInput`."""
     if not re.fullmatch(r"(git\+)?https://[\w.-]+(:\d+)?/[\w./@#=+~%-]+", source, flags=re.ASCII):
         fix = "write it like git+https://HOST/OWNER/REPOSITORY@TAG, without a login"
-        raise BadInput(
-            Mistake(f"{quoted(source.rpartition('@')[2])} does not end a plain https address", fix, "--source")
-        )
+        problem = f"{quoted(source.rpartition('@')[2])} does not end a plain https address"
+        raise BadInput(Mistake(problem, fix, "--source"))
     return source
 
 
 def own_address() -> str | None:
-    """The commit that pip installed this copy from."""
+    """Return the address of the git commit that pip installed this copy from, if there is one."""
     with suppress(BadInput, LookupError):
         origin = _install_record()
         return checked_address(f"git+{origin['url']}@{origin['vcs_info']['commit_id']}")
@@ -31,7 +31,8 @@ def own_address() -> str | None:
 def installed_from_path() -> Path | None:
     """The wheel or checkout that pip installed this copy from, if it is still there."""
     url = urlsplit(_install_record().get("url", ""))
-    return path if url.scheme == "file" and (path := Path(unquote(url.path))).exists() else None
+    path = Path(unquote(url.path))
+    return path if url.scheme == "file" and path.exists() else None
 
 
 def _install_record() -> dict[str, Any]:

@@ -11,13 +11,14 @@ METER: ContextVar[ProgressCallback | None] = ContextVar("meter", default=None)
 
 
 def report(work: str, share: float) -> None:
+    """Tell the progress bar, if there is one, what is being done and what share of it is done."""
     if callback := METER.get():
         callback(work, share)
 
 
 @contextmanager
 def metered() -> Iterator[None]:
-    """Says that all is done at the end, however that comes."""
+    """Report that all is done when the block ends, however it ends."""
     try:
         yield
     finally:

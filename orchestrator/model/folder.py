@@ -4,24 +4,28 @@ import hashlib
 import os
 from pathlib import Path
 
-_LOADED = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt"}
-_BLOCK, _BLOCKS = 2**16, 64
+_MODEL_SUFFIXES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt"}
+_BLOCK_BYTES = 2**16
+_BLOCKS = 64
 
 
 def model_files(folder: Path) -> dict[str, Path]:
-    """What loading it may read. That is at the top only: below may be a .git with every weight again."""
-    paths = (path for path in sorted(folder.iterdir()) if path.is_file() and path.suffix in _LOADED)
+    """List the files that loading the model may read, by name.
+
+    Only those at the top count: below may be a .git with every weight again.
+    """
+    paths = (path for path in sorted(folder.iterdir()) if path.is_file() and path.suffix in _MODEL_SUFFIXES)
     return {path.name: path for path in paths if not path.name.startswith((".", "orchestrate."))}
 
 
 def folder_digest(folder: Path) -> str:
-    """Tells one model from another in milliseconds. Of a file over 4 MiB it reads evenly spaced blocks."""
+    """Hash a model's files in milliseconds. Of a file over 4 MiB it reads evenly spaced blocks."""
     digest = hashlib.sha256()
     for name, path in model_files(folder).items():
         size = path.stat().st_size
         digest.update(os.fsencode(f"{name}:{size}"))
         with path.open("rb") as file:
-            for start in range(0, size, max(_BLOCK, size // _BLOCKS)):
+            for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
                 file.seek(start)
-                digest.update(file.read(_BLOCK))
+                digest.update(file.read(_BLOCK_BYTES))
     return digest.hexdigest()

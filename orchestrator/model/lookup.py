@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import Field
 
@@ -25,78 +25,101 @@ from orchestrator.model.shape import Shape
 _HUB_ID = re.compile(
     r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/|hf://)?((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})/?", re.ASCII
 )
-_CONFIGS = ("config.json", "adapter_config.json")
+_MODEL_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 _FORMAT_FIX = "give a causal language model in the transformers format"
-
-Found = tuple["Origin", dict[str, Any]]
 
 
 class Origin(Frozen):
+    """Where a model's or an adapter's files are, and which version of them is meant."""
+
     name: str
     """A Hub id, or the absolute path of a folder."""
     revision: str | None = None
     source: Literal["folder", "hub", "cache", "bundled"]
     needs_token: bool = False
     digest: str = ""
-    """Of a folder's files. It does for a folder what the revision does on the Hub."""
+    """The hash of a folder's files. It does for a folder what the revision does on the Hub."""
     provenance: Provenance | None = Field(None, exclude_if=lambda provenance: provenance is None)
 
 
 class Adapter(Origin):
-    """One that training starts from, such as an earlier run's."""
+    """An adapter that training starts from, such as an earlier run's."""
 
     lora: Lora
 
 
 class Model(Origin):
+    """A job's base model, with its architecture and the adapter that training starts from, if there is one."""
+
     shape: Shape
     adapter: Adapter | None = None
     quantized: bool = False
-    """Whether its weights are stored so."""
+    """Whether its weights are stored quantized."""
+
+
+class _Found(NamedTuple):
+    origin: Origin
+    config: dict[str, Any]
 
 
 def find_model(source: JobFile) -> Model:
+    """Look up the job's `model`, and its base if it is an adapter. Raises `BadInput` if either can't be used."""
     try:
         origin, config = _find(source.job.model or "", None, source.folder)
         if "peft_type" not in config:
             return _build_model(origin, config)
         adapter = Adapter(**dict(origin), lora=_read_lora(origin, config))
-        try:
-            base, config = _find(str(config.get("base_model_name_or_path")), config.get("revision"), source.folder)
-            trained_on = base_of(Path(adapter.name)) if adapter.source == base.source == "folder" else None
-            if trained_on and trained_on.differs_from(base.digest, base.provenance):
-                problem = f"{base.name} has changed since the adapter was trained on it"
-                raise Wrong(problem, f"train the adapter again, or {trained_on.way_back(base.name)}")
-            return _build_model(base, config).but(adapter=adapter)
-        except Wrong as wrong:
-            raise Wrong(f"the base of this adapter can't be used: {wrong.problem}", wrong.fix) from None
+        return _find_base(adapter, config, source.folder)
     except Wrong as wrong:
         raise BadInput(source.mistake("model", wrong.problem, wrong.fix)) from None
 
 
 def has_weights(origin: Origin) -> bool:
-    """False for a folder that can be sized, but not loaded."""
+    """Whether the model can be loaded. A folder with only a config can be sized, but not loaded."""
     weights = (path.suffix in {".safetensors", ".bin"} for path in Path(origin.name).iterdir())
     return origin.source != "folder" or any(weights)
 
 
-def _find(typed: str, revision: str | None, job_folder: Path) -> Found:
-    if os.path.isdir(folder := resolve(typed, job_folder)):  # noqa: PTH112 - Path.is_dir raises on long names
-        config = next((path for name in _CONFIGS[::-1] if (path := folder / name).exists()), folder / _CONFIGS[0])
-        settings = _read_config(config)
-        try:
-            origin = Origin(name=str(folder), source="folder", digest=folder_digest(folder))
-            return origin.but(provenance=provenance_of(folder)), settings
-        except OSError as error:
-            raise Wrong(f"{error.filename} can't be read: {error.strerror}", "check its permissions") from None
-    if not (hub_id := _HUB_ID.fullmatch(typed)) or ".." in typed or "--" in typed:
+def _find_base(adapter: Adapter, adapter_config: dict[str, Any], job_folder: Path) -> Model:
+    try:
+        name = str(adapter_config.get("base_model_name_or_path"))
+        base, config = _find(name, adapter_config.get("revision"), job_folder)
+        if adapter.source == base.source == "folder":
+            trained_on = base_of(Path(adapter.name))
+            if trained_on and trained_on.differs_from(base.digest, base.provenance):
+                problem = f"{base.name} has changed since the adapter was trained on it"
+                raise Wrong(problem, f"train the adapter again, or {trained_on.way_back(base.name)}")
+        return _build_model(base, config).but(adapter=adapter)
+    except Wrong as wrong:
+        raise Wrong(f"the base of this adapter can't be used: {wrong.problem}", wrong.fix) from None
+
+
+def _find(typed: str, revision: str | None, job_folder: Path) -> _Found:
+    folder = resolve(typed, job_folder)
+    if os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on long names
+        return _from_folder(folder)
+    hub_id = _HUB_ID.fullmatch(typed)
+    if not hub_id or ".." in typed or "--" in typed:
         fix = "give a folder with a config.json, relative to the job file, or an id such as Qwen/Qwen2.5-3B"
         raise Wrong(f"{quoted(typed)} is neither a folder nor a Hugging Face id", fix)
     return _from_hub(hub_id[1], revision)
 
 
-def _from_hub(name: str, revision: str | None) -> Found:
-    why, fix = "ORCHESTRATE_OFFLINE is set", "unset it, or give a folder that holds the model's config.json"
+def _from_folder(folder: Path) -> _Found:
+    is_adapter = (folder / _ADAPTER_CONFIG).exists()
+    config = _read_config(folder / (_ADAPTER_CONFIG if is_adapter else _MODEL_CONFIG))
+    try:
+        digest = folder_digest(folder)
+    except OSError as error:
+        raise Wrong(f"{error.filename} can't be read: {error.strerror}", "check its permissions") from None
+    return _Found(Origin(name=str(folder), source="folder", digest=digest, provenance=provenance_of(folder)), config)
+
+
+def _from_hub(name: str, revision: str | None) -> _Found:
+    """Ask the Hub, then its cache, and then the configs that we ship."""
+    why = "ORCHESTRATE_OFFLINE is set"
+    fix = "unset it, or give a folder that holds the model's config.json"
     gated = False
     if not offline():
         from huggingface_hub import hf_hub_download
@@ -104,44 +127,54 @@ def _from_hub(name: str, revision: str | None) -> Found:
 
         try:
             try:
-                path = hf_hub_download(name, _CONFIGS[0], revision=revision)
+                path = hf_hub_download(name, _MODEL_CONFIG, revision=revision)
             except RemoteEntryNotFoundError:
-                path = hf_hub_download(name, _CONFIGS[1], revision=revision)
+                path = hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
             origin, config = _from_snapshot(name, path, "hub")
-            return origin.but(needs_token=_needs_token(name, Path(path).name)), config
+            return _Found(origin.but(needs_token=_needs_token(name, Path(path).name)), config)
         except GatedRepoError:
             gated = True
-            why, fix = "it is gated", f"accept its terms at huggingface.co/{name}, and export HF_TOKEN"
+            why = "it is gated"
+            fix = f"accept its terms at huggingface.co/{name}, and export HF_TOKEN"
         except (RepositoryNotFoundError, RemoteEntryNotFoundError):
-            why, fix = "the Hub has no such model", "check the spelling; for a private model, export HF_TOKEN"
+            why = "the Hub has no such model"
+            fix = "check the spelling; for a private model, export HF_TOKEN"
         except Wrong:
             raise
         except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
-            why = f"the Hub did not give it: {str(error).splitlines()[0] if str(error) else type(error).__name__}"
+            first_line = str(error).splitlines()[0] if str(error) else type(error).__name__
+            why = f"the Hub did not give it: {first_line}"
             fix = "check the spelling and your connection, or give a folder that holds the model's config.json"
-    if cached := _cached_config(name, revision):
+    cached = _cached_config(name, revision)
+    if cached:
         return _from_snapshot(name, cached, "cache")
     known = known_configs()
     for hub_id, config in known.items():
         if hub_id.casefold() == name.casefold():
-            return Origin(name=hub_id, revision=revision, source="bundled", needs_token=gated), config
+            return _Found(Origin(name=hub_id, revision=revision, source="bundled", needs_token=gated), config)
     guess = closest(name, known)
-    raise Wrong(f"{name} is not a folder, and {why}", f"did you mean {guess}? otherwise {fix}" if guess else fix)
+    if guess:
+        fix = f"did you mean {guess}? otherwise {fix}"
+    raise Wrong(f"{name} is not a folder, and {why}", fix)
 
 
 def _cached_config(name: str, revision: str | None) -> str | None:
-    """The Hub's client would do this too, but importing it takes a sixth of an offline plan's time."""
+    """Find a config in the Hub's cache.
+
+    The Hub's client would do this too, but importing it takes a sixth of an offline plan's time.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    folder, commit = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}", revision or "main"
+    folder = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    commit = revision or "main"
     with suppress(OSError, ValueError):
         commit = (folder / "refs" / commit).read_text().strip()
-    paths = (str(folder / "snapshots" / commit / file) for file in _CONFIGS)
+    paths = (str(folder / "snapshots" / commit / file) for file in (_MODEL_CONFIG, _ADAPTER_CONFIG))
     return next(filter(os.path.isfile, paths), None)
 
 
 def _needs_token(name: str, file: str) -> bool:
-    """This computer may be logged in, which a rented machine is not."""
+    """Whether the Hub refuses the file without a token. This computer may be logged in; a rented machine is not."""
     from huggingface_hub import get_hf_file_metadata, get_token, hf_hub_url
     from huggingface_hub.errors import RepositoryNotFoundError
 
@@ -153,13 +186,14 @@ def _needs_token(name: str, file: str) -> bool:
     return False
 
 
-def _from_snapshot(name: str, config: str, source: Literal["hub", "cache"]) -> Found:
+def _from_snapshot(name: str, config: str, source: Literal["hub", "cache"]) -> _Found:
     # The cache keeps a file in a folder named after its commit.
-    return Origin(name=name, revision=Path(config).parent.name, source=source), _read_config(Path(config))
+    origin = Origin(name=name, revision=Path(config).parent.name, source=source)
+    return _Found(origin, _read_config(Path(config)))
 
 
 def known_configs() -> dict[str, dict[str, Any]]:
-    """The architecture of popular models, by Hub id."""
+    """Read the bundled configs of popular models, by Hub id."""
     entries = map(json.loads, files(__package__).joinpath("known.jsonl").read_text("utf-8").splitlines())
     return {hub_id: entry["config"] for entry in entries for hub_id in entry["ids"]}
 
@@ -187,7 +221,9 @@ def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     if config["peft_type"] != "LORA":
         raise Wrong(f"{origin.name} holds an adapter that is not LoRA", "merge it, and give the merged model")
     targets = config.get("target_modules")
-    names = sorted({str(each).rpartition(".")[2] for each in targets}) if isinstance(targets, list) else []
+    names = []
+    if isinstance(targets, list):
+        names = sorted({str(target).rpartition(".")[2] for target in targets})
     settings = {"rank": config.get("r"), "alpha": config.get("lora_alpha"), "dropout": config.get("lora_dropout") or 0}
     tables = [name for name in get_args(TokenTable) if name in (config.get("modules_to_save") or ())]
     try:

@@ -11,11 +11,11 @@ RECEIPT = "orchestrate.json"
 
 
 class Provenance(Frozen):
-    """Of a model that a run has delivered."""
+    """The run that delivered a model, and the hash of its weights."""
 
     run: str
     weights_sha256: str
-    """Of all its bytes. A folder's digest reads samples, which can miss what a merge has changed."""
+    """It covers every byte. A folder's digest reads samples, which can miss what a merge has changed."""
 
 
 class Base(Frozen):
@@ -25,16 +25,22 @@ class Base(Frozen):
     provenance: Provenance | None = None
 
     def differs_from(self, digest: str, provenance: Provenance | None) -> bool:
-        ours = self.provenance
-        return digest != self.digest or bool(ours and provenance and ours.weights_sha256 != provenance.weights_sha256)
+        """Whether a folder with this digest and provenance holds another model."""
+        if digest != self.digest:
+            return True
+        if self.provenance is None or provenance is None:
+            return False
+        return self.provenance.weights_sha256 != provenance.weights_sha256
 
     def way_back(self, folder: str) -> str:
+        """Say how to get this model back into `folder`."""
         if self.provenance:
             return f"`orchestrate fetch {self.provenance.run} --to {folder}` puts it back"
         return "put the earlier model back"
 
 
 def provenance_of(folder: Path) -> Provenance | None:
+    """Read from a folder's receipt which run delivered the model there. None if it has no usable receipt."""
     receipt = _receipt(folder)
     try:
         weights = sorted(entry["sha256"] for name, entry in receipt["files"].items() if name.endswith(".safetensors"))
@@ -44,8 +50,11 @@ def provenance_of(folder: Path) -> Provenance | None:
 
 
 def base_of(adapter: Path) -> Base | None:
-    """A merged result has its adapter one folder below its receipt."""
-    receipt = _receipt(adapter) or (_receipt(adapter.parent) if adapter.name == "adapter" else {})
+    """Read from an adapter's receipt what it was trained on. None if the receipt does not say."""
+    receipt = _receipt(adapter)
+    if not receipt and adapter.name == "adapter":
+        # A merged result has its adapter one folder below its receipt.
+        receipt = _receipt(adapter.parent)
     try:
         return Base.model_validate(receipt.get("base"))
     except ValueError:

@@ -44,6 +44,8 @@ _NESTED_DEFAULTS = {
 
 
 class Linear(NamedTuple):
+    """One weight matrix of a layer."""
+
     name: str
     inputs: int
     outputs: int
@@ -56,6 +58,8 @@ class Linear(NamedTuple):
 
 
 class Shape(Frozen):
+    """The sizes of a decoder, from which its memory and speed are worked out."""
+
     family: str
     layers: int
     hidden: int
@@ -81,11 +85,12 @@ class Shape(Frozen):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Shape":
-        """Raises `ValueError` if the config does not describe a decoder."""
+        """Read the shape from a config.json. Raises `ValueError` if it does not describe a decoder."""
         if config.get("is_encoder_decoder"):
             raise ValueError("it is an encoder-decoder, and only causal language models can be tuned")
         family = str(config.get("model_type", "unknown"))
-        if text := next((config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), Mapping)), None):
+        text = next((config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), Mapping)), None)
+        if text:
             family = str(text.get("model_type", family))
             config = {**_NESTED_DEFAULTS.get(family, {}), **config, **text}
 
@@ -98,15 +103,17 @@ class Shape(Frozen):
         hidden = size("hidden_size", "n_embd", "d_model")
         heads = size("num_attention_heads", "n_head", "num_heads")
         experts = size("num_local_experts", "num_experts", "n_routed_experts", default=0)
-        widths = ("intermediate_size", "n_inner", "ffn_dim")
+        widths = ["intermediate_size", "n_inner", "ffn_dim"]
+        if experts:
+            widths.insert(0, "moe_intermediate_size")
         layers = size("num_hidden_layers", "n_layer", "num_layers")
-        window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-        window = window if isinstance(window, int) and window > 0 else 0
+        window = _sliding_window(config)
+        has_other_parts = any(map(config.get, ("vision_config", "audio_config", "mlp_only_layers")))
         return cls(
             family=family,
             layers=layers,
             hidden=hidden,
-            intermediate=size(*(("moe_intermediate_size", *widths) if experts else widths), default=4 * hidden),
+            intermediate=size(*widths, default=4 * hidden),
             heads=heads,
             kv_heads=size("num_key_value_heads", default=heads),
             head_dim=size("head_dim", default=hidden // heads),
@@ -120,8 +127,7 @@ class Shape(Frozen):
             window_layers=_window_layers(config, family, layers) if window else 0,
             context=size("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", default=0),
             capped_logits=bool(config.get("final_logit_softcapping", family == "gemma2")),
-            irregular=any(map(config.get, ("vision_config", "audio_config", "mlp_only_layers")))
-            or config.get("decoder_sparse_step", 1) != 1,
+            irregular=has_other_parts or config.get("decoder_sparse_step", 1) != 1,
         )
 
     @property
@@ -131,12 +137,12 @@ class Shape(Frozen):
 
     @property
     def eager_attention(self) -> bool:
-        """SDPA can't cap attention scores, so transformers builds Gemma 2's in full."""
+        """Whether attention scores are built in full. SDPA can't cap them, so transformers does that for Gemma 2."""
         return self.family == "gemma2"
 
     @property
     def overflows_in_fp16(self) -> bool:
-        # Gemma 2 and later were trained in bf16, and their activations pass fp16's largest number.
+        """Whether activations pass fp16's largest number, as in Gemma 2 and later, which were trained in bf16."""
         return self.family.startswith("gemma") and self.family != "gemma"
 
     @property
@@ -155,11 +161,16 @@ class Shape(Frozen):
     @property
     def head_norm_width(self) -> int:
         """Width of the queries and keys, if each head is normalised."""
-        return self.query_width + self.kv_width if self.family.startswith(("qwen3", "gemma3")) else 0
+        if self.family.startswith(("qwen3", "gemma3")):
+            return self.query_width + self.kv_width
+        return 0
 
     def linears(self) -> list[Linear]:
         """The matrices of one layer, under the names that LoRA targets use."""
-        hidden, wide, query, kv = self.hidden, self.intermediate, self.query_width, self.kv_width
+        hidden = self.hidden
+        wide = self.intermediate
+        query = self.query_width
+        kv = self.kv_width
         if self.family == "phi3":
             attention = [Linear("qkv_proj", hidden, query + 2 * kv)]
         else:
@@ -192,25 +203,38 @@ class Shape(Frozen):
         layer = sum(linear.parameters for linear in self.linears()) + self.norms * self.hidden
         if self.head_norm_width:
             layer += 2 * self.head_dim
-        if self.attention_bias or self.family == "qwen2":
-            layer += self.query_width + 2 * self.kv_width + (self.hidden if self.family != "qwen2" else 0)
+        if self.family == "qwen2":
+            layer += self.query_width + 2 * self.kv_width
+        elif self.attention_bias:
+            layer += self.query_width + 2 * self.kv_width + self.hidden
         if self.mlp_bias:
             layer += 2 * self.intermediate + self.hidden
-        return self.layers * layer + self.hidden + self.embedding_parameters * (1 if self.tied_head else 2)
+        head = 0 if self.tied_head else self.embedding_parameters
+        return self.layers * layer + self.hidden + self.embedding_parameters + head
 
     @cached_property
     def active_parameters(self) -> int:
-        """Those that one token is multiplied by."""
-        layer = sum(
-            each.inputs * each.outputs * (self.active_experts if each.experts else 1) for each in self.linears()
-        )
+        """The number of parameters that one token is multiplied by."""
+        layer = 0
+        for linear in self.linears():
+            copies = self.active_experts if linear.experts else 1
+            layer += linear.inputs * linear.outputs * copies
         return self.layers * layer + self.embedding_parameters
 
 
+def _sliding_window(config: Mapping[str, Any]) -> int:
+    window = config.get("sliding_window")
+    if config.get("use_sliding_window", True) and isinstance(window, int) and window > 0:
+        return window
+    return 0
+
+
 def _window_layers(config: Mapping[str, Any], family: str, layers: int) -> int:
-    if isinstance(kinds := config.get("layer_types"), list):
+    kinds = config.get("layer_types")
+    if isinstance(kinds, list):
         return kinds.count("sliding_attention")
     if family.startswith(("gemma2", "gemma3")):
-        return layers - layers // (2 if family == "gemma2" else 6)
+        full_attention_every = 2 if family == "gemma2" else 6
+        return layers - layers // full_attention_every
     first = config.get("max_window_layers")
     return max(layers - first, 0) if isinstance(first, int) else layers

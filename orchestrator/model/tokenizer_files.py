@@ -15,7 +15,7 @@ _NAMES = (
 
 
 def tokenizer_files(origin: Origin) -> dict[str, Path]:
-    """Those that can be had, by name."""
+    """Fetch those of a model's tokenizer files and configs that can be had, and return them by name."""
     found = all_at_once({name: partial(_file, origin, name) for name in _NAMES})
     return {name: path for name, path in found.items() if path and path.is_file()}
 

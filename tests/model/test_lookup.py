@@ -62,7 +62,8 @@ def test_an_adapter_stands_for_its_base_at_the_revision_that_it_was_trained_on(t
     }
     (tmp_path / "sft").mkdir()
     (tmp_path / "sft" / "adapter_config.json").write_text(json.dumps(config))
-    plan = orchestrator.plan(job := write_job(tmp_path, model="sft"))
+    job = write_job(tmp_path, model="sft")
+    plan = orchestrator.plan(job)
     assert (plan.model, plan.revision, find(tmp_path, "sft").name) == (str(tmp_path / "sft"), "c0ffee", SMALL_MODEL)
     assert plan.ledger == orchestrator.plan(job, [f"model={SMALL_MODEL}", "lora.rank=8"]).ledger
     assert mistakes_of(orchestrator.plan, job, ["lora.rank=16"])[0].key == "lora.rank"
