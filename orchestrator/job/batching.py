@@ -8,7 +8,10 @@ from orchestrator.job.spec import Job
 
 @dataclass(frozen=True)
 class Batching:
-    """A cycle is the shortest run of steps that leaves no generated completion unused. Without GRPO it is one step."""
+    """How many rows and steps make up a batch, a cycle and an epoch.
+
+    A cycle is the shortest run of steps that leaves no generated completion unused. Without GRPO it is one step.
+    """
 
     batch_size: int
     generation_batch: int
@@ -19,6 +22,7 @@ class Batching:
 
     @classmethod
     def of(cls, job: Job) -> "Batching":
+        """Work out a job's batching."""
         train = job.train
         if job.method != "grpo":
             return cls(train.batch_size, train.batch_size)
@@ -35,27 +39,30 @@ class Batching:
 
     @property
     def divisible(self) -> int:
-        """The micro-batch times the GPU count must divide this."""
+        """The number that the micro-batch times the GPU count must divide."""
         return math.gcd(self.batch_size, self.generation_batch)
 
     @property
     def cycle_steps(self) -> int:
+        """The optimizer steps in one cycle."""
         return math.lcm(self.generation_batch * self.iterations, self.batch_size) // self.batch_size
 
     @property
     def cycle_rows(self) -> int:
+        """The rows that one cycle uses."""
         return self.cycle_steps * self.batch_size // (self.iterations * self.generations)
 
     def steps_in_epoch(self, rows: int) -> int:
-        """The last cycle is filled up with rows from the epoch's start, so that every batch is whole."""
+        """Count an epoch's steps. The last cycle is filled up from the epoch's start, so every batch is whole."""
         return math.ceil(rows / self.cycle_rows) * self.cycle_steps
 
     def position(self, step: int, rows: int) -> tuple[int, int]:
-        """The epoch, from 0, and how many of its rows have been used once `step` is done."""
+        """Return the epoch, from 0, and how many of its rows have been used once `step` is done."""
         epoch, steps = divmod(step, self.steps_in_epoch(rows))
         return epoch, steps // self.cycle_steps * self.cycle_rows
 
 
 def _positive_arg(job: Job, name: str) -> int:
+    """Return a count from `train.args`, or 0 if it is not a whole number above 0."""
     value = job.train.args.get(name)
     return value if isinstance(value, int) and value > 0 else 0

@@ -8,7 +8,7 @@ from orchestrator.job.spec import Job
 
 
 class Defaults(NamedTuple):
-    """One set of defaults. Runs and schedules name theirs, so an edition never changes once it is released."""
+    """One edition of the defaults. Runs and schedules name theirs, so it never changes once it is released."""
 
     adapter_learning_rates: dict[str, float]
     full_learning_rates: dict[str, float]
@@ -57,17 +57,20 @@ TRL_NAMES = {
 
 
 def with_defaults(job: Job, kind: str | None = None) -> Job:
-    """Fill in all that needs no count of rows or tokens. `kind` is the shape of the rows, if they were read."""
+    """Fill in the defaults that need no count of rows or tokens. `kind` is the shape of the rows, if they were read."""
     if job.command:
         return job
-    defaults, train = DEFAULTS_BY_EDITION[job.defaults], job.train
+    defaults = DEFAULTS_BY_EDITION[job.defaults]
+    train = job.train
     max_length = train.max_length
     if "max_length" not in train.model_fields_set:
         max_length = defaults.max_length or "auto"
     truncate = train.truncate
     if truncate is None:
         truncate = bool(defaults.max_length) or (max_length != "auto" and kind != "text")
-    warmup: Any = train.args.get("warmup_steps", defaults.warmup) if train.warmup is None else train.warmup
+    warmup: Any = train.warmup
+    if warmup is None:
+        warmup = train.args.get("warmup_steps", defaults.warmup)
     args = {name: value for name, value in train.args.items() if name not in TRL_NAMES}
     if job.method == "grpo":
         args.setdefault("mask_truncated_completions", defaults.masks_cut_completions)
@@ -87,15 +90,17 @@ def with_defaults(job: Job, kind: str | None = None) -> Job:
 
 
 def with_steps(job: Job, examples: int) -> tuple[Job, int]:
-    """The job with its epochs and its warm-up as numbers, and how many steps it takes."""
-    defaults, train = DEFAULTS_BY_EDITION[job.defaults], job.train
-    epochs, steps = None, train.steps
+    """Return the job with its epochs and its warm-up as numbers, and how many steps it takes."""
+    train = job.train
+    epochs = None
+    steps = train.steps
     if steps is None:
         steps_in_epoch = max(Batching.of(job).steps_in_epoch(examples), 1)
         epochs = train.epochs
         if epochs is None or epochs == "auto":
             # A job that asks for auto by name gets it, also from an edition that had none.
-            defaults = DEFAULTS_BY_EDITION[max(DEFAULTS_BY_EDITION)] if epochs else defaults
+            edition = max(DEFAULTS_BY_EDITION) if epochs == "auto" else job.defaults
+            defaults = DEFAULTS_BY_EDITION[edition]
             epochs = float(min(math.ceil(defaults.min_steps / steps_in_epoch), defaults.max_epochs))
         # Rounding first keeps 1.1 epochs of 10 steps from becoming 12.
         steps = max(1, math.ceil(round(epochs * steps_in_epoch, 6)))
@@ -107,13 +112,15 @@ def with_steps(job: Job, examples: int) -> tuple[Job, int]:
 
 
 def learning_rate(job: Job) -> float:
+    """Return the job's learning rate, or the default for its method and tuning."""
     defaults = DEFAULTS_BY_EDITION[job.defaults]
     rates = defaults.full_learning_rates if job.tuning == "full" else defaults.adapter_learning_rates
     return job.train.learning_rate or rates.get(job.method, rates["sft"])
 
 
 def _batch_size(job: Job) -> int:
-    usual, generations = job.train.batch_size, job.grpo.generations
+    usual = job.train.batch_size
+    generations = job.grpo.generations
     prompts = DEFAULTS_BY_EDITION[job.defaults].grpo_prompts
     if job.method != "grpo" or not prompts or "batch_size" in job.train.model_fields_set:
         return usual
@@ -127,9 +134,7 @@ def _loss_on(job: Job, kind: str | None) -> str:
     if only_answers or job.method != "sft":
         return "answers"
     if kind == "messages":
-        return (
-            "all"
-            if only_answers is False or DEFAULTS_BY_EDITION[job.defaults].trains_whole_conversations
-            else "answers"
-        )
-    return "all" if job.is_on("completion_only_loss") is False else "answers"
+        trains_all = only_answers is False or DEFAULTS_BY_EDITION[job.defaults].trains_whole_conversations
+    else:
+        trains_all = job.is_on("completion_only_loss") is False
+    return "all" if trains_all else "answers"

@@ -9,7 +9,7 @@ from orchestrator.job import spec
 
 
 def description(key: str) -> str:
-    """Of a dotted key."""
+    """Return the description of a dotted key such as `train.steps`."""
     section, _, name = key.rpartition(".")
     holder = spec.Job.model_fields[section].annotation if section else spec.Job
     return descriptions()[getattr(holder, "__name__", "")][name]
@@ -17,7 +17,7 @@ def description(key: str) -> str:
 
 @cache
 def descriptions() -> dict[str, dict[str, str]]:
-    """By the name of the section's class, and then by key."""
+    """Read the descriptions from the source of `spec`, by the name of the section's class and then by key."""
     classes = (node for node in ast.parse(inspect.getsource(spec)).body if isinstance(node, ast.ClassDef))
     return {
         node.name: {

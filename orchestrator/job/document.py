@@ -26,11 +26,11 @@ class PlainScalar(str):
 
 
 def with_yaml_types(value: Any) -> Any:
-    """`value` with YAML 1.2's types, for the places where no field says what is meant."""
+    """Convert plain scalars to YAML 1.2's numbers and booleans, for the places where no field says what is meant."""
     if isinstance(value, dict):
-        return {key: with_yaml_types(item) for key, item in value.items()}
+        return {key: with_yaml_types(child) for key, child in value.items()}
     if isinstance(value, list):
-        return [with_yaml_types(item) for item in value]
+        return [with_yaml_types(child) for child in value]
     if not isinstance(value, PlainScalar):
         return value
     if value.lower() in {"true", "false"}:
@@ -43,21 +43,26 @@ def with_yaml_types(value: Any) -> Any:
 
 
 def dotted(key: Key) -> str:
+    """Spell a key like `train.steps`, without the indexes of lists."""
     return ".".join(part for part in key if isinstance(part, str))
 
 
 @dataclass
 class Document:
+    """A YAML file's data, and the line of each key."""
+
     data: Any = None
     lines: dict[Key, int] = field(default_factory=dict)
     mistakes: list[Mistake] = field(default_factory=list)
-    """Those that did not stop the reading, such as a repeated key."""
+    """The mistakes that did not stop the reading, such as a repeated key."""
 
 
 def parse(text: str, file: str) -> Document:
+    """Parse YAML. Raises `BadInput` for a mistake that stops the reading."""
     # Text pasted from a web page is often indented with no-break spaces.
     text = re.sub(r"^[ \xa0]+|(?<=[:-])\xa0", lambda match: " " * len(match[0]), text, flags=re.MULTILINE)
-    text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE) if "\t" in text else text
+    if "\t" in text:
+        text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
     try:
         return _DocumentBuilder(YAML(typ="safe", pure=True).parse(text), file).document()
     except MarkedYAMLError as error:
@@ -69,7 +74,8 @@ def parse(text: str, file: str) -> Document:
 
 
 def _syntax_mistake(error: MarkedYAMLError, text: str, file: str) -> Mistake:
-    context, problem = error.context or "", error.problem or ""
+    context = error.context or ""
+    problem = error.problem or ""
     mark = error.problem_mark
     if "'`'" in problem:
         fix = "remove the ``` lines that came along when the text was copied"
@@ -78,9 +84,11 @@ def _syntax_mistake(error: MarkedYAMLError, text: str, file: str) -> Mistake:
     elif "escape" in problem:
         fix = "use single quotes around text with backslashes"
     elif re.search("flow|quoted", context):
-        mark, fix = error.context_mark or mark, "close the bracket or quote that opens on this line"
+        mark = error.context_mark or mark
+        fix = "close the bracket or quote that opens on this line"
     elif "simple key" in context:
-        mark, fix = error.context_mark, "write key: value, with a space after the colon"
+        mark = error.context_mark
+        fix = "write key: value, with a space after the colon"
     else:
         fix = "line the key up with its neighbours, put a space after its colon, and quote a value with ': ' in it"
     line = min(mark.line, text.rstrip().count("\n")) + 1 if mark else 1
@@ -88,6 +96,8 @@ def _syntax_mistake(error: MarkedYAMLError, text: str, file: str) -> Mistake:
 
 
 class _DocumentBuilder:
+    """Builds a `Document` from the parser's events, within the limits on its size and depth."""
+
     def __init__(self, stream: Iterator[Any], file: str) -> None:
         self._stream = stream
         self._file = file
@@ -120,7 +130,7 @@ class _DocumentBuilder:
         if isinstance(event, events.ScalarEvent):
             value = self._scalar(event)
         elif isinstance(event, events.SequenceStartEvent):
-            value = [self._value(item, (*key, index)) for index, item in enumerate(self._children())]
+            value = [self._value(child, (*key, index)) for index, child in enumerate(self._children())]
         else:
             value = self._mapping(key)
         if event.anchor:
@@ -132,7 +142,8 @@ class _DocumentBuilder:
             return str(event.value)
         if event.value in {"", "~", "null", "Null", "NULL"}:
             return None
-        if curly := re.fullmatch("\u201c(.*)\u201d|\u2018(.*)\u2019", event.value):
+        curly = re.fullmatch("\u201c(.*)\u201d|\u2018(.*)\u2019", event.value)
+        if curly:
             return curly[1] or curly[2] or ""
         return PlainScalar(event.value)
 
@@ -142,14 +153,16 @@ class _DocumentBuilder:
         for event in self._children():
             if not isinstance(event, events.ScalarEvent):
                 self._refuse(event, "a key must be a word", "put quotes around a value that starts with { or [")
-            name, line = str(self._scalar(event) or event.value), event.start_mark.line + 1
+            name = str(self._scalar(event) or event.value)
+            line = event.start_mark.line + 1
             if re.search(r"[\ud800-\udfff]", name):
                 self._refuse(event, f"the key {quoted(name)} is not text", "type it again")
             inner = (*key, name)
             first = self._result.lines.setdefault(inner, line)
             value = self._value(next(self._stream), inner)
             if name == "<<":
-                for part in value if isinstance(value, list) else [value]:
+                parts = value if isinstance(value, list) else [value]
+                for part in parts:
                     if not isinstance(part, dict):
                         self._refuse(event, "<< merges only mappings", "refer to an anchored mapping")
                     merged = part | merged
@@ -161,20 +174,23 @@ class _DocumentBuilder:
         return merged | own
 
     def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._stream), events.CollectionEndEvent):
+        for event in self._stream:
+            if isinstance(event, events.CollectionEndEvent):
+                return
             yield event
 
     def _copy(self, value: Any, event: Any, depth: int) -> Any:
         self._count(event, value, depth)
         if isinstance(value, dict):
-            return {key: self._copy(item, event, depth + 1) for key, item in value.items()}
+            return {key: self._copy(child, event, depth + 1) for key, child in value.items()}
         if isinstance(value, list):
-            return [self._copy(item, event, depth + 1) for item in value]
+            return [self._copy(child, event, depth + 1) for child in value]
         return value
 
     def _count(self, event: Any, value: Any, depth: int) -> None:
         self._values += 1
-        self._characters += len(value) if isinstance(value, str) else 0
+        if isinstance(value, str):
+            self._characters += len(value)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             problem = "with its aliases expanded, the file is too large for a job"
             self._refuse(event, problem, f"keep it under {MAX_VALUES:,} values, with data in files of its own")

@@ -54,6 +54,7 @@ class KeyMistake(NamedTuple):
 
 
 def explain(error: ValidationError) -> Iterator[KeyMistake]:
+    """Yield each of pydantic's errors as a key, a problem and a fix."""
     details = error.errors()
     for detail in details:
         key = tuple(part for part in detail["loc"] if part != "[key]")
@@ -63,8 +64,10 @@ def explain(error: ValidationError) -> Iterator[KeyMistake]:
 
 
 def _problem_and_fix(key: Key, detail: ErrorDetails) -> tuple[str, str]:
-    context, given = detail.get("ctx", {}), quoted(detail["input"])
-    if isinstance(wrong := context.get("error"), Wrong):
+    context = detail.get("ctx", {})
+    given = quoted(detail["input"])
+    wrong = context.get("error")
+    if isinstance(wrong, Wrong):
         return wrong.problem, wrong.fix
     match detail["type"]:
         case "extra_forbidden":
@@ -85,7 +88,8 @@ def _problem_and_fix(key: Key, detail: ErrorDetails) -> tuple[str, str]:
             return f"{given} is too large", f"give {context.get('le') or context['lt'] - 1} or less"
         case "string_unicode":
             return "is not UTF-8 text", "type it again"
-    return detail["msg"].lower(), description(dotted(key[:2] if dotted(key[:2]) in job_keys() else key[:1]))
+    described = key[:2] if dotted(key[:2]) in job_keys() else key[:1]
+    return detail["msg"].lower(), description(dotted(described))
 
 
 def _names_in(section: Key) -> list[str]:
@@ -93,7 +97,8 @@ def _names_in(section: Key) -> list[str]:
 
 
 def _suggest_key(key: Key) -> str:
-    name, siblings = str(key[-1]).lower().replace("-", "_"), _names_in(key[:-1])
+    name = str(key[-1]).lower().replace("-", "_")
+    siblings = _names_in(key[:-1])
     if name in siblings:
         return f"did you mean {name}?"
     if name in OTHER_NAMES:
@@ -101,9 +106,13 @@ def _suggest_key(key: Key) -> str:
     if "." in name and name in job_keys():
         return "write {} as a section, with {} indented under it".format(*name.split("."))
     by_last = {full.rpartition(".")[2]: full for full in reversed(job_keys())}
-    if name not in by_last and (guess := closest(name, siblings)):
+    guess = closest(name, siblings)
+    if guess and name not in by_last:
         return f"did you mean {guess}?"
-    if guess := closest(name, by_last):
+    guess = closest(name, by_last)
+    if guess:
         return f"did you mean {by_last[guess]}? check the indentation"
-    others = "; TRL's own settings go under train.args" if key[:-1] == ("train",) else ""
-    return f"remove it, or use one of {listed(siblings)}{others}"
+    fix = f"remove it, or use one of {listed(siblings)}"
+    if key[:-1] == ("train",):
+        fix += "; TRL's own settings go under train.args"
+    return fix

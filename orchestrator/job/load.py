@@ -38,18 +38,31 @@ class JobFile:
         return self.path.absolute().parent
 
     def mistake(self, key: Key | str, problem: str, fix: str) -> Mistake:
-        path = tuple(key.split(".")) if isinstance(key, str) else key
-        if any(
-            _keys_overlap(path, each) and (path[: len(each)] == each or path not in self.lines)
-            for each in self.overridden
-        ):
-            return Mistake(problem, fix, "--set", key=dotted(path))
-        line = next((self.lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in self.lines), 1)
-        return Mistake(problem, fix, str(self.path), line, dotted(path))
+        """Make a `Mistake` that points to where the key was written: a line of the file, or `--set`."""
+        parts = tuple(key.split(".")) if isinstance(key, str) else key
+        if self._is_overridden(parts):
+            return Mistake(problem, fix, "--set", key=dotted(parts))
+        return Mistake(problem, fix, str(self.path), self._line_of(parts), dotted(parts))
+
+    def _is_overridden(self, key: Key) -> bool:
+        """Whether `--set` gave the key, a section that holds it, or a part of it when the file does not have it."""
+        if key in self.lines:
+            return any(key[: len(override)] == override for override in self.overridden)
+        return any(_keys_overlap(key, override) for override in self.overridden)
+
+    def _line_of(self, key: Key) -> int:
+        """Return the key's line, or else that of the nearest section that holds it."""
+        for end in range(len(key), 0, -1):
+            if key[:end] in self.lines:
+                return self.lines[key[:end]]
+        return 1
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, needs_data: bool = True) -> JobFile:
-    """Raises `BadInput` with every mistake that can be found without opening the model or the data."""
+    """Read a job file, and apply the overrides.
+
+    Raises `BadInput` with every mistake that can be found without opening the model or the data.
+    """
     path = Path(path)
     document = parse(read_text(path, "give the path of a job file, or write one with `orchestrate init`"), str(path))
     if not isinstance(document.data, dict):
@@ -59,35 +72,43 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, needs_d
     loaded, mistakes = _validate(document.data, overrides, JobFile(Job(), path, document.lines))
     mistakes += _find_secrets(loaded)
     if needs_data:
-        mistakes += [loaded.mistake(*finding) for finding in missing_files(loaded.job, loaded.folder)]
+        mistakes += [loaded.mistake(*missing) for missing in missing_files(loaded.job, loaded.folder)]
     refuse([*document.mistakes, *mistakes])
-    # Many files are called job.yaml, so their folder tells them apart.
-    name = loaded.job.name or (path.stem == "job" and loaded.folder.resolve().name) or path.stem
+    name = loaded.job.name or _default_name(loaded)
     return replace(loaded, job=loaded.job.but(name=name[:100]))
 
 
+def _default_name(source: JobFile) -> str:
+    # Many files are called job.yaml, so their folder tells them apart.
+    if source.path.stem == "job":
+        return source.folder.resolve().name or "job"
+    return source.path.stem
+
+
 def override_job(job: Job, path: Path, overrides: Overrides) -> JobFile:
-    """A job that was loaded earlier from `path`, with some keys changed."""
+    """Change some keys of a job that was loaded earlier from `path`, and check it again."""
     loaded, mistakes = _validate(job.model_dump(mode="json"), overrides, JobFile(job, path))
     refuse(mistakes)
     return loaded
 
 
 def read_resources(typed: dict[str, str]) -> Resources:
-    """Filters that were given as options, read as they would be under `resources`."""
+    """Read filters that were given as options, as they would be read under `resources`."""
     try:
         return Resources.model_validate(typed, context={"providers": provider_names()})
     except ValidationError as error:
-        raise BadInput(Mistake(each.problem, each.fix, key=dotted(each.key)) for each in explain(error)) from None
+        raise BadInput(Mistake(problem, fix, key=dotted(key)) for key, problem, fix in explain(error)) from None
 
 
 def refuse(mistakes: Iterable[Mistake]) -> None:
-    """Raise `BadInput` if there are any, in the order of their lines."""
-    if ordered := sorted(mistakes, key=lambda mistake: (mistake.line is None, mistake.file or "", mistake.line or 0)):
+    """Raise `BadInput` with the mistakes in the order of their lines, if there are any."""
+    ordered = sorted(mistakes, key=lambda mistake: (mistake.line is None, mistake.file or "", mistake.line or 0))
+    if ordered:
         raise BadInput(ordered)
 
 
 def read_text(path: Path, if_unreadable: str) -> str:
+    """Read a text file of at most 1 MiB. `if_unreadable` is the fix for one that can't be opened."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -100,30 +121,31 @@ def read_text(path: Path, if_unreadable: str) -> str:
 
 
 def _validate(data: dict[str, Any], overrides: Overrides, source: JobFile) -> tuple[JobFile, list[Mistake]]:
-    """The job without its wrong keys, so that the checks between keys can still run, and all mistakes."""
+    """Return the job and all its mistakes. Bad keys are left out, so that the checks between keys can still run."""
     overridden, mistakes = apply_overrides(data, overrides)
     _drop_blanks(data)
-    findings: list[KeyMistake] = []
+    wrong_values: list[KeyMistake] = []
     context = {"providers": provider_names()}
     try:
         job = Job.model_validate(data, context=context)
     except ValidationError as error:
-        findings += explain(error)
-        for finding in findings:
-            _remove(data, finding.key)
+        wrong_values += explain(error)
+        for wrong in wrong_values:
+            _remove(data, wrong.key)
         job = Job.model_validate(data, context=context)
-    wrong = [finding.key for finding in findings]
-    for conflict, rests_on in find_conflicts(job):
-        keys = [conflict.key, *(tuple(key.split(".")) for key in rests_on)]
-        if not any(_keys_overlap(key, other) for key in keys for other in wrong):
-            findings.append(conflict)
     loaded = replace(source, job=job, overridden=tuple(overridden))
-    return loaded, mistakes + [loaded.mistake(*finding) for finding in findings]
+    mistakes += [loaded.mistake(*wrong) for wrong in wrong_values]
+    for conflict in find_conflicts(job):
+        keys = [conflict.key, *(tuple(key.split(".")) for key in conflict.rests_on)]
+        if not any(_keys_overlap(key, wrong.key) for key in keys for wrong in wrong_values):
+            mistakes.append(loaded.mistake(conflict.key, conflict.problem, conflict.fix))
+    return loaded, mistakes
 
 
 def _find_secrets(source: JobFile) -> Iterator[Mistake]:
-    """A job is printed, and stored in the database and the store. No message repeats the value."""
-    job, masker = source.job, Masker(os.environ, source.job.secrets)
+    """Find secrets that were typed into the job, which is printed and stored. No message repeats the value."""
+    job = source.job
+    masker = Masker(os.environ, job.secrets)
     texts: dict[Key, Any] = {("command",): job.command, ("setup",): job.setup}
     for section in ("env", "tags", "train.args"):
         texts |= {(*section.split("."), name): value for name, value in job.get(section).items()}
@@ -134,11 +156,12 @@ def _find_secrets(source: JobFile) -> Iterator[Mistake]:
 
 
 def _keys_overlap(one: Key, other: Key) -> bool:
+    """Whether the keys are the same, or one is a section that holds the other."""
     return one[: len(other)] == other[: len(one)]
 
 
 def _drop_blanks(data: dict[str, Any]) -> None:
-    """A known key with nothing after it means its default."""
+    """Remove the known keys that have nothing after them, since that means the default."""
     for key in job_keys():
         section, _, name = key.rpartition(".")
         holder = data.get(section) if section else data
@@ -155,6 +178,7 @@ def _remove(data: dict[str, Any], key: Key) -> None:
 
 
 def cannot_train(source: JobFile) -> Iterator[Mistake]:
+    """Yield the mistakes with which a job can be planned, but not trained."""
     if source.job.method == "grpo" and not source.job.grpo.rewards:
         fix = "add grpo: {rewards: [math_answer]}, or your own as file.py:function"
         yield source.mistake("grpo.rewards", "GRPO needs a reward to learn from", fix)

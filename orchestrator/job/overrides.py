@@ -1,4 +1,4 @@
-"""`--set KEY=VALUE`."""
+"""Applies `--set KEY=VALUE` to the data of a job file."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,13 +20,14 @@ _ALTERNATIVES = {
 
 
 def as_texts(overrides: Overrides) -> tuple[str, ...]:
+    """Spell the overrides as `KEY=VALUE` texts."""
     if isinstance(overrides, Mapping):
         return tuple(f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items())
     return (overrides,) if isinstance(overrides, str) else tuple(overrides)
 
 
 def apply_overrides(data: dict[str, Any], overrides: Overrides) -> tuple[list[Key], list[Mistake]]:
-    """Change `data` in place. Returns the keys that were set, and the overrides that made no sense."""
+    """Apply the overrides to `data` in place. Returns the keys that were set, and the mistakes in the others."""
     keys: list[Key] = []
     mistakes: list[Mistake] = []
     for override in as_texts(overrides):
@@ -39,7 +40,7 @@ def apply_overrides(data: dict[str, Any], overrides: Overrides) -> tuple[list[Ke
             value = _value(text)
         except BadInput as error:
             fix = "close its brackets and quotes"
-            mistakes += [Mistake(each.problem, fix, "--set", key=name) for each in error.mistakes]
+            mistakes += [Mistake(mistake.problem, fix, "--set", key=name) for mistake in error.mistakes]
             continue
         section = data
         for part in path[:-1]:
@@ -55,7 +56,7 @@ def apply_overrides(data: dict[str, Any], overrides: Overrides) -> tuple[list[Ke
 
 
 def _value(text: str) -> Any:
-    """Brackets and quotes are YAML. Anything else is taken as typed, `#` and `: ` included."""
+    """Read a value. Brackets and quotes are YAML. Anything else is taken as typed, `#` and `: ` included."""
     if text in {"", "null", "~"}:
         return None
     return parse(text, "--set").data if text[0] in "[{'\"" else PlainScalar(text)

@@ -15,13 +15,14 @@ DATA_KEYS = ("data.train", "data.eval", "evaluation.regression")
 
 
 def resolve(typed: str, folder: Path) -> Path:
-    """A path relative to the job's folder. `~` and the backslashes of a file written on Windows work."""
+    """Resolve a path against the job's folder. `~` and the backslashes of a file written on Windows work."""
     return Path(os.path.normpath(folder / os.path.expanduser(typed.replace("\\", "/"))))  # noqa: PTH111
 
 
 def matching_files(typed: str, folder: Path) -> list[Path]:
-    """The files that a path or a glob names, in a fixed order."""
-    if os.path.isfile(literal := resolve(typed, folder)):  # noqa: PTH113 - Path.is_file raises on long names
+    """List the files that a path or a glob names, in a fixed order."""
+    literal = resolve(typed, folder)
+    if os.path.isfile(literal):  # noqa: PTH113 - Path.is_file raises on long names
         return [literal]
     # Spark and Dask save a table as a folder of parts.
     if literal.suffix.lower() == ".parquet" and os.path.isdir(literal):  # noqa: PTH112
@@ -33,25 +34,25 @@ def matching_files(typed: str, folder: Path) -> list[Path]:
 
 
 def output_folder(job: Job, folder: Path) -> Path:
+    """Return the folder that receives the result: `output.dir`, or else out/NAME."""
     name = re.sub(r"[^\w.-]+", "-", job.name or "").strip(".-") or "run"
     return resolve(job.output.dir or f"out/{name[:60]}", folder)
 
 
 def strays(job: Job, folder: Path, root: Path) -> Iterator[str]:
-    """The paths that would lead nowhere in a copy of `root` on another computer."""
-    for typed in filter(
-        None, (*map(job.get, DATA_KEYS), *job.data.benchmarks, job.workdir, job.model, job.chat_template)
-    ):
+    """Yield the job's paths that would lead nowhere in a copy of `root` on another computer."""
+    paths = [*map(job.get, DATA_KEYS), *job.data.benchmarks, job.workdir, job.model, job.chat_template]
+    for typed in filter(None, paths):
         is_outside = Path(typed).expanduser().is_absolute() or not resolve(typed, folder).is_relative_to(root)
         if "://" not in typed and is_outside:
             yield typed
 
 
 def missing_files(job: Job, folder: Path) -> Iterator[KeyMistake]:
-    for key, typed in (
-        *((key, job.get(key)) for key in DATA_KEYS),
-        *(("data.benchmarks", each) for each in job.data.benchmarks),
-    ):
+    """Yield a mistake for each local data path that matches no file."""
+    paths = [(key, job.get(key)) for key in DATA_KEYS]
+    paths += [("data.benchmarks", benchmark) for benchmark in job.data.benchmarks]
+    for key, typed in paths:
         if typed and "://" not in typed and not matching_files(typed, folder):
             problem = f"no file matches {quoted(typed)} in {folder}"
             yield KeyMistake(tuple(key.split(".")), problem, _where_to_look(typed, folder))
@@ -64,6 +65,7 @@ def _where_to_look(typed: str, folder: Path) -> str:
     if matching_files(typed, Path.cwd()):
         return f"paths are relative to the job file; write {resolve(typed, Path.cwd())}"
     neighbours = glob.glob("*", root_dir=path.parent)  # noqa: PTH207
-    if guess := closest(path.name, neighbours):
+    guess = closest(path.name, neighbours)
+    if guess:
         return f"did you mean {Path(typed).parent / guess}?"
     return "correct the path; it is relative to the job file"

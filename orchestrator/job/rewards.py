@@ -22,7 +22,10 @@ _INSTRUCTIONS = {
 
 
 def system_prompt(job: "Job", *, in_think_tags: bool = False) -> str | None:
-    """`in_think_tags` is for a template that opens the thought itself, which the model can only close in kind."""
+    """Return the job's system prompt for GRPO, or one that asks for the format that its rewards need.
+
+    `in_think_tags` is for a template that opens the thought itself, which the model can only close in kind.
+    """
     if job.grpo.system_prompt is not None:
         return job.grpo.system_prompt
     asked = next((text for name, text in _INSTRUCTIONS.items() if name in job.grpo.rewards), None)
@@ -30,29 +33,37 @@ def system_prompt(job: "Job", *, in_think_tags: bool = False) -> str | None:
 
 
 def marked_answer(text: str) -> str | None:
-    """The last one in <answer> tags, after GSM8K's ####, or in a LaTeX box."""
+    """Find the last answer that stands in <answer> tags, after GSM8K's ####, or in a LaTeX box."""
     for pattern in (r"(?s)<answer>((?:(?!<answer>).)*?)</answer>", r"(?m)^[^#\n]*#### *(\S.*)\s*\Z"):
-        if found := re.findall(pattern, text):
-            return str(found[-1]).strip()
-    if (start := text.rfind("\\boxed{")) < 0:
+        answers = re.findall(pattern, text)
+        if answers:
+            return str(answers[-1]).strip()
+    _, box, rest = text.rpartition("\\boxed{")
+    if not box:
         return None
-    depth, start = 1, start + len("\\boxed{")
-    for end in range(start, len(text)):
-        if (depth := depth + {"{": 1, "}": -1}.get(text[end], 0)) == 0:
-            return text[start:end].strip()
+    depth = 1
+    for end, character in enumerate(rest):
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
+        if depth == 0:
+            return rest[:end].strip()
     return None
 
 
 def final_answer(text: str) -> str:
+    """Return the marked answer, or else all that follows the thought."""
     return marked_answer(text) or after_the_thought(text)
 
 
 def after_the_thought(text: str) -> str:
+    """Return what follows the last `</think>`, or the whole text if it has none."""
     return text.rpartition("</think>")[2]
 
 
 def own_reward(reward: str) -> tuple[str, str] | None:
-    """The file and the function, unless the reward is built in."""
+    """Split a reward like `file.py:function` into the two. None for one that is built in."""
     file, _, function = reward.rpartition(":")
     return (file, function) if file else None
 

@@ -76,10 +76,14 @@ def _version(value: Any) -> int:
 
 
 class Section(Frozen):
+    """A group of keys that refuses any key it does not know."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 class Lora(Section):
+    """The settings of the adapter."""
+
     rank: Whole = Field(16, ge=1, le=4096)
     """Rank of the adapter's matrices."""
     alpha: Positive | None = None
@@ -93,6 +97,8 @@ class Lora(Section):
 
 
 class Data(Section):
+    """The data to train and evaluate on, and how it is read and cleaned."""
+
     train: Line | None = None
     """Training data: a file, a glob or hf://datasets/NAMESPACE/NAME/FILE. Required."""
     holdout: Share | None = None
@@ -119,6 +125,8 @@ class Data(Section):
 
 
 class Train(Section):
+    """The settings of the training loop."""
+
     steps: Whole | None = Field(None, ge=1, le=10**9)
     """Optimizer steps to train for. Give this or epochs."""
     epochs: EpochsOrAuto | None = None
@@ -152,6 +160,8 @@ class Train(Section):
 
 
 class Grpo(Section):
+    """The rewards of GRPO, and how it samples completions."""
+
     rewards: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
     """Any of math_answer, exact_match, reasoning_format, answer_format and json, or your own as file.py:function."""
     generations: Whole = Field(8, ge=2)
@@ -167,6 +177,8 @@ class Grpo(Section):
 
 
 class Evaluation(Section):
+    """When to evaluate, and when to stop early."""
+
     every: Steps | None = Field(None, ge=1)
     """Steps between evaluations. Default: only before and after training, or ten times with patience."""
     patience: Whole | None = Field(None, ge=1)
@@ -180,6 +192,8 @@ class Evaluation(Section):
 
 
 class Resources(Section):
+    """The machines that a job may run on."""
+
     providers: Annotated[tuple[Annotated[str, BeforeValidator(_provider)], ...], several("any"), LIST_SCHEMA] = ()
     """Any of aws, runpod, machine.dev, skypilot and local. Default: all but local."""
     gpus: Annotated[tuple[GpuName, ...], several("any"), LIST_SCHEMA] = ()
@@ -211,11 +225,13 @@ class Resources(Section):
 
     @property
     def least_gpus(self) -> int:
-        """On all nodes together."""
+        """The fewest GPUs that the job trains on, over all nodes."""
         return self.nodes * (1 if self.gpu_count == "auto" else self.gpu_count)
 
 
 class Limits(Section):
+    """The money, time and attempts that a run may take."""
+
     budget: Dollars | None = None
     """Dollars for the whole run, over all attempts. The run saves and stops before passing it."""
     max_hourly: DollarsPerHour | None = None
@@ -230,10 +246,13 @@ class Limits(Section):
     """Time without progress after which an attempt counts as hung. Default: 15m to 2h, by what it is doing."""
 
     def due(self, launched_at: datetime) -> datetime | None:
+        """Return the deadline as a point in time, for a run that was first launched at `launched_at`."""
         return launched_at + self.deadline if isinstance(self.deadline, timedelta) else self.deadline
 
 
 class Checkpointing(Section):
+    """Where and how often checkpoints are saved."""
+
     store: StoreLocation | None = None
     """Where checkpoints and logs go: s3://BUCKET/PATH, hf://buckets/NAMESPACE/NAME or a folder. Default: yours."""
     every: Every = Interval()
@@ -243,6 +262,8 @@ class Checkpointing(Section):
 
 
 class Output(Section):
+    """Where the result goes, and in which form."""
+
     dir: Line | None = None
     """Folder that receives the result, ready for PEFT or transformers to load. Default: out/NAME."""
     hub_repo: HubRepo | None = None
@@ -254,6 +275,8 @@ class Output(Section):
 
 
 class Sweeping(Section):
+    """The settings that a sweep varies, and its limits."""
+
     grid: Grid = Field(default_factory=dict)
     """Keys with the values to try, such as {lora.rank: [8, 16]}. Every combination is a trial."""
     random: Draws = Field(default_factory=dict)
@@ -273,6 +296,7 @@ class Sweeping(Section):
 
     @property
     def varies(self) -> bool:
+        """Whether the job gives a sweep anything to vary."""
         return bool(self.grid or self.random or self.seeds)
 
 
@@ -341,6 +365,7 @@ class Job(Section):
 
     @property
     def holdout(self) -> float:
+        """The share of the rows that is held out, with its default filled in."""
         if self.data.eval:
             return 0
         return 0.1 if self.data.holdout is None else self.data.holdout
@@ -351,7 +376,7 @@ class Job(Section):
 
     @property
     def cannot_shard(self) -> str | None:
-        """What keeps FSDP from being used, if anything does."""
+        """Name what keeps FSDP from being used, if anything does."""
         if self.tuning == "qlora":
             return "a quantized base"
         if self.train.optimizer != "adamw":
@@ -359,7 +384,7 @@ class Job(Section):
         return "Unsloth's models" if self.engine == "unsloth" else None
 
     def is_on(self, switch: str) -> bool | None:
-        """A switch in `train.args`, in any of YAML's words for it. None if it is not set."""
+        """Read a switch in `train.args`, in any of YAML's words for it. None if it is not set."""
         return SWITCH_WORDS.get(str(self.train.args.get(switch)).lower())
 
     def get(self, key: str) -> Any:
@@ -374,15 +399,20 @@ class Job(Section):
         if key.startswith(_ARGS):
             return self.changed("train.args", self.train.args | {key.removeprefix(_ARGS): value})
         section, _, name = key.rpartition(".")
-        return self.but(**{section: self.get(section).but(**{name: value})} if section else {name: value})
+        if not section:
+            return self.but(**{name: value})
+        return self.but(**{section: self.get(section).but(**{name: value})})
 
 
 def _from_the_store(job: Any) -> Any:
     """A job that was stored before defaults had editions has the first."""
     if not isinstance(job, dict) or "defaults" in job:
         return job
-    # A command was stored with that edition's `train`, which means nothing to it.
-    return job | {"defaults": 1} | ({"train": {}} if job.get("command") else {})
+    job = job | {"defaults": 1}
+    if job.get("command"):
+        # A command was stored with that edition's `train`, which means nothing to it.
+        job["train"] = {}
+    return job
 
 
 StoredJob = Annotated[Job, BeforeValidator(_from_the_store)]
@@ -394,5 +424,6 @@ def job_keys() -> dict[str, Any]:
     for name, field in Job.model_fields.items():
         keys[name] = field
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys |= {f"{name}.{inner}": each for inner, each in field.annotation.model_fields.items()}
+            for inner_name, inner_field in field.annotation.model_fields.items():
+                keys[f"{name}.{inner_name}"] = inner_field
     return keys

@@ -41,10 +41,12 @@ def job_schema() -> dict[str, Any]:
 
 
 def _with_standard_bounds(node: Any) -> Any:
-    """Behind a validator of ours, pydantic leaves a bound under its own name, which no editor knows."""
+    """Give bounds JSON Schema's names. Behind a validator of ours pydantic leaves its own, which no editor knows."""
     if isinstance(node, dict):
         return {_BOUNDS.get(key, key): _with_standard_bounds(value) for key, value in node.items()}
-    return [_with_standard_bounds(item) for item in node] if isinstance(node, list) else node
+    if isinstance(node, list):
+        return [_with_standard_bounds(child) for child in node]
+    return node
 
 
 def init(
@@ -62,37 +64,42 @@ def init(
     path = job_path(path)
     text = _read_task_file(f"{_pick_task(task or 'quickstart')}.yaml")
     if model is not None:
-        model = _as_yaml(_relative_to(path.parent, model) if os.path.isdir(model) else model)  # noqa: PTH112
-    data = None if data is None else _as_yaml(_relative_to(path.parent, data))
+        if os.path.isdir(model):  # noqa: PTH112
+            model = _relative_to(path.parent, model)
+        model = _as_yaml(model)
+    if data is not None:
+        data = _as_yaml(_relative_to(path.parent, data))
     if data and task is None:
         text = _OWN_JOB.format(schema=SCHEMA_LINE, model=_value_of("model", text), data=data)
     for flag, key, value in (("--model", "model", model), ("--data", "  train", data)):
-        if value and not _value_of(key, text):
+        if not value:
+            continue
+        if not _value_of(key, text):
             raise BadInput(Mistake(f"the task {task} runs a script, which chooses that itself", "leave it out", flag))
-        text = _with_value(key, value, text) if value else text
-    text = re.sub(r"(?m)^  eval: .*\n", "", text) if data else text
-    files = {path: text}
-    if (
-        not data
-        and (samples := _value_of("  train", text) or f"{_value_of('workdir', text)}/train.py")
-        and "://" not in samples
-    ):
-        files[path.parent / samples] = _read_task_file(samples)
+        text = _with_value(key, value, text)
+    if data:
+        files = {path: re.sub(r"(?m)^  eval: .*\n", "", text)}
+    else:
+        files = {path: text}
+        sample = _value_of("  train", text) or f"{_value_of('workdir', text)}/train.py"
+        if "://" not in sample:
+            files[path.parent / sample] = _read_task_file(sample)
     return write_files(with_schema(files), force=force)
 
 
 def job_path(typed: str | os.PathLike[str]) -> Path:
+    """Return the path of a YAML file as it is, and take any other as the folder of a job.yaml."""
     path = Path(typed)
     return path if path.suffix.lower() in {".yaml", ".yml"} else path / "job.yaml"
 
 
 def with_schema(files: dict[Path, str]) -> dict[Path, str]:
-    """It goes beside the first."""
+    """Add the JSON Schema to the files, beside the first of them."""
     return files | {next(iter(files)).with_name(SCHEMA_FILE): json.dumps(job_schema(), indent=2) + "\n"}
 
 
 def write_files(files: dict[Path, str], *, force: bool) -> list[Path]:
-    """Without `force`, none is written if one would replace the user's own."""
+    """Write the files, and return their paths. Without `force`, none is written if one would replace the user's."""
     try:
         taken = [file for file, text in files.items() if file.exists() and file.read_bytes() != text.encode()]
         # An earlier release's schema is ours to replace.
@@ -110,6 +117,7 @@ def write_files(files: dict[Path, str], *, force: bool) -> list[Path]:
 
 
 def task_names() -> list[str]:
+    """List the ready jobs that `init --task` can start from."""
     return sorted(path.stem for path in _tasks_folder().glob("*.yaml"))
 
 
@@ -128,7 +136,8 @@ def _read_task_file(name: str) -> str:
 
 
 def _value_of(key: str, text: str) -> str:
-    return found[1] if (found := re.search(rf"(?m)^{key}: (\S+)", text)) else ""
+    found = re.search(rf"(?m)^{key}: (\S+)", text)
+    return found[1] if found else ""
 
 
 def _with_value(key: str, value: str, text: str) -> str:
@@ -140,4 +149,6 @@ def _relative_to(folder: Path, typed: str | os.PathLike[str]) -> str:
 
 
 def _as_yaml(text: str) -> str:
-    return text if re.fullmatch(r"[\w./][\w./-]*", text) else json.dumps(text, ensure_ascii=False)
+    if re.fullmatch(r"[\w./][\w./-]*", text):
+        return text
+    return json.dumps(text, ensure_ascii=False)

@@ -17,12 +17,14 @@ _LONGEST_S = 366 * 86400
 
 
 def read_duration(value: Any, example: str = "90m, 8h or 1h30m") -> timedelta:
+    """Read a duration such as `90m`, `1h30m` or `1:30:00`. `example` goes into the fix for a wrong one."""
     if isinstance(value, timedelta):
         return value
     text = read_scalar(value, example).lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
         raise Wrong(f"{text} is ambiguous without a unit", f"write {text}s, {text}m or {text}h")
-    if short := re.fullmatch(r"(\d+):(\d\d)", text):
+    short = re.fullmatch(r"(\d+):(\d\d)", text)
+    if short:
         large, small = short.groups()
         raise Wrong(f"{text} is ambiguous", f"write {large}h{small}m or {large}m{small}s")
     text = re.sub(r"^(\d+):([0-5]\d):([0-5]\d)$", r"\1h\2m\3s", text)
@@ -35,7 +37,7 @@ def read_duration(value: Any, example: str = "90m, 8h or 1h30m") -> timedelta:
 
 
 def _read_deadline(value: Any) -> timedelta | datetime:
-    """A time without a zone is this computer's. A time of day means the next one."""
+    """Read a duration or a time. A time without a zone is this computer's, and a time of day means the next one."""
     example = "8h, 07:30, 6pm or 2027-01-15 07:30"
     if isinstance(value, timedelta):
         return value
@@ -44,31 +46,48 @@ def _read_deadline(value: Any) -> timedelta | datetime:
         raise Wrong(f"{text} has no time of day", f"write {text} 07:30")
     try:
         if re.match(r"\d{4}-", text):
-            return datetime.fromisoformat(
-                re.sub(r" ?(UTC|Z)$| (?=[+-])", lambda end: "Z" * bool(end[1]), text.upper())
-            ).astimezone()
+            return _read_timestamp(text)
         day, _, rest = text.lower().partition(" ")
-        day, rest = (day, rest.removeprefix("at ")) if day in {"today", "tomorrow", "at"} else ("", text)
-        if clock := time_of_day(rest, is_sure=bool(day)):
+        if day in {"today", "tomorrow", "at"}:
+            clock = time_of_day(rest.removeprefix("at "), is_sure=True)
+        else:
+            day = ""
+            clock = time_of_day(text)
+        if clock:
             return _next_time(day, clock)
     except (ValueError, OverflowError):
         raise Wrong(f"{quoted(value)} is not a time", f"write it like {example}") from None
-    if short := re.fullmatch(r"(\d):([0-5]\d)", text):
+    short = re.fullmatch(r"(\d):([0-5]\d)", text)
+    if short:
         durations = short.expand(r"\1h\2m or \1m\2s")
         raise Wrong(f"{text} is ambiguous", f"write {durations}, or 0{text} for the time of day")
     return read_duration(value, example)
 
 
+def _read_timestamp(text: str) -> datetime:
+    """Read ISO 8601, which may have a space before its zone, and UTC in place of Z."""
+    text = re.sub(r" ?(UTC|Z)$", "Z", text.upper())
+    text = re.sub(r" (?=[+-])", "", text)
+    return datetime.fromisoformat(text).astimezone()
+
+
 def time_of_day(text: str, *, is_sure: bool = False) -> time | None:
-    """None if it is none, or if it could be a duration too, like 7:30. Raises `ValueError` for one like 25:00."""
-    if not (found := re.fullmatch(r"(\d\d?)(?::([0-5]\d))? ?(am|pm)?", text.strip().lower())):
+    """Read a time of day such as `07:30` or `6pm`. None if the text is something else.
+
+    Unless `is_sure`, that includes what could be a duration too, like 7:30. Raises `ValueError` for one like 25:00.
+    """
+    found = re.fullmatch(r"(\d\d?)(?::([0-5]\d))? ?(am|pm)?", text.strip().lower())
+    if not found:
         return None
-    hour, minute, half = found.groups()
-    if half and not 1 <= int(hour) <= 12:
-        raise ValueError
-    if half:
-        return time(int(hour) % 12 + 12 * (half == "pm"), int(minute or 0))
-    return time(int(hour), int(minute)) if minute and (is_sure or len(hour) == 2) else None
+    hour, minute, am_or_pm = found.groups()
+    if am_or_pm:
+        if not 1 <= int(hour) <= 12:
+            raise ValueError
+        first_hour = 12 if am_or_pm == "pm" else 0
+        return time(first_hour + int(hour) % 12, int(minute or 0))
+    if minute and (is_sure or len(hour) == 2):
+        return time(int(hour), int(minute))
+    return None
 
 
 def _next_time(day: str, clock: time) -> datetime:
@@ -79,13 +98,16 @@ def _next_time(day: str, clock: time) -> datetime:
 
 def _read_time_of_day(value: Any) -> time:
     with suppress(ValueError):
-        if clock := time_of_day(read_scalar(value, "08:00"), is_sure=True):
+        clock = time_of_day(read_scalar(value, "08:00"), is_sure=True)
+        if clock:
             return clock
     raise Wrong(f"{quoted(value)} is not a time of day", "write it like 08:00 or 8am")
 
 
 def _deadline_text(deadline: timedelta | datetime) -> str:
-    return deadline.isoformat() if isinstance(deadline, datetime) else f"{deadline.total_seconds():.10g}s"
+    if isinstance(deadline, datetime):
+        return deadline.isoformat()
+    return f"{deadline.total_seconds():.10g}s"
 
 
 @dataclass(frozen=True)
@@ -108,7 +130,8 @@ def _read_interval(value: Any) -> Interval:
         return Interval()
     if text.isdecimal():
         raise Wrong(f"{text} is ambiguous without a unit", f"write {text} steps, {text}s or {text}m")
-    if steps := re.fullmatch(r"([1-9]\d{0,8}) ?steps?", text):
+    steps = re.fullmatch(r"([1-9]\d{0,8}) ?steps?", text)
+    if steps:
         return Interval(steps=int(steps[1]))
     return Interval(seconds=read_duration(value, example).total_seconds())
 

@@ -7,5 +7,7 @@ _TRACKERS = ("clearml", "codecarbon", "comet_ml", "dvclive", "mlflow", "swanlab"
 
 
 def reporting_packages(job: Job) -> list[str]:
+    """List the packages that the job's trackers need."""
     named = job.train.args.get("report_to")
-    return [name for name in _TRACKERS if name in (named if isinstance(named, list) else [named])]
+    names = named if isinstance(named, list) else [named]
+    return [tracker for tracker in _TRACKERS if tracker in names]

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.base.errors import Mistake
 from orchestrator.base.frozen import Frozen
@@ -21,7 +22,7 @@ NAMES_KEPT = 20
 
 
 class Sent(Frozen):
-    """What goes to the machines of the user's own files."""
+    """A summary of the user's own files that go to the machines."""
 
     files: int
     size_mib: float
@@ -33,15 +34,18 @@ class Sent(Frozen):
 
 @dataclass(frozen=True)
 class UserCode:
+    """The user's files that go to the machines, and those that are held back."""
+
     files: dict[str, Path] = field(default_factory=dict)
     """By their names on the machine."""
     rewards: tuple[str, ...] = ()
-    """The job's, with each file under its name on the machine."""
+    """The job's rewards, with each file under its name on the machine."""
     root: Path = Path()
     left_out: dict[str, LeftOutReason] = field(default_factory=dict)
 
     @property
     def summary(self) -> Sent | None:
+        """What a plan shows of the files. None if there are none to send or hold back."""
         if not (self.files or self.left_out):
             return None
         return Sent(
@@ -53,40 +57,71 @@ class UserCode:
 
     @property
     def fingerprint(self) -> str:
+        """The hash of the files' names and contents, which is empty if there are none."""
         digest = hashlib.sha256()
         for name, path in sorted(self.files.items()):
             digest.update(os.fsencode(name) + b"\0" + hashlib.sha256(path.read_bytes()).digest())
         return digest.hexdigest() if self.files else ""
 
 
+class _RewardFunction(NamedTuple):
+    path: Path
+    name: str
+
+
 def find_user_code(source: JobFile) -> UserCode:
+    """Collect the files to send. Raises `BadInput` for a broken reward, or for a needed file that holds a secret."""
     job = source.job
     rewards = job.grpo.rewards if job.method == "grpo" else ()
-    own = {each: (resolve(parts[0], source.folder), parts[1]) for each in rewards if (parts := own_reward(each))}
-    refuse(mistake for path, function in own.values() if (mistake := _bad_reward(source, path, function)))
-    paths = {found for path, _ in own.values() for found in _with_its_imports(path)}
-    root, masker = source.folder, Masker(os.environ, job.secrets)
-    left_out: dict[Path, LeftOutReason] = {}
+    functions = _find_reward_functions(source, rewards)
+    paths = {path for function in functions.values() for path in _with_its_imports(function.path)}
+    masker = Masker(os.environ, job.secrets)
     included = {resolve(typed, source.folder) for typed in job.include}
     leaking = {path for path in paths - included if masker.finds_a_secret_in(path)}
+    root = source.folder
+    left_out: dict[Path, LeftOutReason] = {}
     if job.command or job.workdir:
         root = resolve(job.workdir or ".", source.folder)
         folder = WorkFolder(source, root, masker)
-        paths, left_out = paths | folder.files, folder.left_out
+        paths |= folder.files
+        left_out = folder.left_out
     # Without a program of its own the run would fail, and only once its machine is paid for.
-    named = (root / word for word in re.findall(r"[\w./-]+\.(?:py|sh)\b", f"{job.setup} {job.command}"))
-    programs = {found for path in named if os.path.isfile(path) for found in _with_its_imports(path)}  # noqa: PTH113
-    leaking |= {path for path in programs if left_out.get(path) == "secret"}
+    leaking |= {path for path in _find_programs(source, root) if left_out.get(path) == "secret"}
     fix = "read it from a variable that `secrets` lists; if it is no secret, name the file under `include`"
     refuse(Mistake("holds a secret, which would be stored with the run", fix, str(path)) for path in sorted(leaking))
     root = Path(os.path.commonpath([root, *(path.parent for path in paths)]))
-    renamed = {each: f"{path.relative_to(root).as_posix()}:{function}" for each, (path, function) in own.items()}
+
+    def name_on_machine(path: Path) -> str:
+        return path.relative_to(root).as_posix()
+
+    renamed = {reward: f"{name_on_machine(path)}:{name}" for reward, (path, name) in functions.items()}
     return UserCode(
-        {path.relative_to(root).as_posix(): path for path in sorted(paths)},
-        tuple(renamed.get(each, each) for each in rewards),
-        root,
-        {path.relative_to(root).as_posix(): why for path, why in sorted(left_out.items()) if path not in paths},
+        files={name_on_machine(path): path for path in sorted(paths)},
+        rewards=tuple(renamed.get(reward, reward) for reward in rewards),
+        root=root,
+        left_out={name_on_machine(path): why for path, why in sorted(left_out.items()) if path not in paths},
     )
+
+
+def _find_reward_functions(source: JobFile, rewards: tuple[str, ...]) -> dict[str, _RewardFunction]:
+    """Locate the rewards that are the user's own. Raises `BadInput` if one is not there."""
+    functions = {}
+    for reward in rewards:
+        parts = own_reward(reward)
+        if parts:
+            file, name = parts
+            functions[reward] = _RewardFunction(resolve(file, source.folder), name)
+    refuse(filter(None, (_bad_reward(source, path, name) for path, name in functions.values())))
+    return functions
+
+
+def _find_programs(source: JobFile, root: Path) -> set[Path]:
+    """Find the scripts that `setup` and `command` name, with what they import."""
+    programs: set[Path] = set()
+    for word in re.findall(r"[\w./-]+\.(?:py|sh)\b", f"{source.job.setup} {source.job.command}"):
+        if os.path.isfile(root / word):  # noqa: PTH113
+            programs |= _with_its_imports(root / word)
+    return programs
 
 
 def _bad_reward(source: JobFile, path: Path, function: str) -> Mistake | None:
@@ -108,11 +143,13 @@ def _bad_reward(source: JobFile, path: Path, function: str) -> Mistake | None:
 
 def _with_its_imports(start: Path) -> set[Path]:
     """A file, and the modules and packages beside it that it imports, at any depth."""
-    found, waiting = {start}, [start]
+    found = {start}
+    waiting = [start]
     while waiting:
         for name in _imported(waiting.pop()):
             beside = {start.with_name(f"{name}.py"), *start.with_name(name).rglob("*.py")}
-            waiting += (new := {path for path in beside - found if path.is_file()})
+            new = {path for path in beside - found if path.is_file()}
+            waiting += new
             found |= new
     return found
 

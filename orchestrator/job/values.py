@@ -28,7 +28,7 @@ class Wrong(ValueError):
 
 
 def option(flag: str, read: Callable[[Any], T], value: Any) -> T:
-    """A value from the command line, read as the job file would read it."""
+    """Read a value from the command line as the job file would. Raises `BadInput` that names the flag."""
     try:
         return read(value)
     except Wrong as wrong:
@@ -36,6 +36,7 @@ def option(flag: str, read: Callable[[Any], T], value: Any) -> T:
 
 
 def read_scalar(value: Any, example: str) -> str:
+    """Return a single value as text. `example` goes into the fix for a list, a section or nothing."""
     if value is None:
         raise Wrong("is empty", f"write it like {example}")
     if isinstance(value, dict | list | tuple):
@@ -48,6 +49,7 @@ def _schema(*types: str) -> WithJsonSchema:
 
 
 def read_number(value: Any, example: str = "0.5 or 2e-4") -> float:
+    """Read a finite number, which may have commas between its thousands."""
     text = read_scalar(value, example)
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
@@ -63,6 +65,7 @@ def read_number(value: Any, example: str = "0.5 or 2e-4") -> float:
 
 
 def read_whole(value: Any) -> int:
+    """Read a whole number. One like 1.000 is refused, since it may mean a thousand."""
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
         raise Wrong(f"{quoted(value)} is ambiguous", f"write {value.replace('.', '')} or {float(value):.0f}")
     result = read_number(value, "16")
@@ -116,6 +119,7 @@ def _read_encoding(value: Any) -> str:
 
 
 def read_share(value: Any) -> float:
+    """Read a share from 0 to below 1, such as `0.1` or `10%`."""
     text = read_scalar(value, "0.1 or 10%")
     share = read_number(text[:-1]) / 100 if text.endswith("%") else read_number(text, "0.1 or 10%")
     if not 0 <= share < 1:
@@ -124,6 +128,7 @@ def read_share(value: Any) -> float:
 
 
 def read_dollars(value: Any) -> float:
+    """Read an amount above 0, such as `5`, `$5` or `5 USD`."""
     text = read_scalar(value, "5 or $5")
     bare = re.sub(r"^(US)?\$|^USD|(\$|USD|dollars?)$", "", text, flags=re.IGNORECASE).strip()
     if not re.fullmatch(r"[-+\d.,_eE]+", bare):
@@ -151,6 +156,7 @@ def _read_steps(value: Any) -> int:
 
 
 def read_line(value: Any) -> str:
+    """Read one line of text that is not empty."""
     text = read_scalar(value, "a word or a path")
     if not text:
         raise Wrong("is empty", "give a value, or remove the key")
@@ -169,12 +175,14 @@ def _read_variable_name(value: Any) -> str:
 
 
 def _read_url(value: Any) -> str:
-    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", text := read_line(value), flags=re.ASCII):
+    text = read_line(value)
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", text, flags=re.ASCII):
         raise Wrong("this is not a plain http or https address", "write it like https://host/path, without a login")
     return text.rstrip("/")
 
 
 def read_store(value: Any) -> str:
+    """Read where a store is: a folder, or an s3:// or hf:// address."""
     text = read_line(value)
     scheme, separator, rest = text.partition("://")
     if not separator or scheme == "file":
@@ -188,7 +196,8 @@ def read_store(value: Any) -> str:
 
 
 def _read_image(value: Any) -> str:
-    if not re.fullmatch(r"[a-z0-9][\w.:/@-]{0,400}", text := read_line(value), flags=re.ASCII):
+    text = read_line(value)
+    if not re.fullmatch(r"[a-z0-9][\w.:/@-]{0,400}", text, flags=re.ASCII):
         raise Wrong(f"{quoted(text)} is not the name of an image", "write it like REGISTRY/NAME:TAG")
     return text
 
@@ -202,25 +211,28 @@ def _read_hub_repo(value: Any) -> str:
 
 
 def _read_region(value: Any) -> str:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]{0,40}", text := read_line(value)):
+    text = read_line(value)
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]{0,40}", text):
         raise Wrong(f"{quoted(text)} is not the code of a region", "write it like us-east-1")
     return text
 
 
 def _read_gpu(value: Any) -> str:
     text = read_scalar(value, "T4")
-    if name := canonical_gpu(text):
+    name = canonical_gpu(text)
+    if name:
         return name
     raise Wrong(f"{quoted(text)} is not a known GPU", _suggest_choice(text, gpu_names()))
 
 
 def _suggest_choice(typed: str, options: list[str]) -> str:
     guess = closest(typed, options)
-    return (f"did you mean {guess}? " if guess else "") + f"choose from {listed(options)}"
+    choices = f"choose from {listed(options)}"
+    return f"did you mean {guess}? {choices}" if guess else choices
 
 
 def pick(value: Any, options: Iterable[str]) -> str:
-    """The option that `value` spells, in any letter case and with any punctuation."""
+    """Return the option that `value` spells, in any letter case and with any punctuation."""
     options = list(options)
     text = read_scalar(value, options[0])
     for option in options:
@@ -230,16 +242,20 @@ def pick(value: Any, options: Iterable[str]) -> str:
 
 
 def one_of(literal: Any) -> BeforeValidator:
+    """Make a validator that picks one of a `Literal`'s values."""
     return BeforeValidator(lambda value: pick(value, get_args(literal)))
 
 
 def several(everything: str | None = None) -> BeforeValidator:
-    """A list, which may also be typed as `a` or `a, b`. The word `everything` stands for no restriction."""
+    """Make a validator for a list that may also be typed as `a` or `a, b`.
+
+    The word `everything` stands for no restriction, and gives an empty list.
+    """
 
     def split(value: Any) -> Any:
         if isinstance(value, str):
             value = [part.strip() for part in value.split(",") if part.strip()]
-        if isinstance(value, list) and [str(item).casefold() for item in value] == [everything]:
+        if isinstance(value, list) and [str(entry).casefold() for entry in value] == [everything]:
             return []
         return value
 
@@ -247,6 +263,7 @@ def several(everything: str | None = None) -> BeforeValidator:
 
 
 def read_with(parse: Callable[[Any], Any]) -> PlainValidator:
+    """Make a validator that leaves all the reading of a value to `parse`."""
     return PlainValidator(lambda value: parse(value))
 
 

@@ -17,6 +17,8 @@ _RANGE = "{min: 1e-5, max: 1e-3, log: true}"
 
 
 class Range(NamedTuple):
+    """The ends between which a sweep draws values, on a linear or a logarithmic scale."""
+
     min: float
     max: float
     """Whole numbers are drawn if both ends are written as such."""
@@ -24,6 +26,7 @@ class Range(NamedTuple):
 
 
 def as_text(value: Any) -> str:
+    """Spell a value as `--set` would take it."""
     if isinstance(value, str):
         return str(value)
     return json.dumps(with_yaml_types(value), ensure_ascii=False)
@@ -46,15 +49,18 @@ def _read_choices(key: str, value: Any) -> tuple[str, ...]:
         value = [part.strip() for part in value.split(",") if part.strip()]
     if value is None or (isinstance(value, list | tuple) and not value):
         raise Wrong(f"{quoted(key)} has no values", "write them like [a, b]")
-    return tuple(dict.fromkeys(map(as_text, value if isinstance(value, list | tuple) else [value])))
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(map(as_text, values)))
 
 
 def _read_range(key: str, value: dict[str, Any]) -> Range:
     log = str(value.get("log", False)).lower()
     if value.keys() - {"log"} != {"min", "max"} or log not in {"true", "yes", "on", "false", "no", "off"}:
         raise Wrong(f"{quoted(key)} is no range", f"write it like {_RANGE}")
-    is_whole = all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max"))
-    low, high = (int(read_number(value[end])) if is_whole else read_number(value[end]) for end in ("min", "max"))
+    low = read_number(value["min"])
+    high = read_number(value["max"])
+    if all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max")):
+        low, high = int(low), int(high)
     found = Range(low, high, log in {"true", "yes", "on"})
     if low >= high or (found.log and low <= 0):
         raise Wrong(f"the range of {quoted(key)} holds nothing", "keep min below max, and with log above 0")
@@ -62,21 +68,24 @@ def _read_range(key: str, value: dict[str, Any]) -> Range:
 
 
 def read_grid(value: Any) -> dict[str, tuple[str, ...]]:
+    """Read `sweep.grid` into the values to try for each dotted key."""
     return {key: _read_choices(key, inner) for key, inner in _by_dotted_key(value)}
 
 
 def _read_draws(value: Any) -> dict[str, tuple[str, ...] | Range]:
-    return {
-        key: (_read_range if isinstance(inner, dict) else _read_choices)(key, inner)
-        for key, inner in _by_dotted_key(value)
-    }
+    draws: dict[str, tuple[str, ...] | Range] = {}
+    for key, inner in _by_dotted_key(value):
+        read = _read_range if isinstance(inner, dict) else _read_choices
+        draws[key] = read(key, inner)
+    return draws
 
 
 def _as_written(draws: dict[str, tuple[str, ...] | Range]) -> dict[str, Any]:
-    return {key: each._asdict() if isinstance(each, Range) else list(each) for key, each in draws.items()}
+    return {key: values._asdict() if isinstance(values, Range) else list(values) for key, values in draws.items()}
 
 
-_WRITTEN, _OBJECT = PlainSerializer(_as_written), WithJsonSchema({"type": "object"})
+_WRITTEN = PlainSerializer(_as_written)
+_OBJECT = WithJsonSchema({"type": "object"})
 Grid = Annotated[dict[str, tuple[str, ...]], PlainValidator(lambda value: read_grid(value)), _WRITTEN, _OBJECT]
 Draws = Annotated[
     dict[str, tuple[str, ...] | Range], PlainValidator(lambda value: _read_draws(value)), _WRITTEN, _OBJECT

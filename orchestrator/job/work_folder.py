@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -29,15 +31,16 @@ _CLUTTER = (".git", "__pycache__/", ".DS_Store")
 
 
 class WorkFolder:
-    """Walks it once. Raises `BadInput` if it can't be sent."""
+    """Sorts the work folder into `files` to send and those `left_out`. Raises `BadInput` if it can't be sent."""
 
     def __init__(self, source: JobFile, root: Path, masker: Masker) -> None:
         if not root.is_dir():
             raise BadInput(source.mistake("workdir", f"{root} is not a folder", "give one, relative to the job file"))
-        self._source, self._root = source, root
+        self._source = source
+        self._root = root
         self._ignored_by_git = _ignored_by_git(root)
         self.left_out: dict[Path, LeftOutReason] = {}
-        """Beside what git ignores."""
+        """What is held back, beside what git ignores."""
         self.included = set(self._find_included())
         """The files that the job names, which are sent whatever they are."""
         try:
@@ -64,27 +67,43 @@ class WorkFolder:
             yield from paths
 
     def _collect_files(self) -> set[Path]:
-        source, root = self._source, self._root
-        store, output = source.job.checkpoint.store or "://", output_folder(source.job, source.folder)
-        ours = [output, home(), *([] if "://" in store else [resolve(store, source.folder)])]
+        """Collect the files to send. Raises `BadInput` as soon as they are too many or too large."""
         files: set[Path] = set()
-        sizes: dict[str, int] = {}
-        total = 0
-        for paths in (sorted(self.included), self._walk(root, _rules_above(root), {path.resolve() for path in ours})):
-            for path in (path for path in paths if path not in files):
-                files.add(path)
-                top, size = path.relative_to(root).parts[0], path.stat().st_size
-                sizes[top], total = sizes.get(top, 0) + size, total + size
-                if total > MAX_BYTES or len(files) > MAX_FILES:
-                    over = f"{MAX_FILES:,} files" if len(files) > MAX_FILES else f"{MAX_BYTES // 2**20} MiB"
-                    largest = top if len(files) > MAX_FILES else max(sizes, key=sizes.__getitem__)
-                    fix = f"add {largest} to .gitignore, and have `setup` download it if the command needs it"
-                    raise BadInput(source.mistake("workdir", f"{root} holds more than {over}", fix))
+        bytes_by_top_name: Counter[str] = Counter()
+        total_bytes = 0
+        walked = self._walk(self._root, _rules_above(self._root), self._orchestrate_folders())
+        for path in chain(sorted(self.included), walked):
+            if path in files:
+                continue
+            files.add(path)
+            top_name = path.relative_to(self._root).parts[0]
+            size = path.stat().st_size
+            bytes_by_top_name[top_name] += size
+            total_bytes += size
+            if len(files) > MAX_FILES:
+                raise self._too_large(f"{MAX_FILES:,} files", top_name)
+            if total_bytes > MAX_BYTES:
+                largest, _ = bytes_by_top_name.most_common(1)[0]
+                raise self._too_large(f"{MAX_BYTES // 2**20} MiB", largest)
         return files
 
+    def _orchestrate_folders(self) -> set[Path]:
+        """Return the output folder, the state folder and a local store, which are never sent."""
+        source = self._source
+        folders = [output_folder(source.job, source.folder), home()]
+        store = source.job.checkpoint.store
+        if store and "://" not in store:
+            folders.append(resolve(store, source.folder))
+        return {folder.resolve() for folder in folders}
+
+    def _too_large(self, limit: str, largest: str) -> BadInput:
+        fix = f"add {largest} to .gitignore, and have `setup` download it if the command needs it"
+        return BadInput(self._source.mistake("workdir", f"{self._root} holds more than {limit}", fix))
+
     def _walk(self, folder: Path, rules: IgnoreRules, skipped: set[Path]) -> Iterator[Path]:
-        """A link inside the work folder is followed, unless it leads back to a folder that holds it."""
-        rules, skipped = [*rules, *_rules_of(folder)], {*skipped, folder.resolve()}
+        """Yield the files in a folder. A link is followed, unless it leads back to a folder that holds it."""
+        rules = [*rules, *_rules_of(folder)]
+        skipped = {*skipped, folder.resolve()}
         for path in sorted(folder.iterdir()):
             is_folder = path.is_dir()
             if path in self._ignored_by_git or _is_ignored(path, rules):
@@ -100,8 +119,9 @@ class WorkFolder:
                 yield path
 
     def _reason_to_leave_out(self, path: Path) -> LeftOutReason | None:
-        """A link is also judged by the name of what it leads to."""
-        real_root, target = self._root.resolve(), path.resolve()
+        """Say why a path must not be sent, if so. A link is also judged by the name of what it leads to."""
+        real_root = self._root.resolve()
+        target = path.resolve()
         if not target.is_relative_to(real_root):
             return "link"
         names = (path.relative_to(self._root), target.relative_to(real_root))
@@ -111,7 +131,7 @@ class WorkFolder:
 
 
 def _ignored_by_git(root: Path) -> set[Path]:
-    """Only git knows of `info/exclude` and the user's own list. Outside a repository this is empty."""
+    """Ask git what it ignores: only it knows `info/exclude` and the user's own list. Empty outside a repository."""
     command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--others", "--ignored", "--exclude-standard"]
     with suppress(OSError, subprocess.SubprocessError):
         done = subprocess.run([*command, "--directory"], cwd=root, capture_output=True, check=True, timeout=60)
@@ -120,7 +140,7 @@ def _ignored_by_git(root: Path) -> set[Path]:
 
 
 def _is_generated(folder: Path) -> bool:
-    """A virtual environment, or the output of a run."""
+    """Whether the folder is a virtual environment, or the output of a run."""
     return (folder / "pyvenv.cfg").exists() or (folder / "orchestrate.json").exists()
 
 
@@ -132,15 +152,16 @@ def _is_ignored(path: Path, rules: IgnoreRules) -> bool:
 
 
 def _rules_above(root: Path) -> IgnoreRules:
-    """Those of the repository that holds `root`, unless they leave out `root` itself, which the user asked for."""
-    chain = [root, *root.parents]
-    top = next((depth for depth, folder in enumerate(chain) if (folder / ".git").exists()), 0)
-    rules = [rule for folder in chain[top:0:-1] for rule in _rules_of(folder)]
+    """Read the rules of the repository that holds `root`, unless they ignore `root`, which the user asked for."""
+    folders = [root, *root.parents]
+    top = next((depth for depth, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    rules = [rule for folder in folders[top:0:-1] for rule in _rules_of(folder)]
     return [] if _is_ignored(root, rules) else rules
 
 
 def _rules_of(folder: Path) -> IgnoreRules:
-    if not (path := folder / ".gitignore").is_file():
+    path = folder / ".gitignore"
+    if not path.is_file():
         return []
     try:
         return [(folder, _patterns(tuple(decode(path.read_bytes(), str(path)).splitlines())))]

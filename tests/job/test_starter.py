@@ -21,7 +21,7 @@ def test_init_writes_a_job_that_can_be_planned_and_is_in_the_wheel(tmp_path, tas
     assert orchestrator.plan(job).candidates
     assert jsonschema.Draft202012Validator(orchestrator.job_schema()).is_valid(YAML(typ="safe").load(job))
     wheel = tomllib.loads((TASKS.parent / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
-    for name in (f"{task or 'quickstart'}.yaml", *(each.relative_to(job.parent) for each in samples)):
+    for name in (f"{task or 'quickstart'}.yaml", *(sample.relative_to(job.parent) for sample in samples)):
         assert f"tasks/{name}" in wheel["force-include"]
 
 
