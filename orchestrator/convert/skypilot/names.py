@@ -12,6 +12,7 @@ CLOUDS = (
 
 NODE_IPS = "ORCHESTRATE_NODE_IPS"
 """Tells the `local` provider that it is on the first of these machines."""
+# SkyPilot's variables, made from those that our machines have.
 SKYPILOT_VARIABLES = {
     "SKYPILOT_NODE_IPS": "${MASTER_ADDR:-127.0.0.1}",
     "SKYPILOT_NODE_RANK": "${NODE_RANK:-0}",
@@ -19,6 +20,7 @@ SKYPILOT_VARIABLES = {
     "SKYPILOT_NUM_NODES": "${NNODES:-1}",
     "SKYPILOT_TASK_ID": "$ORCHESTRATE_RUN_ID",
 }
+# Our variables and torchrun's, made from those that SkyPilot's nodes have.
 ORCHESTRATE_VARIABLES = {
     "ORCHESTRATE_ATTEMPT": "1",
     "ORCHESTRATE_CHECKPOINT_DIR": "$HOME/checkpoints",
@@ -37,19 +39,22 @@ _SMALL_A100 = "A100-40GB"
 
 
 def our_gpu(theirs: str) -> str | None:
-    """To SkyPilot, a plain A100 is the one with 40 GB."""
+    """Translate SkyPilot's name of a GPU into ours. To SkyPilot, a plain A100 is the one with 40 GB."""
     name = canonical_gpu(theirs.upper().removesuffix("-MEGA"))
     return _SMALL_A100 if name == "A100" else name
 
 
 def skypilot_gpu(ours: str) -> str:
+    """Translate our name of a GPU into SkyPilot's."""
     return "A100" if ours == _SMALL_A100 else ours
 
 
 def cloud_name(typed: object) -> str:
-    return "kubernetes" if (name := str(typed).strip().lower()) == "k8s" else name
+    """Normalise the name of one of SkyPilot's clouds."""
+    name = str(typed).strip().lower()
+    return "kubernetes" if name == "k8s" else name
 
 
 def export_lines(variables: dict[str, str]) -> list[str]:
-    """The values are our own shell expressions, never a user's text."""
+    """Write a shell `export` for each variable. The values are our own shell expressions, never a user's text."""
     return [f'export {name}="{value}"' for name, value in variables.items()]

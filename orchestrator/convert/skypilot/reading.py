@@ -23,50 +23,68 @@ _WHY_LEFT_OUT = {
     "resources.job_recovery": "a run always resumes",
     "resources.ports": "machines have no inbound ports",
 }
-_PLACE = ("infra", "cloud", "region", "zone")
-_TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off", "none")
-"""SkyPilot reads YAML 1.1."""
+_PLACE_KEYS = ("infra", "cloud", "region", "zone")
+# SkyPilot reads YAML 1.1.
+_TRUE = ("true", "yes", "on")
+_FALSE = ("false", "no", "off", "none")
 
 
 class TaskReader:
-    """Keys are taken out of the task as they are carried over, so what remains was not."""
+    """Translates a task into the keys of a job, in `job`, and lists in `left_out` what has no place there.
+
+    Keys are taken out of the task as they are carried over, so what remains was not.
+    """
 
     def __init__(self, task: dict[str, Any], file: Path, folder: Path) -> None:
         self.job: dict[str, Any] = {}
         self.left_out: list[str] = []
-        self._task, self._file = {key: value for key, value in task.items() if value is not None}, file
+        self._task = {key: value for key, value in task.items() if value is not None}
+        self._file = file
         self._carry_over("name", "name", self._task.pop("name", None))
-        self._read_scripts(nodes := with_yaml_types(self._task.pop("num_nodes", 1)))
+        nodes = with_yaml_types(self._task.pop("num_nodes", 1))
+        self._read_scripts(nodes)
         self._read_workdir(folder)
         self._read_variables()
         self._read_resources(nodes if isinstance(nodes, int) else 1)
-        self._carry_over("num_nodes", "resources.nodes", None if nodes == 1 else nodes)
+        if nodes != 1:
+            self._carry_over("num_nodes", "resources.nodes", nodes)
         for key, value in self._task.items():
-            mounts = f" ({', '.join(value)})" if key == "file_mounts" and isinstance(value, dict) else ""
-            self._leave_out(key + mounts, _WHY_LEFT_OUT.get(key))
+            label = key
+            if key == "file_mounts" and isinstance(value, dict):
+                label += f" ({', '.join(value)})"
+            self._leave_out(label, _WHY_LEFT_OUT.get(key))
 
-    def _carry_over(self, theirs: str, ours: str, value: Any) -> None:
+    def _carry_over(self, task_key: str, job_key: str, value: Any) -> None:
+        """Set a key of the job, or leave the task's key out if the job can't take its value."""
         if value in (None, [], {}):
             return
-        section, _, name = ours.rpartition(".")
+        section, _, name = job_key.rpartition(".")
         try:
             Job.model_validate({section: {name: value}} if section else {name: value})
         except ValidationError as error:
-            self._leave_out(theirs, next(explain(error)).problem)
-        else:
-            (self.job.setdefault(section, {}) if section else self.job)[name] = value
+            self._leave_out(task_key, next(explain(error)).problem)
+            return
+        holder = self.job.setdefault(section, {}) if section else self.job
+        holder[name] = value
 
     def _leave_out(self, key: str, why: str | None) -> None:
-        if (line := f"{key}: {why or 'a job has no such key'}") not in self.left_out:
+        line = f"{key}: {why or 'a job has no such key'}"
+        if line not in self.left_out:
             self.left_out.append(line)
 
     def _keep_of_type(self, kind: type, key: str, value: Any) -> list[Any]:
-        if not all(isinstance(each, kind) for each in _as_list(value)):
+        entries = _as_list(value)
+        kept = [entry for entry in entries if isinstance(entry, kind)]
+        if len(kept) < len(entries):
             self._leave_out(key, f"what is not {'text' if kind is str else 'a section'}")
-        return [each for each in _as_list(value) if isinstance(each, kind)]
+        return kept
+
+    def _pop_script(self, key: str) -> str:
+        return "\n".join(self._keep_of_type(str, key, self._task.pop(key, None)))
 
     def _read_scripts(self, nodes: object) -> None:
-        setup, run = ("\n".join(self._keep_of_type(str, key, self._task.pop(key, None))) for key in ("setup", "run"))
+        setup = self._pop_script("setup")
+        run = self._pop_script("run")
         if not run.strip():
             fix = "give a SkyPilot task with a run: key"
             raise BadInput(Mistake("has no command to run", fix, str(self._file)))
@@ -83,81 +101,107 @@ class TaskReader:
             self._leave_out("run", "SKYPILOT_NODE_IPS holds only the first node's address")
 
     def _read_workdir(self, folder: Path) -> None:
-        if not isinstance(named := self._task.pop("workdir", None), str):
+        named = self._task.pop("workdir", None)
+        if not isinstance(named, str):
             why = "check the repository out, and name its folder" if named else "none is named"
             self._leave_out("workdir", f"{why}; the job file's folder is sent")
             return
+        if named.startswith(("/", "~")):
+            self._carry_over("workdir", "workdir", named)
+            return
         # SkyPilot counts from where it is started, which is usually here or beside the task.
-        places = [resolve(named, each) for each in (Path.cwd(), self._file.absolute().parent)]
-        path = next(filter(os.path.isdir, places), places[0])
-        self._carry_over("workdir", "workdir", named if named.startswith(("/", "~")) else os.path.relpath(path, folder))
+        candidates = [resolve(named, start) for start in (Path.cwd(), self._file.absolute().parent)]
+        path = next(filter(os.path.isdir, candidates), candidates[0])
+        self._carry_over("workdir", "workdir", os.path.relpath(path, folder))
 
     def _read_variables(self) -> None:
-        envs, secrets = (self._pop_variables(key) for key in ("envs", "secrets"))
+        envs = self._pop_variables("envs")
+        secrets = self._pop_variables("secrets")
         secrets |= {name: value for name, value in envs.items() if value is None or looks_secret(name)}
-        for name in (name for name, value in secrets.items() if value):
-            self._leave_out(name, "a job holds no secret's value, so export it before a launch")
+        for name, value in secrets.items():
+            if value:
+                self._leave_out(name, "a job holds no secret's value, so export it before a launch")
         self._carry_over("secrets", "secrets", list(secrets))
-        for name in (name for name in envs if name not in secrets):
-            self._carry_over(f"envs.{name}", f"env.{name}", envs[name])
+        for name, value in envs.items():
+            if name not in secrets:
+                self._carry_over(f"envs.{name}", f"env.{name}", value)
 
     def _pop_variables(self, key: str) -> dict[str, Any]:
-        value = self._task.pop(key, {})
-        named = value if isinstance(value, dict) else dict.fromkeys(map(str, _as_list(value)))
-        if not all(name.isidentifier() for name in named):
+        variables = self._task.pop(key, {})
+        if not isinstance(variables, dict):
+            variables = dict.fromkeys(map(str, _as_list(variables)))
+        if not all(name.isidentifier() for name in variables):
             self._leave_out(key, "those whose names are not a variable's")
-        return {name: each for name, each in named.items() if name.isidentifier()}
+        return {name: value for name, value in variables.items() if name.isidentifier()}
 
     def _read_resources(self, nodes: int) -> None:
         shared = self._task.pop("resources", {})
         if not isinstance(shared, dict):
             self._leave_out("resources", "it is not a section")
             return
-        if "ordered" in shared:
-            self._leave_out("resources.ordered", "its choices are kept, and the plan orders them")
-        listed = [self._keep_of_type(dict, f"resources.{key}", shared.pop(key, None)) for key in ("any_of", "ordered")]
-        choices = [shared | each for some in listed for each in some] or [shared]
-
-        def taken(key: str) -> list[Any]:
-            return [each.pop(key, None) for each in choices]
-
-        self._read_accelerators(taken("accelerators"))
-        self._read_places(list(zip(*map(taken, _PLACE), strict=True)), nodes)
-        words = {str(each).lower() for each in taken("use_spot")}
-        if words - {*_TRUE, *_FALSE}:
-            self._leave_out("resources.use_spot", "it is neither true nor false")
-        spot = {each in _TRUE for each in words}
-        self._carry_over("", "resources.market", None if len(spot) > 1 else "spot" if True in spot else "on_demand")
-        for theirs, ours in (("cpus", "cpus"), ("memory", "ram"), ("disk_size", "disk")):
-            least = self._common_value(theirs, taken(theirs))
-            self._carry_over(
-                f"resources.{theirs}", f"resources.{ours}", least and PlainScalar(str(least).removesuffix("+"))
-            )
-        hourly = with_yaml_types(self._common_value("max_hourly_cost", taken("max_hourly_cost")))
-        hourly = round(hourly * nodes, 4) if isinstance(hourly, int | float) else hourly
-        self._carry_over("resources.max_hourly_cost", "limits.max_hourly", hourly)
-        if str(image := self._common_value("image_id", taken("image_id"))).startswith("docker:"):
+        choices = self._expand_choices(shared)
+        self._read_accelerators(_pop_from_all(choices, "accelerators"))
+        places = [tuple(choice.pop(key, None) for key in _PLACE_KEYS) for choice in choices]
+        self._read_places(places, nodes)
+        self._read_market(_pop_from_all(choices, "use_spot"))
+        for task_key, job_key in (("cpus", "cpus"), ("memory", "ram"), ("disk_size", "disk")):
+            minimum = self._pop_common_value(choices, task_key)
+            if minimum:
+                minimum = PlainScalar(str(minimum).removesuffix("+"))
+            self._carry_over(f"resources.{task_key}", f"resources.{job_key}", minimum)
+        usd_per_hour = with_yaml_types(self._pop_common_value(choices, "max_hourly_cost"))
+        if isinstance(usd_per_hour, int | float):
+            usd_per_hour = round(usd_per_hour * nodes, 4)
+        self._carry_over("resources.max_hourly_cost", "limits.max_hourly", usd_per_hour)
+        image = self._pop_common_value(choices, "image_id")
+        if str(image).startswith("docker:"):
             self._carry_over("resources.image_id", "image", image.removeprefix("docker:"))
         elif image:
             self._leave_out("resources.image_id", "only a docker: image can be used")
-        for key in (f"resources.{key}" for each in choices for key, value in each.items() if value is not None):
-            self._leave_out(key, _WHY_LEFT_OUT.get(key))
+        for choice in choices:
+            for key, value in choice.items():
+                if value is not None:
+                    self._leave_out(f"resources.{key}", _WHY_LEFT_OUT.get(f"resources.{key}"))
 
-    def _common_value(self, key: str, values: list[Any]) -> Any:
-        if any(each != values[0] for each in values):
+    def _expand_choices(self, shared: dict[str, Any]) -> list[dict[str, Any]]:
+        """List the alternatives under `any_of` and `ordered`, each with the keys that they share."""
+        if "ordered" in shared:
+            self._leave_out("resources.ordered", "its choices are kept, and the plan orders them")
+        alternatives = []
+        for key in ("any_of", "ordered"):
+            alternatives += self._keep_of_type(dict, f"resources.{key}", shared.pop(key, None))
+        return [shared | alternative for alternative in alternatives] or [shared]
+
+    def _pop_common_value(self, choices: list[dict[str, Any]], key: str) -> Any:
+        """Take a key out of every choice, and return its value if they agree on it."""
+        values = _pop_from_all(choices, key)
+        if any(value != values[0] for value in values):
             self._leave_out(f"resources.{key}", "the choices differ in it")
             return None
         return values[0]
 
+    def _read_market(self, use_spot: list[Any]) -> None:
+        words = {str(value).lower() for value in use_spot}
+        if words - {*_TRUE, *_FALSE}:
+            self._leave_out("resources.use_spot", "it is neither true nor false")
+        markets = {"spot" if word in _TRUE else "on_demand" for word in words}
+        if len(markets) == 1:
+            self._carry_over("resources.use_spot", "resources.market", markets.pop())
+
     def _read_accelerators(self, values: list[Any]) -> None:
-        key, gpus, counts, sizes = "resources.accelerators", [], set(), []
-        for text in (text for value in values for text in _accelerator_texts(value)):
+        key = "resources.accelerators"
+        gpus = []
+        counts = set()
+        sizes = []
+        for text in _accelerator_texts(values):
             name, _, count = text.partition(":")
-            if size := re.fullmatch(r"(?i)(?:nvidia:)?(\d{1,4}) ?GB\+?(?::(\d{1,4}))?", text):
+            size = re.fullmatch(r"(?i)(?:nvidia:)?(\d{1,4}) ?GB\+?(?::(\d{1,4}))?", text)
+            gpu = our_gpu(name)
+            if size:
                 # A card has less usable memory than its name says.
                 sizes.append(round(int(size[1]) * 0.9, 1))
                 counts.add(int(size[2] or 1))
-            elif (gpu := our_gpu(name)) and re.fullmatch(r" *\d{1,4}|", count):
+            elif gpu and re.fullmatch(r" *\d{1,4}|", count):
                 gpus.append(gpu)
                 counts.add(int(count or 1))
             else:
@@ -168,28 +212,25 @@ class TaskReader:
             self._leave_out(key, "GPUs are asked for by name and by memory, and only the memory is kept")
         if len(counts) > 1:
             self._leave_out(key, f"the counts differ, and the largest, {max(counts)}, is kept")
-        self._carry_over(key, "resources.gpus", None if sizes else list(dict.fromkeys(gpus)))
-        self._carry_over(key, "resources.vram", min(sizes, default=None))
-        self._carry_over(key, "resources.gpu_count", max(counts) if counts - {1} else None)
+        if sizes:
+            self._carry_over(key, "resources.vram", min(sizes))
+        else:
+            self._carry_over(key, "resources.gpus", list(dict.fromkeys(gpus)))
+        if counts - {1}:
+            self._carry_over(key, "resources.gpu_count", max(counts))
 
     def _read_places(self, places: list[tuple[Any, ...]], nodes: int) -> None:
-        providers, regions = [], []
+        """Set the providers and regions, from each choice's values of `_PLACE_KEYS`."""
+        providers = []
+        regions = []
         for infra, *parts in places:
             if infra and any(parts):
                 self._leave_out("resources.infra", "it is kept, and cloud, region and zone beside it are not")
-            cloud, *within = (None if each == "*" else each for each in (str(infra).split("/") if infra else parts))
-            cloud = cloud and cloud_name(cloud)
-            if cloud == "runpod" and nodes > 1:
-                self._leave_out("resources.infra", "RunPod rents one machine at a time")
-                cloud, within = None, []
-            is_native = cloud in NATIVE_CLOUDS and nodes == 1
-            providers.append(cloud and (cloud if is_native else "skypilot"))
-            # SkyPilot's offers name regions and no zones, and its RunPod regions are countries.
-            depth = 2 if cloud == "aws" and is_native else 0 if cloud == "runpod" else 1
-            for place in filter(None, within[depth:]):
-                self._leave_out("resources.infra", f"no offer names {place}")
-            within = within[:depth]
-            regions.append(next(filter(None, reversed(within)), None if is_native else cloud))
+            if infra:
+                parts = str(infra).split("/")
+            provider, region = self._provider_and_region(parts, nodes)
+            providers.append(provider)
+            regions.append(region)
         if all(providers):
             self._carry_over("resources.infra", "resources.providers", list(dict.fromkeys(providers)))
         if all(regions):
@@ -197,12 +238,45 @@ class TaskReader:
         elif any(regions):
             self._leave_out("resources.infra", "only some choices name a region; set resources.regions")
 
+    def _provider_and_region(self, parts: list[Any], nodes: int) -> tuple[str | None, Any]:
+        """Translate a cloud, its region and its zone. None stands for any provider or any region."""
+        cloud, *within = (None if part == "*" else part for part in parts)
+        if cloud:
+            cloud = cloud_name(cloud)
+        if cloud == "runpod" and nodes > 1:
+            self._leave_out("resources.infra", "RunPod rents one machine at a time")
+            return None, None
+        is_native = cloud in NATIVE_CLOUDS and nodes == 1
+        # SkyPilot's offers name regions and no zones, and its RunPod regions are countries.
+        if cloud == "aws" and is_native:
+            depth = 2
+        elif cloud == "runpod":
+            depth = 0
+        else:
+            depth = 1
+        for place in filter(None, within[depth:]):
+            self._leave_out("resources.infra", f"no offer names {place}")
+        narrowest = next(filter(None, reversed(within[:depth])), None)
+        if is_native:
+            return cloud, narrowest
+        if cloud:
+            return "skypilot", narrowest or cloud
+        return None, narrowest
+
+
+def _pop_from_all(choices: list[dict[str, Any]], key: str) -> list[Any]:
+    return [choice.pop(key, None) for choice in choices]
+
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _accelerator_texts(value: Any) -> Iterable[str]:
     if isinstance(value, dict):
         return [f"{name}:{count}" if count else name for name, count in value.items()]
-    return [text for each in value for text in _accelerator_texts(each)] if isinstance(value, list) else _as_list(value)
+    if isinstance(value, list):
+        return [text for entry in value for text in _accelerator_texts(entry)]
+    return _as_list(value)

@@ -51,23 +51,29 @@ _WHY_LEFT_OUT = {
 def build_task(
     source: JobFile, workload: Workload, overrides: Sequence[str], origin: str | Path | None, store: str | None = None
 ) -> dict[str, Any]:
-    """`origin` is where pip gets orchestrate from: an address, or a wheel or checkout that is sent along.
+    """Build the keys of the SkyPilot task that runs a job.
 
+    `origin` is where pip gets orchestrate from: an address, or a wheel or checkout that is sent along.
     `store` is where the nodes of the built-in trainer meet, if there are several.
     """
     job = workload.job
     installs = not (job.command and job.image)
     envs: dict[str, str | None] = dict(job.env) if job.command else {}
-    mounts, setup = {}, []
+    mounts = {}
+    setup = []
     if installs and isinstance(origin, Path):
         name = origin.name if origin.is_file() else "checkout"
         mounts[f"~/orchestrate-source/{name}"] = str(origin)
         setup = _install(f"file://$HOME/orchestrate-source/{name}")
     elif installs:
-        envs[SOURCE_VARIABLE], setup = str(origin) if origin else None, _install(f"${SOURCE_VARIABLE}")
-    activate = [f'. "{_VENV}/bin/activate"'] * installs
+        envs[SOURCE_VARIABLE] = str(origin) if origin else None
+        setup = _install(f"${SOURCE_VARIABLE}")
+    activate = [f'. "{_VENV}/bin/activate"'] if installs else []
+    workdir = source.folder
     if job.command:
-        setup += [*activate, job.setup] if job.setup else []
+        workdir = resolve(job.workdir or ".", source.folder)
+        if job.setup:
+            setup += [*activate, job.setup]
         run = [*activate, *_own_command(job)]
     elif store:
         envs |= {_S3_VARIABLES[key]: value for key, value in parse_qsl(store.partition("?")[2])}
@@ -76,7 +82,7 @@ def build_task(
         run = [*activate, _OWN_STATE, _launch(source, overrides)]
     task = {
         "name": re.sub(r"[^a-z0-9]+", "-", (job.name or "").lower()).strip("-"),
-        "workdir": str(resolve(job.workdir or ".", source.folder) if job.command else source.folder),
+        "workdir": str(workdir),
         "num_nodes": job.resources.nodes,
         "resources": _resources(workload),
         "file_mounts": mounts,
@@ -89,19 +95,25 @@ def build_task(
 
 
 def secret_names(job: Job, shared_store: str | None) -> list[str]:
-    pushes = job.output.hub_repo and not job.command
-    on_the_hub = not job.command and (shared_store or job.checkpoint.store or "").startswith("hf:")
-    keys = _S3_KEYS * (shared_store or "").startswith("s3:")
-    return list(dict.fromkeys([*job.secrets, *["HF_TOKEN"] * bool(pushes or on_the_hub), *keys]))
+    """List the variables that the task needs: the job's own secrets, and the keys to its store and to the Hub."""
+    names = list(job.secrets)
+    store = shared_store or job.checkpoint.store or ""
+    if not job.command and (job.output.hub_repo or store.startswith("hf:")):
+        names.append("HF_TOKEN")
+    if shared_store and shared_store.startswith("s3:"):
+        names += _S3_KEYS
+    return list(dict.fromkeys(names))
 
 
 def left_out(job: Job) -> Iterator[str]:
+    """Yield `key: why` for each of the job's settings that a task can't keep."""
     reasons = dict(_WHY_LEFT_OUT)
     if job.command:
         reasons |= dict.fromkeys(("checkpoint", "output"), "its folder stays on the cluster")
         reasons |= dict.fromkeys(("limits.stall", "limits.max_attempts"), "nothing watches the command")
     yield from (f"{key}: {why}" for key, why in reasons.items() if job.get(key) != Job().get(key))
-    if unreached := set(job.resources.providers) - {*NATIVE_CLOUDS, "skypilot"}:
+    unreached = set(job.resources.providers) - {*NATIVE_CLOUDS, "skypilot"}
+    if unreached:
         yield f"resources.providers: SkyPilot has no {' or '.join(sorted(unreached))}"
     if job.resources.market == "any":
         yield "resources.market: it asks for on-demand, since a task that loses its machine starts from the beginning"
@@ -116,14 +128,21 @@ def _install(origin: str) -> list[str]:
 
 
 def _launch(source: JobFile, overrides: Sequence[str]) -> str:
-    settings = [word for each in (*overrides, "resources.providers=local") for word in ("--set", each)]
+    settings = []
+    for override in (*overrides, "resources.providers=local"):
+        settings += ["--set", override]
     return shlex.join(["orchestrate", "launch", os.path.join(os.curdir, source.path.name), *settings, "--yes"])  # noqa: PTH118
 
 
 def _launch_or_join(source: JobFile, overrides: Sequence[str], store: str) -> list[str]:
-    """Each start of the task has a folder of its own in the store, so that its nodes find no other's run."""
-    location, mark, query = store.partition("?")
-    address = '"$store"' + shlex.quote(mark + query) * bool(query)
+    """Write the lines with which the first node launches the run, and the others join it.
+
+    Each start of the task has a folder of its own in the store, so that its nodes find no other's run.
+    """
+    location, _, query = store.partition("?")
+    address = '"$store"'
+    if query:
+        address += shlex.quote(f"?{query}")
     places = f'--node "$SKYPILOT_NODE_RANK" --first-node "{TORCHRUN_VARIABLES["MASTER_ADDR"]}"'
     return [
         f'store={shlex.quote(location.rstrip("/"))}/"$SKYPILOT_TASK_ID"',
@@ -148,37 +167,50 @@ def _own_command(job: Job) -> list[str]:
 
 
 def _script(lines: list[str]) -> str:
-    return "\n".join(["set -eo pipefail", *lines]).rstrip("\n") + "\n" if lines else ""
+    if not lines:
+        return ""
+    return "\n".join(["set -eo pipefail", *lines]).rstrip("\n") + "\n"
 
 
 def _resources(workload: Workload) -> dict[str, Any]:
-    job, wanted = workload.job, workload.job.resources
-    resources: dict[str, Any] = {
-        "cpus": wanted.cpus and f"{wanted.cpus}+",
-        "memory": wanted.ram and f"{wanted.ram:g}+",
-        "disk_size": math.ceil(disk_gib(job, workload.shape)) + SKYPILOT_IMAGE_GIB,
-        "use_spot": wanted.market == "spot",
-        "max_hourly_cost": job.limits.max_hourly and job.limits.max_hourly / wanted.nodes,
-        "image_id": job.image and f"docker:{job.image}",
-    }
-    choices = [
-        {"accelerators": accelerators, **({"infra": infra} if infra else {})}
-        for accelerators, infra in product(_accelerators(workload), _places(job))
-    ]
-    resources = {key: value for key, value in resources.items() if value is not None}
-    return choices[0] | resources if len(choices) == 1 else resources | {"any_of": choices}
+    job = workload.job
+    wanted = job.resources
+    resources: dict[str, Any] = {}
+    if wanted.cpus:
+        resources["cpus"] = f"{wanted.cpus}+"
+    if wanted.ram:
+        resources["memory"] = f"{wanted.ram:g}+"
+    resources["disk_size"] = math.ceil(disk_gib(job, workload.shape)) + SKYPILOT_IMAGE_GIB
+    resources["use_spot"] = wanted.market == "spot"
+    if job.limits.max_hourly:
+        resources["max_hourly_cost"] = job.limits.max_hourly / wanted.nodes
+    if job.image:
+        resources["image_id"] = f"docker:{job.image}"
+    choices = []
+    for accelerators, infra in product(_accelerators(workload), _places(job)):
+        choice = {"accelerators": accelerators}
+        if infra:
+            choice["infra"] = infra
+        choices.append(choice)
+    if len(choices) == 1:
+        return choices[0] | resources
+    return resources | {"any_of": choices}
 
 
 def _accelerators(workload: Workload) -> list[str]:
-    """The fewest GPUs of each kind on which the ledger says that the job fits."""
-    wanted, found, reason = workload.job.resources, {}, "no GPU has what resources.vram asks for"
+    """List the fewest GPUs of each kind on which the ledger says that the job fits, as `NAME:COUNT`."""
+    wanted = workload.job.resources
+    counts = GPU_COUNTS if wanted.gpu_count == "auto" else (wanted.gpu_count,)
+    found = {}
+    reason = "no GPU has what resources.vram asks for"
     for gpu in gpu_table().values():
         is_named = not wanted.gpus or any(is_gpu(name, gpu.variant) for name in wanted.gpus)
         if not is_named or gpu.vram_gib < (wanted.vram or 0):
             continue
-        for count in GPU_COUNTS if wanted.gpu_count == "auto" else (wanted.gpu_count,):
+        for count in counts:
             terms = {"provider": "", "instance": "", "market": "on_demand", "usd_per_hour": 0, "price_source": "free"}
-            if not isinstance(way := fit(workload.job, workload.shape, Offer.of(gpu, gpu_count=count, **terms)), str):
+            way = fit(workload.job, workload.shape, Offer.of(gpu, gpu_count=count, **terms))
+            if not isinstance(way, str):
                 found[gpu.name] = f"{skypilot_gpu(gpu.name)}:{count}"
                 break
             reason = f"on {count}x {gpu.name}, {way}"
@@ -188,17 +220,23 @@ def _accelerators(workload: Workload) -> list[str]:
 
 
 def _places(job: Job) -> list[str]:
-    """As `CLOUD/REGION/ZONE`. An empty one is anywhere."""
+    """List where the task may run, as `CLOUD/REGION/ZONE`. An empty one is anywhere."""
     wanted = job.resources
-    named = [each.lower() for each in wanted.regions if each.lower() in CLOUDS]
-    clouds = [] if "skypilot" in wanted.providers else [each for each in wanted.providers if each in NATIVE_CLOUDS]
-    regions = [each for each in wanted.regions if each.lower() not in CLOUDS]
-    return [*named, *(_infra(region, clouds) for region in regions)] or clouds or [""]
+    clouds = []
+    if "skypilot" not in wanted.providers:
+        clouds = [provider for provider in wanted.providers if provider in NATIVE_CLOUDS]
+    places = [region.lower() for region in wanted.regions if region.lower() in CLOUDS]
+    places += [_infra(region, clouds) for region in wanted.regions if region.lower() not in CLOUDS]
+    return places or clouds or [""]
 
 
 def _infra(region: str, clouds: list[str]) -> str:
-    """SkyPilot refuses a task that names a region in the wrong cloud. To it, RunPod's data centres are zones."""
+    """Put a region under its cloud, since SkyPilot refuses one in the wrong cloud.
+
+    To SkyPilot, RunPod's data centres are zones.
+    """
     if re.fullmatch(r"(?i)[a-z]{2,3}-[a-z]{2,3}-\d+", region) and clouds != ["aws"]:
         return f"runpod/*/{region.upper()}"
     cloud = "aws" if "aws" in clouds else next(iter(clouds), "*")
-    return f"{cloud}/*/{region}" if re.search(r"\d-?[a-z]$", region) else f"{cloud}/{region}"
+    is_zone = re.search(r"\d-?[a-z]$", region)
+    return f"{cloud}/*/{region}" if is_zone else f"{cloud}/{region}"

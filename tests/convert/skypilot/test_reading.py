@@ -31,7 +31,7 @@ run: |
 def read(folder, text, encoding="utf-8"):
     (folder / "task.yaml").write_bytes(text.encode(encoding))
     converted = orchestrator.init_from(folder / "task.yaml", folder / "job.yaml", force=True)
-    return load_job(folder / "job.yaml").job, [each.partition(": ")[0] for each in converted.left_out]
+    return load_job(folder / "job.yaml").job, [line.partition(": ")[0] for line in converted.left_out]
 
 
 def test_a_task_becomes_a_job_and_what_it_lacks_is_named(tmp_path):
@@ -94,7 +94,7 @@ def test_each_way_to_write_resources_is_read(tmp_path, resources, carried):
 def test_a_value_that_a_job_can_not_hold_is_named(tmp_path, text):
     job, left_out = read(tmp_path, f"run: python train.py\n{text}")
     assert job.command.endswith("python train.py")
-    assert any(each.startswith(text.partition(":")[0]) for each in left_out)
+    assert any(line.startswith(text.partition(":")[0]) for line in left_out)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def exported(job, *overrides):
 
 
 def gpus_of(task):
-    return [each["accelerators"] for each in task["resources"].get("any_of", [task["resources"]])]
+    return [choice["accelerators"] for choice in task["resources"].get("any_of", [task["resources"]])]
 
 
 def test_the_task_asks_for_the_gpus_on_which_the_job_fits(tmp_path):
@@ -32,18 +32,21 @@ def test_the_task_asks_for_the_gpus_on_which_the_job_fits(tmp_path):
 def test_what_skypilot_can_not_keep_is_named_in_the_file_too(tmp_path):
     job = write_job(tmp_path, "limits: {budget: 5}\nresources: {providers: [aws, machine.dev], regions: us-east-1a}")
     task, converted = exported(job)
-    assert [each.partition(":")[0] for each in converted.left_out] == [
+    assert [line.partition(":")[0] for line in converted.left_out] == [
         "limits.budget",
         "resources.providers",
         "resources.market",
     ]
     assert "# Left out: limits.budget" in job.with_suffix(".sky.yaml").read_text()
-    assert {each["infra"] for each in task["resources"]["any_of"]} == {"aws/*/us-east-1a"}
+    assert {choice["infra"] for choice in task["resources"]["any_of"]} == {"aws/*/us-east-1a"}
 
 
 def test_each_region_goes_with_its_own_cloud(tmp_path):
     job = write_job(tmp_path, "resources: {providers: [aws, runpod], regions: [us-east-1, EU-RO-1]}")
-    assert {each["infra"] for each in exported(job)[0]["resources"]["any_of"]} == {"aws/us-east-1", "runpod/*/EU-RO-1"}
+    assert {choice["infra"] for choice in exported(job)[0]["resources"]["any_of"]} == {
+        "aws/us-east-1",
+        "runpod/*/EU-RO-1",
+    }
 
 
 def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
@@ -52,14 +55,16 @@ def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
 
 
 def on_a_node(task, folder, **variables):
-    (activate := folder / "orchestrate-venv" / "bin" / "activate").parent.mkdir(parents=True, exist_ok=True)
+    activate = folder / "orchestrate-venv" / "bin" / "activate"
+    activate.parent.mkdir(parents=True, exist_ok=True)
     activate.write_text('orchestrate() { printf "%s\\n" "$@"; }; python() { orchestrate "$@"; }')
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), **variables}
     return subprocess.check_output(["bash", "-c", task["run"]], env=environment, text=True).splitlines()
 
 
 def test_settings_reach_the_node_as_text(tmp_path):
-    task, _ = exported(write_job(tmp_path), hostile := "name=it's $(id) `id`")
+    hostile = "name=it's $(id) `id`"
+    task, _ = exported(write_job(tmp_path), hostile)
     assert on_a_node(task, tmp_path)[:4] == ["launch", "./job.yaml", "--set", hostile]
 
 
@@ -94,7 +99,8 @@ def test_several_nodes_need_a_store_that_they_share(tmp_path, checkpoint):
 
 def test_several_nodes_get_the_store_of_the_users_settings(tmp_path, home):
     (home / "config.yaml").write_text("store: s3://acme/runs\ns3: {endpoint: 'https://s3.example.com', region: auto}")
-    task, _ = exported(job := write_job(tmp_path, "resources: {nodes: 2}"))
+    job = write_job(tmp_path, "resources: {nodes: 2}")
+    task, _ = exported(job)
     assert (task["envs"]["AWS_ENDPOINT_URL_S3"], task["envs"]["AWS_REGION"]) == ("https://s3.example.com", "auto")
     assert list(task["secrets"]) == ["ORCHESTRATE_S3_ACCESS_KEY_ID", "ORCHESTRATE_S3_SECRET_ACCESS_KEY"]
     said = on_a_node(task, tmp_path, SKYPILOT_NODE_RANK="0", SKYPILOT_TASK_ID="sky-1")
