@@ -76,7 +76,7 @@ def with_datasketch(folder: Path, threshold: float) -> list[int]:
         for number, row in enumerate(map(json.loads, lines)):
             # Copying spares it the making of its permutations, which would be most of its time.
             sketch = empty.copy()
-            sketch.update_batch([each.encode() for each in shingles(f"{row['prompt']} {row['completion']}".split())])
+            sketch.update_batch([gram.encode() for gram in shingles(f"{row['prompt']} {row['completion']}".split())])
             if index.query(sketch):
                 dropped.append(number)
             else:

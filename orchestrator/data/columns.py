@@ -59,15 +59,17 @@ ColumnKeys = dict[str, str]
 
 @lru_cache(4096)
 def folded(name: str) -> str:
-    """`System Prompt` and `system_prompt` are one name."""
+    """Fold a column's name, so that `System Prompt` and `system_prompt` are one name."""
     return "_".join(name.casefold().replace("-", " ").split())
 
 
 def is_column(name: str) -> bool:
+    """Whether the name is one of those for a main column, such as a prompt or a completion."""
     return folded(name) in _MAIN_NAMES
 
 
 def is_part_of_the_question(name: str) -> bool:
+    """Whether a column of this name holds something that the model must be given."""
     return folded(name) in {*_QUESTION_NAMES, "text"}
 
 
@@ -78,23 +80,23 @@ def is_read_by_value(name: str) -> bool:
 
 @lru_cache(4096)
 def _unnumbered(name: str) -> str:
-    """`image_1` is an image."""
+    """Fold a name and drop the number at its end, since `image_1` is an image."""
     return re.sub(r"_?\d+$", "", folded(name))
 
 
 def flatten(record: Record, columns: Mapping[Any, str]) -> Record:
-    """The record with its nested columns at the top: those that are named, and those of OpenAI's preference format."""
-    asked = record.get("input")
-    if isinstance(asked, str) and asked.startswith('{"messages":'):
-        asked = structured(asked, "input", '{"messages": [...]}')
-    if isinstance(asked, dict) and "messages" in asked:
-        record = {key: value for key, value in record.items() if key != "input"} | asked
-    for ours, name in columns.items():
+    """Bring nested columns to the top: those that `columns` names, and those of OpenAI's preference format."""
+    request = record.get("input")
+    if isinstance(request, str) and request.startswith('{"messages":'):
+        request = structured(request, "input", '{"messages": [...]}')
+    if isinstance(request, dict) and "messages" in request:
+        record = {key: value for key, value in record.items() if key != "input"} | request
+    for column, name in columns.items():
         if "." in name and name not in record:
             record = record | {name: _nested_value(record, name)}
             parent = _nested_value(record, name.rpartition(".")[0])
             # What stands beside a nested prompt belongs to it.
-            if ours in {"messages", "prompt"} and isinstance(parent, dict):
+            if column in {"messages", "prompt"} and isinstance(parent, dict):
                 beside = {key: value for key, value in parent.items() if folded(key) in _BELONG_TO_A_PROMPT}
                 record = {key: value for key, value in beside.items() if value != record[name]} | record
     return record
@@ -103,43 +105,49 @@ def flatten(record: Record, columns: Mapping[Any, str]) -> Record:
 def _nested_value(value: Any, dotted_name: str) -> Any:
     for name in dotted_name.split("."):
         try:
-            value = json.loads(value, parse_int=str, parse_float=str) if isinstance(value, str) else value
+            if isinstance(value, str):
+                value = json.loads(value, parse_int=str, parse_float=str)
             if isinstance(value, list):
                 value = value[int(name)]
             else:
-                value = {folded(key): item for key, item in value.items()}[folded(name)]
+                value = {folded(key): child for key, child in value.items()}[folded(name)]
         except (ValueError, LookupError, AttributeError):
             return None
     return value
 
 
 def find_columns(record: Record, columns: Mapping[Any, str]) -> ColumnKeys:
-    """`columns` gives the user's name for any of ours."""
+    """Find the record's key for each of our columns that it has. `columns` gives the user's name for any of ours."""
     keys = {folded(key): key for key, value in record.items() if value is not None}
     names: ColumnKeys = {}
-    for ours, theirs in columns.items():
-        key = theirs if record.get(theirs) is not None else keys.get(folded(theirs))
+    for column, user_name in columns.items():
+        key = user_name if record.get(user_name) is not None else keys.get(folded(user_name))
         if key is not None:
-            names[ours] = key
-        elif ours not in _OPTIONAL_COLUMNS:
-            raise BadRow(theirs, "is missing", f"add it, or correct data.columns.{ours}")
+            names[column] = key
+        elif column not in _OPTIONAL_COLUMNS:
+            raise BadRow(user_name, "is missing", f"add it, or correct data.columns.{column}")
     if "text" in names:
         return names
-    for ours, aliases in ALIASES.items():
+    names_prompt_or_completion = "prompt" in columns or "completion" in columns
+    for column, aliases in ALIASES.items():
+        if column in names or (column == "messages" and names_prompt_or_completion):
+            continue
         free = [keys[alias] for alias in aliases if alias in keys and keys[alias] not in names.values()]
-        if free and ours not in names and not (ours == "messages" and {"prompt", "completion"} & set(columns)):
-            names[ours] = free[0]
+        if free:
+            names[column] = free[0]
     if "completion" in names and "prompt" not in names and "text" in names:
         names["prompt"] = names.pop("text")
     names |= _find_context_columns(record, names, columns)
-    return {ours: key for ours, key in names.items() if not _is_unset(ours, record[key])}
+    return {column: key for column, key in names.items() if not _is_unset(column, record[key])}
 
 
 def _find_context_columns(record: Record, names: ColumnKeys, columns: Mapping[Any, str]) -> ColumnKeys:
-    """Alpaca, Dolly and SQuAD keep the material that a prompt refers to in a column of its own."""
+    """Find the material that a prompt refers to, which Alpaca, Dolly and SQuAD keep in a column of its own."""
     free = {folded(key): key for key, value in record.items() if value is not None and key not in names.values()}
     found: ColumnKeys = {name: free[name] for name in ("context", "input") if name in free and "input" not in columns}
-    prompt = record[names["prompt"]] if "prompt" in names and "prompt" not in columns else None
+    if "prompt" not in names or "prompt" in columns:
+        return found
+    prompt = record[names["prompt"]]
     if not (isinstance(prompt, str) and names.keys() & {"completion", "chosen"}):
         return found
     if "instruction" in free and str(record[free["instruction"]]).strip() not in prompt:
@@ -151,12 +159,12 @@ def _find_context_columns(record: Record, names: ColumnKeys, columns: Mapping[An
     return found
 
 
-def _is_unset(ours: str, value: Any) -> bool:
-    if ours == "input":  # An empty list can be what a task is about.
+def _is_unset(column: str, value: Any) -> bool:
+    if column == "input":  # An empty list can be what a task is about.
         return isinstance(value, str) and not value.strip()
-    if ours == "reasoning" and str(value).casefold() in _REASONING_MODES:
+    if column == "reasoning" and str(value).casefold() in _REASONING_MODES:
         return True
-    return ours in {"context", "options", "instruction", *_OPTIONAL_COLUMNS} and is_blank(value)
+    return column in {"context", "options", "instruction", *_OPTIONAL_COLUMNS} and is_blank(value)
 
 
 def refuse_untrainable(record: Record, names: ColumnKeys, bad_labels: Collection[str]) -> None:
@@ -179,11 +187,13 @@ def refuse_untrainable(record: Record, names: ColumnKeys, bad_labels: Collection
 
 def refuse_unread(record: Record, keys: Iterable[str], texts: Iterable[str]) -> None:
     """Raise `BadRow` if one of `keys` is a part of what is asked, and says something that the row's `texts` don't."""
-    asking = [
+    question_keys = [
         key for key in keys if folded(key) in _QUESTION_NAMES and str(record[key]).casefold() not in _REASONING_MODES
     ]
-    said = "".join("".join(texts).split()) if asking else ""
-    for key in asking:
+    if not question_keys:
+        return
+    said = "".join("".join(texts).split())
+    for key in question_keys:
         if not is_blank(record[key]) and any("".join(text.split()) not in said for text in _texts_in(record[key])):
             fix = f"put it into the row's turns, name it under data.columns, or set data.ignore: [{key}]"
             raise BadRow(key, "would not reach the model, since a row of this shape has no place for it", fix)
@@ -194,7 +204,9 @@ def _texts_in(value: Any) -> list[str]:
         with suppress(ValueError):
             value = json.loads(value)
     if isinstance(value, list):
-        return [text for item in value for text in _texts_in(item)]
+        return [text for child in value for text in _texts_in(child)]
     if isinstance(value, dict) and {"role", "from"} & value.keys():
         return _texts_in(value.get("content") or value.get("value") or "")
-    return [str(value.get("text", value) if isinstance(value, dict) else value)]
+    if isinstance(value, dict) and "text" in value:
+        return [str(value["text"])]
+    return [str(value)]

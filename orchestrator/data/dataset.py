@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.progress import metered
@@ -37,6 +38,8 @@ class NotDownloaded(BadInput):
 
 
 class Drop(NamedTuple):
+    """The rows that were dropped for one reason."""
+
     reason: Reason
     rows: Indexes
     because_of: Rows
@@ -45,6 +48,8 @@ class Drop(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
+    """The rows that a job trains and evaluates on, and what was dropped on the way."""
+
     train: Rows
     eval: Rows
     regression: Rows
@@ -54,29 +59,37 @@ class Dataset:
 
     @property
     def kind(self) -> str:
+        """The shape of the rows, as `kind_of` names it."""
         return kind_of(self.train[0])
 
     @property
     def splits(self) -> dict[str, Rows]:
-        return {"train": self.train, "eval": self.eval} | ({"regression": self.regression} if self.regression else {})
+        """The sets of rows by name. The regression set is there only if the job has one."""
+        splits = {"train": self.train, "eval": self.eval}
+        if self.regression:
+            splits["regression"] = self.regression
+        return splits
 
     @property
     def dropped(self) -> dict[str, int]:
+        """How many rows were dropped for each reason."""
         reasons = ("duplicate", "near_duplicate", "contaminated")
         return {reason: sum(len(drop.rows) for drop in self.drops if drop.reason == reason) for reason in reasons}
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same rows, however their file was saved."""
+        """The hash of all splits. It is the same for the same rows, however their file was saved."""
         digest = hashlib.sha256()
         for number, rows in enumerate(self.splits.values()):
-            digest.update(b"\0" * bool(number))
+            if number > 0:
+                digest.update(b"\0")
             for piece in rows.as_jsonl():
                 digest.update(piece)
         return digest.hexdigest()
 
     @cached_property
     def eval_fingerprint(self) -> str:
+        """The hash of the rows that are evaluated on."""
         digest = hashlib.sha256()
         for piece in self.eval.as_jsonl():
             digest.update(piece)
@@ -89,18 +102,36 @@ class _EvaluationSet(NamedTuple):
     spool: Spool
 
 
+class _EvaluationSource(NamedTuple):
+    """A set beside the training data, as the job names it."""
+
+    key: str
+    kind: Kind
+    typed: str
+    splits: tuple[str, ...]
+    """The splits that it means in a dataset on the Hub."""
+
+
+class _AllSets(NamedTuple):
+    train: Spool
+    others: list[_EvaluationSet]
+    ignored_columns: tuple[str, ...]
+
+
 def deciding_keys(source: JobFile) -> str:
-    """Equal for jobs that get the same dataset."""
+    """Make a cache key that is equal for jobs that get the same dataset."""
     job = source.job
     return repr((source.folder, job.data, job.train.seed, job.evaluation.regression, job.method, job.grpo.rewards))
 
 
 @metered()
 def load_dataset(source: JobFile) -> Dataset:
-    """Raises `BadInput` that names each row that can't be used."""
+    """Read, deduplicate, decontaminate and split a job's rows. Raises `BadInput` naming each unusable row."""
     data = source.job.data
     spool, others, ignored = _read_sets(source)
-    kept, drops, contamination = np.ones(len(spool), bool), [], []
+    kept = np.ones(len(spool), bool)
+    drops = []
+    contamination = []
 
     def drop(reason: Reason, partners: Indexes, their_spool: Spool) -> None:
         (rows,) = np.nonzero(partners != UNIQUE)
@@ -126,63 +157,73 @@ def load_dataset(source: JobFile) -> Dataset:
     train, held_out = _split_holdout(source, Rows(spool, np.nonzero(kept)[0]))
     if held_out:
         sample = held_out.spread(HOLDOUT_SAMPLE)
-        contamination.append(
-            _count_contamination("the holdout", "holdout", len(sample), find_overlap(train, sample).questions, False)
-        )
-    regression = given.get("regression", train[:0])
-    return Dataset(train, given.get("eval", held_out), regression, ignored, tuple(drops), tuple(contamination))
+        partners = find_overlap(train, sample).questions
+        contamination.append(_count_contamination("the holdout", "holdout", len(sample), partners, removed=False))
+    return Dataset(
+        train=train,
+        eval=given.get("eval", held_out),
+        regression=given.get("regression", train[:0]),
+        ignored_columns=ignored,
+        drops=tuple(drops),
+        contamination=tuple(contamination),
+    )
 
 
 def _count_contamination(name: str, kind: Kind, rows: int, partners: Indexes, removed: bool) -> Contamination:
     return Contamination(name=name, kind=kind, rows=rows, contaminated=int((partners != CLEAN).sum()), removed=removed)
 
 
-def _read_sets(source: JobFile) -> tuple[Spool, list[_EvaluationSet], tuple[str, ...]]:
-    job, data = source.job, source.job.data
+def _read_sets(source: JobFile) -> _AllSets:
+    job = source.job
+    data = job.data
     for_rewards = job.method == "grpo" or (job.method == "auto" and bool(job.grpo.rewards))
     reader = RowReader(data, job.grpo.rewards if for_rewards else None)
     mistakes = reader.mistakes
-    named = [
-        (key, kind, typed, _find_files(source, key, typed, splits))
-        for key, kind, typed, splits in _evaluation_sources(source)
+    evaluation_files = [
+        (named, _find_files(source, named.key, named.typed, named.splits)) for named in _evaluation_sources(source)
     ]
     # A glob must not bring what is evaluated on into training.
-    kept_out = {path for *_, paths in named for path in paths}
-    paths = [path for path in _find_files(source, "data.train", data.train or "", ("train",)) if path not in kept_out]
-    spool, others = reader.read(paths, data.group), []
-    if not spool and not mistakes:
-        problem = "holds no rows" if paths else "names no file but those that are evaluated on"
+    kept_out = {path for _, paths in evaluation_files for path in paths}
+    matched = _find_files(source, "data.train", data.train or "", ("train",))
+    train_paths = [path for path in matched if path not in kept_out]
+    train = reader.read(train_paths, data.group)
+    if not train and not mistakes:
+        problem = "holds no rows" if train_paths else "names no file but those that are evaluated on"
         mistakes.append(source.mistake("data.train", problem, "give it examples of its own, one on each line"))
-    for key, kind, typed, paths in named:
-        earlier = len(mistakes)
-        if kind == "eval":
-            others.append(_EvaluationSet(typed, kind, reader.read(paths)))
+    others = []
+    for named, paths in evaluation_files:
+        earlier_mistakes = len(mistakes)
+        if named.kind == "eval":
+            spool = reader.read(paths)
         else:
-            found = read_other_set(paths, data, mistakes, questions_only=kind == "benchmark")
-            others.append(_EvaluationSet(typed, kind, found))
-        if not others[-1].spool and len(mistakes) == earlier:
-            mistakes.append(source.mistake(key, "holds no rows", "give it examples, one on each line"))
+            spool = read_other_set(paths, data, mistakes, questions_only=named.kind == "benchmark")
+        others.append(_EvaluationSet(named.typed, named.kind, spool))
+        if not spool and len(mistakes) == earlier_mistakes:
+            mistakes.append(source.mistake(named.key, "holds no rows", "give it examples, one on each line"))
     refuse_rows(mistakes)
-    return spool, others, tuple(sorted(reader.ignored_columns))
+    return _AllSets(train, others, tuple(sorted(reader.ignored_columns)))
 
 
 def refuse_rows(mistakes: list[Mistake]) -> None:
+    """Raise `BadInput` if there are any mistakes, with the first few and a count of the others."""
     if len(mistakes) > MISTAKES_SHOWN:
-        more = "at least " * (len(mistakes) >= ENOUGH_MISTAKES) + counted(len(mistakes) - MISTAKES_SHOWN, "more row")
+        more = counted(len(mistakes) - MISTAKES_SHOWN, "more row")
+        if len(mistakes) >= ENOUGH_MISTAKES:
+            more = f"at least {more}"
         mistakes[MISTAKES_SHOWN:] = [Mistake(f"{more} can't be used", "mend those above, and try again")]
     if mistakes:
         raise BadInput(mistakes)
 
 
-def _evaluation_sources(source: JobFile) -> Iterator[tuple[str, Kind, str, tuple[str, ...]]]:
-    """Each set beside the training data, with the splits that it means in a dataset on the Hub."""
+def _evaluation_sources(source: JobFile) -> Iterator[_EvaluationSource]:
     job = source.job
     for typed in job.data.benchmarks:
-        yield "data.benchmarks", "benchmark", typed, ("test", "validation")
+        yield _EvaluationSource("data.benchmarks", "benchmark", typed, ("test", "validation"))
+    splits = ("validation", "test")
     if job.data.eval:
-        yield "data.eval", "eval", job.data.eval, ("validation", "test")
+        yield _EvaluationSource("data.eval", "eval", job.data.eval, splits)
     if job.evaluation.regression:
-        yield "evaluation.regression", "regression", job.evaluation.regression, ("validation", "test")
+        yield _EvaluationSource("evaluation.regression", "regression", job.evaluation.regression, splits)
 
 
 def _find_files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) -> list[Path]:
@@ -194,20 +235,31 @@ def _find_files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) 
 
 
 def _split_holdout(source: JobFile, rows: Rows) -> tuple[Rows, Rows]:
-    data, rng = source.job.data, random.Random(source.job.train.seed)
-    count, held = min(round(len(rows) * source.job.holdout), len(rows) - 1), np.zeros(len(rows), bool)
-    if data.group and count:
-        _, which, sizes = np.unique(rows.spool.group_keys[rows.indexes], return_inverse=True, return_counts=True)
-        if len(sizes) == 1:
-            fix = "choose another column, or set data.holdout: 0"
-            raise BadInput(source.mistake("data.group", "all rows are in one group, so none can be held out", fix))
-        chosen, room = np.zeros(len(sizes), bool), count
-        for group in rng.sample(range(len(sizes)), len(sizes)):
-            # A group is taken if that brings the holdout nearer to its size.
-            if sizes[group] < 2 * room and sizes[group] + count - room < len(rows):
-                chosen[group], room = True, room - sizes[group]
-        chosen[np.argmin(sizes)] |= not chosen.any()
-        held = chosen[which]
+    """Split the rows into those that are trained on and those that are held out."""
+    job = source.job
+    rng = random.Random(job.train.seed)
+    count = min(round(len(rows) * job.holdout), len(rows) - 1)
+    if job.data.group and count:
+        held = _hold_out_groups(source, rows, count, rng)
     else:
+        held = np.zeros(len(rows), bool)
         held[rng.sample(range(len(rows)), count)] = True
     return Rows(rows.spool, rows.indexes[~held]), Rows(rows.spool, rows.indexes[held])
+
+
+def _hold_out_groups(source: JobFile, rows: Rows, count: int, rng: random.Random) -> NDArray[np.bool_]:
+    """Choose whole groups that have about `count` rows together, and return for each row whether it is in one."""
+    _, group_of_row, sizes = np.unique(rows.spool.group_keys[rows.indexes], return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
+        fix = "choose another column, or set data.holdout: 0"
+        raise BadInput(source.mistake("data.group", "all rows are in one group, so none can be held out", fix))
+    chosen = np.zeros(len(sizes), bool)
+    room = count
+    for group in rng.sample(range(len(sizes)), len(sizes)):
+        # A group is taken if that brings the holdout nearer to its size.
+        if sizes[group] < 2 * room and sizes[group] + count - room < len(rows):
+            chosen[group] = True
+            room -= sizes[group]
+    if not chosen.any():
+        chosen[np.argmin(sizes)] = True
+    return chosen[group_of_row]

@@ -18,8 +18,9 @@ MIN_SIMILARITY = 0.8
 """The Jaccard similarity of two rows' shingles, from which on they are near duplicates."""
 MIN_SIMILARITY_WITHOUT_TEMPLATE = 0.7
 MIN_PART_SIMILARITY = 0.6
-"""That of the word pairs of their questions, and of each answer. One long reply to many questions is no duplicate."""
-BANDS, BAND_WIDTH = 16, 5
+"""The same for the word pairs of their questions, and of each answer. One reply to many questions is no duplicate."""
+BANDS = 16
+BAND_WIDTH = 5
 """A pair that is just similar enough shares a band with a chance of 99.8%."""
 MIN_SIGNATURE_AGREEMENT = 0.6
 SAMPLE_ROWS = 10_000
@@ -43,18 +44,20 @@ _MATH_TOKEN = re.compile(
 
 
 class _Sketches(NamedTuple):
+    """The MinHash signatures of rows, and the bands by which the rows fall into buckets."""
+
     rows: Indexes
     bands: NDArray[np.uint64]
     signatures: NDArray[np.uint8]
 
 
 def exact_duplicates(spool: Spool) -> Indexes:
-    """For each row, the first that equals it, or `UNIQUE`."""
+    """Return for each row the first that equals it, or `UNIQUE`."""
     return _first_of_equals(spool.row_keys)
 
 
 def near_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
-    """For each of the rows that are `kept`, an earlier one that it nearly repeats and that stays, or `UNIQUE`."""
+    """Return for each `kept` row an earlier one that it nearly repeats and that stays, or `UNIQUE`."""
     originals = _same_word_duplicates(spool, kept)
     kept = kept & (originals == UNIQUE)
     common = _common_shingles(spool, kept)
@@ -63,21 +66,25 @@ def near_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
     for number, (later, earlier) in enumerate(map(np.ndarray.tolist, pairs)):
         if number % 4096 == 0:
             report("Comparing similar rows", number / len(pairs))
-        if originals[later] == UNIQUE:
-            earlier = earlier if originals[earlier] == UNIQUE else int(originals[earlier])
-            if _rows_are_similar(spool, (later, earlier), template):
-                originals[later] = earlier
+        if originals[later] != UNIQUE:
+            continue
+        if originals[earlier] != UNIQUE:
+            earlier = int(originals[earlier])
+        if _rows_are_similar(spool, (later, earlier), template):
+            originals[later] = earlier
     return originals
 
 
 def _common_shingles(spool: Spool, kept: NDArray[np.bool_]) -> GramSet:
-    """Those of a template. Rows that differ only in what was filled into it would otherwise all look alike."""
+    """Find the shingles of a template. Rows that differ only in what was filled in would otherwise all look alike."""
     (rows,) = np.nonzero(kept)
     sampled = np.zeros(len(spool), bool)
-    sampled[rows[:: max(1, len(rows) // SAMPLE_ROWS, int(spool.sizes().sum()) // 2**25)]] = True
+    stride = max(1, len(rows) // SAMPLE_ROWS, int(spool.sizes().sum()) // 2**25)
+    sampled[rows[::stride]] = True
     shingles = []
     for batch in spool.words.batches():
-        if (chosen := sampled[batch.first : batch.first + len(batch.bounds) - 1]).any():
+        chosen = sampled[batch.first : batch.end]
+        if chosen.any():
             # Each row counts once for a shingle.
             grams, gram_rows, _ = batch.select(chosen).grams(SHINGLE_WORDS)
             _, firsts = np.unique(grams + gram_rows.astype(np.uint64), return_index=True)
@@ -87,7 +94,9 @@ def _common_shingles(spool: Spool, kept: NDArray[np.bool_]) -> GramSet:
 
 
 def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketches:
-    size, count, labels = BANDS * BAND_WIDTH, 0, spool.label_keys
+    size = BANDS * BAND_WIDTH
+    labels = spool.label_keys
+    count = 0
     # A generator whose stream never changes, so that every release drops the same rows.
     factors = np.random.RandomState(0).randint(0, 2**32, size, np.uint32) | np.uint32(1)
     total = int(kept.sum())
@@ -97,13 +106,16 @@ def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketch
         grams, rows, _ = batch.grams(SHINGLE_WORDS)
         wanted = kept[rows]
         wanted[common.find(grams)[0]] = False
-        shingles, rows = (grams[wanted] >> np.uint64(32)).astype(np.uint32), rows[wanted]
+        shingles = (grams[wanted] >> np.uint64(32)).astype(np.uint32)
+        rows = rows[wanted]
         if not len(rows):
             continue
         (starts,) = np.nonzero(np.diff(rows, prepend=-1))
         least = np.stack([np.minimum.reduceat(shingles * factor, starts) for factor in factors])
-        part, count = slice(count, count + len(starts)), count + len(starts)
-        found.rows[part], found.signatures[part] = rows[starts], (least.T >> np.uint32(4)).astype(np.uint8)
+        part = slice(count, count + len(starts))
+        count += len(starts)
+        found.rows[part] = rows[starts]
+        found.signatures[part] = (least.T >> np.uint32(4)).astype(np.uint8)
         # Rows with different labels never share a band.
         bands = np.tile(labels[rows[starts]], (BANDS, 1))
         for column in least.reshape(BAND_WIDTH, BANDS, -1):
@@ -113,7 +125,7 @@ def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketch
 
 
 def _candidate_pairs(sketches: _Sketches) -> Indexes:
-    """Pairs of a later and an earlier row, in order. A row is paired with its bucket's first, and the one before."""
+    """List pairs of a later and an earlier row, in order: each row with its bucket's first, and the one before."""
     count = len(sketches.rows)
     codes = np.empty(0, np.int64)
     for band in sketches.bands:
@@ -122,7 +134,8 @@ def _candidate_pairs(sketches: _Sketches) -> Indexes:
         (followers,) = np.nonzero(~opens)
         heads = np.maximum.accumulate(np.where(opens, np.arange(count), 0))[followers]
         for partners in (heads, followers - 1):
-            later, earlier = order[followers], order[partners]
+            later = order[followers]
+            earlier = order[partners]
             agree = (sketches.signatures[later] == sketches.signatures[earlier]).mean(axis=1) >= MIN_SIGNATURE_AGREEMENT
             codes = np.sort(np.append(codes, later[agree] * count + earlier[agree]))
             codes = codes[np.diff(codes, prepend=-1) != 0]
@@ -130,24 +143,22 @@ def _candidate_pairs(sketches: _Sketches) -> Indexes:
 
 
 def _rows_are_similar(spool: Spool, rows: tuple[int, int], common: set[int]) -> bool:
-    words = [spool.words.of_row(row) for row in rows]
-    ours, theirs = (set(grams_of(each, SHINGLE_WORDS).tolist()) for each in words)
-    if (
-        _jaccard(ours, theirs) < MIN_SIMILARITY
-        or _jaccard(ours - common, theirs - common) < MIN_SIMILARITY_WITHOUT_TEMPLATE
-    ):
+    ours, theirs = (set(grams_of(spool.words.of_row(row), SHINGLE_WORDS).tolist()) for row in rows)
+    if _jaccard(ours, theirs) < MIN_SIMILARITY:
+        return False
+    if _jaccard(ours - common, theirs - common) < MIN_SIMILARITY_WITHOUT_TEMPLATE:
         return False
     if _math_tokens(spool, rows[0]) != _math_tokens(spool, rows[1]):
         return False
     parts = zip_longest(*(parts_of(spool.row(row)) for row in rows), fillvalue="")
-    return all(
-        one == other or _parts_are_similar(one, other, is_question=number == 0)
-        for number, (one, other) in enumerate(parts)
-    )
+    for number, (one, other) in enumerate(parts):
+        if one != other and not _parts_are_similar(one, other, is_question=number == 0):
+            return False
+    return True
 
 
 def _math_tokens(spool: Spool, row: int) -> tuple[str, ...]:
-    """A row's numbers, signs and operators, in order. Any one of them can turn its meaning."""
+    """List a row's numbers, signs and operators, in order. Any one of them can turn its meaning."""
     text = unicodedata.normalize("NFC", "\n".join(parts_of(spool.row(row))))
     return tuple(_MATH_TOKEN.findall(text.casefold().replace("\u2212", "-")))
 
@@ -155,20 +166,23 @@ def _math_tokens(spool: Spool, row: int) -> tuple[str, ...]:
 def _parts_are_similar(one: str, other: str, *, is_question: bool) -> bool:
     """A question is compared line by line, or a long passage would hide that another thing is asked about it."""
     lines = [[line for line in text.splitlines() if line.strip()] for text in (one, other)]
-    by_line = is_question and len(lines[0]) == len(lines[1])
-    for texts in zip(*lines, strict=True) if by_line else [(one, other)]:
-        words = [["", *_WORD.findall(text.casefold()), ""] for text in texts]
-        if _jaccard(*(set(pairwise(each)) for each in words)) < MIN_PART_SIMILARITY:
-            return False
-    return True
+    pairs = [(one, other)]
+    if is_question and len(lines[0]) == len(lines[1]):
+        pairs = list(zip(*lines, strict=True))
+    return all(_jaccard(_word_pairs(ours), _word_pairs(theirs)) >= MIN_PART_SIMILARITY for ours, theirs in pairs)
+
+
+def _word_pairs(text: str) -> set[tuple[str, str]]:
+    return set(pairwise(["", *_WORD.findall(text.casefold()), ""]))
 
 
 def _same_word_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
-    """Rows that differ in case, spacing or punctuation only. So many may be alike that they pass for a template."""
+    """Find rows that differ only in case, spacing or punctuation. So many may be alike as to pass for a template."""
     keys = spool.label_keys.copy()
     for batch in spool.words.batches():
-        sums = np.append(np.uint64(0), np.cumsum((grams := grams_of(batch.hashes, 2)) ^ (grams >> np.uint64(31))))
-        keys[batch.first : batch.first + len(batch.bounds) - 1] += sums[batch.bounds[1:] - 1] - sums[batch.bounds[:-1]]
+        grams = grams_of(batch.hashes, 2)
+        sums = np.append(np.uint64(0), np.cumsum(grams ^ (grams >> np.uint64(31))))
+        keys[batch.first : batch.end] += sums[batch.bounds[1:] - 1] - sums[batch.bounds[:-1]]
     originals = np.where(kept, _first_of_equals(keys), UNIQUE)
     (alike,) = np.nonzero(originals != UNIQUE)
     firsts = {(first, _math_tokens(spool, first)): first for first in np.unique(originals[alike]).tolist()}

@@ -11,7 +11,9 @@ class BadRow(ValueError):
 
     def __init__(self, field: str | None, problem: str, fix: str) -> None:
         super().__init__(f"{field}: {problem}; {fix}" if field else f"{problem}; {fix}")
-        self.field, self.problem, self.fix = field, problem, fix
+        self.field = field
+        self.problem = problem
+        self.fix = fix
 
 
 class Number(str):
@@ -26,6 +28,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any, field: str) -> str:
+    """Return a value as text. Raises `BadRow` for a list, an object, nothing, or text that is not valid Unicode."""
     if isinstance(value, bool):
         return json.dumps(value)
     if not isinstance(value, str):
@@ -39,6 +42,7 @@ def as_text(value: Any, field: str) -> str:
 
 
 def filled_text(record: Record, field: str) -> str:
+    """Return a field's text. Raises `BadRow` if it is empty."""
     text = as_text(record[field], field)
     if not text.strip():
         raise BadRow(field, "is empty", "fill it in, or remove the row")
@@ -46,14 +50,14 @@ def filled_text(record: Record, field: str) -> str:
 
 
 def text_or_json(value: Any, field: str) -> str:
-    """Text as it is, and a list or an object as JSON."""
+    """Return text as it is, and a list or an object as JSON."""
     if isinstance(value, list | dict):
         value = json.dumps(with_numbers(value), ensure_ascii=False)
     return as_text(value, field)
 
 
 def structured(value: Any, field: str, example: str) -> Any:
-    """A list or an object, which a CSV cell and many exports hold as JSON text."""
+    """Read a list or an object, which a CSV cell and many exports hold as JSON text."""
     if not isinstance(value, str):
         return with_numbers(value)
     try:
@@ -63,9 +67,9 @@ def structured(value: Any, field: str, example: str) -> Any:
 
 
 def with_numbers(value: Any) -> Any:
-    """Structured data, with the numbers that the reader kept as text turned back into numbers."""
+    """Turn the numbers that the reader kept as text back into numbers, at any depth."""
     if isinstance(value, dict):
-        return {key: with_numbers(item) for key, item in value.items()}
+        return {key: with_numbers(child) for key, child in value.items()}
     if isinstance(value, list):
-        return [with_numbers(item) for item in value]
+        return [with_numbers(child) for child in value]
     return json.loads(value) if isinstance(value, Number) else value

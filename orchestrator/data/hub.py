@@ -20,29 +20,32 @@ class Unreachable(Wrong):
 
 
 def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
-    """Without a file's name, these are the files of the first of `splits` that the dataset has."""
+    """Download the files that an address names, and return their paths.
+
+    If it names no file, they are those of the first of `splits` that the dataset has.
+    """
     from huggingface_hub import HfApi, snapshot_download
     from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
     from orchestrator.base.hub_timeout import give_hub_calls_a_timeout
 
     give_hub_calls_a_timeout()
-    if not (match := _URL.fullmatch(typed)) or ".." in typed:
+    match = _URL.fullmatch(typed)
+    if not match or ".." in typed:
         fix = "give a file, or write it like hf://datasets/openai/gsm8k/main"
         raise Wrong(f"{quoted(typed)} does not name a Hugging Face dataset", fix)
-    name, revision, pattern = match[1], match[2], (match[3] or "").strip("/")
+    name, revision, pattern = match.groups()
+    pattern = (pattern or "").strip("/")
     try:
         if offline():
-            folder = Path(
-                snapshot_download(
-                    name, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
-                )
+            cached = snapshot_download(
+                name, repo_type="dataset", revision=revision, local_files_only=True, allow_patterns=[]
             )
+            folder = Path(cached)
             available = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
             return [folder / file for file in _choose_files(available, pattern, splits, name)]
-        files = _choose_files(
-            HfApi().list_repo_files(name, repo_type="dataset", revision=revision), pattern, splits, name
-        )
+        available = HfApi().list_repo_files(name, repo_type="dataset", revision=revision)
+        files = _choose_files(available, pattern, splits, name)
         folder = Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=files))
         return [folder / file for file in files]
     except Wrong:
@@ -56,17 +59,20 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
 
 
 def _choose_files(available: list[str], pattern: str, splits: tuple[str, ...], name: str) -> list[str]:
-    if named := sorted(file for file in available if fnmatchcase(file, pattern)):
+    named = sorted(file for file in available if fnmatchcase(file, pattern))
+    if named:
         return named
-    inside = sorted(
-        file for file in available if _DATA.search(file) and file.startswith(f"{pattern}/" if pattern else "")
-    )
+    prefix = f"{pattern}/" if pattern else ""
+    inside = sorted(file for file in available if _DATA.search(file) and file.startswith(prefix))
     inside = [file for file in inside if PurePosixPath(file).name not in _NOT_DATA]
     by_split = {split: [file for file in inside if split in re.split(r"[^a-z]+", file.lower())] for split in _SPLITS}
-    unsplit = inside if splits == ("train",) and not any(by_split.values()) else []
-    files = next(filter(None, map(by_split.get, splits)), unsplit)
+    if splits == ("train",) and not any(by_split.values()):
+        files = inside
+    else:
+        files = next(filter(None, map(by_split.get, splits)), [])
     if not files:
         raise Wrong(f"no file of {name} matches {quoted(pattern or splits[0])}", "name one of its files on the Hub")
-    if len(folders := sorted({str(PurePosixPath(file).parent) for file in files})) > 1:
+    folders = sorted({str(PurePosixPath(file).parent) for file in files})
+    if len(folders) > 1:
         raise Wrong(f"{name} has several parts", f"add one to the address: {listed(folders[:10])}")
     return files

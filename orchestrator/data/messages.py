@@ -39,15 +39,17 @@ _EXAMPLE_TOOL = '[{"type": "function", "function": {"name": "find", "parameters"
 
 
 def as_messages(turns: str | Messages, role: str) -> Messages:
+    """Make a text into a conversation of one turn in that role, and leave messages as they are."""
     return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
 
 
 def holds_turns(text: str) -> bool:
-    """Whether it is a list of messages as JSON, which is how a CSV cell holds one."""
+    """Whether the text is a list of messages as JSON, which is how a CSV cell holds one."""
     return text[:1] == "[" and bool(_TURNS.match(text))
 
 
 def read_messages(turns: Any, field: str) -> Messages:
+    """Read a conversation, given as a list or as JSON text. Raises `BadRow`."""
     if isinstance(turns, str):
         turns = structured(turns, field, _EXAMPLE_CONVERSATION)
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
@@ -73,7 +75,7 @@ def read_messages(turns: Any, field: str) -> Messages:
 
 
 def _split_tool_results(turn: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Anthropic's format gives tools' results as parts of the user's turn."""
+    """Split a turn into tools' results and the rest. Anthropic's format gives results as parts of the user's turn."""
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
     found = [part for part in parts if isinstance(part, dict) and part.get("type") == "tool_result"]
     if not found:
@@ -85,9 +87,10 @@ def _split_tool_results(turn: dict[str, Any]) -> tuple[list[dict[str, Any]], dic
 
 
 def read_history(history: Any, field: str) -> Messages:
-    """Earlier exchanges, as pairs of a question and its answer, or as messages."""
+    """Read earlier exchanges, given as pairs of a question and its answer, or as messages."""
     example = '[["question", "answer"]]'
-    history = structured(history, field, example) if isinstance(history, str) else history
+    if isinstance(history, str):
+        history = structured(history, field, example)
     if not isinstance(history, list):
         raise BadRow(field, "is not a list of earlier turns", f"write it like {example}")
     if all(isinstance(turn, dict) for turn in history):
@@ -102,10 +105,10 @@ def read_history(history: Any, field: str) -> Messages:
 
 
 def read_tools(tools: Any, field: str) -> list[dict[str, Any]]:
-    """In the form that chat templates take, which is OpenAI's present one."""
+    """Read a list of tools into the form that chat templates take, which is OpenAI's present one."""
     tools = structured(tools, field, _EXAMPLE_TOOL)
     found = []
-    for tool in tools if isinstance(tools, list) else [tools]:
+    for tool in _as_list(tools):
         tool = structured(tool, field, _EXAMPLE_TOOL)
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -118,6 +121,7 @@ def read_tools(tools: Any, field: str) -> list[dict[str, Any]]:
 
 
 def read_message(turn: dict[str, Any], field: str) -> Message:
+    """Read one turn into the form that this module describes. Raises `BadRow`."""
     turn = {key.casefold(): value for key, value in turn.items() if value is not None}
     given = turn.pop("role", None) or turn.pop("from", "")
     role = _ROLES.get(str(given).strip().casefold())
@@ -136,8 +140,11 @@ def read_message(turn: dict[str, Any], field: str) -> Message:
     if role == "call":
         both = _THOUGHT_AND_CALL.match(content) if isinstance(content, str) else None
         if both:
-            thoughts, content = [*thoughts, both[1].strip()], both[2]
-        role, content, calls = "assistant", "", [*calls, content]
+            thoughts.append(both[1].strip())
+            content = both[2]
+        calls.append(content)
+        role = "assistant"
+        content = ""
     if isinstance(content, list) and _holds_parts(content, role):
         content = _join_parts(content, f"{field}.content", thoughts, calls)
     elif role == "tool" and content is not None:
@@ -152,13 +159,16 @@ def read_message(turn: dict[str, Any], field: str) -> Message:
     return {"role": role, "content": as_text(content, f"{field}.content"), **with_numbers(turn), **extras}
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _as_blocks(blocks: Any) -> list[dict[str, Any]]:
-    blocks = blocks if isinstance(blocks, list) else [blocks]
-    return [block if isinstance(block, dict) else {"text": block} for block in blocks]
+    return [block if isinstance(block, dict) else {"text": block} for block in _as_list(blocks)]
 
 
 def _pop_weight(turn: dict[str, Any], field: str) -> int:
-    """Takes the keys that say whether to train on a turn out of it."""
+    """Take out of a turn the keys that say whether to train on it, and return 0 or 1."""
     weight = 1
     for key in _WEIGHT_KEYS:
         given = str(turn.pop(key, 1))
@@ -169,7 +179,7 @@ def _pop_weight(turn: dict[str, Any], field: str) -> int:
 
 
 def _holds_parts(content: list[Any], role: str) -> bool:
-    """A tool's result may be a list of its own."""
+    """Whether the content is a list of typed parts. A tool's result may be a list of its own."""
     kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
     if role == "tool":
         return bool(kinds) and all(kind in ("text", *MEDIA) for kind in kinds)
@@ -177,7 +187,7 @@ def _holds_parts(content: list[Any], role: str) -> bool:
 
 
 def _join_parts(parts: list[dict[str, Any]], field: str, thoughts: list[Any], calls: list[Any]) -> str:
-    """The text of the parts. Thoughts and calls among them are added to those lists."""
+    """Join the text of the parts. Thoughts and calls among them are added to those lists."""
     text = ""
     for number, part in enumerate(parts):
         kind = part["type"]
@@ -201,7 +211,7 @@ def _thought_and_calls(thoughts: list[Any], calls: list[Any], field: str) -> dic
     for given in calls:
         if not is_blank(given):
             given = structured(given, f"{field}.tool_calls", _EXAMPLE_CALL)
-            for call in given if isinstance(given, list) else [given]:
+            for call in _as_list(given):
                 found.setdefault("tool_calls", []).append(_read_call(call, f"{field}.tool_calls"))
     return found
 
@@ -218,5 +228,7 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise BadRow(f"{field}.arguments", "is not an object", 'write it like {"city": "Oslo"}')
     as_text(json.dumps(arguments, ensure_ascii=False), f"{field}.arguments")
-    named = {"id": str(call["id"])} if call.get("id") else {}
-    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    normalised = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if call.get("id"):
+        return {"id": str(call["id"]), **normalised}
+    return normalised

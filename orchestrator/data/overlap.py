@@ -22,7 +22,7 @@ class Matches(NamedTuple):
 
 
 def find_overlap(searched: Rows, questions: Rows) -> Matches:
-    """A row overlaps a question if it has 13 of its words in a row, or the very same question."""
+    """Match rows with the questions that they overlap: by 13 words in a row, or by the very same question."""
     grams, owners = _grams_of(questions)
     keys = questions.spool.question_keys[questions.indexes]
     matches, holders = _search(searched, questions, np.append(grams, keys), np.append(owners, questions.indexes))
@@ -34,28 +34,35 @@ def find_overlap(searched: Rows, questions: Rows) -> Matches:
     if not (len(shared) or everywhere.any()):
         return matches
     # That is an instruction, and a gram that holds even one word of it would match on little else.
-    own, asked = np.ones(len(grams), bool), ~everywhere[len(grams) :]
+    own = np.ones(len(grams), bool)
+    asked = ~everywhere[len(grams) :]
     for offset in range(1 - GRAM_WORDS, GRAM_WORDS):
         near = (shared + offset).clip(0, max(len(grams) - 1, 0))
         own[near[owners[near] == owners[shared]]] = False
-    return _search(
-        searched, questions, np.append(grams[own], keys[asked]), np.append(owners[own], questions.indexes[asked])
-    )[0]
+    own_grams = np.append(grams[own], keys[asked])
+    own_owners = np.append(owners[own], questions.indexes[asked])
+    matches, _ = _search(searched, questions, own_grams, own_owners)
+    return matches
 
 
 def _search(searched: Rows, questions: Rows, grams: Grams, owners: Indexes) -> tuple[Matches, Indexes]:
-    """The matches, and how often each gram was found."""
+    """Look for the grams in the rows. Returns the matches, and how often each gram was found."""
     known = GramSet(grams)
     places = np.searchsorted(known.grams, grams)
-    owner_of, finder_of, times = (np.full(len(known.grams), each) for each in (CLEAN, CLEAN, 0))
+    owner_of = np.full(len(known.grams), CLEAN)
+    finder_of = np.full(len(known.grams), CLEAN)
+    times = np.full(len(known.grams), 0)
     owner_of[places[::-1]] = owners[::-1]
     matches = Matches(np.full(len(searched.spool), CLEAN), np.full(len(questions.spool), CLEAN))
     wanted = np.zeros(len(searched.spool), bool)
     wanted[searched.indexes] = True
 
     def note(rows: Indexes, places: Indexes) -> None:
-        rows, places = rows[wanted[rows]], places[wanted[rows]]
-        matches.searched[rows], finder_of[places] = owner_of[places], rows
+        is_wanted = wanted[rows]
+        rows = rows[is_wanted]
+        places = places[is_wanted]
+        matches.searched[rows] = owner_of[places]
+        finder_of[places] = rows
         np.add.at(times, places, 1)
 
     for batch in searched.spool.words.batches():
@@ -68,15 +75,19 @@ def _search(searched: Rows, questions: Rows, grams: Grams, owners: Indexes) -> t
 
 
 def _grams_of(questions: Rows) -> tuple[Grams, Indexes]:
-    """In order, each with its row."""
+    """Return the grams of the rows' questions in order, and the row of each."""
     wanted = np.zeros(len(questions.spool), bool)
     wanted[questions.indexes] = True
-    found: list[tuple[Grams, Indexes]] = []
+    found_grams = []
+    found_rows = []
     for batch in questions.spool.words.batches():
-        if (chosen := wanted[batch.first : batch.first + len(batch.bounds) - 1]).any():
-            grams, rows, places = (select := batch.select(chosen)).grams(GRAM_WORDS)
-            separators = np.append(0, np.cumsum(select.hashes == separator_hash()))
-            in_question = separators[places + GRAM_WORDS] == separators[select.bounds[rows]]
-            found.append((grams[in_question], batch.first + np.nonzero(chosen)[0][rows[in_question]]))
-    grams, rows = (np.concatenate(each) for each in zip(*found, strict=True))
-    return grams, rows
+        chosen = wanted[batch.first : batch.end]
+        if not chosen.any():
+            continue
+        selected = batch.select(chosen)
+        grams, rows, places = selected.grams(GRAM_WORDS)
+        separators = np.append(0, np.cumsum(selected.hashes == separator_hash()))
+        in_question = separators[places + GRAM_WORDS] == separators[selected.bounds[rows]]
+        found_grams.append(grams[in_question])
+        found_rows.append(batch.first + np.nonzero(chosen)[0][rows[in_question]])
+    return np.concatenate(found_grams), np.concatenate(found_rows)

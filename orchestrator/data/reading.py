@@ -34,6 +34,7 @@ _KIND_NAMES = {
 
 
 def data_files(typed: str, folder: Path, splits: tuple[str, ...]) -> list[Path]:
+    """List the files that a path, a glob or a Hub address names. Those on the Hub are downloaded."""
     return hub_files(typed, splits) if "://" in typed else matching_files(typed, folder)
 
 
@@ -44,17 +45,21 @@ class RowReader:
         """With `rewards`, rows are read as GRPO's problems. Unless `is_trained`, only their questions matter."""
         self.mistakes: list[Mistake] = []
         self.ignored_columns: set[str] = set()
-        self._data, self._columns = data, data.columns
-        self._rewards, self._is_trained = rewards, is_trained
+        self._data = data
+        self._columns = data.columns
+        self._rewards = rewards
+        self._is_trained = is_trained
         self._kind: str | None = None
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
 
     def read(self, paths: Iterable[Path], group: str | None = None) -> Spool:
+        """Read the files into a new spool, adding bad rows to `mistakes`. `group` is the column of `data.group`."""
         spool = Spool()
         for path in paths:
             for line, record in read_records(path, self.mistakes, self._columns.values(), self._data.encoding):
                 try:
-                    spool.add(self._to_row(record), path, line, _group_of(record, group) if group else "")
+                    row = self._to_row(record)
+                    spool.add(row, path, line, _group_of(record, group) if group else "")
                 except BadRow as bad:
                     self.mistakes.append(Mistake(bad.problem, bad.fix, str(path), line, bad.field))
                 if len(self.mistakes) >= ENOUGH_MISTAKES:
@@ -65,44 +70,60 @@ class RowReader:
     def _to_row(self, record: Any) -> Row:
         record = _without_columns(record, self._data.ignore)
         if self._rewards is not None:
-            row = as_problem(record, self._columns, is_trained=self._is_trained)
-            if row["answer"] is None and (needy := [each for each in self._rewards if each in NEED_ANSWERS]):
-                fix = "add it, or name its column under data.columns.completion"
-                raise BadRow("answer", f"is missing, and the reward {needy[0]} needs it", fix)
-            return row
-        # Among records of plain text alone, the columns decide the row, so they are worked out once.
-        columns = tuple(record) if isinstance(record, dict) and all(map(_is_plain, record.values())) else ()
-        if layout := self._layouts.get(columns):
-            return {ours: record[theirs] for ours, theirs in layout.items()}
+            return self._to_problem(record, self._rewards)
+        # Among records of plain text alone, the keys decide the row, so their layout is worked out once.
+        is_plain = isinstance(record, dict) and all(map(_is_plain, record.values()))
+        keys = tuple(record) if is_plain else ()
+        layout = self._layouts.get(keys)
+        if layout:
+            return {column: record[key] for column, key in layout.items()}
         row, ignored = normalise(record, self._columns)
         self._kind = self._kind or kind_of(row)
         if kind_of(row) != self._kind:
             problem = f"this row is {_KIND_NAMES[kind_of(row)]}, but the first is {_KIND_NAMES[self._kind]}"
             raise BadRow(None, problem, "give every row the same shape")
         self.ignored_columns |= ignored
-        sources = {ours: [key for key in columns if record[key] == value] for ours, value in row.items()}
-        is_simple = all(len(keys) == 1 for keys in sources.values()) and not any(map(is_read_by_value, columns))
-        is_simple = is_simple and not any(map(is_part_of_the_question, ignored))
-        if is_simple and len(self._layouts) < MAX_CACHED_LAYOUTS:
-            self._layouts[columns] = {ours: keys[0] for ours, keys in sources.items()}
+        if is_plain and len(self._layouts) < MAX_CACHED_LAYOUTS:
+            self._cache_layout(record, row, ignored)
         return row
+
+    def _to_problem(self, record: Any, rewards: tuple[str, ...]) -> Row:
+        row = as_problem(record, self._columns, is_trained=self._is_trained)
+        for reward in rewards:
+            if reward in NEED_ANSWERS and row["answer"] is None:
+                fix = "add it, or name its column under data.columns.completion"
+                raise BadRow("answer", f"is missing, and the reward {reward} needs it", fix)
+        return row
+
+    def _cache_layout(self, record: Record, row: Row, ignored: set[str]) -> None:
+        """Remember which key each column of the row was copied from, if that holds for any record with these keys."""
+        if any(map(is_read_by_value, record)) or any(map(is_part_of_the_question, ignored)):
+            return
+        sources = {column: [key for key in record if record[key] == value] for column, value in row.items()}
+        if all(len(keys) == 1 for keys in sources.values()):
+            self._layouts[tuple(record)] = {column: keys[0] for column, keys in sources.items()}
 
 
 def first_kind(source: JobFile) -> str | None:
-    """The shape of the first training row. None if there is none that can be read."""
+    """Return the shape of the first training row. None if there is none that can be read."""
     data = source.job.data
     with suppress(Wrong, BadRow), metered():
         for path in data_files(data.train or "", source.folder, ("train",)):
             for _, record in read_records(path, [], data.columns.values(), data.encoding):
-                return kind_of(normalise(_without_columns(record, data.ignore), data.columns)[0])
+                row, _ = normalise(_without_columns(record, data.ignore), data.columns)
+                return kind_of(row)
     return None
 
 
 def read_other_set(paths: list[Path], data: Data, mistakes: list[Mistake], *, questions_only: bool) -> Spool:
-    """A set that may have the training data's columns, or any shape of its own."""
-    asked = {ours: theirs for ours, theirs in data.columns.items() if ours in {"prompt", "messages", "text"}}
-    for named in (asked if questions_only else data.columns, {}):
-        reader = RowReader(data.but(columns=named), () if questions_only else None, is_trained=not questions_only)
+    """Read a set that may have the training data's columns, or any shape of its own."""
+    columns = data.columns
+    rewards = None
+    if questions_only:
+        columns = {column: name for column, name in columns.items() if column in {"prompt", "messages", "text"}}
+        rewards = ()
+    for named in (columns, {}):
+        reader = RowReader(data.but(columns=named), rewards, is_trained=not questions_only)
         spool = reader.read(paths)
         if not (reader.mistakes and named):
             break
@@ -124,7 +145,9 @@ def _is_plain(value: Any) -> bool:
 
 def _group_of(record: Record, column: str) -> str:
     record = flatten(record, {"group": column})
-    value = record.get(column) or next((each for key, each in record.items() if folded(key) == folded(column)), None)
+    value = record.get(column)
+    if not value:
+        value = next((record[key] for key in record if folded(key) == folded(column)), None)
     if value is None or not str(value).strip():
         raise BadRow(column, "is missing", "fill it in, or correct data.group")
     return str(value).strip()

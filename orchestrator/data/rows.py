@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.base.errors import quoted
 from orchestrator.base.wording import listed
@@ -42,8 +42,17 @@ _COLUMNS_BY_KIND = {
 }
 
 
+class _Pair(NamedTuple):
+    prompt: Turns
+    chosen: Turns
+    rejected: Turns
+
+
 def normalise(record: Any, columns: Mapping[Any, str]) -> tuple[Row, set[str]]:
-    """The row, and the record's columns that are not in it. `columns` gives the user's name for any of ours."""
+    """Turn a record into a row. Returns the row, and the record's columns that are not in it.
+
+    `columns` gives the user's name for any of ours. Raises `BadRow`.
+    """
     if not isinstance(record, dict):
         raise BadRow(None, "the row is not an object", 'write it like {"prompt": "...", "completion": "..."}')
     record = flatten(record, columns)
@@ -68,7 +77,7 @@ def normalise(record: Any, columns: Mapping[Any, str]) -> tuple[Row, set[str]]:
 
 
 def as_problem(record: Any, columns: Mapping[Any, str], *, is_trained: bool = True) -> Row:
-    """A row for GRPO: a prompt, its answer if it has one, and the record's other columns for the rewards."""
+    """Turn a record into a row for GRPO: a prompt, its answer if any, and the other columns for the rewards."""
     if not isinstance(record, dict):
         raise BadRow(None, "the row is not an object", 'write it like {"prompt": "...", "answer": "..."}')
     record = flatten(record, columns)
@@ -99,11 +108,12 @@ def as_problem(record: Any, columns: Mapping[Any, str], *, is_trained: bool = Tr
 
 
 def kind_of(row: Row) -> str:
+    """Name a row's shape by the column that marks it."""
     return next(kind for kind in ("chosen", "messages", "completion", "text", "prompt") if kind in row)
 
 
 def layout_of(row: Row) -> tuple[Any, ...]:
-    """What a row is made of, without its texts."""
+    """Describe what a row is made of, without its texts."""
     layout: list[Any] = list(row)
     for name, turns in row.items():
         if isinstance(turns, list) and name != "tools":
@@ -113,7 +123,7 @@ def layout_of(row: Row) -> tuple[Any, ...]:
 
 
 def parts_of(row: Row) -> list[str]:
-    """A row's question, then each of its answers, and last its system prompt."""
+    """List a row's texts: its question, then each of its answers, and last its system prompt."""
     if "text" in row:
         return [row["text"], ""]
     if isinstance(row.get("completion"), str):
@@ -150,7 +160,7 @@ def _as_answer(value: Any, field: str) -> str:
 
 
 def _answer_in(turn: Message) -> str:
-    """What a reward compares with. Calls are given as JSON."""
+    """Return the text that a reward compares with. Calls are given as JSON."""
     functions = [call["function"] for call in turn.get("tool_calls", ())]
     if not functions:
         return str(turn["content"])
@@ -178,7 +188,9 @@ def _build_row(record: Record, names: ColumnKeys, columns: Mapping[Any, str]) ->
         found = listed(map(quoted, list(record)[:8]), "and") if record else "none"
         fix = "say which is which, such as data: {columns: {prompt: COLUMN, completion: COLUMN}}"
         raise BadRow(None, f"no column is known; the row has {found}", fix)
-    return row if "text" in row else row | _tools_and_options(record, names)
+    if "text" in row:
+        return row
+    return row | _tools_and_options(record, names)
 
 
 def _conversation_row(record: Record, names: ColumnKeys) -> Row:
@@ -195,10 +207,12 @@ def _conversation_row(record: Record, names: ColumnKeys) -> Row:
 
 
 def _completion_row(record: Record, names: ColumnKeys) -> Row:
-    prompt, completion = _read_turns(record, names["prompt"]), _read_turns(record, names["completion"])
+    prompt = _read_turns(record, names["prompt"])
+    completion = _read_turns(record, names["completion"])
     opening = _opening(completion)
     if opening and _turn_text(opening[-1]).strip() == _turn_text(as_messages(prompt, "user")[-1]).strip():
-        prompt, completion = _merge_opening(prompt, opening), completion[len(opening) :]
+        prompt = _merge_opening(prompt, opening)
+        completion = completion[len(opening) :]
     prompt = _with_system_and_history(_with_input(prompt, record, names), record, names)
     if isinstance(prompt, str) and isinstance(completion, str) and "reasoning" not in names:
         return {"prompt": prompt, "completion": completion}
@@ -208,7 +222,7 @@ def _completion_row(record: Record, names: ColumnKeys) -> Row:
 
 
 def _pair_row(record: Record, names: ColumnKeys) -> Row:
-    """A prompt and two answers, all three as text or all three as messages."""
+    """Build a row of a prompt and two answers, all three as text or all three as messages."""
     field = names.get("prompt") or names.get("messages")
     prompt = _read_turns(record, field) if field else ""
     rejected = _read_turns(record, names["rejected"])
@@ -218,7 +232,12 @@ def _pair_row(record: Record, names: ColumnKeys) -> Row:
     elif isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
         # In ms-swift's form the conversation ends in the chosen answer.
         is_whole = as_messages(rejected, "assistant")[0]["role"] != "assistant"
-        prompt, chosen = ("", prompt) if is_whole else (prompt[:-1], prompt[-1:])
+        if is_whole:
+            chosen = prompt
+            prompt = ""
+        else:
+            chosen = prompt[-1:]
+            prompt = prompt[:-1]
     else:
         raise BadRow("chosen", "is missing", "add it, or name its column under data.columns.chosen")
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
@@ -238,34 +257,40 @@ def _pair_row(record: Record, names: ColumnKeys) -> Row:
     return {"prompt": as_messages(prompt, "user"), **sides}
 
 
-def _move_shared_turns(prompt: Turns, chosen: Turns, rejected: Turns) -> tuple[Turns, Turns, Turns]:
-    """A side is often the whole conversation, with or without the prompt in a column of its own."""
+def _move_shared_turns(prompt: Turns, chosen: Turns, rejected: Turns) -> _Pair:
+    """Move the turns before the answers into the prompt. A side is often the whole conversation."""
     if isinstance(chosen, str) or isinstance(rejected, str):
-        column, key = _opening(chosen), _opening(rejected)
-        return _merge_opening(prompt, column or key), chosen[len(column) :], rejected[len(key) :]
+        chosen_opening = _opening(chosen)
+        rejected_opening = _opening(rejected)
+        prompt = _merge_opening(prompt, chosen_opening or rejected_opening)
+        return _Pair(prompt, chosen[len(chosen_opening) :], rejected[len(rejected_opening) :])
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    return _merge_opening(prompt, chosen[:shared]), chosen[shared:], rejected[shared:]
+    return _Pair(_merge_opening(prompt, chosen[:shared]), chosen[shared:], rejected[shared:])
 
 
 def _opening(answer: Turns) -> Messages:
-    """The turns before the last, if the answer is a whole conversation."""
-    return answer[:-1] if isinstance(answer, list) and answer[0]["role"] != "assistant" else []
+    """Return the turns before the last, if the answer is a whole conversation."""
+    if isinstance(answer, list) and answer[0]["role"] != "assistant":
+        return answer[:-1]
+    return []
 
 
 def _merge_opening(prompt: Turns, opening: Messages) -> Turns:
-    """The prompt with the turns that an answer brings, which mostly repeat it."""
+    """Merge the prompt with the turns that an answer brings, which mostly repeat it."""
     if not (prompt and opening):
         return prompt or opening
     turns = as_messages(prompt, "user")
     if opening[0]["role"] == "assistant":
         return turns + opening
-    return [turn for turn in turns[:1] if turn["role"] == "system" != opening[0]["role"]] + opening
+    if turns[0]["role"] == "system" and opening[0]["role"] != "system":
+        return [turns[0], *opening]
+    return opening
 
 
 def _verbatim_pair_row(chosen: str, rejected: str) -> Row:
-    """Two texts with a common start, which are no conversation to put through a chat template."""
+    """Split two texts into their common start and the answers. They must not go through a chat template."""
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     start = re.match(r"(?s).*\n(Assistant|AI|Bot):(?=\s)", common) or re.match(r"(?s).*\S(?=\s)", common)
     if not start:
@@ -289,12 +314,13 @@ def _read_turns(record: Record, field: str) -> Turns:
 
 
 def _with_input(prompt: Turns, record: Record, names: ColumnKeys) -> Turns:
-    """With the material that it refers to, which goes at the end of the user's last turn."""
+    """Add the material that a prompt refers to, at the end of the user's last turn."""
     fields = [names[column] for column in ("context", "input") if column in names]
     material = "".join(f"\n\n{text_or_json(record[field], field)}" for field in fields)
     if isinstance(prompt, str):
-        instruction = [filled_text(record, names["instruction"])] if "instruction" in names else []
-        return "\n\n".join([*instruction, prompt]) + material
+        if "instruction" in names:
+            prompt = f"{filled_text(record, names['instruction'])}\n\n{prompt}"
+        return prompt + material
     if not material:
         return prompt
     if prompt[-1]["role"] != "user":
@@ -303,14 +329,15 @@ def _with_input(prompt: Turns, record: Record, names: ColumnKeys) -> Turns:
 
 
 def _with_system_and_history(turns: Turns, record: Record, names: ColumnKeys) -> Turns:
-    """With the system prompt and the earlier turns that have columns of their own. Those turns are not trained."""
+    """Add the system prompt and the earlier turns that have columns of their own. Those turns are not trained."""
     if "system" not in names and "history" not in names:
         return turns
     turns = as_messages(turns, "user")
-    opening = turns[:1] if turns[0]["role"] == "system" else []
-    history = read_history(record[names["history"]], names["history"]) if "history" in names else []
-    history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in history]
-    turns = [*opening, *history, *turns[len(opening) :]]
+    if "history" in names:
+        history = read_history(record[names["history"]], names["history"])
+        history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in history]
+        start = 1 if turns[0]["role"] == "system" else 0
+        turns = [*turns[:start], *history, *turns[start:]]
     if "system" not in names:
         return turns
     system = filled_text(record, names["system"])
@@ -323,11 +350,12 @@ def _with_system_and_history(turns: Turns, record: Record, names: ColumnKeys) ->
 
 
 def _with_thought(messages: Messages, record: Record, names: ColumnKeys) -> Messages:
-    """A column of reasoning belongs to the last answer, unless that repeats it."""
+    """Add a column of reasoning to the last answer, unless that repeats it."""
     if "reasoning" not in names:
         return messages
     field = names["reasoning"]
-    thought, last = text_or_json(record[field], field), messages[-1]
+    thought = text_or_json(record[field], field)
+    last = messages[-1]
     if thought.strip() in _turn_text(last):
         return messages
     if last["role"] != "assistant" or THOUGHT in last:

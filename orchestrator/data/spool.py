@@ -19,17 +19,23 @@ from orchestrator.data.rows import Row, layout_of, parts_of
 from orchestrator.data.words import Grams, Indexes, WordHashes
 
 SHORT_CHARACTERS = 40
+"""An answer up to this length is a label, which duplicates must share."""
 SHORT_QUESTION_CHARACTERS = 150
+"""A question up to this length may have too few words for a gram, so its punctuation is ignored instead."""
 _NO_SIGNS = bytes(code for code in range(256) if code not in b"+*/^<>=%")
 _PUNCTUATION = re.compile(r"[,;:\"'\u2018-\u201f]")
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 class Spool:
+    """An append-only file of rows, with the hashes by which they are compared."""
+
     def __init__(self) -> None:
         self.words = WordHashes()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
-        self._ends, self._lines, self._path_starts = array("q", [0]), array("q"), array("q")
+        self._ends = array("q", [0])
+        self._lines = array("q")
+        self._path_starts = array("q")
         self._paths: list[Path] = []
         self._keys = array("q")
 
@@ -37,6 +43,7 @@ class Spool:
         return len(self._lines)
 
     def add(self, row: Row, path: Path, line: int, group: str = "") -> None:
+        """Append a row that came from that line of a file. `group` is its value of `data.group`."""
         encoded = _as_json(row).encode(errors="backslashreplace")
         self._ends.append(self._ends[-1] + self._file.write(encoded))
         if not self._paths or self._paths[-1] is not path:
@@ -52,43 +59,51 @@ class Spool:
         layout = layout_of(row)
         if b'"weight": 0' in encoded or "options" in row:
             label += (layout, str(row.get("options")))
-        question = _fold_text(
-            _PUNCTUATION.sub("", parts[0]) if len(parts[0]) <= SHORT_QUESTION_CHARACTERS else parts[0]
-        )
-        # Only groups are put in order by their keys, so only theirs must be the same in every process.
-        group_key = int.from_bytes(blake2b(group.encode(errors="replace"), digest_size=7).digest()) if group else 0
+        question = parts[0]
+        if len(question) <= SHORT_QUESTION_CHARACTERS:
+            question = _PUNCTUATION.sub("", question)
+        question = _fold_text(question)
+        group_key = 0
+        if group:
+            # Only groups are put in order by their keys, so only theirs must be the same in every process.
+            group_key = int.from_bytes(blake2b(group.encode(errors="replace"), digest_size=7).digest())
         self._keys.extend((hash(encoded), hash(question), hash(label), group_key, hash((layout, b"think>" in encoded))))
 
     @property
     def row_keys(self) -> Grams:
+        """A hash for each row, which is equal for exact duplicates."""
         return self._key_column(0)
 
     @property
     def question_keys(self) -> Grams:
+        """A hash of each row's question, whatever its letter case and spacing."""
         return self._key_column(1)
 
     @property
     def label_keys(self) -> Grams:
-        """Of what duplicates share: signs, short answers, the system prompt, weights, tools and GRPO's columns."""
+        """A hash of what duplicates share: signs, short answers, system prompt, weights, tools and GRPO's columns."""
         return self._key_column(2)
 
     @property
     def group_keys(self) -> Grams:
+        """A hash of each row's group."""
         return self._key_column(3)
 
     @property
     def layout_keys(self) -> Grams:
-        """Equal for rows that take the same way through a chat template."""
+        """A hash that is equal for rows that take the same way through a chat template."""
         return self._key_column(4)
 
     def sizes(self) -> Indexes:
+        """Return each row's size in bytes."""
         return np.diff(self._ends)
 
     def place(self, index: int) -> tuple[str, int]:
-        """The file and the line that a row came from."""
+        """Return the file and the line that a row came from."""
         return str(self._paths[bisect_right(self._path_starts, index) - 1]), self._lines[index]
 
     def encoded(self, first: int, end: int) -> bytes:
+        """Read the rows from `first` to before `end` as JSON lines."""
         self._file.flush()
         return os.pread(self._file.fileno(), self._ends[end] - self._ends[first], self._ends[first])
 
@@ -122,12 +137,12 @@ class Rows(Sequence[Row]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def spread(self, most: int) -> "Rows":
-        """All of them, or that many from all over the data."""
+        """Take an even sample of at most that many rows."""
         places = np.linspace(0, len(self), min(most, len(self)), endpoint=False).astype(np.int64)
         return Rows(self.spool, self.indexes[places])
 
     def as_jsonl(self) -> Iterator[bytes]:
-        """In pieces, each a run of neighbouring rows."""
+        """Yield the rows as JSON lines, in pieces that are each a run of neighbouring rows."""
         indexes = self.indexes
         (breaks,) = np.nonzero((np.diff(indexes, prepend=-2) != 1) | (indexes % 64 == 0))
         lasts = indexes[np.append(breaks[1:], len(indexes))[: len(breaks)] - 1]
@@ -136,7 +151,7 @@ class Rows(Sequence[Row]):
 
 
 def _as_json(row: Row) -> str:
-    """A line as `json.dumps` writes it. Most rows are flat, and for those this takes a third of the time."""
+    """Write a line as `json.dumps` would. Most rows are flat, and for those this takes a third of the time."""
     try:
         return "{" + ", ".join([f'"{key}": {encode_basestring(text)}' for key, text in row.items()]) + "}\n"
     except TypeError:
@@ -145,4 +160,6 @@ def _as_json(row: Row) -> str:
 
 def _fold_text(text: str) -> str:
     text = text.casefold().strip()
-    return (text if text.isprintable() and "  " not in text else " ".join(text.split())).rstrip(" .?!")
+    if not text.isprintable() or "  " in text:
+        text = " ".join(text.split())
+    return text.rstrip(" .?!")

@@ -7,7 +7,8 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,33 +19,49 @@ Indexes = NDArray[np.int64]
 
 BATCH_CHARACTERS = 2**18
 """Small enough for a batch's arrays to stay in the processor's cache."""
+# The kinds of character: one between words, one of a word, and one that is a word by itself.
 _GAP, _LETTER, _WORD = 0, 1, 2
 # Scripts without spaces, in which each character counts as a word: Thai to Myanmar, Khmer, and the East Asian ones.
 _UNSPACED = ((0x0E00, 0x10A0), (0x1780, 0x1800), (0x3040, 0xA000), (0xF900, 0xFB00))
 
 
+class RowGrams(NamedTuple):
+    """The hashes of runs of words, each with its row and its place in the batch's `hashes`."""
+
+    grams: Grams
+    rows: Indexes
+    places: Indexes
+
+
 @dataclass(frozen=True)
 class WordBatch:
-    """Consecutive rows. Each is the words of its parts, the question first, with marks between and after them."""
+    """Consecutive rows. Each is the words of its parts, the question first, with separators between and after them."""
 
     first: int
+    """The number of its first row."""
     hashes: Hashes
     bounds: Indexes
+    """Where each row starts in `hashes`, and where the last one ends."""
 
-    def grams(self, size: int) -> tuple[Grams, Indexes, Indexes]:
-        """The hash of each run of `size` words within a row, with its row and its place in `hashes`."""
-        rows = np.repeat(np.arange(self.first, self.first + len(self.bounds) - 1), np.diff(self.bounds))
+    @property
+    def end(self) -> int:
+        """The number of the row after its last."""
+        return self.first + len(self.bounds) - 1
+
+    def grams(self, size: int) -> RowGrams:
+        """Hash each run of `size` words that lies within a row."""
+        rows = np.repeat(np.arange(self.first, self.end), np.diff(self.bounds))
         grams = grams_of(self.hashes, size)
         (places,) = np.nonzero(rows[: len(grams)] == rows[size - 1 :])
-        return grams[places], rows[places], places
+        return RowGrams(grams[places], rows[places], places)
 
     def select(self, chosen: NDArray[np.bool_]) -> "WordBatch":
-        """Some of its rows, numbered from 0."""
+        """Make a batch of some of its rows, numbered from 0."""
         lengths = np.diff(self.bounds)
         return WordBatch(0, self.hashes[np.repeat(chosen, lengths)], np.append(0, np.cumsum(lengths[chosen])))
 
     def find(self, known: "GramSet", size: int) -> tuple[Indexes, Indexes]:
-        """The row of each gram that is in `known`, and its place there."""
+        """Find the grams that are in `known`. Returns the row of each, and its place in `known`."""
         starts, places = known.find(grams_of(self.hashes, size))
         rows = np.searchsorted(self.bounds, starts, "right")
         whole = starts + size <= self.bounds[rows]
@@ -52,14 +69,17 @@ class WordBatch:
 
 
 class WordHashes:
+    """The word hashes of a spool's rows, in a temporary file that is written and read in batches."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
-        self._bounds, self._batch_starts = array("q", [0]), [0]
+        self._bounds = array("q", [0])
+        self._batch_starts = [0]
         self._pending: list[str] = []
         self._characters = 0
 
     def add(self, *parts: str) -> None:
-        """The parts are in Unicode's form NFKC."""
+        """Add a row from its parts, which are in Unicode's form NFKC."""
         text = "\0".join(parts) + "\0\0"
         if text.count("\0") > len(parts) + 1:
             text = "\0".join(part.replace("\0", " ") for part in parts) + "\0\0"
@@ -69,16 +89,19 @@ class WordHashes:
             self._flush()
 
     def batches(self) -> Iterator[WordBatch]:
+        """Yield all rows, in batches."""
         self._flush()
-        for first, end in zip(self._batch_starts, self._batch_starts[1:], strict=False):
+        for first, end in pairwise(self._batch_starts):
             bounds = np.array(self._bounds[first : end + 1])
             yield WordBatch(first, self._read(first, end), bounds - bounds[0])
 
     def of_row(self, row: int) -> Hashes:
+        """Read one row's hashes. Only rows that were added before the last call of `batches` are sure to be there."""
         return self._read(row, row + 1)
 
     def _read(self, first: int, end: int) -> Hashes:
-        start, stop = 4 * self._bounds[first], 4 * self._bounds[end]
+        start = 4 * self._bounds[first]
+        stop = 4 * self._bounds[end]
         return np.frombuffer(os.pread(self._file.fileno(), stop - start, start), np.uint32)
 
     def _flush(self) -> None:
@@ -90,11 +113,15 @@ class WordHashes:
         self._file.flush()
         self._bounds.extend((ends + self._bounds[-1]).tolist())
         self._batch_starts.append(len(self._bounds) - 1)
-        self._pending, self._characters = [], 0
+        self._pending = []
+        self._characters = 0
 
 
 def grams_of(hashes: Hashes, size: int) -> Grams:
-    """A polynomial hash modulo 2**64. From running sums, it takes the same time for any `size`."""
+    """Hash each run of `size` words.
+
+    The hash is a polynomial modulo 2**64. It comes from running sums, so it takes the same time for any `size`.
+    """
     powers, inverses = _powers(len(hashes).bit_length())
     sums = np.zeros(len(hashes) + 1, np.uint64)
     np.cumsum(hashes * powers[: len(hashes)], out=sums[1:])
@@ -106,12 +133,13 @@ def grams_of(hashes: Hashes, size: int) -> Grams:
 @cache
 def _powers(bits: int) -> tuple[NDArray[Any], NDArray[Any]]:
     base = 0x9E3779B97F4A7C15
-    powers, inverses = (np.cumprod(np.full(2**bits, each, np.uint64)) for each in (base, pow(base, -1, 2**64)))
+    powers = np.cumprod(np.full(2**bits, base, np.uint64))
+    inverses = np.cumprod(np.full(2**bits, pow(base, -1, 2**64), np.uint64))
     return powers * np.uint64(base), inverses
 
 
 class GramSet:
-    """Most lookups miss, and a table of bits answers those far faster than a search."""
+    """A sorted set of grams. Most lookups miss, and a table of bits answers those far faster than a search."""
 
     def __init__(self, grams: Grams) -> None:
         ordered = np.sort(grams)
@@ -121,7 +149,7 @@ class GramSet:
         self._table[self.grams & self._mask] = True
 
     def find(self, grams: Grams) -> tuple[Indexes, Indexes]:
-        """The places of those that are in the set, and their places in it."""
+        """Find the grams that are in the set. Returns their places in `grams`, and their places in the set."""
         (maybe,) = np.nonzero(self._table[grams & self._mask])
         places = np.searchsorted(self.grams, grams[maybe]).clip(max=len(self.grams) - 1)
         found = self.grams[places] == grams[maybe]
@@ -135,7 +163,7 @@ def separator_hash() -> int:
 
 
 def _hash_words(text: str) -> tuple[Hashes, Indexes]:
-    """Each word's hash, and the place in `text` where it starts."""
+    """Return each word's hash, and the place in `text` where it starts."""
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
     kinds = _kinds(0x80 if text.isascii() else 0x10000).take(codes, mode="clip")
     begins = kinds != _GAP
@@ -153,10 +181,10 @@ def _hash_words(text: str) -> tuple[Hashes, Indexes]:
 
 @cache
 def _kinds(size: int) -> NDArray[np.uint8]:
-    categories = (unicodedata.category(chr(code)) for code in range(size))
-    kinds = np.array(
-        [_LETTER if each[0] in "LMN" else _WORD if each == "So" else _GAP for each in categories], np.uint8
-    )
+    """Tabulate the kind of each of the first `size` characters."""
+    letters = dict.fromkeys(("Lu", "Ll", "Lt", "Lm", "Lo", "Mn", "Mc", "Me", "Nd", "Nl", "No"), _LETTER)
+    kind_of_category = letters | {"So": _WORD}
+    kinds = np.array([kind_of_category.get(unicodedata.category(chr(code)), _GAP) for code in range(size)], np.uint8)
     for start, end in _UNSPACED:
         kinds[start:end] *= _WORD
     kinds[0] = _WORD

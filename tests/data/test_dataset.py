@@ -236,7 +236,8 @@ def test_a_parquet_folder_of_parts_with_an_empty_row_reads_like_a_clean_file(tmp
     import pyarrow.parquet
 
     job = write_job(tmp_path)
-    (parts := tmp_path / "rows.parquet").mkdir()
+    parts = tmp_path / "rows.parquet"
+    parts.mkdir()
     (parts / "_SUCCESS").touch()
     for number, rows in enumerate((ROWS[:9], [*ROWS[9:], dict.fromkeys(ROWS[0])])):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), parts / f"part-{number}.snappy.parquet")

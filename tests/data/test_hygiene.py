@@ -34,7 +34,7 @@ def test_exact_and_near_duplicates_are_dropped_counted_and_listed(tmp_path):
     job = write_job(tmp_path, rows=[*rows, rows[0], shouted, edited])
     dataset = load_dataset(load_job(job, ["data.holdout=0"]))
     assert (dataset.train, dataset.dropped) == (rows, {"duplicate": 1, "near_duplicate": 2, "contaminated": 0})
-    listed = [(each.line, each.reason, each.because_of.line) for each in orchestrator.data_dropped(job)]
+    listed = [(row.line, row.reason, row.because_of.line) for row in orchestrator.data_dropped(job)]
     assert listed == [(31, "duplicate", 1), (32, "near_duplicate", 2), (33, "near_duplicate", 3)]
     kept = [
         len(load_dataset(load_job(job, ["data.holdout=0", f"data.dedupe={how}"])).train) for how in ("exact", "none")
@@ -121,7 +121,8 @@ def test_a_rows_words_do_not_depend_on_its_neighbours(texts):
         together.add(text, "")
     list(together.batches())
     for number, text in enumerate(texts):
-        (alone := WordHashes()).add(text, "")
+        alone = WordHashes()
+        alone.add(text, "")
         assert next(alone.batches()).hashes.tolist() == together.of_row(number).tolist()
 
 
@@ -131,10 +132,10 @@ def test_rows_that_hold_13_words_of_a_benchmark_question_are_dropped(tmp_path):
     rows[4]["completion"] = ", ".join(questions[1].split()[:13]) + " " + rows[4]["completion"]
     rows[5]["prompt"] += " " + " ".join(questions[2].split()[:12])
     rows[6]["prompt"], rows[7]["prompt"] = "what is 2+2", "What is 2*2?"
-    write_rows(tmp_path / "test.jsonl", [{"question": each, "answer": rows[0]["completion"]} for each in questions])
+    write_rows(tmp_path / "test.jsonl", [{"question": text, "answer": rows[0]["completion"]} for text in questions])
     dataset = load(tmp_path, rows, "data.benchmarks=test.jsonl")
     assert dataset.train == [row for number, row in enumerate(rows) if number not in {3, 4, 6}]
-    assert [(each.rows, each.contaminated, each.removed) for each in dataset.contamination] == [(10, 3, True)]
+    assert [(found.rows, found.contaminated, found.removed) for found in dataset.contamination] == [(10, 3, True)]
     found = orchestrator.data_overlap(tmp_path / "rows.jsonl", tmp_path / "test.jsonl")
     assert [(row.line, question.line) for row, question in found.pairs] == [(4, 1), (5, 2), (7, 10)]
     assert len(load(tmp_path, rows, "data.benchmarks=test.jsonl", "data.decontaminate=no").train) == 20
