@@ -16,7 +16,8 @@ from orchestrator.rendering.examples import Rendered
 from orchestrator.rendering.renderer import Renderer
 from orchestrator.rendering.sources import load_renderer
 
-SAMPLE_ROWS, SAMPLE_BYTES = 10_000, 2**24
+SAMPLE_ROWS = 10_000
+SAMPLE_BYTES = 2**24
 LONGEST_ROWS = 100
 
 
@@ -29,12 +30,15 @@ class Census:
     """All training rows, or an even sample of them."""
     rendered: list[Rendered]
     other_lengths: list[int]
-    """Of the held-out rows, and of those that were rendered for being long or unusual. Text is not among them."""
+    """The lengths of the held-out rows, and of those rendered for being long or unusual. Plain text is left out."""
 
 
 @metered()
 def take_census(source: JobFile, model: Model, dataset: Dataset, borrowed: dict[str, str] | None) -> Census:
-    """Raises `BadInput` that names the rows that can't be rendered, and `NoTokenizer`."""
+    """Render a sample of the dataset, and its longest and most unusual rows.
+
+    Raises `BadInput` that names the rows that can't be rendered, and `NoTokenizer`.
+    """
     layouts = [row for rows in dataset.splits.values() for row in _one_of_each_layout(rows)]
     renderer = load_renderer(source, model, borrowed, layouts)
     mistakes: list[Mistake] = []
@@ -43,9 +47,8 @@ def take_census(source: JobFile, model: Model, dataset: Dataset, borrowed: dict[
     others = _render_rows(renderer, _outliers(dataset.train, sample), mistakes)
     for rows in filter(None, (dataset.eval, dataset.regression)):
         held_out = _even_sample(rows, SAMPLE_ROWS // 10)
-        others += _render_rows(renderer, held_out, mistakes) + _render_rows(
-            renderer, _outliers(rows, held_out), mistakes
-        )
+        others += _render_rows(renderer, held_out, mistakes)
+        others += _render_rows(renderer, _outliers(rows, held_out), mistakes)
     if mistakes:
         raise BadInput(mistakes)
     return Census(renderer, sample, rendered, [row.length for row in others if row.form != "text"])
@@ -57,7 +60,7 @@ def _even_sample(rows: Rows, most: int) -> Rows:
 
 
 def _outliers(rows: Rows, sample: Rows) -> Rows:
-    """Beyond the sample: the longest, and one of each make-up, which decides whether a template can show a row."""
+    """Pick rows beyond the sample: the longest, and one of each layout, which decides if a template can show it."""
     longest = rows.indexes[np.argsort(rows.spool.sizes()[rows.indexes])[-LONGEST_ROWS:]]
     return Rows(rows.spool, np.setdiff1d(np.union1d(longest, _one_of_each_layout(rows).indexes), sample.indexes))
 

@@ -26,7 +26,11 @@ ANOTHER_TEMPLATE = "choose a model, or a chat_template, that has a place for it"
 
 BEGINNING_CHARACTERS = 12
 
-_QUESTION_TEXT, _ANSWER_TEXT, _THOUGHT_TEXT, _ARGUMENT_TEXT = "Zq1asked", "Zq2said", "Zq3mused", "Zq4value"
+# Made-up turns, with texts that can be found again in what a template writes.
+_QUESTION_TEXT = "Zq1asked"
+_ANSWER_TEXT = "Zq2said"
+_THOUGHT_TEXT = "Zq3mused"
+_ARGUMENT_TEXT = "Zq4value"
 _QUESTION = {"role": "user", "content": _QUESTION_TEXT}
 _ANSWER = {"role": "assistant", "content": _ANSWER_TEXT}
 _FUNCTION = {"name": "find", "arguments": {"city": _ARGUMENT_TEXT}}
@@ -44,66 +48,69 @@ class ChatTemplate:
     """A chat template together with the tokenizer that it is used with. Raises `BadRow` if it can't show an answer."""
 
     def __init__(self, template: str, vocabulary: Vocabulary, today: datetime) -> None:
-        self.template, self._vocabulary, self._today = template, vocabulary, today
+        self.template = template
+        self._vocabulary = vocabulary
+        self._today = today
         self._markers = [token for token in vocabulary.added if token.strip()]
         self._thinking: dict[str, Variables | None] = {}
         self.message_format = MessageFormat()
         self._find_content_form()
         self._replace_an_unknown_end()
         self.end = self._find_end(_ANSWER, _ANSWER_TEXT, _QUESTION) or vocabulary.eos
+        """The token at which the model stops after an answer."""
         self._find_call_form()
         self.call_end = self._find_end(_CALL, _ARGUMENT_TEXT, {"role": "tool", "content": _QUESTION_TEXT}) or self.end
+        """The token at which it stops after calling a tool."""
         self._find_thought_form()
         self.prompt_ending = self.prompt([_QUESTION], {}).partition(_QUESTION_TEXT)[2]
         """What follows the user's words in a prompt."""
-        self.answer_opening = _common_prefix(
-            self.prompt_ending, self._try_render([_QUESTION, _ANSWER]).partition(_QUESTION_TEXT)[2]
-        )
+        after_question = self._try_render([_QUESTION, _ANSWER]).partition(_QUESTION_TEXT)[2]
+        self.answer_opening = _common_prefix(self.prompt_ending, after_question)
         """The part of that which stays when the answer is there."""
-        self.next_question = (
-            self._try_render([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER_TEXT)[2].partition(_QUESTION_TEXT)[0]
-        )
+        after_answer = self._try_render([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER_TEXT)[2]
+        self.next_question = after_answer.partition(_QUESTION_TEXT)[0]
         """What stands between an answer and the user's next words."""
-        starts = (
-            self._try_render([*system, _QUESTION]) for system in ([], [{"role": "system", "content": _QUESTION_TEXT}])
-        )
-        starts = (
-            start.partition(_QUESTION_TEXT)[0].removeprefix(vocabulary.start).lstrip()[:BEGINNING_CHARACTERS]
-            for start in starts
-        )
-        self.beginnings = tuple(filter(None, starts))
-        """The first characters of a conversation."""
+        self.beginnings = self._find_beginnings()
+        """The first characters of a conversation, without and with a system prompt."""
 
     def prompt(self, messages: Messages, variables: Variables) -> str:
+        """Render the messages as the prompt for the model's next turn."""
         return self._render(messages, variables, as_prompt=True)
 
     def answer(self, prompt: str, earlier: Messages, turn: Message, variables: Variables) -> str:
-        """What follows `prompt`, up to and with the token at which the model stops."""
+        """Render what follows `prompt`, up to and with the token at which the model stops."""
         block = ""
         if self.message_format.thoughts == "inline":
             # Many of these templates strip a think block, also from the last turn.
-            block, turn = think_block(turn), {key: turn[key] for key in turn if key not in {THOUGHT, THINK_BLOCK_KEY}}
+            block = think_block(turn)
+            turn = {key: turn[key] for key in turn if key not in {THOUGHT, THINK_BLOCK_KEY}}
         text = self._continuation(prompt, earlier, turn, variables)
-        if block or prompt.rstrip().endswith(THINK_CLOSE):
+        closes_a_thought = prompt.rstrip().endswith(THINK_CLOSE)
+        if block or closes_a_thought:
             text = _EMPTY_THOUGHT.sub("", text)
-        if not prompt.rstrip().endswith(THINK_CLOSE):
+        if not closes_a_thought:
             text = block + text
         if opens_a_thought(prompt):
-            text = re.sub(rf"\A\s*{THINK_OPEN}" + r"\n?" * prompt.endswith("\n"), "", text)
+            repeated_opening = rf"\A\s*{THINK_OPEN}"
+            if prompt.endswith("\n"):
+                repeated_opening += r"\n?"
+            text = re.sub(repeated_opening, "", text)
             if THINK_CLOSE not in text:
                 text = f"\n{THINK_CLOSE}\n\n{text}"
         end = self.call_end if "tool_calls" in turn else self.end
-        return text[: text.rindex(end) + len(end)] if end in text else text + end
+        if end not in text:
+            return text + end
+        return text[: text.rindex(end) + len(end)]
 
     def remainder(self, prompt: str, messages: Messages, variables: Variables) -> str:
-        """The turns after the answer to `prompt`, as the template shows a finished conversation."""
+        """Render the turns after the answer to `prompt`, as the template shows a finished conversation."""
         whole = self._render(messages, variables, as_prompt=False)
         start = len(_common_prefix(prompt, whole))
         ends = [whole.index(end, start) + len(end) for end in (self.end, self.call_end) if end in whole[start:]]
         return whole[min(ends, default=start) :]
 
     def thinking(self, variables: Variables) -> Variables | None:
-        """`variables` with what the template needs to let the model think, or None if nothing would."""
+        """Add to `variables` what the template needs to let the model think. None if nothing would."""
         options = {name: value for name, value in variables.items() if name != "tools"}
         key = json.dumps(options, sort_keys=True)
         if key not in self._thinking:
@@ -113,6 +120,7 @@ class ChatTemplate:
         return None if found is None else {**found, **variables}
 
     def has_marker(self, text: str) -> bool:
+        """Whether the text holds one of the tokenizer's added tokens, such as those that mark a turn."""
         return any(token in text for token in self._markers)
 
     def _continuation(self, prompt: str, earlier: Messages, turn: Message, variables: Variables) -> str:
@@ -141,6 +149,15 @@ class ChatTemplate:
         except BadRow:
             return ""
 
+    def _find_beginnings(self) -> tuple[str, ...]:
+        beginnings = []
+        for system in ([], [{"role": "system", "content": _QUESTION_TEXT}]):
+            before_words = self._try_render([*system, _QUESTION]).partition(_QUESTION_TEXT)[0]
+            beginning = before_words.removeprefix(self._vocabulary.start).lstrip()[:BEGINNING_CHARACTERS]
+            if beginning:
+                beginnings.append(beginning)
+        return tuple(beginnings)
+
     def _find_content_form(self) -> None:
         for in_parts in (False, True):
             self.message_format = MessageFormat(content_in_parts=in_parts)
@@ -152,14 +169,17 @@ class ChatTemplate:
         raise BadRow(None, "the chat template does not show a question and its answer", "choose another chat_template")
 
     def _replace_an_unknown_end(self) -> None:
-        """A borrowed template may end a turn with a token that this model lacks. It can't stop at a row of pieces."""
+        """Put the model's own end token in the place of one that it lacks.
+
+        A borrowed template may end a turn with such a token, and the model can't stop at a row of its pieces.
+        """
         closing = self._closing(_ANSWER, _ANSWER_TEXT)
         tags = _TAG.findall(closing)
         if tags and self._vocabulary.eos and not self.has_marker(closing):
             self.template = self.template.replace(tags[-1], self._vocabulary.eos)
 
     def _closing(self, turn: Message, last_words: str) -> str:
-        """What the template writes after a last turn. A few then open another, whether asked to or not."""
+        """Return what the template writes after a last turn. A few then open another, whether asked to or not."""
         whole = self._try_render([_QUESTION, turn])
         closing = whole.partition(last_words)[2]
         if whole == self._try_render([_QUESTION, turn], as_prompt=True):
@@ -170,8 +190,9 @@ class ChatTemplate:
         return closing
 
     def _find_end(self, turn: Message, last_words: str, following: Message) -> str | None:
-        """The token at which the model stops after such a turn."""
-        stops, closing = self._vocabulary.stops, self._closing(turn, last_words)
+        """Find the token at which the model stops after such a turn."""
+        stops = self._vocabulary.stops
+        closing = self._closing(turn, last_words)
         going_on = self._try_render([_QUESTION, turn, following]).partition(last_words)[2]
         lasting = _common_prefix(closing, going_on)
         if turn is _ANSWER and self.has_marker(lasting):
@@ -182,7 +203,9 @@ class ChatTemplate:
         known = [token for token in closers if token in stops]
         # Some models close no turn, and stop at the token that opens the next.
         known += [token for token in stops if going_on.removeprefix(closing).lstrip().startswith(token)]
-        return next(iter(known), max(closers, key=closing.rindex, default=None))
+        if known:
+            return known[0]
+        return max(closers, key=closing.rindex, default=None)
 
     def _find_call_form(self) -> None:
         usual = self.message_format
@@ -214,11 +237,12 @@ class ChatTemplate:
 
 
 def opens_a_thought(prompt: str) -> bool:
+    """Whether the prompt ends in an opened think tag, so that the model begins by thinking."""
     return prompt.rstrip().endswith(THINK_OPEN)
 
 
 def _common_prefix(prompt: str, whole: str) -> str:
-    """It does not end inside a tag, as it would between `<think>` and `</think>`."""
+    """Return the start that both share. It does not end inside a tag, as between `<think>` and `</think>`."""
     if whole.startswith(prompt):
         return prompt
     return re.sub(r"<[^<>\s]*\Z", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071

@@ -35,7 +35,7 @@ class Transcript(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """Messages that a `MessageFormat` has prepared."""
+    """Messages that a `MessageFormat` has prepared, with the turns that the model is to give."""
 
     messages: Messages
     answers: tuple[int, ...]
@@ -53,7 +53,7 @@ class ConversationWriter:
         self._checked_layouts: set[object] = set()
 
     def write(self, conversation: Conversation) -> Transcript:
-        """Raises `BadRow`."""
+        """Write out a conversation. Raises `BadRow` if the template would drop a part of it."""
         variables = {name: repr(value) if name != "tools" else "" for name, value in conversation.variables.items()}
         layout = (layout_of({"messages": conversation.messages}), conversation.answers, *variables.items())
         if layout not in self._checked_layouts:
@@ -62,26 +62,30 @@ class ConversationWriter:
         self._require_known_keys(conversation)
         transcript = self._write_unchecked(conversation)
         for number, _, answer in transcript.exchanges:
-            for key in ("content", THOUGHT) if answer else ():
+            if not answer:
+                continue
+            for key in ("content", THOUGHT):
                 if not _contains(answer, conversation.messages[number].get(key, "")):
                     fix = f"remove the tags that it reads from the text, or {ANOTHER_TEMPLATE}"
                     raise BadRow(f"{conversation.fields[number]}.{key}", "the chat template drops a part of it", fix)
         return transcript
 
     def _write_unchecked(self, conversation: Conversation) -> Transcript:
-        chat, (messages, answers, variables, _) = self._chat, conversation
+        chat = self._chat
+        messages, answers, variables, _ = conversation
         exchanges = []
         for number in answers:
             prompt = chat.prompt(messages[:number], variables)
-            is_given = number < len(messages)
-            answer = chat.answer(prompt, messages[:number], messages[number], variables) if is_given else ""
+            answer = ""
+            if number < len(messages):
+                answer = chat.answer(prompt, messages[:number], messages[number], variables)
             exchanges.append(Exchange(number, prompt, answer))
         if answers[-1] >= len(messages) - 1:
             return Transcript(exchanges)
         return Transcript(exchanges, chat.remainder(exchanges[-1].prompt, messages, variables))
 
     def _require_known_keys(self, conversation: Conversation) -> None:
-        """A message may bring thoughts, calls or tools under a key that only some templates read."""
+        """Refuse thoughts, calls or tools under a key that only other templates read."""
         for message, field in zip(conversation.messages, conversation.fields, strict=True):
             for key in message.keys() - _KNOWN_KEYS:
                 reading = rf"""\w(\.|\[["']|\.get\(["']){re.escape(key)}\b"""
@@ -91,7 +95,10 @@ class ConversationWriter:
                     raise BadRow(f"{field}.{key}", "the chat template does not read this key", fix)
 
     def _require_every_field(self, conversation: Conversation) -> None:
-        """Renders a copy with a mark in place of each text, since a short text could turn up by chance."""
+        """Refuse a conversation of which the template drops a field.
+
+        It renders a copy with a placeholder for each text, since a short text could turn up by chance.
+        """
         messages = [_with_placeholders(message, number) for number, message in enumerate(conversation.messages)]
         tools = [
             {**tool, "function": tool["function"] | {"name": _placeholder(number, "tool")}}
@@ -113,6 +120,7 @@ class ConversationWriter:
 
 
 def thought_not_shown(field: str) -> BadRow:
+    """Make the error for a thought that would not reach the model."""
     return BadRow(field, "the chat template can't show a thought, or is told not to think", _THOUGHT_FIX)
 
 
@@ -129,13 +137,13 @@ def _placeholder(number: int, what: str) -> str:
 
 
 def _with_placeholders(message: Message, number: int) -> Message:
-    marked = {key: value for key, value in message.items() if key != THINK_BLOCK_KEY}
+    copy = {key: value for key, value in message.items() if key != THINK_BLOCK_KEY}
     if message["content"].strip():
-        marked["content"] = _placeholder(number, "content")
+        copy["content"] = _placeholder(number, "content")
     if THOUGHT in message:
-        marked[THOUGHT] = _placeholder(number, "thought")
+        copy[THOUGHT] = _placeholder(number, "thought")
     if "tool_calls" in message:
-        marked["tool_calls"] = [
+        copy["tool_calls"] = [
             call
             | {
                 "function": {
@@ -145,18 +153,18 @@ def _with_placeholders(message: Message, number: int) -> Message:
             }
             for place, call in enumerate(message["tool_calls"])
         ]
-    return marked
+    return copy
 
 
-def _placeholders_in(marked: Message) -> Iterator[tuple[str, str]]:
-    for call in marked.get("tool_calls", ()):
+def _placeholders_in(message: Message) -> Iterator[tuple[str, str]]:
+    for call in message.get("tool_calls", ()):
         yield "tool_calls", call["function"]["name"]
         yield "tool_calls", call["function"]["arguments"]["a"]
     for key in (THOUGHT, "content"):
-        if marked.get(key, "").strip():
-            yield key, marked[key]
+        if message.get(key, "").strip():
+            yield key, message[key]
 
 
 def _contains(answer: str, text: str) -> bool:
-    """Templates may change white space."""
+    """Whether the answer holds the text, apart from white space, which templates may change."""
     return text in answer or "".join(text.split()) in "".join(answer.split())

@@ -18,11 +18,12 @@ class Example(NamedTuple):
 
     @property
     def trained_count(self) -> int:
-        """Nothing predicts the first token."""
+        """How many tokens are trained. The first never is, since nothing predicts it."""
         return self.trained.count(1, 1)
 
     @property
     def labels(self) -> list[int]:
+        """The token ids, with `IGNORED` in the place of those that are not trained."""
         return [token if trained else IGNORED for token, trained in zip(self.ids, self.trained, strict=True)]
 
     def part(self, places: slice) -> "Example":
@@ -34,17 +35,18 @@ class Rendered(NamedTuple):
 
     form: Literal["text", "answers", "pair", "prompt"]
     examples: list[Example]
-    """Of a pair, the chosen and the rejected."""
+    """For a pair, these are the chosen and the rejected."""
     start_tokens: int = 0
-    """Those that the tokenizer has put before a text."""
+    """How many tokens the tokenizer has put before a text."""
 
     @property
     def length(self) -> int:
+        """The tokens in its longest example."""
         return max(len(example.ids) for example in self.examples)
 
 
 def within_length(row: Rendered, job: Job) -> list[Example]:
-    """The examples that are trained on. None are, if the row is left out."""
+    """Bring a row's examples within `train.max_length`. Returns none if the row is left out."""
     if row.length <= job.max_length or _is_split_by_packing(job):
         return row.examples
     if row.form == "text" and not job.train.truncate:
@@ -53,29 +55,34 @@ def within_length(row: Rendered, job: Job) -> list[Example]:
         return []
     cut = [example.part(kept_places(job)) for example in row.examples]
     usable = [example for example in cut if example.trained_count]
-    return [] if row.form == "pair" and len(usable) < 2 else usable
+    if row.form == "pair" and len(usable) < 2:
+        return []
+    return usable
 
 
 def shared_tokens(one: Sequence[int], other: Sequence[int]) -> int:
-    """How many tokens the two begin with."""
+    """Count the tokens that both sequences begin with."""
     differences = (place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
     return next(differences, min(len(one), len(other)))
 
 
 def kept_places(job: Job) -> slice:
-    """Of an example that is cut."""
+    """Return the slice that is kept of an example that is cut."""
     if job.train.args.get("truncation_mode") == "keep_end":
         return slice(-job.max_length, None)
     return slice(job.max_length)
 
 
 def _is_split_by_packing(job: Job) -> bool:
-    """TRL's default way of packing is not among these: it cuts a row."""
+    """Whether packing spreads a long row over sequences. TRL's default way does not: it cuts the row."""
     return bool(job.is_on("packing")) and job.train.args.get("packing_strategy") in ("wrapped", "bfd_split")
 
 
 def _windows(text: Example, start_tokens: int, limit: int) -> list[Example]:
-    """Of even length. Each begins with the start token, or else with the token before it, so each is trained once."""
+    """Split a text into windows of even length.
+
+    Each begins with the start token, or else with the token before it, so that every token is trained once.
+    """
     lead = min(max(start_tokens, 1), limit - 1)
     count = math.ceil((len(text.ids) - lead) / (limit - lead))
     size = math.ceil((len(text.ids) - lead) / count)

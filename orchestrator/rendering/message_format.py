@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from orchestrator.data.messages import THOUGHT, Message, Messages
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 THINK_BLOCK_KEY = "typed_thought"
-"""A think block, as it stood at the start of the message's content."""
+"""The message's key for a think block, as that stood at the start of its content."""
 
 # An answer that was generated after an opened tag has only the closing one, at the start or the end of a line.
 _THINK_BLOCK = re.compile(
@@ -22,7 +23,7 @@ _THOUGHT_ALIASES = (THOUGHT, "reasoning", "thinking")
 
 @dataclass(frozen=True)
 class MessageFormat:
-    """Templates differ in these ways. `ChatTemplate` finds them out by trying."""
+    """The ways in which templates differ in the messages that they take. `ChatTemplate` finds them by trying."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
@@ -31,8 +32,9 @@ class MessageFormat:
     """Where the template looks for a thought: under a key of the message, or in think tags in its content."""
 
     def prepare(self, messages: Messages, ends: Iterable[str]) -> Messages:
-        """With each thought apart from its answer, each result linked to its call, and no answer ended twice."""
-        prepared, open_calls = [], []
+        """Split thoughts from their answers, link tools' results to their calls, and strip typed end tokens."""
+        prepared = []
+        open_calls = []
         for number, message in enumerate(messages):
             if message["role"] == "assistant":
                 message = self._with_thought_apart(_without_end(message, ends))
@@ -50,36 +52,43 @@ class MessageFormat:
         return prepared
 
     def for_template(self, message: Message) -> Message:
-        """A prepared message as the template takes it."""
-        for_template = {key: value for key, value in message.items() if key not in {"weight", THINK_BLOCK_KEY, THOUGHT}}
+        """Convert a prepared message into the form that the template takes."""
+        shown = {key: value for key, value in message.items() if key not in {"weight", THINK_BLOCK_KEY, THOUGHT}}
         if self.thoughts == "inline":
-            for_template["content"] = think_block(message) + message["content"]
+            shown["content"] = think_block(message) + message["content"]
         elif THOUGHT in message:
-            for_template |= dict.fromkeys(_THOUGHT_ALIASES, message[THOUGHT])
+            shown |= dict.fromkeys(_THOUGHT_ALIASES, message[THOUGHT])
         if "tool_calls" in message and self.arguments_as_text:
-            for_template["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        if "tool_calls" in message and self.calls_without_content and not for_template["content"]:
-            for_template["content"] = None
+            shown["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        if "tool_calls" in message and self.calls_without_content and not shown["content"]:
+            shown["content"] = None
         elif self.content_in_parts:
-            for_template["content"] = [{"type": "text", "text": for_template["content"]}]
-        return for_template
+            shown["content"] = [{"type": "text", "text": shown["content"]}]
+        return shown
 
     def _with_thought_apart(self, message: Message) -> Message:
-        """To a template that knows no thoughts, think tags are text like any other."""
-        block = _THINK_BLOCK.match(message["content"]) if self.thoughts and THINK_CLOSE in message["content"] else None
+        """Move a think block out of the content. To a template that knows no thoughts, it is text like any other."""
+        if not self.thoughts or THINK_CLOSE not in message["content"]:
+            return message
+        block = _THINK_BLOCK.match(message["content"])
         if not block:
             return message
         apart = message | {"content": message["content"][block.end() :]}
         if THOUGHT not in message and block[0].lstrip().startswith(THINK_OPEN):
             apart[THINK_BLOCK_KEY] = block[0].lstrip()
         thoughts = dict.fromkeys(filter(None, (message.get(THOUGHT), block[1].strip())))
-        return apart | {THOUGHT: "\n\n".join(thoughts)} if thoughts else apart
+        if thoughts:
+            apart[THOUGHT] = "\n\n".join(thoughts)
+        return apart
 
 
 def think_block(message: Message) -> str:
+    """Return a message's thought between think tags, as it was typed if it was. Empty if it has none."""
     if THINK_BLOCK_KEY in message:
         return str(message[THINK_BLOCK_KEY])
-    return f"{THINK_OPEN}\n{message[THOUGHT]}\n{THINK_CLOSE}\n\n" if THOUGHT in message else ""
+    if THOUGHT in message:
+        return f"{THINK_OPEN}\n{message[THOUGHT]}\n{THINK_CLOSE}\n\n"
+    return ""
 
 
 def _without_end(message: Message, ends: Iterable[str]) -> Message:

@@ -11,7 +11,9 @@ class RawText:
     """Gives such text one start and one end token, and finds the answers in it."""
 
     def __init__(self, chat: ChatTemplate, vocabulary: Vocabulary, ends: Sequence[str]) -> None:
-        self._chat, self._vocabulary, self._ends = chat, vocabulary, tuple(ends)
+        self._chat = chat
+        self._vocabulary = vocabulary
+        self._ends = tuple(ends)
         # Without a token of its own, what opens an answer could stand in any text.
         self._opening = chat.answer_opening if chat.has_marker(chat.answer_opening) else ""
 
@@ -24,12 +26,15 @@ class RawText:
         return text.rstrip().endswith(endings) or bare.startswith(self._chat.beginnings)
 
     def with_start_token(self, text: str) -> str:
-        return text if text.startswith(self._vocabulary.start) else self._vocabulary.start + text
+        """Put the start token before the text, unless it is there."""
+        return self._vocabulary.start + text.removeprefix(self._vocabulary.start)
 
     def with_end_token(self, text: str, end: str) -> str:
+        """Put `end` after the text, unless an end token is there."""
         return text.rstrip() if text.rstrip().endswith(self._ends) else text + end
 
     def exchange(self, prompt: str, answer: str) -> Transcript:
+        """Make the transcript of a prompt and its answer."""
         if not self.is_templated(prompt, answer):
             return Transcript(
                 [Exchange(0, self.with_start_token(prompt), self.with_end_token(answer, self._vocabulary.eos))]
@@ -38,12 +43,15 @@ class RawText:
         whole = prompt + answer
         start = whole.find(self._opening, max(len(prompt) - len(self._opening), 0))
         if 0 <= start <= len(prompt):
-            prompt, answer = whole[: start + len(self._opening)], whole[start + len(self._opening) :]
+            boundary = start + len(self._opening)
+            prompt, answer = whole[:boundary], whole[boundary:]
         return Transcript([Exchange(0, self.with_start_token(prompt), self.with_end_token(answer, self._chat.end))])
 
     def conversation(self, text: str) -> Transcript:
-        """It has no exchanges if the text only asks."""
-        text, exchanges, done = self.with_start_token(text), list[Exchange](), 0
+        """Split a templated conversation at its answers. There are no exchanges if the text only asks."""
+        text = self.with_start_token(text)
+        exchanges: list[Exchange] = []
+        done = 0
         while self._opening in text[done:]:
             start = text.index(self._opening, done) + len(self._opening)
             if not text[start:].strip() or text[start - len(self._opening) :] == self._chat.prompt_ending:
@@ -56,7 +64,7 @@ class RawText:
         return Transcript(exchanges, text[done:])
 
     def _end_of_answer(self, text: str, start: int) -> int | None:
-        """Some templates close an earlier answer with a token that the model does not stop at."""
+        """Find where an answer ends. Some templates close an earlier one with a token that is no stop token."""
         ends = [text.index(end, start) + len(end) for end in self._ends if end in text[start:]]
         between = self._chat.next_question
         if between and between in text[start:]:

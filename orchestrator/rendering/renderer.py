@@ -28,12 +28,12 @@ class Renderer:
 
     def __init__(self, vocabulary: Vocabulary, template: str, job: Job, today: datetime) -> None:
         if "eos_token" in job.train.args:
-            vocabulary = replace(
-                vocabulary, specials={**vocabulary.specials, "eos_token": str(job.train.args["eos_token"])}
-            )
+            specials = {**vocabulary.specials, "eos_token": str(job.train.args["eos_token"])}
+            vocabulary = replace(vocabulary, specials=specials)
         if vocabulary.eos not in vocabulary.added:
             raise BadRow(None, "the tokenizer has no end token", "name one of its own as train.args.eos_token")
-        self.vocabulary, self._job = vocabulary, job
+        self.vocabulary = vocabulary
+        self._job = job
         self.chat = ChatTemplate(template, vocabulary, today)
         self._writer = ConversationWriter(self.chat)
         self._options: Any = job.train.args.get("chat_template_kwargs") or {}
@@ -41,7 +41,7 @@ class Renderer:
         self._raw = RawText(self.chat, vocabulary, self._ends)
 
     def render(self, row: Row, *, answers_only: bool = False) -> Rendered:
-        """`answers_only` overrides `train.loss_on`, as does a conversation that gives weights."""
+        """Tokenize and label a row. `answers_only` overrides `train.loss_on`, as do weights in a conversation."""
         has_weights = any("weight" in turn for turn in row.get("messages", ()))
         trains_all = self._job.train.loss_on == "all" and not (answers_only or has_weights or "chosen" in row)
         if "text" in row:
@@ -64,34 +64,36 @@ class Renderer:
         return Rendered("pair", [side[0] for side in sides])
 
     def prompt(self, problem: Row) -> str:
-        """What the model is given to answer a row of GRPO."""
+        """Render the text that the model is given to answer a row of GRPO."""
         if self._is_verbatim(problem):
             return self._raw.with_start_token(problem["prompt"])
-        messages, variables = as_messages(problem["prompt"], "user"), self._variables(problem)
+        messages = as_messages(problem["prompt"], "user")
+        variables = self._variables(problem)
         fields = _fields("prompt", problem["prompt"])
         if messages[0]["role"] != "system" and system_prompt(self._job):
             is_opened = opens_a_thought(self.chat.prompt([{"role": "user", "content": "?"}], variables))
             system = system_prompt(self._job, in_think_tags=is_opened) or ""
-            messages, fields = [*as_messages(system, "system"), *messages], ("grpo.system_prompt", *fields)
+            messages = [*as_messages(system, "system"), *messages]
+            fields = ("grpo.system_prompt", *fields)
         conversation = Conversation(self._prepared(messages), (len(messages),), variables, fields)
         return self._writer.write(conversation).exchanges[0].prompt
 
     def stops(self, last_ids: Iterable[int]) -> list[str]:
-        """The tokens at which the result stops, given those that its examples end in. The first is its end token."""
+        """List the tokens at which the result stops, its end token first, given those that its examples end in."""
         added = self.vocabulary.added
         is_taught = not {added[self.chat.end], added[self.chat.call_end]}.isdisjoint(last_ids)
-        return list(dict.fromkeys((self.chat.end if is_taught else self.vocabulary.eos, *self._ends)))
+        end = self.chat.end if is_taught else self.vocabulary.eos
+        return list(dict.fromkeys((end, *self._ends)))
 
     def template_for(self, eos: str) -> str:
-        """The template for a tokenizer with that end token. It must render as it did in training."""
+        """Return the template for a tokenizer with that end token, such that it renders as it did in training."""
         if eos == self.vocabulary.eos or "eos_token" not in self.chat.template:
             return self.chat.template
-        return (
-            "{% set eos_token = " + json.dumps(self.vocabulary.eos, ensure_ascii=False) + " %}\n" + self.chat.template
-        )
+        trained_eos = json.dumps(self.vocabulary.eos, ensure_ascii=False)
+        return "{% set eos_token = " + trained_eos + " %}\n" + self.chat.template
 
     def _conversations(self, row: Row, names: list[str], trains_all: bool) -> list[Conversation]:
-        """One, or the two of a pair."""
+        """Prepare the row's conversation, or the two of a pair."""
         prompt = as_messages(row.get("prompt", []), "user")
         conversations = []
         for name in names:
@@ -109,7 +111,7 @@ class Renderer:
         return conversations
 
     def _answers(self, messages: Messages, first: int, trains_all: bool) -> tuple[int, ...]:
-        """The turns that get a prompt of their own. An opening turn of the assistant answers nothing."""
+        """List the turns that get a prompt of their own. An opening turn of the assistant answers nothing."""
         numbers = [
             number
             for number, turn in enumerate(messages)
@@ -127,15 +129,19 @@ class Renderer:
 
     def _variables(self, row: Row) -> Variables:
         variables = {**self._options, **row.get("options", {})}
-        return variables | {"tools": row["tools"]} if "tools" in row else variables
+        if "tools" in row:
+            variables["tools"] = row["tools"]
+        return variables
 
     def _is_verbatim(self, row: Row) -> bool:
         """Whether its prompt is text that must not go through the template, as when it has been through it."""
         answers = [row[name] for name in _ANSWERS if isinstance(row.get(name), str)]
         if isinstance(row.get("prompt"), str) and "tools" not in row:
+            if row.get("verbatim"):
+                return True
             if self.chat.template.endswith(JOINED_TEMPLATE):
-                return row.get("verbatim") or any(answer[0].isspace() for answer in answers)
-            return row.get("verbatim") or self._raw.is_templated(row["prompt"], *answers[:1])
+                return any(answer[0].isspace() for answer in answers)
+            return self._raw.is_templated(row["prompt"], *answers[:1])
         name = "messages" if "messages" in row else "prompt"
         for turn in as_messages(row[name], "user"):
             if turn["role"] == "user" and self._raw.is_templated(turn["content"]):
@@ -149,12 +155,12 @@ class Renderer:
             if not transcript.exchanges:
                 raise BadRow("text", "is a templated conversation without an answer", "add one, or remove the row")
             return Rendered("answers", tokenize(transcript, self.vocabulary, trains_all))
+        start = self.vocabulary.start
+        body = self._raw.with_end_token(text, self.vocabulary.eos).removeprefix(start)
         # After a start token that is written out, some tokenizers would leave out the space that begins a text.
-        encode, start = self.vocabulary.encode, self.vocabulary.start
-        ids = array(
-            "i", encode(start) + encode(self._raw.with_end_token(text, self.vocabulary.eos).removeprefix(start))
-        )
-        return Rendered("text", [Example(ids, b"\1" * len(ids))], len(encode(start)))
+        start_ids = self.vocabulary.encode(start)
+        ids = array("i", start_ids + self.vocabulary.encode(body))
+        return Rendered("text", [Example(ids, b"\1" * len(ids))], len(start_ids))
 
 
 def _fields(name: str, turns: str | Messages) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ _WHAT_IT_TAKES = "give auto, plain, a .jinja file, or the folder or the Hub id o
 
 
 def borrowed_templates(source: JobFile) -> dict[str, str] | None:
-    """Those that `chat_template` names, unless it leaves the choice to us. Raises `BadInput`."""
+    """Read the templates that `chat_template` names. None if it leaves the choice to us. Raises `BadInput`."""
     typed = source.job.chat_template
     if typed in {"auto", PLAIN}:
         return None
@@ -36,9 +36,9 @@ def borrowed_templates(source: JobFile) -> dict[str, str] | None:
             templates = read_templates(tokenizer_files(Origin(name=typed, source="hub")))
         compile_template(templates["default"])
     except KeyError:
-        problem = f"no chat template was found in {quoted(typed)}" + " while offline" * (
-            offline() and not path.exists()
-        )
+        problem = f"no chat template was found in {quoted(typed)}"
+        if offline() and not path.exists():
+            problem += " while offline"
         raise BadInput(source.mistake("chat_template", problem, _WHAT_IT_TAKES)) from None
     except (TemplateError, OSError, ValueError) as error:
         raise BadInput(source.mistake("chat_template", f"can't be read: {error}", _WHAT_IT_TAKES)) from None
@@ -46,17 +46,21 @@ def borrowed_templates(source: JobFile) -> dict[str, str] | None:
 
 
 def load_renderer(source: JobFile, model: Model, borrowed: dict[str, str] | None, rows: Iterable[Row]) -> Renderer:
-    """Raises `NoTokenizer`, and `BadInput` for a template that can show no answer."""
+    """Load the model's tokenizer, choose the template that suits `rows`, and make their renderer.
+
+    Raises `NoTokenizer`, and `BadInput` for a template that can show no answer.
+    """
     vocabulary = read_vocabulary(_files(model))
     template = choose_template(source.job, borrowed or vocabulary.templates, vocabulary, rows)
     try:
         return Renderer(vocabulary, template, source.job, datetime.now(UTC))
     except BadRow as bad:
-        raise BadInput(source.mistake("chat_template" if borrowed else "model", bad.problem, bad.fix)) from None
+        key = "chat_template" if borrowed else "model"
+        raise BadInput(source.mistake(key, bad.problem, bad.fix)) from None
 
 
 def _files(model: Model) -> dict[str, Path]:
-    """An adapter's own tokenizer comes first, because its run may have given it a template."""
+    """Gather the tokenizer's files. An adapter's own come first, because its run may have given it a template."""
     files = tokenizer_files(model)
     own = tokenizer_files(model.adapter) if model.adapter else {}
     if "tokenizer_config.json" in own:

@@ -57,7 +57,7 @@ Assistant:
 
 
 def choose_template(job: Job, templates: Mapping[str, str], vocabulary: Vocabulary, rows: Iterable[Row]) -> str:
-    """The one of `templates` that suits the rows, or a plain one if there is none."""
+    """Choose the one of `templates` that suits the rows, or a plain one if there is none."""
     if job.chat_template == PLAIN:
         return _with_start_token(SPEAKERS_TEMPLATE, vocabulary)
     has_tools = has_turns = False
@@ -79,7 +79,7 @@ def _with_start_token(body: str, vocabulary: Vocabulary) -> str:
 
 @lru_cache(8)
 def compile_template(template: str) -> Template:
-    """With the filters and functions that transformers gives its templates. Raises `TemplateError`."""
+    """Compile a template with the filters and functions that transformers gives it. Raises `TemplateError`."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

@@ -8,19 +8,21 @@ from orchestrator.rendering.vocabulary import Vocabulary
 
 
 def tokenize(transcript: Transcript, vocabulary: Vocabulary, trains_all: bool) -> list[Example]:
-    """A turn goes on from the one before if its prompt does. Otherwise it starts an example of its own."""
+    """Tokenize a transcript. A turn continues the example before it if its prompt does, or else starts its own."""
     examples: list[Example] = []
     text = ""
     for _, prompt, answer in transcript.exchanges:
         if text and prompt.startswith(text):
-            turn, is_usual = _tokenize_turn(prompt[len(text) :], answer, vocabulary, trains_all, after=examples.pop())
+            turn, can_continue = _tokenize_turn(
+                prompt[len(text) :], answer, vocabulary, trains_all, after=examples.pop()
+            )
         else:
-            turn, is_usual = _tokenize_turn(prompt, answer, vocabulary, trains_all)
+            turn, can_continue = _tokenize_turn(prompt, answer, vocabulary, trains_all)
             if trains_all and examples:
                 repeated = shared_tokens(examples[-1].ids, turn.ids)
                 turn = Example(turn.ids, bytes(repeated) + turn.trained[repeated:])
         examples.append(turn)
-        text = prompt + answer if is_usual else ""
+        text = prompt + answer if can_continue else ""
     if transcript.remainder.strip():
         examples[-1], _ = _tokenize_turn(transcript.remainder, "", vocabulary, trains_all, after=examples[-1])
     return examples
@@ -29,21 +31,26 @@ def tokenize(transcript: Transcript, vocabulary: Vocabulary, trains_all: bool) -
 def _tokenize_turn(
     prompt: str, answer: str, vocabulary: Vocabulary, trains_all: bool, after: Example | None = None
 ) -> tuple[Example, bool]:
-    """The example, and whether its tokens are those that a later prompt will have for the same text.
+    """Tokenize one turn. Returns the example, and whether a later prompt has the same tokens for the same text.
 
-    They are not if the answer's first letters would join the prompt's last. The model has been given those already.
+    It has not if the answer's first letters would join the prompt's last. The model has been given those already.
     """
-    encode, decode = vocabulary.encode, vocabulary.decode
+    encode = vocabulary.encode
+    decode = vocabulary.decode
     # Text is tokenized differently at the very start, so the end token that came before is put in front.
     lead = decode(after.ids[-1:]) if after else ""
-    asked, ids = encode(lead + prompt), encode(lead + prompt + answer)
-    start, is_usual = shared_tokens(asked, ids), True
-    if start < len(asked):
-        apart = asked + encode(answer)
+    prompt_ids = encode(lead + prompt)
+    ids = encode(lead + prompt + answer)
+    start = shared_tokens(prompt_ids, ids)
+    can_continue = True
+    if start < len(prompt_ids):
+        apart = prompt_ids + encode(answer)
         # A tokenizer that puts a space before every text can't take the answer by itself.
         if decode(apart) == decode(ids):
-            ids, start, is_usual = apart, len(asked), False
+            ids = apart
+            start = len(prompt_ids)
+            can_continue = False
     trained = bytes([trains_all]) * start + b"\1" * (len(ids) - start)
     if after is None:
-        return Example(array("i", ids), trained), is_usual
-    return Example(array("i", [*after.ids, *ids[1:]]), after.trained + trained[1:]), is_usual
+        return Example(array("i", ids), trained), can_continue
+    return Example(array("i", [*after.ids, *ids[1:]]), after.trained + trained[1:]), can_continue

@@ -27,7 +27,7 @@ class Vocabulary:
     stops: tuple[str, ...]
     """The tokens at which the model is set to stop."""
     templates: Mapping[str, str]
-    """The model's own, by name."""
+    """The model's own chat templates, by name."""
 
     @property
     def eos(self) -> str:
@@ -35,7 +35,7 @@ class Vocabulary:
 
 
 def read_vocabulary(files: Mapping[str, Path]) -> Vocabulary:
-    """From tokenizer.json and the configs beside it, by their names."""
+    """Read a tokenizer from tokenizer.json and the configs beside it. Raises `NoTokenizer`."""
     from tokenizers import AddedToken, Tokenizer
 
     try:
@@ -68,13 +68,14 @@ def read_vocabulary(files: Mapping[str, Path]) -> Vocabulary:
 
 
 def read_templates(files: Mapping[str, Path]) -> dict[str, str]:
+    """Read a model's chat templates by name, from its .jinja file or else from its tokenizer's config."""
     if "chat_template.jinja" in files:
         return {"default": files["chat_template.jinja"].read_text("utf-8")}
     return named_templates(_read(files, "tokenizer_config.json").get("chat_template"))
 
 
 def named_templates(templates: Any) -> dict[str, str]:
-    """A tokenizer holds none, one, or several by name."""
+    """Turn a tokenizer's `chat_template`, which holds none, one or several, into templates by name."""
     if isinstance(templates, list):
         return {template["name"]: template["template"] for template in templates}
     if isinstance(templates, str):
@@ -83,7 +84,7 @@ def named_templates(templates: Any) -> dict[str, str]:
 
 
 def token_ids(settings: Sequence[Any]) -> list[int]:
-    """Each setting is an id, a list of ids or nothing."""
+    """List the token ids in settings that are each an id, a list of ids or nothing."""
     listed = [setting if isinstance(setting, list) else [setting] for setting in settings]
     return [number for numbers in listed for number in numbers if isinstance(number, int) and number >= 0]
 

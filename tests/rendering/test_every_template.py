@@ -46,7 +46,8 @@ def in_use(tokenizer, renderer, messages, options):
 def test_each_answer_is_trained_after_the_prompt_of_apply_chat_template_or_the_row_is_refused(tmp_path, name):
     from transformers import PreTrainedTokenizerFast
 
-    save_tokenizer(tmp_path, template := template_text(name), adds_start=True)
+    template = template_text(name)
+    save_tokenizer(tmp_path, template, adds_start=True)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tmp_path)
     vocabulary = read_vocabulary({path.name: path for path in tmp_path.iterdir()})
     if "[gMASK]" in template:  # GLM's generation config has these.
