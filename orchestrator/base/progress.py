@@ -4,20 +4,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-Meter = Callable[[str, float], None]
+ProgressCallback = Callable[[str, float], None]
 """Takes what is being done, and the share of it that is done."""
 
-METER: ContextVar[Meter | None] = ContextVar("meter", default=None)
+METER: ContextVar[ProgressCallback | None] = ContextVar("meter", default=None)
 
 
 def report(work: str, share: float) -> None:
-    if meter := METER.get():
-        meter(work, share)
+    """Tell the progress bar, if there is one, what is being done and what share of it is done."""
+    if callback := METER.get():
+        callback(work, share)
 
 
 @contextmanager
 def metered() -> Iterator[None]:
-    """Says that all is done at the end, however that comes."""
+    """Report that all is done when the block ends, however it ends."""
     try:
         yield
     finally:

@@ -13,20 +13,21 @@ from orchestrator.data.rows import parts_of
 from orchestrator.data.spool import Spool
 from orchestrator.data.words import Grams, GramSet, Indexes, grams_of
 
-SHINGLE = 3
-SIMILAR = 0.8
+SHINGLE_WORDS = 3
+MIN_SIMILARITY = 0.8
 """The Jaccard similarity of two rows' shingles, from which on they are near duplicates."""
-SIMILAR_APART_FROM_TEMPLATES = 0.7
-PARTS_SIMILAR = 0.6
-"""That of the word pairs of their questions, and of each answer. One long reply to many questions is no duplicate."""
-BANDS, BAND_WIDTH = 16, 5
+MIN_SIMILARITY_WITHOUT_TEMPLATE = 0.7
+MIN_PART_SIMILARITY = 0.6
+"""The same for the word pairs of their questions, and of each answer. One reply to many questions is no duplicate."""
+BANDS = 16
+BAND_WIDTH = 5
 """A pair that is just similar enough shares a band with a chance of 99.8%."""
-LEAST_AGREEMENT = 0.6
+MIN_SIGNATURE_AGREEMENT = 0.6
 SAMPLE_ROWS = 10_000
 UNIQUE = -1
 
 _WORD = re.compile(r"[\u0e00-\u109f\u3040-\u9fff]|[^\W_]+")
-_FIGURE = re.compile(
+_MATH_TOKEN = re.compile(
     r"""
     0[xb][\da-f]+ | \.?\d+(?:[.,:]\d+)*                   # a number
     | [+*/^<>=%&|~@\\$()\[\]\u00a2-\u00a5\u00ac\u00b1-\u00b3\u00b7\u00b9\u00bc-\u00be\u00d7\u00f7]
@@ -43,67 +44,78 @@ _FIGURE = re.compile(
 
 
 class _Sketches(NamedTuple):
+    """The MinHash signatures of rows, and the bands by which the rows fall into buckets."""
+
     rows: Indexes
     bands: NDArray[np.uint64]
     signatures: NDArray[np.uint8]
 
 
 def exact_duplicates(spool: Spool) -> Indexes:
-    """For each row, the first that equals it, or `UNIQUE`."""
+    """Return for each row the first that equals it, or `UNIQUE`."""
     return _first_of_equals(spool.row_keys)
 
 
 def near_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
-    """For each of the rows that are `kept`, an earlier one that it nearly repeats and that stays, or `UNIQUE`."""
-    originals = _same_words(spool, kept)
+    """Return for each `kept` row an earlier one that it nearly repeats and that stays, or `UNIQUE`."""
+    originals = _same_word_duplicates(spool, kept)
     kept = kept & (originals == UNIQUE)
     common = _common_shingles(spool, kept)
-    pairs = _candidates(_sketches(spool, kept, common))
+    pairs = _candidate_pairs(_sketches(spool, kept, common))
     template = set(common.grams.tolist())
     for number, (later, earlier) in enumerate(map(np.ndarray.tolist, pairs)):
         if number % 4096 == 0:
             report("Comparing similar rows", number / len(pairs))
-        if originals[later] == UNIQUE:
-            earlier = earlier if originals[earlier] == UNIQUE else int(originals[earlier])
-            if _are_similar(spool, (later, earlier), template):
-                originals[later] = earlier
+        if originals[later] != UNIQUE:
+            continue
+        if originals[earlier] != UNIQUE:
+            earlier = int(originals[earlier])
+        if _rows_are_similar(spool, (later, earlier), template):
+            originals[later] = earlier
     return originals
 
 
 def _common_shingles(spool: Spool, kept: NDArray[np.bool_]) -> GramSet:
-    """Those of a template. Rows that differ only in what was filled into it would otherwise all look alike."""
+    """Find the shingles of a template. Rows that differ only in what was filled in would otherwise all look alike."""
     (rows,) = np.nonzero(kept)
     sampled = np.zeros(len(spool), bool)
-    sampled[rows[:: max(1, len(rows) // SAMPLE_ROWS, int(spool.sizes().sum()) // 2**25)]] = True
+    stride = max(1, len(rows) // SAMPLE_ROWS, int(spool.sizes().sum()) // 2**25)
+    sampled[rows[::stride]] = True
     shingles = []
     for batch in spool.words.batches():
-        if (chosen := sampled[batch.first : batch.first + len(batch.bounds) - 1]).any():
+        chosen = sampled[batch.first : batch.end]
+        if chosen.any():
             # Each row counts once for a shingle.
-            grams, of_row, _ = batch.only(chosen).grams(SHINGLE)
-            _, firsts = np.unique(grams + of_row.astype(np.uint64), return_index=True)
+            grams, gram_rows, _ = batch.select(chosen).grams(SHINGLE_WORDS)
+            _, firsts = np.unique(grams + gram_rows.astype(np.uint64), return_index=True)
             shingles.append(grams[firsts])
     grams, counts = np.unique(np.concatenate(shingles), return_counts=True)
     return GramSet(grams[counts >= np.clip(sampled.sum() // 5, 5, 50)])
 
 
 def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketches:
-    size, count, labels = BANDS * BAND_WIDTH, 0, spool.label_keys
+    size = BANDS * BAND_WIDTH
+    labels = spool.label_keys
+    count = 0
     # A generator whose stream never changes, so that every release drops the same rows.
     factors = np.random.RandomState(0).randint(0, 2**32, size, np.uint32) | np.uint32(1)
     total = int(kept.sum())
     found = _Sketches(np.empty(total, np.int64), np.empty((BANDS, total), np.uint64), np.empty((total, size), np.uint8))
     for batch in spool.words.batches():
         report("Looking for near duplicates", batch.first / len(spool))
-        grams, rows, _ = batch.grams(SHINGLE)
+        grams, rows, _ = batch.grams(SHINGLE_WORDS)
         wanted = kept[rows]
         wanted[common.find(grams)[0]] = False
-        shingles, rows = (grams[wanted] >> np.uint64(32)).astype(np.uint32), rows[wanted]
+        shingles = (grams[wanted] >> np.uint64(32)).astype(np.uint32)
+        rows = rows[wanted]
         if not len(rows):
             continue
         (starts,) = np.nonzero(np.diff(rows, prepend=-1))
         least = np.stack([np.minimum.reduceat(shingles * factor, starts) for factor in factors])
-        part, count = slice(count, count + len(starts)), count + len(starts)
-        found.rows[part], found.signatures[part] = rows[starts], (least.T >> np.uint32(4)).astype(np.uint8)
+        part = slice(count, count + len(starts))
+        count += len(starts)
+        found.rows[part] = rows[starts]
+        found.signatures[part] = (least.T >> np.uint32(4)).astype(np.uint8)
         # Rows with different labels never share a band.
         bands = np.tile(labels[rows[starts]], (BANDS, 1))
         for column in least.reshape(BAND_WIDTH, BANDS, -1):
@@ -112,8 +124,8 @@ def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketch
     return _Sketches(found.rows[:count], found.bands[:, :count], found.signatures[:count])
 
 
-def _candidates(sketches: _Sketches) -> Indexes:
-    """Pairs of a later and an earlier row, in order. A row is paired with its bucket's first, and the one before."""
+def _candidate_pairs(sketches: _Sketches) -> Indexes:
+    """List pairs of a later and an earlier row, in order: each row with its bucket's first, and the one before."""
     count = len(sketches.rows)
     codes = np.empty(0, np.int64)
     for band in sketches.bands:
@@ -122,54 +134,60 @@ def _candidates(sketches: _Sketches) -> Indexes:
         (followers,) = np.nonzero(~opens)
         heads = np.maximum.accumulate(np.where(opens, np.arange(count), 0))[followers]
         for partners in (heads, followers - 1):
-            later, earlier = order[followers], order[partners]
-            agree = (sketches.signatures[later] == sketches.signatures[earlier]).mean(axis=1) >= LEAST_AGREEMENT
+            later = order[followers]
+            earlier = order[partners]
+            agree = (sketches.signatures[later] == sketches.signatures[earlier]).mean(axis=1) >= MIN_SIGNATURE_AGREEMENT
             codes = np.sort(np.append(codes, later[agree] * count + earlier[agree]))
             codes = codes[np.diff(codes, prepend=-1) != 0]
     return sketches.rows.take(np.stack(np.divmod(codes, max(count, 1)), axis=1))
 
 
-def _are_similar(spool: Spool, rows: tuple[int, int], common: set[int]) -> bool:
-    words = [spool.words.of(row) for row in rows]
-    ours, theirs = (set(grams_of(each, SHINGLE).tolist()) for each in words)
-    if _jaccard(ours, theirs) < SIMILAR or _jaccard(ours - common, theirs - common) < SIMILAR_APART_FROM_TEMPLATES:
+def _rows_are_similar(spool: Spool, rows: tuple[int, int], common: set[int]) -> bool:
+    ours, theirs = (set(grams_of(spool.words.of_row(row), SHINGLE_WORDS).tolist()) for row in rows)
+    if _jaccard(ours, theirs) < MIN_SIMILARITY:
         return False
-    if _figures(spool, rows[0]) != _figures(spool, rows[1]):
+    if _jaccard(ours - common, theirs - common) < MIN_SIMILARITY_WITHOUT_TEMPLATE:
+        return False
+    if _math_tokens(spool, rows[0]) != _math_tokens(spool, rows[1]):
         return False
     parts = zip_longest(*(parts_of(spool.row(row)) for row in rows), fillvalue="")
-    return all(
-        one == other or _are_alike(one, other, is_question=number == 0) for number, (one, other) in enumerate(parts)
-    )
-
-
-def _figures(spool: Spool, row: int) -> tuple[str, ...]:
-    """A row's numbers, signs and operators, in order. Any one of them can turn its meaning."""
-    text = unicodedata.normalize("NFC", "\n".join(parts_of(spool.row(row))))
-    return tuple(_FIGURE.findall(text.casefold().replace("\u2212", "-")))
-
-
-def _are_alike(one: str, other: str, *, is_question: bool) -> bool:
-    """A question is compared line by line, or a long passage would hide that another thing is asked about it."""
-    lines = [[line for line in text.splitlines() if line.strip()] for text in (one, other)]
-    by_line = is_question and len(lines[0]) == len(lines[1])
-    for texts in zip(*lines, strict=True) if by_line else [(one, other)]:
-        words = [["", *_WORD.findall(text.casefold()), ""] for text in texts]
-        if _jaccard(*(set(pairwise(each)) for each in words)) < PARTS_SIMILAR:
+    for number, (one, other) in enumerate(parts):
+        if one != other and not _parts_are_similar(one, other, is_question=number == 0):
             return False
     return True
 
 
-def _same_words(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
-    """Rows that differ in case, spacing or punctuation only. So many may be alike that they pass for a template."""
+def _math_tokens(spool: Spool, row: int) -> tuple[str, ...]:
+    """List a row's numbers, signs and operators, in order. Any one of them can turn its meaning."""
+    text = unicodedata.normalize("NFC", "\n".join(parts_of(spool.row(row))))
+    return tuple(_MATH_TOKEN.findall(text.casefold().replace("\u2212", "-")))
+
+
+def _parts_are_similar(one: str, other: str, *, is_question: bool) -> bool:
+    """A question is compared line by line, or a long passage would hide that another thing is asked about it."""
+    lines = [[line for line in text.splitlines() if line.strip()] for text in (one, other)]
+    pairs = [(one, other)]
+    if is_question and len(lines[0]) == len(lines[1]):
+        pairs = list(zip(*lines, strict=True))
+    return all(_jaccard(_word_pairs(ours), _word_pairs(theirs)) >= MIN_PART_SIMILARITY for ours, theirs in pairs)
+
+
+def _word_pairs(text: str) -> set[tuple[str, str]]:
+    return set(pairwise(["", *_WORD.findall(text.casefold()), ""]))
+
+
+def _same_word_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
+    """Find rows that differ only in case, spacing or punctuation. So many may be alike as to pass for a template."""
     keys = spool.label_keys.copy()
     for batch in spool.words.batches():
-        sums = np.append(np.uint64(0), np.cumsum((grams := grams_of(batch.hashes, 2)) ^ (grams >> np.uint64(31))))
-        keys[batch.first : batch.first + len(batch.bounds) - 1] += sums[batch.bounds[1:] - 1] - sums[batch.bounds[:-1]]
+        grams = grams_of(batch.hashes, 2)
+        sums = np.append(np.uint64(0), np.cumsum(grams ^ (grams >> np.uint64(31))))
+        keys[batch.first : batch.end] += sums[batch.bounds[1:] - 1] - sums[batch.bounds[:-1]]
     originals = np.where(kept, _first_of_equals(keys), UNIQUE)
     (alike,) = np.nonzero(originals != UNIQUE)
-    firsts = {(first, _figures(spool, first)): first for first in np.unique(originals[alike]).tolist()}
+    firsts = {(first, _math_tokens(spool, first)): first for first in np.unique(originals[alike]).tolist()}
     for row in alike.tolist():
-        first = firsts.setdefault((int(originals[row]), _figures(spool, row)), row)
+        first = firsts.setdefault((int(originals[row]), _math_tokens(spool, row)), row)
         originals[row] = UNIQUE if first == row else first
     return originals
 

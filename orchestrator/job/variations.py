@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from orchestrator.base.errors import quoted
-from orchestrator.job.document import typed
-from orchestrator.job.values import Wrong, number
+from orchestrator.job.document import with_yaml_types
+from orchestrator.job.values import Wrong, read_number
 
 MOST_TRIALS = 200
 
@@ -17,6 +17,8 @@ _RANGE = "{min: 1e-5, max: 1e-3, log: true}"
 
 
 class Range(NamedTuple):
+    """The ends between which a sweep draws values, on a linear or a logarithmic scale."""
+
     min: float
     max: float
     """Whole numbers are drawn if both ends are written as such."""
@@ -24,9 +26,10 @@ class Range(NamedTuple):
 
 
 def as_text(value: Any) -> str:
+    """Spell a value as `--set` would take it."""
     if isinstance(value, str):
         return str(value)
-    return json.dumps(typed(value), ensure_ascii=False)
+    return json.dumps(with_yaml_types(value), ensure_ascii=False)
 
 
 def _by_dotted_key(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -39,22 +42,25 @@ def _by_dotted_key(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", inner
 
 
-def _choices(key: str, value: Any) -> tuple[str, ...]:
+def _read_choices(key: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, dict):
         raise Wrong(f"{quoted(key)} has a range, and a grid takes lists", "move it to sweep.random")
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
     if value is None or (isinstance(value, list | tuple) and not value):
         raise Wrong(f"{quoted(key)} has no values", "write them like [a, b]")
-    return tuple(dict.fromkeys(map(as_text, value if isinstance(value, list | tuple) else [value])))
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(map(as_text, values)))
 
 
-def _range(key: str, value: dict[str, Any]) -> Range:
+def _read_range(key: str, value: dict[str, Any]) -> Range:
     log = str(value.get("log", False)).lower()
     if value.keys() - {"log"} != {"min", "max"} or log not in {"true", "yes", "on", "false", "no", "off"}:
         raise Wrong(f"{quoted(key)} is no range", f"write it like {_RANGE}")
-    is_whole = all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max"))
-    low, high = (int(number(value[end])) if is_whole else number(value[end]) for end in ("min", "max"))
+    low = read_number(value["min"])
+    high = read_number(value["max"])
+    if all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max")):
+        low, high = int(low), int(high)
     found = Range(low, high, log in {"true", "yes", "on"})
     if low >= high or (found.log and low <= 0):
         raise Wrong(f"the range of {quoted(key)} holds nothing", "keep min below max, and with log above 0")
@@ -62,17 +68,25 @@ def _range(key: str, value: dict[str, Any]) -> Range:
 
 
 def read_grid(value: Any) -> dict[str, tuple[str, ...]]:
-    return {key: _choices(key, inner) for key, inner in _by_dotted_key(value)}
+    """Read `sweep.grid` into the values to try for each dotted key."""
+    return {key: _read_choices(key, inner) for key, inner in _by_dotted_key(value)}
 
 
-def _draws(value: Any) -> dict[str, tuple[str, ...] | Range]:
-    return {key: (_range if isinstance(inner, dict) else _choices)(key, inner) for key, inner in _by_dotted_key(value)}
+def _read_draws(value: Any) -> dict[str, tuple[str, ...] | Range]:
+    draws: dict[str, tuple[str, ...] | Range] = {}
+    for key, inner in _by_dotted_key(value):
+        read = _read_range if isinstance(inner, dict) else _read_choices
+        draws[key] = read(key, inner)
+    return draws
 
 
 def _as_written(draws: dict[str, tuple[str, ...] | Range]) -> dict[str, Any]:
-    return {key: each._asdict() if isinstance(each, Range) else list(each) for key, each in draws.items()}
+    return {key: values._asdict() if isinstance(values, Range) else list(values) for key, values in draws.items()}
 
 
-_WRITTEN, _OBJECT = PlainSerializer(_as_written), WithJsonSchema({"type": "object"})
+_WRITTEN = PlainSerializer(_as_written)
+_OBJECT = WithJsonSchema({"type": "object"})
 Grid = Annotated[dict[str, tuple[str, ...]], PlainValidator(lambda value: read_grid(value)), _WRITTEN, _OBJECT]
-Draws = Annotated[dict[str, tuple[str, ...] | Range], PlainValidator(lambda value: _draws(value)), _WRITTEN, _OBJECT]
+Draws = Annotated[
+    dict[str, tuple[str, ...] | Range], PlainValidator(lambda value: _read_draws(value)), _WRITTEN, _OBJECT
+]

@@ -12,11 +12,11 @@ from orchestrator.data.messages import THOUGHT, Messages, as_messages
 from orchestrator.data.rows import Row
 from orchestrator.job.rewards import system_prompt
 from orchestrator.job.spec import Job
-from orchestrator.rendering.chat import Chat, Variables, opens_a_thought
-from orchestrator.rendering.conversation import Conversation, Scripter, thought_not_shown
+from orchestrator.rendering.chat import ChatTemplate, Variables, opens_a_thought
+from orchestrator.rendering.conversation import Conversation, ConversationWriter, thought_not_shown
 from orchestrator.rendering.examples import Example, Rendered
-from orchestrator.rendering.templated import RawText
-from orchestrator.rendering.templates import JOINED
+from orchestrator.rendering.raw_text import RawText
+from orchestrator.rendering.templates import JOINED_TEMPLATE
 from orchestrator.rendering.tokenizing import tokenize
 from orchestrator.rendering.vocabulary import Vocabulary
 
@@ -28,20 +28,20 @@ class Renderer:
 
     def __init__(self, vocabulary: Vocabulary, template: str, job: Job, today: datetime) -> None:
         if "eos_token" in job.train.args:
-            vocabulary = replace(
-                vocabulary, specials={**vocabulary.specials, "eos_token": str(job.train.args["eos_token"])}
-            )
+            specials = {**vocabulary.specials, "eos_token": str(job.train.args["eos_token"])}
+            vocabulary = replace(vocabulary, specials=specials)
         if vocabulary.eos not in vocabulary.added:
             raise BadRow(None, "the tokenizer has no end token", "name one of its own as train.args.eos_token")
-        self.vocabulary, self._job = vocabulary, job
-        self.chat = Chat(template, vocabulary, today)
-        self._scripter = Scripter(self.chat)
+        self.vocabulary = vocabulary
+        self._job = job
+        self.chat = ChatTemplate(template, vocabulary, today)
+        self._writer = ConversationWriter(self.chat)
         self._options: Any = job.train.args.get("chat_template_kwargs") or {}
         self._ends = tuple(dict.fromkeys((self.chat.end, self.chat.call_end, vocabulary.eos, *vocabulary.stops)))
         self._raw = RawText(self.chat, vocabulary, self._ends)
 
     def render(self, row: Row, *, answers_only: bool = False) -> Rendered:
-        """`answers_only` overrides `train.loss_on`, as does a conversation that gives weights."""
+        """Tokenize and label a row. `answers_only` overrides `train.loss_on`, as do weights in a conversation."""
         has_weights = any("weight" in turn for turn in row.get("messages", ()))
         trains_all = self._job.train.loss_on == "all" and not (answers_only or has_weights or "chosen" in row)
         if "text" in row:
@@ -51,10 +51,10 @@ class Renderer:
             return Rendered("prompt", [Example(ids, bytes(len(ids)))])
         names = [name for name in ("messages", *_ANSWERS) if name in row]
         if self._is_verbatim(row):
-            scripts = [self._raw.exchange(row["prompt"], row[name]) for name in names]
+            transcripts = [self._raw.exchange(row["prompt"], row[name]) for name in names]
         else:
-            scripts = list(map(self._scripter.script, self._conversations(row, names, trains_all)))
-        sides = [tokenize(script, self.vocabulary, trains_all) for script in scripts]
+            transcripts = list(map(self._writer.write, self._conversations(row, names, trains_all)))
+        sides = [tokenize(transcript, self.vocabulary, trains_all) for transcript in transcripts]
         if "chosen" not in row:
             return Rendered("answers", sides[0])
         for name, side in zip(names, sides, strict=True):
@@ -64,34 +64,36 @@ class Renderer:
         return Rendered("pair", [side[0] for side in sides])
 
     def prompt(self, problem: Row) -> str:
-        """What the model is given to answer a row of GRPO."""
+        """Render the text that the model is given to answer a row of GRPO."""
         if self._is_verbatim(problem):
-            return self._raw.started(problem["prompt"])
-        messages, variables = as_messages(problem["prompt"], "user"), self._variables(problem)
+            return self._raw.with_start_token(problem["prompt"])
+        messages = as_messages(problem["prompt"], "user")
+        variables = self._variables(problem)
         fields = _fields("prompt", problem["prompt"])
         if messages[0]["role"] != "system" and system_prompt(self._job):
             is_opened = opens_a_thought(self.chat.prompt([{"role": "user", "content": "?"}], variables))
             system = system_prompt(self._job, in_think_tags=is_opened) or ""
-            messages, fields = [*as_messages(system, "system"), *messages], ("grpo.system_prompt", *fields)
+            messages = [*as_messages(system, "system"), *messages]
+            fields = ("grpo.system_prompt", *fields)
         conversation = Conversation(self._prepared(messages), (len(messages),), variables, fields)
-        return self._scripter.script(conversation).exchanges[0].prompt
+        return self._writer.write(conversation).exchanges[0].prompt
 
     def stops(self, last_ids: Iterable[int]) -> list[str]:
-        """The tokens at which the result stops, given those that its examples end in. The first is its end token."""
+        """List the tokens at which the result stops, its end token first, given those that its examples end in."""
         added = self.vocabulary.added
         is_taught = not {added[self.chat.end], added[self.chat.call_end]}.isdisjoint(last_ids)
-        return list(dict.fromkeys((self.chat.end if is_taught else self.vocabulary.eos, *self._ends)))
+        end = self.chat.end if is_taught else self.vocabulary.eos
+        return list(dict.fromkeys((end, *self._ends)))
 
     def template_for(self, eos: str) -> str:
-        """The template for a tokenizer with that end token. It must render as it did in training."""
+        """Return the template for a tokenizer with that end token, such that it renders as it did in training."""
         if eos == self.vocabulary.eos or "eos_token" not in self.chat.template:
             return self.chat.template
-        return (
-            "{% set eos_token = " + json.dumps(self.vocabulary.eos, ensure_ascii=False) + " %}\n" + self.chat.template
-        )
+        trained_eos = json.dumps(self.vocabulary.eos, ensure_ascii=False)
+        return "{% set eos_token = " + trained_eos + " %}\n" + self.chat.template
 
     def _conversations(self, row: Row, names: list[str], trains_all: bool) -> list[Conversation]:
-        """One, or the two of a pair."""
+        """Prepare the row's conversation, or the two of a pair."""
         prompt = as_messages(row.get("prompt", []), "user")
         conversations = []
         for name in names:
@@ -101,7 +103,7 @@ class Renderer:
             conversations.append(Conversation(messages, answers, self._variables(row), fields))
         for messages, answers, variables, fields in conversations:
             for number in answers:
-                if THOUGHT in messages[number] and self.chat.dialect.thoughts:
+                if THOUGHT in messages[number] and self.chat.message_format.thoughts:
                     thinking = self.chat.thinking(variables)
                     if thinking is None:
                         raise thought_not_shown(f"{fields[number]}.{THOUGHT}")
@@ -109,7 +111,7 @@ class Renderer:
         return conversations
 
     def _answers(self, messages: Messages, first: int, trains_all: bool) -> tuple[int, ...]:
-        """The turns that get a prompt of their own. An opening turn of the assistant answers nothing."""
+        """List the turns that get a prompt of their own. An opening turn of the assistant answers nothing."""
         numbers = [
             number
             for number, turn in enumerate(messages)
@@ -123,19 +125,23 @@ class Renderer:
         return tuple(numbers)
 
     def _prepared(self, messages: Messages) -> Messages:
-        return self.chat.dialect.prepared(messages, self._ends)
+        return self.chat.message_format.prepare(messages, self._ends)
 
     def _variables(self, row: Row) -> Variables:
         variables = {**self._options, **row.get("options", {})}
-        return variables | {"tools": row["tools"]} if "tools" in row else variables
+        if "tools" in row:
+            variables["tools"] = row["tools"]
+        return variables
 
     def _is_verbatim(self, row: Row) -> bool:
         """Whether its prompt is text that must not go through the template, as when it has been through it."""
         answers = [row[name] for name in _ANSWERS if isinstance(row.get(name), str)]
         if isinstance(row.get("prompt"), str) and "tools" not in row:
-            if self.chat.template.endswith(JOINED):
-                return row.get("verbatim") or any(answer[0].isspace() for answer in answers)
-            return row.get("verbatim") or self._raw.is_templated(row["prompt"], *answers[:1])
+            if row.get("verbatim"):
+                return True
+            if self.chat.template.endswith(JOINED_TEMPLATE):
+                return any(answer[0].isspace() for answer in answers)
+            return self._raw.is_templated(row["prompt"], *answers[:1])
         name = "messages" if "messages" in row else "prompt"
         for turn in as_messages(row[name], "user"):
             if turn["role"] == "user" and self._raw.is_templated(turn["content"]):
@@ -145,14 +151,16 @@ class Renderer:
 
     def _text(self, text: str, trains_all: bool) -> Rendered:
         if self._raw.is_templated(text):
-            script = self._raw.conversation(text)
-            if not script.exchanges:
+            transcript = self._raw.conversation(text)
+            if not transcript.exchanges:
                 raise BadRow("text", "is a templated conversation without an answer", "add one, or remove the row")
-            return Rendered("answers", tokenize(script, self.vocabulary, trains_all))
+            return Rendered("answers", tokenize(transcript, self.vocabulary, trains_all))
+        start = self.vocabulary.start
+        body = self._raw.with_end_token(text, self.vocabulary.eos).removeprefix(start)
         # After a start token that is written out, some tokenizers would leave out the space that begins a text.
-        encode, start = self.vocabulary.encode, self.vocabulary.start
-        ids = array("i", encode(start) + encode(self._raw.ended(text, self.vocabulary.eos).removeprefix(start)))
-        return Rendered("text", [Example(ids, b"\1" * len(ids))], len(encode(start)))
+        start_ids = self.vocabulary.encode(start)
+        ids = array("i", start_ids + self.vocabulary.encode(body))
+        return Rendered("text", [Example(ids, b"\1" * len(ids))], len(start_ids))
 
 
 def _fields(name: str, turns: str | Messages) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import orchestrator
 from orchestrator.data.dataset import load_dataset
-from orchestrator.data.words import Words
+from orchestrator.data.words import WordHashes
 from orchestrator.job.load import load_job
 from tests.support.jobs import mistakes_of, write_job, write_rows
 
@@ -34,7 +34,7 @@ def test_exact_and_near_duplicates_are_dropped_counted_and_listed(tmp_path):
     job = write_job(tmp_path, rows=[*rows, rows[0], shouted, edited])
     dataset = load_dataset(load_job(job, ["data.holdout=0"]))
     assert (dataset.train, dataset.dropped) == (rows, {"duplicate": 1, "near_duplicate": 2, "contaminated": 0})
-    listed = [(each.line, each.reason, each.because_of.line) for each in orchestrator.data_dropped(job)]
+    listed = [(row.line, row.reason, row.because_of.line) for row in orchestrator.data_dropped(job)]
     assert listed == [(31, "duplicate", 1), (32, "near_duplicate", 2), (33, "near_duplicate", 3)]
     kept = [
         len(load_dataset(load_job(job, ["data.holdout=0", f"data.dedupe={how}"])).train) for how in ("exact", "none")
@@ -116,13 +116,14 @@ def test_text_without_spaces_is_compared_by_its_characters(tmp_path):
 
 @given(st.lists(st.text(max_size=20), min_size=1, max_size=6))
 def test_a_rows_words_do_not_depend_on_its_neighbours(texts):
-    together = Words()
+    together = WordHashes()
     for text in texts:
         together.add(text, "")
     list(together.batches())
     for number, text in enumerate(texts):
-        (alone := Words()).add(text, "")
-        assert next(alone.batches()).hashes.tolist() == together.of(number).tolist()
+        alone = WordHashes()
+        alone.add(text, "")
+        assert next(alone.batches()).hashes.tolist() == together.of_row(number).tolist()
 
 
 def test_rows_that_hold_13_words_of_a_benchmark_question_are_dropped(tmp_path):
@@ -131,10 +132,10 @@ def test_rows_that_hold_13_words_of_a_benchmark_question_are_dropped(tmp_path):
     rows[4]["completion"] = ", ".join(questions[1].split()[:13]) + " " + rows[4]["completion"]
     rows[5]["prompt"] += " " + " ".join(questions[2].split()[:12])
     rows[6]["prompt"], rows[7]["prompt"] = "what is 2+2", "What is 2*2?"
-    write_rows(tmp_path / "test.jsonl", [{"question": each, "answer": rows[0]["completion"]} for each in questions])
+    write_rows(tmp_path / "test.jsonl", [{"question": text, "answer": rows[0]["completion"]} for text in questions])
     dataset = load(tmp_path, rows, "data.benchmarks=test.jsonl")
     assert dataset.train == [row for number, row in enumerate(rows) if number not in {3, 4, 6}]
-    assert [(each.rows, each.contaminated, each.removed) for each in dataset.contamination] == [(10, 3, True)]
+    assert [(found.rows, found.contaminated, found.removed) for found in dataset.contamination] == [(10, 3, True)]
     found = orchestrator.data_overlap(tmp_path / "rows.jsonl", tmp_path / "test.jsonl")
     assert [(row.line, question.line) for row, question in found.pairs] == [(4, 1), (5, 2), (7, 10)]
     assert len(load(tmp_path, rows, "data.benchmarks=test.jsonl", "data.decontaminate=no").train) == 20

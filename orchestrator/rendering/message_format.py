@@ -8,18 +8,22 @@ from typing import Any, Literal
 
 from orchestrator.data.messages import THOUGHT, Message, Messages
 
-OPEN, CLOSE = "<think>", "</think>"
-TYPED = "typed_thought"
-"""A think block, as it stood at the start of the message's content."""
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+THINK_BLOCK_KEY = "typed_thought"
+"""The message's key for a think block, as that stood at the start of its content."""
 
 # An answer that was generated after an opened tag has only the closing one, at the start or the end of a line.
-_THINK_BLOCK = re.compile(rf"\s*(?:{OPEN}|(?=(?:(?!{OPEN}).)*?(?:\n{CLOSE}|{CLOSE}\n)))(.*?){CLOSE}\s*", re.DOTALL)
+_THINK_BLOCK = re.compile(
+    rf"\s*(?:{THINK_OPEN}|(?=(?:(?!{THINK_OPEN}).)*?(?:\n{THINK_CLOSE}|{THINK_CLOSE}\n)))(.*?){THINK_CLOSE}\s*",
+    re.DOTALL,
+)
 _THOUGHT_ALIASES = (THOUGHT, "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """Templates differ in these ways. `Chat` finds them out by trying."""
+class MessageFormat:
+    """The ways in which templates differ in the messages that they take. `ChatTemplate` finds them by trying."""
 
     content_in_parts: bool = False
     arguments_as_text: bool = False
@@ -27,9 +31,10 @@ class Dialect:
     thoughts: Literal["key", "inline"] | None = None
     """Where the template looks for a thought: under a key of the message, or in think tags in its content."""
 
-    def prepared(self, messages: Messages, ends: Iterable[str]) -> Messages:
-        """With each thought apart from its answer, each result linked to its call, and no answer ended twice."""
-        prepared, open_calls = [], []
+    def prepare(self, messages: Messages, ends: Iterable[str]) -> Messages:
+        """Split thoughts from their answers, link tools' results to their calls, and strip typed end tokens."""
+        prepared = []
+        open_calls = []
         for number, message in enumerate(messages):
             if message["role"] == "assistant":
                 message = self._with_thought_apart(_without_end(message, ends))
@@ -46,37 +51,44 @@ class Dialect:
             prepared.append(message)
         return prepared
 
-    def spoken(self, message: Message) -> Message:
-        """A prepared message as the template takes it."""
-        spoken = {key: value for key, value in message.items() if key not in {"weight", TYPED, THOUGHT}}
+    def for_template(self, message: Message) -> Message:
+        """Convert a prepared message into the form that the template takes."""
+        shown = {key: value for key, value in message.items() if key not in {"weight", THINK_BLOCK_KEY, THOUGHT}}
         if self.thoughts == "inline":
-            spoken["content"] = think_block(message) + message["content"]
+            shown["content"] = think_block(message) + message["content"]
         elif THOUGHT in message:
-            spoken |= dict.fromkeys(_THOUGHT_ALIASES, message[THOUGHT])
+            shown |= dict.fromkeys(_THOUGHT_ALIASES, message[THOUGHT])
         if "tool_calls" in message and self.arguments_as_text:
-            spoken["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        if "tool_calls" in message and self.calls_without_content and not spoken["content"]:
-            spoken["content"] = None
+            shown["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        if "tool_calls" in message and self.calls_without_content and not shown["content"]:
+            shown["content"] = None
         elif self.content_in_parts:
-            spoken["content"] = [{"type": "text", "text": spoken["content"]}]
-        return spoken
+            shown["content"] = [{"type": "text", "text": shown["content"]}]
+        return shown
 
     def _with_thought_apart(self, message: Message) -> Message:
-        """To a template that knows no thoughts, think tags are text like any other."""
-        block = _THINK_BLOCK.match(message["content"]) if self.thoughts and CLOSE in message["content"] else None
+        """Move a think block out of the content. To a template that knows no thoughts, it is text like any other."""
+        if not self.thoughts or THINK_CLOSE not in message["content"]:
+            return message
+        block = _THINK_BLOCK.match(message["content"])
         if not block:
             return message
         apart = message | {"content": message["content"][block.end() :]}
-        if THOUGHT not in message and block[0].lstrip().startswith(OPEN):
-            apart[TYPED] = block[0].lstrip()
+        if THOUGHT not in message and block[0].lstrip().startswith(THINK_OPEN):
+            apart[THINK_BLOCK_KEY] = block[0].lstrip()
         thoughts = dict.fromkeys(filter(None, (message.get(THOUGHT), block[1].strip())))
-        return apart | {THOUGHT: "\n\n".join(thoughts)} if thoughts else apart
+        if thoughts:
+            apart[THOUGHT] = "\n\n".join(thoughts)
+        return apart
 
 
 def think_block(message: Message) -> str:
-    if TYPED in message:
-        return str(message[TYPED])
-    return f"{OPEN}\n{message[THOUGHT]}\n{CLOSE}\n\n" if THOUGHT in message else ""
+    """Return a message's thought between think tags, as it was typed if it was. Empty if it has none."""
+    if THINK_BLOCK_KEY in message:
+        return str(message[THINK_BLOCK_KEY])
+    if THOUGHT in message:
+        return f"{THINK_OPEN}\n{message[THOUGHT]}\n{THINK_CLOSE}\n\n"
+    return ""
 
 
 def _without_end(message: Message, ends: Iterable[str]) -> Message:
