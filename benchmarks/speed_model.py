@@ -18,7 +18,7 @@ from orchestrator.catalog.offer import Offer
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
 from orchestrator.planning.placement.fit import Fit
-from orchestrator.planning.placement.speed import WEIGHTS, Terms, step_terms
+from orchestrator.planning.placement.speed import COEFFICIENTS, StepTimeTerms, step_terms
 
 # torchtune's A100 is taken to be the 80 GB SXM card, since one of its runs peaks at 60 GiB.
 VARIANTS = {"RTX 4090": "RTX4090", "A100": "A100-80GB-SXM"}
@@ -39,7 +39,7 @@ def obstacle(row: Row) -> str | None:
     return None if row["grad_ckpt"] else "it is not stated whether activations are recomputed"
 
 
-def terms_of(row: Row, tokens: float, batch_size: int, **keys: object) -> Terms:
+def terms_of(row: Row, tokens: float, batch_size: int, **keys: object) -> StepTimeTerms:
     """torch.compile fuses kernels as Unsloth does, and stands in for it."""
     fused = "compile" in row["source"] or row["framework"].startswith("unsloth")
     keys |= {"method": row["method"], "tuning": row["adapter"], "engine": "unsloth" if fused else "trl"}
@@ -86,7 +86,7 @@ def main(path: str) -> None:
     published = list(csv.DictReader(Path(path).read_text("utf-8").splitlines()))
     rows = [row for row in published if not obstacle(row)]
     shares = np.array([shares_of(row) for row in rows])
-    print(f"Fitted:  {Terms(*fitted(shares).round(2).tolist())}\nShipped: {WEIGHTS}")
+    print(f"Fitted:  {StepTimeTerms(*fitted(shares).round(2).tolist())}\nShipped: {COEFFICIENTS}")
     ratios = show_errors("Leaving one run out", rows, shares, id)
     show_errors(
         "Leaving out all runs of its framework and GPU", rows, shares, lambda row: (row["framework"], row["gpu"])
@@ -99,7 +99,7 @@ def main(path: str) -> None:
             int, re.findall(r"(\d+) steps in (\d+) s; (\d+) generations, completions up to (\d+)", row["source"])[0]
         )
         grpo = {"generations": group, "max_completion_length": longest}
-        times = [np.dot(WEIGHTS, terms_of(row, n, group, grpo=grpo)) for n in (0, int(row["seq_len"]) - longest)]
+        times = [np.dot(COEFFICIENTS, terms_of(row, n, group, grpo=grpo)) for n in (0, int(row["seq_len"]) - longest)]
         print(f"GRPO, not fitted: {seconds / steps:.0f} s a step, predicted {times[0]:.0f} to {times[1]:.0f} s")
     for reason, count in Counter(filter(None, map(obstacle, published))).most_common():
         print(f"{count} rows: {reason}")

@@ -9,9 +9,9 @@ from orchestrator.data.contamination import Contamination
 from orchestrator.data.dataset import Dataset
 from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.finding import Finding, error, warning
-from orchestrator.planning.checks.lengths import Lengths, in_the_lengths, measure
-from orchestrator.planning.checks.rewards import in_the_rewards
-from orchestrator.planning.checks.settings import in_the_command, in_the_settings
+from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
+from orchestrator.planning.checks.rewards import check_rewards
+from orchestrator.planning.checks.settings import check_command, check_settings
 from orchestrator.planning.examine import Examined
 
 MANY_DROPPED, MUCH_OVERLAP = 0.25, 0.05
@@ -47,18 +47,18 @@ class Check(Frozen):
 def check_job(examined: Examined) -> Check:
     source, workload, dataset, code, census, no_census = examined
     if source.job.command:
-        return Check(findings=tuple(in_the_command(source, code)))
-    findings, notes, lengths = list(in_the_settings(source, workload)), [], None
+        return Check(findings=tuple(check_command(source, code)))
+    findings, notes, lengths = list(check_settings(source, workload)), [], None
     if dataset is None:
         return Check(findings=tuple(findings), notes=("The data was not checked: it has not been downloaded.",))
-    findings += _in_the_rows(source, dataset)
+    findings += _check_rows(source, dataset)
     if census:
-        lengths = measure(source.job, census)
-        findings += in_the_lengths(source, workload, census, lengths)
+        lengths = measure_lengths(source.job, census)
+        findings += check_lengths(source, workload, census, lengths)
     else:
         notes.append(f"Lengths were not checked, nor was the chat template: {no_census}.")
     if source.job.method == "grpo":
-        findings += in_the_rewards(source, dataset, census, notes)
+        findings += check_rewards(source, dataset, census, notes)
     data = DataReport(
         rows=len(dataset.train.spool),
         fingerprint=dataset.fingerprint,
@@ -76,7 +76,7 @@ def check_job(examined: Examined) -> Check:
     )
 
 
-def _in_the_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
+def _check_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
     rows, dropped = len(dataset.train.spool), dataset.dropped
     first = list(dataset.train[:1000])
     labels = [name for name in dataset.ignored_columns if folded(name) in LABELS and name != source.job.data.group]

@@ -38,7 +38,7 @@ class Lengths(Frozen):
     """A `train.max_length` that holds 99% of the rows."""
 
 
-def measure(job: Job, census: Census) -> Lengths:
+def measure_lengths(job: Job, census: Census) -> Lengths:
     truncated = untrained = missing_end = wanted = trained = 0
     for row in census.rendered:
         kept, sides = within_length(row, job), slice(1 if row.form == "pair" else None)
@@ -64,7 +64,7 @@ def measure(job: Job, census: Census) -> Lengths:
     )
 
 
-def in_the_lengths(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Iterator[Finding]:
+def check_lengths(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Iterator[Finding]:
     job, limit = source.job, source.job.max_length
     is_ours = "train.max_length" in workload.defaulted
     loses_much = lengths.lost_share > MOST_LOST and job.defaults > 1

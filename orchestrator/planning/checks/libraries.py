@@ -67,11 +67,11 @@ def arguments_of(name: str) -> dict[str, Any] | None:
     return dict.fromkeys(table()["trainers"][name], "") if name in table()["trainers"] else None
 
 
-def pinned() -> str:
+def pinned_versions() -> str:
     return "transformers {transformers} and TRL {trl}".format(**table()["versions"])
 
 
-def instead_of(argument: str, name: str) -> str:
+def suggest_fix(argument: str, name: str) -> str:
     """What to do about an argument that the class `name` does not take."""
     taken = arguments_of(name) or {}
     if RENAMED.get(argument) in taken:

@@ -29,7 +29,7 @@ _CONSTANTS = ("", "42", "yes", "{}", "<reasoning>Let me think.</reasoning><answe
 _NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?", re.ASCII)
 
 
-def in_the_rewards(source: JobFile, dataset: Dataset, census: Census | None, notes: list[str]) -> Iterator[Finding]:
+def check_rewards(source: JobFile, dataset: Dataset, census: Census | None, notes: list[str]) -> Iterator[Finding]:
     job, rows = source.job, list(dataset.train.spread(SAMPLE_ROWS))
     answers = [final_answer(row["answer"]) for row in rows if row["answer"]]
     constant: dict[str, str] = {}

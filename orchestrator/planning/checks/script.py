@@ -19,8 +19,8 @@ from orchestrator.planning.checks.libraries import (
     RENAMED,
     RESHAPED,
     arguments_of,
-    instead_of,
-    pinned,
+    pinned_versions,
+    suggest_fix,
     table,
 )
 
@@ -101,8 +101,8 @@ class Script:
         for each in arguments:
             new = RENAMED.get(each.name)
             if each.name not in taken:
-                problem = f"{name} does not take it in {pinned()}"
-                finding = error(self._at(each.node, each.name, problem, instead_of(each.name, name)))
+                problem = f"{name} does not take it in {pinned_versions()}"
+                finding = error(self._at(each.node, each.name, problem, suggest_fix(each.name, name)))
                 yield finding, self._edit(each, new if new in taken else None, given)
             elif new in taken:
                 problem = "is an old name, which still works"
@@ -119,12 +119,14 @@ class Script:
             if each.name in {"load_in_4bit", "load_in_8bit"}:
                 fix = f"write quantization_config=BitsAndBytesConfig({each.name}=...)"
                 yield (
-                    error(self._at(each.node, each.name, f"from_pretrained does not take it in {pinned()}", fix)),
+                    error(
+                        self._at(each.node, each.name, f"from_pretrained does not take it in {pinned_versions()}", fix)
+                    ),
                     None,
                 )
             elif each.name == "use_flash_attention_2":
                 problem, fix = (
-                    f"from_pretrained does not take it in {pinned()}",
+                    f"from_pretrained does not take it in {pinned_versions()}",
                     'write attn_implementation="flash_attention_2"',
                 )
                 yield error(self._at(each.node, each.name, problem, fix)), None
@@ -143,7 +145,7 @@ class Script:
                 has_left = module == "trl" and name not in {"*", *table()["trl"]} and name[0].isupper()
                 if has_left or (name in GONE and module.partition(".")[0] in _LIBRARIES):
                     fix = GONE.get(name, "look for it in trl.experimental")
-                    yield error(self._at(place, name, f"is not in {pinned()}", fix)), None
+                    yield error(self._at(place, name, f"is not in {pinned_versions()}", fix)), None
 
     def _attributes(self) -> Iterator[tuple[Finding, None]]:
         """An old name on a config or a trainer. Setting one is silent, and has no effect."""
@@ -159,7 +161,7 @@ class Script:
                     name in table()["configs"] or node.attr == "tokenizer"
                 ):
                     mistake = self._at(
-                        node, node.attr, f"{name} does not have it in {pinned()}", instead_of(node.attr, name)
+                        node, node.attr, f"{name} does not have it in {pinned_versions()}", suggest_fix(node.attr, name)
                     )
                     yield warning(mistake, "degrades") if isinstance(node.ctx, ast.Store) else error(mistake), None
             elif isinstance(node, ast.FunctionDef) and node.name == "compute_loss" and not node.args.kwarg:

@@ -13,7 +13,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.spec import SWITCH_WORDS
 from orchestrator.job.user_code import UserCode
 from orchestrator.planning.checks.finding import Finding, error, warning
-from orchestrator.planning.checks.libraries import arguments_of, instead_of, pinned
+from orchestrator.planning.checks.libraries import arguments_of, pinned_versions, suggest_fix
 from orchestrator.planning.checks.script import Script
 from orchestrator.planning.placement.workload import Workload
 
@@ -21,7 +21,7 @@ HIGHEST_PREFERENCE_RATE = {"full": 1e-5, "lora": 5e-5, "qlora": 5e-5}
 SMALLEST_GROUP = 4
 
 
-def in_the_settings(source: JobFile, workload: Workload) -> Iterator[Finding]:
+def check_settings(source: JobFile, workload: Workload) -> Iterator[Finding]:
     job, rate = source.job, learning_rate(source.job)
     if job.method in {"dpo", "grpo"} and rate > HIGHEST_PREFERENCE_RATE[job.tuning]:
         problem = f"{rate:g} is a rate for SFT, at which {job.method.upper()} tends to wreck the model"
@@ -43,7 +43,9 @@ def in_the_settings(source: JobFile, workload: Workload) -> Iterator[Finding]:
     for name, value in job.train.args.items():
         key = ("train", "args", name)
         if name not in taken:
-            mistake = source.mistake(key, f"{config} does not take it in {pinned()}", instead_of(name, config))
+            mistake = source.mistake(
+                key, f"{config} does not take it in {pinned_versions()}", suggest_fix(name, config)
+            )
             # Unsloth has older versions of both, and adds settings of its own.
             yield warning(mistake, "stops") if job.engine == "unsloth" else error(mistake)
             continue
@@ -56,7 +58,7 @@ def in_the_settings(source: JobFile, workload: Workload) -> Iterator[Finding]:
         yield error(source.mistake("train.args.reward_weights", "does not match grpo.rewards", "give one for each"))
 
 
-def in_the_command(source: JobFile, code: UserCode) -> Iterator[Finding]:
+def check_command(source: JobFile, code: UserCode) -> Iterator[Finding]:
     """The scripts that it names. With `image` or `setup`, they may run on other versions than ours."""
     job, words = source.job, []
     with suppress(ValueError):

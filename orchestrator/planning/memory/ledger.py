@@ -12,8 +12,7 @@ from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram
 from orchestrator.planning.memory.layer import attention_kernel
 from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, trainable_parameters
 from orchestrator.planning.memory.remedies import Remedy, Saver, memory_savers, setting
-from orchestrator.planning.memory.terms import Phase, Step
-from orchestrator.planning.memory.traffic import bytes_between_nodes
+from orchestrator.planning.memory.terms import Phase, Step, bytes_between_nodes
 
 # Assumed, not measured: the CUDA context with its kernels' workspaces, and the allocator's fragmentation.
 CUDA_OVERHEAD_GIB = 0.75

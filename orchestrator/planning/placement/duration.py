@@ -79,9 +79,9 @@ class Forecaster:
             return Forecast(COMMAND_HOURS, COMMAND_HOURS, COMMAND_HOURS, COMMAND_HOURS, BOOT_S * offer.rented)
         device = (offer.gpu_variant, offer.tflops, offer.bandwidth_gb_s, offer.network_gbit_s, fit)
         if (known := self._paces.get(device)) is None:
-            pace = workload.experience.pace(hardware_of(offer, fit.gpus_used), spread(workload.job))
+            pace = workload.calibration.pace(hardware_of(offer, fit.gpus_used), spread(workload.job))
             known = self._paces[device] = pace, pace.ratio * self.prior_step_s(shape, offer, fit)
-        (pace, step_s), ratio = known, workload.experience.startup_ratio(offer)
+        (pace, step_s), ratio = known, workload.calibration.startup_ratio(offer)
         restart_s = ratio * self.prior_startup_s(shape, offer, restores=True)
         startup_s = ratio * self.prior_startup_s(shape, offer, restores=self.steps < workload.total_steps)
         save_s, losses = self.pause_s, losses_per_hour(workload, offer)
@@ -128,7 +128,7 @@ def losses_per_hour(workload: Workload, offer: Offer) -> float:
     if offer.market != "spot":
         return offer.nodes * ON_DEMAND_LOSSES_PER_HOUR
     prior = offer.nodes * SPOT_LOSSES_PER_HOUR * (offer.interruption_rate or MIDDLE_RATE) / MIDDLE_RATE
-    return workload.experience.losses_per_hour(offer, prior)
+    return workload.calibration.losses_per_hour(offer, prior)
 
 
 def tariff_for(workload: Workload, offer: Offer) -> Tariff:

@@ -40,7 +40,7 @@ class Pace(NamedTuple):
     is_measured: bool = False
 
 
-class Experience(Frozen):
+class Calibration(Frozen):
     """For one job."""
 
     own_steps: dict[str, float] = Field(default_factory=dict)
@@ -52,7 +52,7 @@ class Experience(Frozen):
     """Hours and losses, by offer."""
 
     @classmethod
-    def of(cls, measurements: Iterable[Measurement], job: str, recipe: str) -> "Experience":
+    def of(cls, measurements: Iterable[Measurement], job: str, recipe: str) -> "Calibration":
         """Oldest first."""
         own, similar, startups = (defaultdict[str, list[float]](list) for _ in range(3))
         exposure: dict[str, tuple[float, int]] = {}

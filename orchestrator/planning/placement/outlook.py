@@ -12,17 +12,17 @@ from typing import Literal, NamedTuple
 HOUR_S = 3600
 
 # These are the same for every market.
-UNSEEN_S = 12 * HOUR_S
+PRIOR_HISTORY_S = 12 * HOUR_S
 """A market counts as having had capacity for half of this time before the run first asks."""
 CAPACITY_MEMORY_S, LOSS_MEMORY_S = 24 * HOUR_S, 3 * HOUR_S
 FORGOTTEN_AFTER_S = 4 * CAPACITY_MEMORY_S
-DROUGHT_S = 2 * HOUR_S
+OUTAGE_S = 2 * HOUR_S
 """How long a market stays without capacity. With its share of time with capacity, that gives a machine's life."""
-UNSEEN_LOSSES = 0.5
+PRIOR_LOSSES = 0.5
 """How many losses that guess at a machine's life is worth."""
-REGIME_S = 8 * HOUR_S
+CORRELATION_S = 8 * HOUR_S
 """How long luck lasts."""
-SAME_DROUGHT_S = HOUR_S
+SAME_OUTAGE_S = HOUR_S
 """A market that refuses twice within this time is taken to have had no capacity in between."""
 
 
@@ -48,7 +48,7 @@ class Spell(NamedTuple):
     until_s: float
 
 
-class Outlook(NamedTuple):
+class MarketEstimate(NamedTuple):
     option: Option
     share: float
     """Of the time that it has capacity."""
@@ -58,21 +58,21 @@ class Outlook(NamedTuple):
     usd_per_s: float
     usd: float
 
-    def gain(self, worth_usd: float) -> float:
+    def gain(self, deferred_cost_usd: float) -> float:
         """Dollars a second, if the work is worth that."""
-        return worth_usd * self.pace - self.usd_per_s
+        return deferred_cost_usd * self.pace - self.usd_per_s
 
 
 def with_refusal(spells: Sequence[Spell], option: str, now_s: float) -> list[Spell]:
     last = next((each for each in reversed(spells) if each.option == option), None)
-    if last is None or last.kind == "held" or now_s - last.until_s > SAME_DROUGHT_S:
+    if last is None or last.kind == "held" or now_s - last.until_s > SAME_OUTAGE_S:
         return [*spells, Spell(option, "refused", now_s, now_s)]
     if last.kind == "lost":
         return [*spells, Spell(option, "refused", last.until_s, now_s)]
     return [*(each for each in spells if each is not last), last._replace(until_s=now_s)]
 
 
-def outlooks(options: Iterable[Option], spells: Iterable[Spell], now_s: float) -> list[Outlook]:
+def estimate_markets(options: Iterable[Option], spells: Iterable[Spell], now_s: float) -> list[MarketEstimate]:
     held_s, refused_s, lately_held_s, losses = (defaultdict[str, float](float) for _ in range(4))
     for name, kind, began_s, ended_s in spells:
         since_s, until_s = min(began_s - now_s, 0), min(ended_s - now_s, 0)
@@ -83,17 +83,17 @@ def outlooks(options: Iterable[Option], spells: Iterable[Spell], now_s: float) -
     found = []
     for option in options:
         name, life_s = option.id, math.inf
-        up_s, down_s = held_s[name] + UNSEEN_S / 2, refused_s[name] + UNSEEN_S / 2 * option.is_spot
+        up_s, down_s = held_s[name] + PRIOR_HISTORY_S / 2, refused_s[name] + PRIOR_HISTORY_S / 2 * option.is_spot
         share = up_s / (up_s + down_s)
         if option.is_spot:
-            guess_s = DROUGHT_S * up_s / down_s
-            life_s = (UNSEEN_LOSSES * guess_s + lately_held_s[name]) / (UNSEEN_LOSSES + losses[name])
+            guess_s = OUTAGE_S * up_s / down_s
+            life_s = (PRIOR_LOSSES * guess_s + lately_held_s[name]) / (PRIOR_LOSSES + losses[name])
         pace, usd_per_s = 1 / option.work_s / (1 + option.startup_s / life_s), option.usd_per_hour / HOUR_S
-        found.append(Outlook(option, share, life_s, pace, usd_per_s, usd_per_s / pace))
+        found.append(MarketEstimate(option, share, life_s, pace, usd_per_s, usd_per_s / pace))
     return found
 
 
-def worth_usd(markets: Sequence[Outlook], most_usd: float, within_s: float) -> float:
+def deferred_cost_usd(markets: Sequence[MarketEstimate], most_usd: float, within_s: float) -> float:
     """What work that is put off now is expected to cost later, when it must be done within that time.
 
     That is the cheapest market's cost, plus each step up in cost times the chance that all markets below the step
@@ -106,7 +106,7 @@ def worth_usd(markets: Sequence[Outlook], most_usd: float, within_s: float) -> f
     return costs[0] + sum(steps)
 
 
-def _chance_of_falling_short(markets: Sequence[Outlook], worth: float, within_s: float) -> float:
+def _chance_of_falling_short(markets: Sequence[MarketEstimate], worth: float, within_s: float) -> float:
     """For a run that always takes the market with the highest gain among those that have capacity."""
     if within_s <= 0:
         return 1
@@ -114,7 +114,7 @@ def _chance_of_falling_short(markets: Sequence[Outlook], worth: float, within_s:
     for _, share, pace in sorted((-each.gain(worth), each.share, each.pace) for each in markets if each.usd < worth):
         mean, square, idle = mean + idle * share * pace, square + idle * share * pace**2, idle * (1 - share)
     # The variance of a mean over time, for a pace whose correlation fades exponentially.
-    regimes = within_s / REGIME_S
+    regimes = within_s / CORRELATION_S
     variance = (square - mean**2) * 2 * (regimes + math.expm1(-regimes)) / regimes**2
     return math.erfc((mean - 1 / within_s) / math.sqrt(2 * max(variance, 1e-30))) / 2
 

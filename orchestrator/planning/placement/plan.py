@@ -14,10 +14,10 @@ from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import disk_gib, host_ram_gib
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.memory.terms import Step
+from orchestrator.planning.placement.options import rank_for_launch
 from orchestrator.planning.placement.rank import NODES, Candidate, Progress, Rejected
 from orchestrator.planning.placement.relax import Relaxation, priced_ledger, relaxations
 from orchestrator.planning.placement.speed import ASSUMED_GBIT_S, network_seconds
-from orchestrator.planning.placement.start import rank_for_a_start
 from orchestrator.planning.placement.workload import Workload
 
 
@@ -81,7 +81,7 @@ class Plan(Frozen):
 def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) -> Plan:
     job, model = workload.job, workload.model
     done = done or Progress()
-    ranking, deadline_notes = rank_for_a_start(workload, offers.offers, done)
+    ranking, deadline_notes = rank_for_launch(workload, offers.offers, done)
     ledger = priced_ledger(job, model, offers.offers) if model else None
     return Plan(
         name=job.name or "",

@@ -8,15 +8,23 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.planning.placement.outlook import HOUR_S, SAME_DROUGHT_S, Option, Outlook, Spell, outlooks, worth_usd
+from orchestrator.planning.placement.outlook import (
+    HOUR_S,
+    SAME_OUTAGE_S,
+    MarketEstimate,
+    Option,
+    Spell,
+    deferred_cost_usd,
+    estimate_markets,
+)
 
 ASK_AGAIN_S = 180.0
 """After a refusal."""
 COOL_DOWN_S = 600.0
 """After a loss, for its whole pool."""
-TRIFLE_USD = 0.10
+MIN_SAVING_USD = 0.10
 """No run waits to save less."""
-DEAREST_NET = 2
+MAX_FALLBACK_COST_RATIO = 2
 """A faster on-demand machine is counted on only up to this many times the cost of the cheapest that is in time."""
 MOVE_SHARE = 0.6
 """A move is charged this share of its start-up, since staying has start-ups of its own ahead."""
@@ -47,7 +55,7 @@ class Choice(NamedTuple):
     """Whether it is for the deadline's sake."""
 
 
-class Net(NamedTuple):
+class Fallback(NamedTuple):
     anchor: Option
     """The cheapest on-demand machine that is in time."""
     spare_s: float
@@ -63,12 +71,12 @@ class Net(NamedTuple):
         return lead_s <= (self.slack_s if option.slowest_s <= self.anchor.slowest_s else self.spare_s)
 
 
-def net_under(options: Sequence[Option], left_s: float) -> Net | None:
+def find_fallback(options: Sequence[Option], left_s: float) -> Fallback | None:
     if not (safe := [each for each in options if is_a_net(each, left_s)]):
         return None
     anchor = min(safe, key=_usd)
-    slack_s = max(left_s - _longest_s(each) for each in safe if _usd(each) <= DEAREST_NET * _usd(anchor))
-    return Net(anchor, left_s - _longest_s(anchor) - reserve_s(anchor), slack_s)
+    slack_s = max(left_s - _longest_s(each) for each in safe if _usd(each) <= MAX_FALLBACK_COST_RATIO * _usd(anchor))
+    return Fallback(anchor, left_s - _longest_s(anchor) - reserve_s(anchor), slack_s)
 
 
 def reserve_s(anchor: Option) -> float:
@@ -86,7 +94,7 @@ def likely_spare_s(options: Sequence[Option], left_s: float) -> float:
     return max((each for each in spares if each >= 0), default=math.inf)
 
 
-def is_rash(option: Option, spare_s: float) -> bool:
+def is_risky(option: Option, spare_s: float) -> bool:
     return option.is_spot and option.startup_s + option.loss_s > spare_s
 
 
@@ -95,7 +103,7 @@ def choose(now: Situation) -> Choice:
         return _without_a_deadline(now)
     left_s = now.left_s - now.guard_s
     refusing = sold_out(now.spells, now.now_s)
-    if (net := net_under([each for each in now.options if each.id not in refusing], left_s)) is None:
+    if (net := find_fallback([each for each in now.options if each.id not in refusing], left_s)) is None:
         return _without_a_net(now)
     here, anchor, is_tight = now.here, net.anchor, net.spare_s <= 0
     stays = here is not None and _may_stay(here, net, left_s)
@@ -105,10 +113,10 @@ def choose(now: Situation) -> Choice:
     if not now.thrifty:
         tries = [] if stays else [each for each in admitted if each.startup_s + each.work_s <= left_s]
     else:
-        markets = {each.option.id: each for each in outlooks(_with_here(now), now.spells, now.now_s)}
+        markets = {each.option.id: each for each in estimate_markets(_with_here(now), now.spells, now.now_s)}
         most_usd = markets[anchor.id].usd
         within_s = left_s - anchor.startup_s - reserve_s(anchor)
-        worth = most_usd if is_tight else worth_usd(list(markets.values()), most_usd, within_s)
+        worth = most_usd if is_tight else deferred_cost_usd(list(markets.values()), most_usd, within_s)
         ranked = sorted((markets[each.id] for each in admitted), key=lambda each: -each.gain(worth))
         if stays and here:
             tries = [each.option for each in ranked if _pays(markets[here.id], each, worth, here)]
@@ -116,7 +124,7 @@ def choose(now: Situation) -> Choice:
             # If the anchor refuses, any other net will do.
             tries = [each.option for each in ranked if each.usd <= worth or is_a_net(each.option, left_s)]
         else:
-            tries = [each.option for each in ranked if each.usd <= worth + TRIFLE_USD]
+            tries = [each.option for each in ranked if each.usd <= worth + MIN_SAVING_USD]
         # A run starts where its plan says.
         if not now.spells and not here and (first := _first(admitted, left_s)):
             tries = [first, *(each for each in tries if each is not first)]
@@ -127,7 +135,7 @@ def _without_a_deadline(now: Situation) -> Choice:
     if now.here is None:
         return Choice(_askable(now.options, now, must=True))
     options = [now.here, *(each for each in now.options if each.id != now.here.id)]
-    here, *others = outlooks(options, now.spells, now.now_s)
+    here, *others = estimate_markets(options, now.spells, now.now_s)
     worth = here.usd_per_s * now.here.work_s
     paying = [each for each in others if now.thrifty and _pays(here, each, worth, now.here)]
     return Choice(_askable([each.option for each in sorted(paying, key=lambda each: each.usd)], now))
@@ -141,15 +149,15 @@ def _without_a_net(now: Situation) -> Choice:
     likely = [each for each in now.options if each.startup_s + each.work_s <= now.left_s]
     spare_s = likely_spare_s(likely, now.left_s)
     others = [each for each in likely if not here or each.id != here.id]
-    sound = [each for each in others if not is_rash(each, spare_s)]
-    rash = [each for each in others if is_rash(each, spare_s)]
+    sound = [each for each in others if not is_risky(each, spare_s)]
+    rash = [each for each in others if is_risky(each, spare_s)]
     # A cool-down does not bring a rash launch forward.
     return Choice(_askable(sound, now, must=True) + _askable(rash, now, must=True), is_forced=True)
 
 
 def sold_out(spells: Sequence[Spell], now_s: float) -> set[str]:
     """The options that have lately refused, and so are not counted on."""
-    latest = {each.option: each for each in spells if now_s - each.until_s <= SAME_DROUGHT_S}
+    latest = {each.option: each for each in spells if now_s - each.until_s <= SAME_OUTAGE_S}
     return {name for name, spell in latest.items() if spell.kind == "refused"}
 
 
@@ -158,7 +166,7 @@ def lately(kind: str, spells: Sequence[Spell], now_s: float, within_s: float) ->
     return {each.option for each in spells if each.kind == kind and 0 <= now_s - each.until_s + 1e-6 < within_s}
 
 
-def _may_stay(here: Option, net: Net, left_s: float) -> bool:
+def _may_stay(here: Option, net: Fallback, left_s: float) -> bool:
     if is_a_net(here, left_s):
         return True
     if here.slowest_s > net.anchor.slowest_s:
@@ -166,14 +174,14 @@ def _may_stay(here: Option, net: Net, left_s: float) -> bool:
     return net.slack_s >= here.loss_s
 
 
-def _holds_s(here: Option, net: Net) -> float:
+def _holds_s(here: Option, net: Fallback) -> float:
     """A slow machine uses up the spare time, though less quickly than standing still does."""
     if (not here.is_spot and here.id == net.anchor.id) or here.slowest_s <= net.anchor.slowest_s:
         return math.inf
     return net.spare_s - here.loss_s if net.spare_s > here.loss_s else math.inf
 
 
-def _pays(old: Outlook, new: Outlook, worth: float, here: Option) -> bool:
+def _pays(old: MarketEstimate, new: MarketEstimate, worth: float, here: Option) -> bool:
     """Whether the new machine gains more, until either would be lost, than the move and the way back cost.
 
     Both are taken at their slowest, so that no run leaves a measured speed for a hoped-for one.

@@ -185,7 +185,7 @@ class _Judge:
         self._workload, self._spent_usd, self._left_s = workload, done.usd, done.left_s(job.limits)
         self._max_hourly, self._budget = job.limits.max_hourly or math.inf, job.limits.budget or math.inf
         self._forecaster, self._disk_gib = Forecaster.of(workload, done.steps), disk_gib(job, workload.shape)
-        self._is_command, self._tried = workload.shape is None, workload.experience.exposure
+        self._is_command, self._tried = workload.shape is None, workload.calibration.exposure
         of_the_host = ("provider", "instance") * bool(workload.shortfalls)
         more = ("region", "zone") * bool(wanted.regions) + ("vcpus",) * bool(wanted.cpus)
         more += _CLUSTER * (wanted.nodes > 1)

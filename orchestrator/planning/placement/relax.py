@@ -11,8 +11,8 @@ from orchestrator.job.spec import Job, Limits, Resources
 from orchestrator.model.lookup import Model
 from orchestrator.planning.memory.ledger import Ledger, make_ledger, possible_remedies
 from orchestrator.planning.memory.remedies import memory_savers, setting
+from orchestrator.planning.placement.options import rank_for_launch
 from orchestrator.planning.placement.rank import Candidate, Progress, rank
-from orchestrator.planning.placement.start import rank_for_a_start
 from orchestrator.planning.placement.workload import Workload
 
 WORTH_SAYING = 0.02  # of the cost to finish
@@ -62,7 +62,7 @@ def relaxations(workload: Workload, offers: Sequence[Offer], done: Progress | No
             job = job.changed(change.key, change.value)
         # Lifting resources.providers means every cloud. It does not mean this machine.
         usable = [offer for offer in offers if offer.rented or offer.provider in job.resources.providers]
-        return next(iter(rank_for_a_start(workload.but(job=job), usable, done)[0].candidates), None)
+        return next(iter(rank_for_launch(workload.but(job=job), usable, done)[0].candidates), None)
 
     def as_setting(change: _Change, among: Sequence[_Change], offer: Candidate) -> str:
         """A deadline is raised until the run would dare to start on the offer."""

@@ -1,6 +1,6 @@
 """How long a step takes on a GPU, from its compute and its memory bandwidth.
 
-benchmarks/speed_model.py fits `WEIGHTS` to published runs, and gives the errors behind `spread`.
+benchmarks/speed_model.py fits `COEFFICIENTS` to published runs, and gives the errors behind `spread`.
 """
 
 import operator
@@ -9,8 +9,7 @@ from typing import NamedTuple
 from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
-from orchestrator.planning.memory.terms import Step
-from orchestrator.planning.memory.traffic import bytes_between_nodes
+from orchestrator.planning.memory.terms import Step, bytes_between_nodes
 from orchestrator.planning.placement.fit import Fit
 
 # No published run covers these.
@@ -24,7 +23,7 @@ ASSUMED_GBIT_S = 10.0
 """SkyPilot's catalog names no network speed."""
 
 
-class Terms(NamedTuple):
+class StepTimeTerms(NamedTuple):
     """Seconds of a step at the GPU's peak rates, or what each is multiplied by."""
 
     arithmetic: float
@@ -37,7 +36,9 @@ class Terms(NamedTuple):
     """Reading the weights and the cache, and the optimizer's step. It is taken to run at the full bandwidth."""
 
 
-WEIGHTS = Terms(arithmetic=1.41, activations=75.26, fused_activations=1.0, dequantizing=8.17, streaming=1.0)
+COEFFICIENTS = StepTimeTerms(
+    arithmetic=1.41, activations=75.26, fused_activations=1.0, dequantizing=8.17, streaming=1.0
+)
 
 
 def spread(job: Job) -> float:
@@ -46,14 +47,14 @@ def spread(job: Job) -> float:
 
 
 def step_seconds(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, fit: Fit) -> float:
-    seconds: float = sum(map(operator.mul, WEIGHTS, step_terms(job, shape, tokens_per_example, offer, fit)), 0.0)
+    seconds: float = sum(map(operator.mul, COEFFICIENTS, step_terms(job, shape, tokens_per_example, offer, fit)), 0.0)
     if fit.gpus_used == 1 or offer.gpu == CPU:
         return seconds
     sending_s = network_seconds(Step(job, shape, fit.micro_batch, fit.precision, fit.gpus_used, fit.sharded), offer)
     return seconds / fit.gpus_used / (FSDP_SHARE if fit.sharded else DDP_SHARE) + sending_s
 
 
-def step_terms(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, fit: Fit) -> Terms:
+def step_terms(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, fit: Fit) -> StepTimeTerms:
     """For the whole batch on one GPU. A DPO example's tokens are those of both answers."""
     generated = job.grpo.max_completion_length if job.method == "grpo" else 0
     length = tokens_per_example + generated
@@ -71,7 +72,7 @@ def step_terms(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, 
     cache = 4 * shape.layers * shape.kv_width * (length - generated / 2) * generated * job.train.batch_size
     optimizer = ADAM_BYTES * shape.parameters * (job.tuning == "full")
     fused, bandwidth = job.engine == "unsloth", offer.bandwidth_gb_s * 1e9
-    return Terms(
+    return StepTimeTerms(
         arithmetic=flops / (offer.tflops * 1e12),
         activations=activations * (not fused) / bandwidth,
         fused_activations=activations * fused / bandwidth,

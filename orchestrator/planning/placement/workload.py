@@ -12,7 +12,7 @@ from orchestrator.job.spec import StoredJob
 from orchestrator.job.user_code import Sent
 from orchestrator.model.lookup import Model
 from orchestrator.model.shape import Shape
-from orchestrator.planning.placement.experience import Experience, Measurement
+from orchestrator.planning.placement.experience import Calibration, Measurement
 from orchestrator.planning.placement.shortfall import Shortfall
 
 ROWS_VERSION = 2
@@ -56,7 +56,7 @@ class Workload(Frozen):
     """Of a user's own command, once it has saved."""
     store_url: str | None = None
     """The store that transfers are priced for."""
-    experience: Experience = Field(default_factory=Experience, exclude=True)
+    calibration: Calibration = Field(default_factory=Calibration, exclude=True)
     """Not stored, since each placement looks it up afresh."""
 
     @property
@@ -88,7 +88,7 @@ class Workload(Frozen):
         )
 
     def knowing(self, measurements: Iterable[Measurement]) -> "Workload":
-        return self.but(experience=Experience.of(measurements, self.speed_key, self.recipe))
+        return self.but(calibration=Calibration.of(measurements, self.speed_key, self.recipe))
 
     @property
     def subject(self) -> str:

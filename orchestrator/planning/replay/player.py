@@ -43,10 +43,10 @@ class Simulation(Frozen):
 
 def simulate(scenario: str | os.PathLike[str] | None = None) -> Simulation:
     """Replay recorded spot availability through the placement policy. Without a file, a made-up example is played."""
-    return play(load_scenario(Path(scenario or EXAMPLE)), os.fspath(scenario or "the synthetic example"))
+    return simulate_scenario(load_scenario(Path(scenario or EXAMPLE)), os.fspath(scenario or "the synthetic example"))
 
 
-def play(scenario: Scenario, name: str) -> Simulation:
+def simulate_scenario(scenario: Scenario, name: str) -> Simulation:
     runs = tuple(_Player(scenario, start_s).play() for start_s in scenario.starts_s)
     times = ((each, scenario.startup_s + scenario.work_s / each.speed) for each in scenario.markets)
     sure = [each.usd_per_hour * s / HOUR_S for each, s in times if each.changes_s is None and s <= scenario.deadline_s]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.planning.replay.player import play
+from orchestrator.planning.replay.player import simulate_scenario
 from orchestrator.planning.replay.scenario import EXAMPLE, Market, Scenario
 from tests.cli.test_commands import run
 from tests.support.jobs import mistakes_of
@@ -22,7 +22,7 @@ def spot(name, usd_per_hour, *hours, speed=1):
 
 
 def leases(*markets, work=10, deadline=15):
-    (played,) = play(Scenario(work * HOUR, deadline * HOUR, 600, (0,), markets), "test").runs
+    (played,) = simulate_scenario(Scenario(work * HOUR, deadline * HOUR, 600, (0,), markets), "test").runs
     assert not played.late
     return [(each.market, round(each.start_s / HOUR, 1)) for each in played.leases]
 
@@ -53,7 +53,7 @@ def test_without_on_demand_a_run_never_waits_for_a_cheaper_market():
 
 
 def test_a_run_whose_capacity_never_comes_is_reported_late():
-    (played,) = play(Scenario(HOUR, 2 * HOUR, 600, (0,), (spot("a", 1, 0, 0.5),)), "test").runs
+    (played,) = simulate_scenario(Scenario(HOUR, 2 * HOUR, 600, (0,), (spot("a", 1, 0, 0.5),)), "test").runs
     assert (played.late, played.finished_s) == (True, None)
 
 
@@ -73,7 +73,7 @@ def scenarios(draw):
 
 @given(scenarios())
 def test_a_deadline_that_on_demand_can_meet_is_never_missed(scenario):
-    (played,) = play(scenario, "test").runs
+    (played,) = simulate_scenario(scenario, "test").runs
     markets = {each.name: each for each in scenario.markets}
     work_s = sum(max(e.end_s - e.start_s - scenario.startup_s, 0) * markets[e.market].speed for e in played.leases)
     assert (played.late, work_s) == (False, pytest.approx(scenario.work_s))
@@ -89,7 +89,11 @@ def test_no_decision_depends_on_the_future(scenario, cut_s):
         return replace(market, changes_s=(*past, *[cut_s + 1] * (len(past) % 2)))
 
     def launches(played):
-        return [(each.market, each.start_s) for each in play(played, "test").runs[0].leases if each.start_s <= cut_s]
+        return [
+            (each.market, each.start_s)
+            for each in simulate_scenario(played, "test").runs[0].leases
+            if each.start_s <= cut_s
+        ]
 
     assert launches(scenario) == launches(replace(scenario, markets=tuple(map(until_the_cut, scenario.markets))))
 
