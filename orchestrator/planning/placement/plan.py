@@ -73,7 +73,7 @@ class Plan(Frozen):
         elif self.ledger:
             lines.append("No setting makes it fit. Choose a smaller model, or a much lower train.max_length.")
         keys = [setting.partition("=")[0] for relaxation in self.relaxations for setting in relaxation.settings]
-        if nearest:
+        if nearest and nearest.key:
             keys.append(nearest.key)
         raise NoOffer(lines[0], "\n".join(lines[1:]), keys)
 

@@ -3,6 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.base.errors import NoOffer
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.decisions.assignment import MarketView
@@ -229,3 +230,10 @@ def test_a_longer_deadline_that_is_advised_gives_the_offer_that_was_promised(tmp
     made = plan(tmp_path, f"limits.deadline={deadline}", "resources.gpus=L4,L40S,H100")
     (advice,) = (each for each in made.relaxations if each.settings[0].startswith("limits.deadline"))
     assert plan(tmp_path, "resources.gpus=L4,L40S,H100", *advice.settings).candidates[0].id == advice.offer.id
+
+
+def test_a_gpu_that_is_too_small_is_blamed_on_no_key_of_its_own():
+    made = make_plan(workload_of("meta-llama/Llama-3.1-70B"), Offers(offers=(offer_of("T4"),)))
+    with pytest.raises(NoOffer) as raised:
+        made.require_candidate()
+    assert raised.value.keys == set()
