@@ -24,56 +24,78 @@ CHECKPOINTS_ON_DISK = 4
 
 
 def checkpoint_gib(job: Job, shape: Shape) -> float:
+    """Predict the size of a checkpoint: the trained weights in fp32, and their optimizer state."""
     return (FP32 + optimizer_bytes(job)) * trainable_parameters(job, shape) / GIB
 
 
 def result_gib(job: Job, shape: Shape) -> float:
-    return FP32 * (trainable_parameters(job, shape) + job.output.merge * shape.parameters) / GIB
+    """Predict the size of the result: the trained weights, and the merged model if the job asks for one."""
+    parameters = trainable_parameters(job, shape)
+    if job.output.merge:
+        parameters += shape.parameters
+    return FP32 * parameters / GIB
 
 
 def store_gib(job: Job, shape: Shape) -> float:
-    """The most that a run has in its store: the kept checkpoints, the one that it resumed from, and the next."""
+    """Predict the most that a run has in its store: the kept checkpoints, the one it resumed from, and the next."""
     size_gib = checkpoint_gib(job, shape)
     return (job.checkpoint.keep + 1) * size_gib + max(size_gib, result_gib(job, shape))
 
 
 def disk_gib(job: Job, shape: Shape | None) -> int:
-    """Room for the packages, a model that may be published in fp32, its merged copy, and the checkpoints in passing."""
-    if job.resources.disk or shape is None:
-        return math.ceil(job.resources.disk or COMMAND_DISK_GIB)
-    models_gib = (FP32 + FP32 * job.output.merge) * shape.parameters / GIB
+    """Size the disk that a machine is asked for, unless `resources.disk` does.
+
+    It has room for the packages, a model that may be published in fp32, its merged copy, and checkpoints in passing.
+    """
+    if job.resources.disk:
+        return math.ceil(job.resources.disk)
+    if shape is None:
+        return COMMAND_DISK_GIB
+    models_gib = FP32 * shape.parameters / GIB
+    if job.output.merge:
+        models_gib *= 2
     return math.ceil(PACKAGES_GIB + models_gib + CHECKPOINTS_ON_DISK * checkpoint_gib(job, shape))
 
 
 def host_ram_gib(step: Step) -> float:
-    """An estimate for the whole machine. The merge starts once training has ended."""
-    job, shape, gpus = step.job, step.shape, step.gpus // step.job.resources.nodes
+    """Estimate the host memory that a whole machine needs, for training or for the merge that follows it."""
+    job = step.job
+    shape = step.shape
+    processes = step.gpus // job.resources.nodes
     if step.sharded:
-        held = sharded_ram_gib(step) + gpus * step.frozen_weights() / GIB
+        held_gib = sharded_ram_gib(step) + processes * step.frozen_weight_bytes() / GIB
     else:
         # The model goes to the GPU a tensor at a time, but a reference or a checkpoint is read whole.
-        loading = FP32 * (shape.parameters if has_reference(job) else shape.embedding_parameters) / GIB
-        held = gpus * (max(loading, checkpoint_gib(job, shape)) + step.offloaded_bytes() / GIB)
-    return max(gpus * PROCESS_GIB + held, merge_ram_gib(job, shape))
+        loaded_parameters = shape.parameters if has_reference(job) else shape.embedding_parameters
+        loading_gib = max(FP32 * loaded_parameters / GIB, checkpoint_gib(job, shape))
+        held_gib = processes * (loading_gib + step.offloaded_bytes() / GIB)
+    return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape))
 
 
 def sharded_ram_gib(step: Step) -> float:
-    """The least that sharding needs: each process loads the whole model, and the first gathers each checkpoint.
+    """Give the least host memory that sharding needs.
 
-    Frozen weights are left out, because they can stay mapped from their files, which all processes share.
+    Each process loads the whole model, and the first gathers each checkpoint. Frozen weights are left out, because
+    they can stay mapped from their files, which all processes share.
     """
-    loaded = FP32 * trainable_parameters(step.job, step.shape) * (1 + has_reference(step.job))
-    return max(step.gpus // step.job.resources.nodes * loaded / GIB, checkpoint_gib(step.job, step.shape))
+    job = step.job
+    loaded_bytes = FP32 * trainable_parameters(job, step.shape)
+    if has_reference(job):
+        loaded_bytes *= 2
+    processes = step.gpus // job.resources.nodes
+    return max(processes * loaded_bytes / GIB, checkpoint_gib(job, step.shape))
 
 
 def merge_ram_gib(job: Job, shape: Shape) -> float:
-    """The merge uses no GPU."""
+    """Estimate the host memory for merging the adapter into the model, which uses no GPU."""
     if not job.output.merge:
         return 0
     adapted = adapted_linears(job, shape)
+    largest_matrix = max((linear.parameters for linear in adapted), default=0)
     # One matrix in fp32, the adapter's product and their sum.
-    held = FP32 * (trainable_parameters(job, shape) + 3 * max((each.parameters for each in adapted), default=0))
-    if any(each.experts for each in adapted) or job.is_on("trust_remote_code"):
-        return PROCESS_GIB + (held + STORED_BYTES * shape.parameters) / GIB
+    held_bytes = FP32 * (trainable_parameters(job, shape) + 3 * largest_matrix)
+    if any(linear.experts for linear in adapted) or job.is_on("trust_remote_code"):
+        return PROCESS_GIB + (held_bytes + STORED_BYTES * shape.parameters) / GIB
     # A shard is closed by the tensor that fills it, and is copied when it is written.
-    return PROCESS_GIB + held / GIB + 2 * (MERGE_SHARD_GIB + STORED_BYTES * shape.embedding_parameters / GIB)
+    shard_gib = MERGE_SHARD_GIB + STORED_BYTES * shape.embedding_parameters / GIB
+    return PROCESS_GIB + held_bytes / GIB + 2 * shard_gib

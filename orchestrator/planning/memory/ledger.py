@@ -11,17 +11,23 @@ from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram_gib, merge_ram_gib
 from orchestrator.planning.memory.layer import attention_kernel
 from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, trainable_parameters
-from orchestrator.planning.memory.remedies import Remedy, Saver, memory_savers, setting
-from orchestrator.planning.memory.terms import Phase, Step, bytes_between_nodes
+from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
+from orchestrator.planning.memory.terms import Phase, Step, bytes_between_nodes, total_bytes
 
 # Assumed, not measured: the CUDA context with its kernels' workspaces, and the allocator's fragmentation.
 CUDA_OVERHEAD_GIB = 0.75
 MARGIN = 0.05
-WORTH_SAYING_GIB = 0.1
-MOST_GPUS = 8
+
+MIN_SAVING_GIB = 0.1
+"""A remedy that saves less is not shown."""
+MAX_GPUS_PER_NODE = 8
+_USUAL_TERMS = ("weights", "gradients", "optimizer", "activations", "loss_head")
+"""Every ledger lists these, even where they are 0."""
 
 
 class Ledger(Frozen):
+    """The GPU memory that a job needs, term by term, and the settings that would lower it."""
+
     parameters: int
     trainable_parameters: int
     exact: bool
@@ -32,6 +38,7 @@ class Ledger(Frozen):
     terms_gib: dict[str, float]
     """What is alive at the peak. The terms add up to `tensor_peak_gib`."""
     dominant: str
+    """The name of the largest term."""
     model_state_gib: float
     """Weights, gradients and optimizer state over all GPUs, which no batch setting changes."""
     tensor_peak_gib: float
@@ -64,26 +71,30 @@ class Ledger(Frozen):
 
 
 def required_gib(step: Step) -> float:
-    """The usable memory that each GPU must have."""
+    """Give the usable memory that each GPU must have."""
     if not step.job.uses_vllm:
         return _trainer_gib(step)
     # vLLM takes its share of whatever the GPU has, so both parts must be large enough.
-    share = step.job.grpo.gpu_memory_utilization
-    return max(_trainer_gib(step) / (1 - share), _with_overhead_gib(step.vllm_bytes()) / share)
+    vllm_share = step.job.grpo.gpu_memory_utilization
+    return max(_trainer_gib(step) / (1 - vllm_share), _with_overhead_gib(step.vllm_bytes()) / vllm_share)
 
 
 def make_ledger(job: Job, shape: Shape) -> Ledger:
-    """The least memory that the job can run in: with `micro_batch: auto`, one example at a time."""
+    """Account for the least memory that the job can run in: with `micro_batch: auto`, one example at a time."""
     step = smallest_step(job, shape)
-    peaks = {phase: max(moments, key=lambda each: sum(each.values())) for phase, moments in step.phases.items()}
-    phase = max(peaks, key=lambda phase: sum(peaks[phase].values()))
-    terms = dict.fromkeys(("weights", "gradients", "optimizer", "activations", "loss_head"), 0.0) | peaks[phase]
+    peaks = {phase: max(moments, key=total_bytes) for phase, moments in step.phases.items()}
+    peak_phase = max(peaks, key=lambda phase: total_bytes(peaks[phase]))
+    phases_gib = {str(phase): round(total_bytes(moment) / GIB, 3) for phase, moment in peaks.items()}
+    if job.output.merge:
+        phases_gib["merge"] = 0.0
+    terms = dict.fromkeys(_USUAL_TERMS, 0.0) | peaks[peak_phase]
     terms_gib = {name: round(size / GIB, 3) for name, size in terms.items()}
-    dominant = max(terms, key=terms.__getitem__)
-    trained, required = trainable_parameters(job, shape), required_gib(step)
+    dominant = max(terms, key=lambda name: terms[name])
+    trained = trainable_parameters(job, shape)
+    model_state_bytes = step.frozen_weight_bytes() + (2 * FP32 + optimizer_bytes(job)) * trained
+    needed_gib = required_gib(step)
     padded_gib = replace(step, padded=True).peak() / GIB
-    vllm_gib = required * job.grpo.gpu_memory_utilization * job.uses_vllm
-    phases_gib = {str(name): round(sum(moment.values()) / GIB, 3) for name, moment in peaks.items()}
+    vllm_gib = needed_gib * job.grpo.gpu_memory_utilization if job.uses_vllm else 0.0
     return Ledger(
         parameters=shape.parameters,
         trainable_parameters=trained,
@@ -93,19 +104,19 @@ def make_ledger(job: Job, shape: Shape) -> Ledger:
         precision=step.precision,
         terms_gib=terms_gib,
         dominant=dominant,
-        model_state_gib=round((step.frozen_weights() + (2 * FP32 + optimizer_bytes(job)) * trained) / GIB, 2),
+        model_state_gib=round(model_state_bytes / GIB, 2),
         tensor_peak_gib=round(sum(terms_gib.values()), 3),
-        required_gib=round(required, 2),
+        required_gib=round(needed_gib, 2),
         remedies=_remedies(step, dominant),
-        notes=tuple(_caveats(step)),
+        notes=tuple(_notes(step)),
         gpu_count=step.gpus,
         nodes=job.resources.nodes,
         network_gib=round(bytes_between_nodes(step) / GIB, 3),
         sharded=step.sharded,
-        peak_phase=phase,
-        phases_gib=phases_gib | ({"merge": 0.0} if job.output.merge else {}),
+        peak_phase=peak_phase,
+        phases_gib=phases_gib,
         padded_peak_gib=round(padded_gib, 3),
-        overhead_gib=round(required - vllm_gib - padded_gib, 2),
+        overhead_gib=round(needed_gib - vllm_gib - padded_gib, 2),
         vllm_gib=round(vllm_gib, 2),
         host_ram_gib=round(host_ram_gib(step), 1),
         disk_gib=disk_gib(job, shape),
@@ -114,67 +125,84 @@ def make_ledger(job: Job, shape: Shape) -> Ledger:
 
 
 def smallest_step(job: Job, shape: Shape) -> Step:
-    micro_batch, precision = job.train.micro_batch, job.train.precision
+    """Describe the step that needs the least memory within the job's settings, on a GPU that has bf16."""
+    micro_batch = 1 if job.train.micro_batch == "auto" else job.train.micro_batch
+    precision: Precision = "bf16" if job.train.precision == "auto" else job.train.precision
     gpus = job.resources.least_gpus
     sharded = gpus > 1 and not job.cannot_shard and job.resources.parallel != "ddp"
-    micro_batch, precision = 1 if micro_batch == "auto" else micro_batch, "bf16" if precision == "auto" else precision
     return Step(job, shape, micro_batch, precision, gpus, sharded)
 
 
-def possible_remedies(job: Job, shape: Shape) -> Iterator[Saver]:
-    """The memory savers that go with the job's other settings, and better ways to share out its GPUs."""
-    for key, value, changes in memory_savers(job):
-        if job.resources.parallel != "fsdp" or not job.changed(key, value).cannot_shard:
-            yield key, value, changes
+def possible_remedies(job: Job, shape: Shape) -> Iterator[SettingChange]:
+    """Yield the memory savers that go with the job's other settings, and better ways to share out its GPUs."""
+    for change in memory_savers(job):
+        if job.resources.parallel != "fsdp" or not job.changed(change.key, change.value).cannot_shard:
+            yield change
     step = smallest_step(job, shape)
     if job.uses_vllm:
         vllm_gib = _with_overhead_gib(step.vllm_bytes())
-        share = round(vllm_gib / (vllm_gib + _trainer_gib(step)), 2)
-        yield "grpo.gpu_memory_utilization", min(max(share, 0.01), 0.99), False
+        vllm_share = round(vllm_gib / (vllm_gib + _trainer_gib(step)), 2)
+        yield SettingChange("grpo.gpu_memory_utilization", min(max(vllm_share, 0.01), 0.99))
     if job.cannot_shard:
         return
     if job.resources.parallel == "ddp":
-        yield "resources.parallel", "auto", False
+        yield SettingChange("resources.parallel", "auto")
     elif job.tuning == "full" or step.sharded:
-        share = Batching.of(job).divisible // step.micro_batch
-        nodes = job.resources.nodes
-        if counts := [each for each in (2, 4, MOST_GPUS) if each * nodes > step.gpus and share % (each * nodes) == 0]:
-            yield "resources.gpu_count", counts[-1], False
-        elif step.gpus >= MOST_GPUS and share % (2 * step.gpus) == 0:
-            yield "resources.nodes", 2 * nodes, False
+        yield from _more_shards(step)
+
+
+def _more_shards(step: Step) -> Iterator[SettingChange]:
+    """Yield the most GPUs for a node that share the batch evenly or, if the nodes are full, twice the nodes."""
+    micro_batches = Batching.of(step.job).divisible // step.micro_batch
+    nodes = step.job.resources.nodes
+    for gpus_per_node in (MAX_GPUS_PER_NODE, 4, 2):
+        gpus = gpus_per_node * nodes
+        if gpus > step.gpus and micro_batches % gpus == 0:
+            yield SettingChange("resources.gpu_count", gpus_per_node)
+            return
+    if step.gpus >= MAX_GPUS_PER_NODE and micro_batches % (2 * step.gpus) == 0:
+        yield SettingChange("resources.nodes", 2 * nodes)
 
 
 def _remedies(step: Step, dominant: str) -> tuple[Remedy, ...]:
-    """First those that move the dominant term. Of these and of the rest, first those that keep the result."""
+    """Work out what each remedy saves.
 
-    def largest(each: Step) -> float:
-        return max(moment.get(dominant, 0) for moment in each.moments())
-
-    required, remedies = required_gib(step), []
-    for key, value, changes in possible_remedies(step.job, step.shape):
-        other = smallest_step(step.job.changed(key, value), step.shape)
-        if (saved := required - (left := required_gib(other))) >= WORTH_SAYING_GIB:
+    Those that lower the dominant term come first. Of these and of the rest, those that keep the result come first.
+    """
+    before_gib = required_gib(step)
+    remedies = []
+    for change in possible_remedies(step.job, step.shape):
+        changed = smallest_step(step.job.changed(change.key, change.value), step.shape)
+        after_gib = required_gib(changed)
+        saved_gib = before_gib - after_gib
+        if saved_gib >= MIN_SAVING_GIB:
             remedy = Remedy(
-                setting=setting(key, value),
-                saves_gib=round(saved, 2),
-                required_gib=round(left, 2),
-                changes_result=changes,
-                moves_dominant=largest(other) <= 0.9 * largest(step),
+                setting=setting(change.key, change.value),
+                saves_gib=round(saved_gib, 2),
+                required_gib=round(after_gib, 2),
+                changes_result=change.changes_result,
+                moves_dominant=_largest_bytes(changed, dominant) <= 0.9 * _largest_bytes(step, dominant),
             )
             remedies.append(remedy)
-    return tuple(sorted(remedies, key=lambda each: (not each.moves_dominant, each.changes_result, -each.saves_gib)))
+    remedies.sort(key=lambda remedy: (not remedy.moves_dominant, remedy.changes_result, -remedy.saves_gib))
+    return tuple(remedies)
+
+
+def _largest_bytes(step: Step, term: str) -> float:
+    return max(moment.get(term, 0) for moment in step.moments())
 
 
 def _trainer_gib(step: Step) -> float:
     return _with_overhead_gib(replace(step, padded=True).peak())
 
 
-def _with_overhead_gib(size: float) -> float:
-    return size / GIB * (1 + MARGIN) + CUDA_OVERHEAD_GIB
+def _with_overhead_gib(tensor_bytes: float) -> float:
+    return tensor_bytes / GIB * (1 + MARGIN) + CUDA_OVERHEAD_GIB
 
 
-def _caveats(step: Step) -> Iterator[str]:
-    job, shape = step.job, step.shape
+def _notes(step: Step) -> Iterator[str]:
+    job = step.job
+    shape = step.shape
     if shape.irregular:
         yield f"Only the regular text layers of this {shape.family} model are counted, so its figures are estimates."
     elif not shape.exact:
@@ -195,5 +223,6 @@ def _caveats(step: Step) -> Iterator[str]:
         "int8": job.tuning == "qlora" and job.quantization == "int8",
         "several GPUs": step.gpus > 1,
     }
-    if names := [name for name, used in untraced.items() if used]:
+    names = [name for name, used in untraced.items() if used]
+    if names:
         yield f"No trace has checked the ledger's figures for {' or '.join(names)}."

@@ -12,14 +12,15 @@ _EXPERT_NAMES = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "w1": "
 
 
 def compute_bytes(precision: Precision) -> int:
+    """Give the bytes of one value in the precision that the job computes in."""
     return FP32 if precision == "fp32" else 2
 
 
 def adapted_linears(job: Job, shape: Shape) -> list[Linear]:
-    """The matrices of one layer that get an adapter."""
-    linears = shape.linears()
+    """List the matrices of one layer that get an adapter."""
     if job.tuning == "full":
         return []
+    linears = shape.linears()
     wanted = {target.rpartition(".")[2] for target in job.lora.targets}
     if shape.experts:
         wanted = {_EXPERT_NAMES.get(name, name) for name in wanted}
@@ -28,12 +29,15 @@ def adapted_linears(job: Job, shape: Shape) -> list[Linear]:
 
 
 def adapter_parameters(job: Job, linear: Linear) -> int:
-    # PEFT doubles the rank of the experts' fused matrix, which stands for two.
-    rank = job.lora.rank * (2 if linear.experts and linear.name == "gate_up_proj" else 1)
+    """Count the parameters of the adapter on one matrix, over all its experts."""
+    rank = job.lora.rank
+    if linear.experts and linear.name == "gate_up_proj":
+        rank *= 2  # PEFT doubles the rank of the experts' fused matrix, which stands for two.
     return rank * (linear.inputs + linear.outputs) * max(linear.experts, 1)
 
 
 def trainable_parameters(job: Job, shape: Shape) -> int:
+    """Count the parameters that are trained: all of them, or the adapters and the tables trained beside them."""
     if job.tuning == "full":
         return shape.parameters
     adapters = shape.layers * sum(adapter_parameters(job, linear) for linear in adapted_linears(job, shape))
@@ -41,28 +45,30 @@ def trainable_parameters(job: Job, shape: Shape) -> int:
 
 
 def whole_tables(job: Job) -> int:
-    """How many of the embeddings and the head are trained beside an adapter. PEFT trains a copy of each."""
+    """Count how many of the embeddings and the head are trained beside an adapter. PEFT trains a copy of each."""
     return len(set(job.lora.train_fully or ()))
 
 
 def optimizer_bytes(job: Job) -> int:
-    """For each trained parameter."""
+    """Give the bytes of optimizer state for each trained parameter."""
     return 8 if job.train.optimizer == "adamw" else 2
 
 
 def frozen_bytes(job: Job, shape: Shape, precision: Precision) -> float:
+    """Count the bytes of the weights that are not trained, as they are held on the GPU."""
     if job.tuning == "full":
         return 0
     if job.tuning == "lora":
         return compute_bytes(precision) * shape.parameters
     # Embeddings, the head, experts and their router are not quantized.
-    layer = sum(each.parameters for each in shape.linears() if not each.experts and each.name != "gate")
-    small = NF4_BYTES if job.quantization == "nf4" else 1
-    return small * shape.layers * layer + compute_bytes(precision) * (shape.parameters - shape.layers * layer)
+    per_layer = sum(linear.parameters for linear in shape.linears() if not linear.experts and linear.name != "gate")
+    quantized_bytes = NF4_BYTES if job.quantization == "nf4" else 1
+    unquantized = shape.parameters - shape.layers * per_layer
+    return quantized_bytes * shape.layers * per_layer + compute_bytes(precision) * unquantized
 
 
 def has_reference(job: Job) -> bool:
-    """Whether a second model is loaded. With an adapter, TRL switches that off instead."""
+    """Whether a second model is loaded as the reference. With an adapter, TRL switches the adapter off instead."""
     if job.tuning != "full":
         return False
     if job.method == "dpo":

@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import Offer
 from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job
 
-Saver = tuple[str, Any, bool]
-"""A key, its value, and whether that changes what is learned."""
+
+class SettingChange(NamedTuple):
+    """A new value for one key of a job."""
+
+    key: str
+    value: Any
+    changes_result: bool = False
+    """Whether it changes what is learned."""
 
 
 class Remedy(Frozen):
+    """A setting that lowers the memory which a job needs, and by how much."""
+
     setting: str
     """As `--set` takes it."""
     saves_gib: float
@@ -26,42 +34,48 @@ class Remedy(Frozen):
     """The offer with the lowest hourly price that fits with it, if that is lower than any that fits without."""
 
 
-def memory_savers(job: Job) -> Iterator[Saver]:
+def memory_savers(job: Job) -> Iterator[SettingChange]:
+    """Yield the changes that could make the job need less memory, first those that keep its result."""
     train = job.train
     if train.micro_batch not in {"auto", 1}:
-        yield "train.micro_batch", "auto", False
+        yield SettingChange("train.micro_batch", "auto")
     if not train.activation_checkpointing:
-        yield "train.activation_checkpointing", True, False
+        yield SettingChange("train.activation_checkpointing", True)
     if train.precision == "fp32":
-        yield "train.precision", "auto", False
+        yield SettingChange("train.precision", "auto")
     if job.tuning == "full":
-        yield "tuning", "lora", True
+        yield SettingChange("tuning", "lora", changes_result=True)
     if job.tuning != "qlora":
-        yield "tuning", "qlora", True
+        yield SettingChange("tuning", "qlora", changes_result=True)
     elif job.quantization == "int8":
-        yield "quantization", "nf4", True
+        yield SettingChange("quantization", "nf4", changes_result=True)
     if train.optimizer == "adamw":
-        yield "train.optimizer", "adamw_8bit", True
+        yield SettingChange("train.optimizer", "adamw_8bit", changes_result=True)
     if job.tuning != "full" and job.lora.rank > 16:
-        yield "lora.rank", 16, True
+        yield SettingChange("lora.rank", 16, changes_result=True)
     if job.method == "grpo":
         yield from _generation_savers(job)
     if job.max_length >= 512:
-        yield "train.max_length", job.max_length // 2, True
+        yield SettingChange("train.max_length", job.max_length // 2, changes_result=True)
 
 
-def _generation_savers(job: Job) -> Iterator[Saver]:
-    """The first two draw other samples from the same model."""
+def _generation_savers(job: Job) -> Iterator[SettingChange]:
+    """The first two change the result only in that they draw other samples from the same model."""
     if job.uses_vllm:
-        yield "grpo.vllm", False, True
+        yield SettingChange("grpo.vllm", False, changes_result=True)
     elif "steps_per_generation" not in job.train.args:
-        counts = (job.train.micro_batch, job.resources.least_gpus)
-        least = math.lcm(job.grpo.generations, math.prod(each for each in counts if isinstance(each, int)))
-        if least < Batching.of(job).generation_batch:
-            yield "train.args.generation_batch_size", least, True
+        rows_at_once = job.resources.least_gpus
+        if job.train.micro_batch != "auto":
+            rows_at_once *= job.train.micro_batch
+        smallest_batch = math.lcm(job.grpo.generations, rows_at_once)
+        if smallest_batch < Batching.of(job).generation_batch:
+            yield SettingChange("train.args.generation_batch_size", smallest_batch, changes_result=True)
     if job.grpo.max_completion_length >= 512:
-        yield "grpo.max_completion_length", job.grpo.max_completion_length // 2, True
+        yield SettingChange("grpo.max_completion_length", job.grpo.max_completion_length // 2, changes_result=True)
 
 
 def setting(key: str, value: Any) -> str:
-    return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+    """Write a key and its value as `--set` takes them."""
+    if isinstance(value, bool):
+        value = str(value).lower()
+    return f"{key}={value}"

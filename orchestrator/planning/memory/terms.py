@@ -1,18 +1,23 @@
 """Bytes of GPU memory at each moment of a run that could be its peak, counted from the tensors that are alive."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.layer import Layer, attention_kernel
-from orchestrator.planning.memory.parameters import FP32 as FP32
-from orchestrator.planning.memory.parameters import adapted_linears as adapted_linears
-from orchestrator.planning.memory.parameters import compute_bytes, frozen_bytes, has_reference, whole_tables
-from orchestrator.planning.memory.parameters import optimizer_bytes as optimizer_bytes
-from orchestrator.planning.memory.parameters import trainable_parameters as trainable_parameters
+from orchestrator.planning.memory.parameters import (
+    FP32,
+    compute_bytes,
+    frozen_bytes,
+    has_reference,
+    optimizer_bytes,
+    trainable_parameters,
+    whole_tables,
+)
 
 # TRL's loss head works on one tile of logits at a time. Its PyTorch version holds this many fp32 temporaries
 # beside the tile. The Triton version that CUDA uses should need less, but has not been measured.
@@ -24,11 +29,22 @@ PADDED_TO = 128  # by TRL, under SDPA
 
 Phase = Literal["training", "generation", "evaluation"]
 Moment = dict[str, float]
+"""The bytes that are alive at one moment, by the ledger's term, such as `weights` or `activations`."""
+
+
+class _Gradients(NamedTuple):
+    """The bytes of gradients that are alive as the backward pass goes from the head to the embeddings."""
+
+    before: float
+    at_head: float
+    at_last_layer: float
+    at_first_layer: float
+    at_embeddings: float
 
 
 @dataclass(frozen=True)
 class Step:
-    """One training step of a job, on one GPU, with the generation before it and an evaluation after it."""
+    """Counts the memory of one training step on one GPU, with the generation before it and an evaluation after it."""
 
     job: Job
     shape: Shape
@@ -40,15 +56,17 @@ class Step:
     """Whether a batch has padding, for which transformers builds an attention mask."""
 
     def moments(self) -> list[Moment]:
-        """What is alive at each moment that could be the peak."""
+        """List what is alive at each moment that could be the peak."""
         return [moment for moments in self.phases.values() for moment in moments]
 
     def peak(self) -> float:
-        return max(sum(moment.values()) for moment in self.moments())
+        """Give the most bytes that are alive at once."""
+        return max(map(total_bytes, self.moments()))
 
     @cached_property
     def phases(self) -> dict[Phase, list[Moment]]:
-        job, state = self.job, self._state()
+        """The moments that could be the peak, for each phase."""
+        job = self.job
         phases: dict[Phase, list[Moment]] = {"training": self._training()}
         if job.method != "grpo":
             layer = self._layer(self.micro_batch, job.max_length)
@@ -58,160 +76,218 @@ class Step:
         else:
             batching = Batching.of(job)
             rows = batching.generation_batch // self.gpus
-            within_a_step = batching.generation_batch * batching.iterations % batching.batch_size > 0
-            kept = {"gradients": self._gradients * within_a_step}
-            phases["generation"] = [kept | moment for moment in self._generation(rows, sampling=True)]
+            generates_within_a_step = batching.generation_batch * batching.iterations % batching.batch_size > 0
+            gradients = {"gradients": self._gradient_bytes if generates_within_a_step else 0.0}
+            phases["generation"] = [gradients | moment for moment in self._generation(rows, sampling=True)]
             phases["evaluation"] = self._generation(rows, sampling=False)
-        return {phase: [state | moment for moment in moments] for phase, moments in phases.items()}
+        always_alive = self._model_state()
+        return {phase: [always_alive | moment for moment in moments] for phase, moments in phases.items()}
 
-    def frozen_weights(self) -> float:
+    def frozen_weight_bytes(self) -> float:
+        """Count the weights that are not trained, before any sharding."""
         return frozen_bytes(self.job, self.shape, self.precision)
 
     def vllm_bytes(self) -> float:
-        """The least that vLLM starts with: a copy of the weights, and the cache of one group."""
-        # TRL hands it the model unquantized.
-        weights = (self.job.engine == "unsloth" and self.frozen_weights()) or self._bytes * self.shape.parameters
-        tokens = self.job.grpo.generations * (self.job.max_length + self.job.grpo.max_completion_length)
+        """Count the least that vLLM starts with: a copy of the weights, and the cache of one group."""
+        job = self.job
+        if job.engine == "unsloth" and job.tuning != "full":
+            weights = self.frozen_weight_bytes()
+        else:
+            weights = self._bytes * self.shape.parameters  # TRL hands it the model unquantized.
+        tokens = job.grpo.generations * (job.max_length + job.grpo.max_completion_length)
         return weights + tokens * 2 * self.shape.layers * self.shape.kv_width * self._bytes
 
     def offloaded_bytes(self) -> int:
-        """Unsloth's checkpointing keeps the layers' inputs in host memory."""
+        """Count the layers' inputs that Unsloth's checkpointing keeps in host memory."""
         if self.job.engine != "unsloth" or not self.job.train.activation_checkpointing:
             return 0
         return (self.shape.layers - 1) * self._trained_layer.tokens * self.shape.hidden * self._residual_bytes
 
-    def _state(self) -> Moment:
-        job, shards = self.job, self._shards
+    def _model_state(self) -> Moment:
+        """Count what is alive at every moment."""
+        # The trained weights are as large as their gradients.
         state = {
-            "weights": self.frozen_weights() / shards + self._gradients + self._gathered_weights(),
-            "optimizer": optimizer_bytes(job) * self._gradients / FP32,
+            "weights": self.frozen_weight_bytes() / self._shards + self._gradient_bytes + self._gathered_bytes(),
+            "optimizer": optimizer_bytes(self.job) * self._gradient_bytes / FP32,
         }
-        if has_reference(job):
-            # TRL shards the reference as one unit, so it is gathered whole.
-            state["reference"] = (FP32 / shards + self._bytes * self.sharded) * self.shape.parameters
+        if has_reference(self.job):
+            bytes_per_parameter = FP32 / self._shards
+            if self.sharded:
+                bytes_per_parameter += self._bytes  # TRL shards the reference as one unit, so it is gathered whole.
+            state["reference"] = bytes_per_parameter * self.shape.parameters
         if self.gpus > 1 and not self.sharded:
-            state["gradient_buckets"] = self._gradients
+            state["gradient_buckets"] = self._gradient_bytes
         return state
 
     def _training(self) -> list[Moment]:
-        job, shape, layer = self.job, self.shape, self._trained_layer
-        full, checkpointing = job.tuning == "full", job.train.activation_checkpointing
-        stream = layer.tokens * shape.hidden
-        whole_layer = layer.saved() + self._cast_weights(layer)
+        """List the moments of the backward pass, and the ends of the forward passes that save nothing."""
+        job = self.job
+        shape = self.shape
+        layer = self._trained_layer
+        checkpointing = job.train.activation_checkpointing
+        stream_values = layer.tokens * shape.hidden
+        whole_layer = layer.saved_bytes() + self._cast_weight_bytes(layer)
         if checkpointing:
-            saved = shape.layers * stream * self._residual_bytes - self.offloaded_bytes() + layer.masks()
-            # An fp32 input is the very tensor that the first norm saves.
-            recomputed = whole_layer - stream * FP32 * (self._residual_bytes == FP32)
-            first_layer = stream * self._residual_bytes + layer.masks() + recomputed
+            layer_input = stream_values * self._residual_bytes
+            saved = shape.layers * layer_input - self.offloaded_bytes() + layer.mask_bytes()
+            recomputed = whole_layer
+            if self._residual_bytes == FP32:
+                recomputed -= layer_input  # An fp32 input is the very tensor that the first norm saves.
+            first_layer = layer_input + layer.mask_bytes() + recomputed
         else:
-            saved, recomputed, first_layer = shape.layers * whole_layer, 0, whole_layer
-        last_norm = stream * (FP32 * (1 + full) + self._residual_bytes)
-        scratch = layer.backward(recomputed=checkpointing)
+            saved = shape.layers * whole_layer
+            recomputed = 0
+            first_layer = whole_layer
+        last_norm = stream_values * (FP32 + self._residual_bytes)
+        if job.tuning == "full":
+            last_norm += stream_values * FP32
+        scratch = layer.backward_bytes(recomputed=checkpointing)
 
-        # Between micro-batches the gradients stay. Otherwise they only appear in the backward pass.
-        accumulates = self.micro_batch * self.gpus < job.train.batch_size
-        kept = self._gradients * accumulates
-        table = FP32 * shape.embedding_parameters * (full or bool(whole_tables(job)))
-        tables = 2 - shape.tied_head if full else whole_tables(job)
-        # A tied head's gradient waits for that of the embeddings.
-        waiting = table if shape.tied_head or not accumulates else 0
-        layers_gradients = (self._gradients - table * tables / self._shards) * (1 - 1 / shape.layers)
+        gradients = self._gradients_in_backward()
+        head = self._head_backward_bytes(layer)
         moments: list[Moment] = [
-            # The loss head's backward pass, with every saved activation still there.
-            {"gradients": kept + table, "activations": saved + last_norm, "loss_head": self._head_backward(layer)},
-            # The last layer's backward pass, and the first layer's.
-            {"gradients": kept + waiting, "activations": saved + recomputed + scratch},
-            {"gradients": (kept or layers_gradients) + waiting, "activations": first_layer + scratch},
-            # The embeddings'. With a tied head, two gradients and their sum exist at once.
-            {"gradients": self._gradients + table * (2 * (full and shape.tied_head) + accumulates)},
+            # In the loss head's backward pass, every saved activation is still there.
+            {"gradients": gradients.at_head, "activations": saved + last_norm, "loss_head": head},
+            {"gradients": gradients.at_last_layer, "activations": saved + recomputed + scratch},
+            {"gradients": gradients.at_first_layer, "activations": first_layer + scratch},
+            {"gradients": gradients.at_embeddings},
         ]
         # The end of a forward pass: the model's own, or the reference's, which DPO runs before the backward pass.
+        forward_moments = []
         if job.method == "dpo":
-            moments += [{"gradients": kept} | each for each in self._forward(layer, saved + last_norm, adapter=False)]
+            forward_moments += self._forward(layer, saved + last_norm, adapter=False)
         if checkpointing:
-            moments += [{"gradients": kept} | each for each in self._forward(layer, saved - layer.masks())]
-        return moments
+            forward_moments += self._forward(layer, saved - layer.mask_bytes())
+        return moments + [{"gradients": gradients.before} | moment for moment in forward_moments]
 
-    def _forward(self, layer: Layer, held: float, *, adapter: bool = True) -> list[Moment]:
-        """The last layer and the loss head, in a pass that saves nothing. Autocast keeps its copies to the end."""
+    def _gradients_in_backward(self) -> _Gradients:
+        job = self.job
+        shape = self.shape
+        # Between micro-batches the gradients stay. Otherwise they only appear in the backward pass.
+        accumulates = self.micro_batch * self.gpus < job.train.batch_size
+        kept = self._gradient_bytes if accumulates else 0.0
+        # A table is the embeddings or the head.
+        trained_tables = self._table_count if job.tuning == "full" else whole_tables(job)
+        table = FP32 * shape.embedding_parameters if trained_tables else 0
+        # A tied head's gradient waits for that of the embeddings.
+        waiting = table if shape.tied_head or not accumulates else 0
+        later_layers = (self._gradient_bytes - table * trained_tables / self._shards) * (1 - 1 / shape.layers)
+        extra_tables = 0
+        if accumulates:
+            extra_tables += 1
+        if job.tuning == "full" and shape.tied_head:
+            extra_tables += 2  # Two gradients and their sum exist at once.
+        return _Gradients(
+            before=kept,
+            at_head=kept + table,
+            at_last_layer=kept + waiting,
+            at_first_layer=(kept or later_layers) + waiting,
+            at_embeddings=self._gradient_bytes + table * extra_tables,
+        )
+
+    def _forward(self, layer: Layer, held_bytes: float, *, adapter: bool = True) -> list[Moment]:
+        """List the moments in the last layer and in the loss head, of a pass that saves nothing."""
         if adapter or has_reference(self.job):
-            held += self.shape.layers * self._cast_weights(layer)
+            held_bytes += self.shape.layers * self._cast_weight_bytes(layer)  # Autocast keeps its copies to the end.
         temporaries = FP32 * FORWARD_TILE_TEMPORARIES + 2  # and two boolean masks
         return [
-            {"activations": held + layer.without_gradients(adapter=adapter)},
+            {"activations": held_bytes + layer.no_grad_bytes(adapter=adapter)},
             {
-                "activations": held + 2 * layer.tokens * self.shape.hidden * self._residual_bytes,
-                "loss_head": self._tile(layer) * (self._bytes + temporaries),
+                "activations": held_bytes + 2 * layer.tokens * self.shape.hidden * self._residual_bytes,
+                "loss_head": self._tile_logits(layer) * (self._bytes + temporaries),
             },
         ]
 
     def _generation(self, rows: int, *, sampling: bool) -> list[Moment]:
-        """The prefill of all prompts at once, and the last token's decoding."""
-        job, shape = self.job, self.shape
-        full = job.tuning == "full"
+        """List the moments of the prefill of all prompts at once, and of the last token's decoding."""
+        job = self.job
+        shape = self.shape
         # TRL samples from the model inside PEFT's wrapper, and so outside autocast. Evaluation is within it.
-        autocast = full or not sampling
-        prompt = self._rounded(job.max_length)
-        length = prompt + job.grpo.max_completion_length
-        prefill, decoding = self._layer(rows, prompt), self._layer(rows, 1)
-        copies = shape.layers * self._cast_weights(prefill) * autocast
-        head_copy = self._bytes * shape.embedding_parameters * (full and self._cast_weights(prefill) > 0)
+        autocast = job.tuning == "full" or not sampling
+        prompt_length = self._padded_length(job.max_length)
+        length = prompt_length + job.grpo.max_completion_length
+        prefill = self._layer(rows, prompt_length)
+        decoding = self._layer(rows, 1)
+        cast_layers = shape.layers * self._cast_weight_bytes(prefill) if autocast else 0
+        cast_head = 0
+        if job.tuning == "full" and cast_layers:
+            cast_head = self._bytes * shape.embedding_parameters
         # Rotary embeddings give the keys the type of the residual stream.
-        position = rows * shape.kv_width * (self._residual_bytes + self._bytes)
-        cache = position * (shape.layers * length - shape.window_layers * max(length - shape.window, 0))
+        cache_per_position = rows * shape.kv_width * (self._residual_bytes + self._bytes)
+        cached_positions = shape.layers * length - shape.window_layers * max(length - shape.window, 0)
         # A layer's keys are copied to make room for one more; eager attention repeats them for every head.
-        width = 2 * shape.query_width if decoding.eager else shape.kv_width
-        growing = rows * length * width * self._residual_bytes + decoding.without_gradients(autocast=autocast)
-        logits = rows * shape.vocab * (self._bytes + FP32 * (1 + sampling))
+        copied_width = 2 * shape.query_width if decoding.eager else shape.kv_width
+        growing = rows * length * copied_width * self._residual_bytes + decoding.no_grad_bytes(autocast=autocast)
+        fp32_logit_copies = 2 if sampling else 1
+        logits = rows * shape.vocab * (self._bytes + FP32 * fp32_logit_copies)
         return [
             {
-                "generation_cache": position * shape.layers * prompt,
-                "activations": copies + prefill.without_gradients(autocast=autocast),
+                "generation_cache": cache_per_position * shape.layers * prompt_length,
+                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast),
             },
-            {"generation_cache": cache, "activations": copies + head_copy + max(growing, logits)},
+            {
+                "generation_cache": cache_per_position * cached_positions,
+                "activations": cast_layers + cast_head + max(growing, logits),
+            },
         ]
 
-    def _head_backward(self, layer: Layer) -> int:
-        shape, tile = self.shape, self._tile(layer)
-        matrix = min(shape.vocab, TILE_VOCAB) * shape.hidden
-        folding = tile * (FP32 * (TILE_TEMPORARIES + shape.capped_logits) + 1)  # and a boolean mask
-        # Then the tile and its part of the head are multiplied in fp32.
-        multiplying = FP32 * (tile + matrix) * (self._bytes < FP32)
-        cast = self._bytes * matrix * (self._bytes < self._residual_bytes)
-        return tile * self._bytes + max(folding, multiplying) + cast + FP32 * layer.tokens * shape.hidden
+    def _head_backward_bytes(self, layer: Layer) -> int:
+        shape = self.shape
+        logits = self._tile_logits(layer)
+        head_weights = min(shape.vocab, TILE_VOCAB) * shape.hidden
+        temporaries = TILE_TEMPORARIES
+        if shape.capped_logits:
+            temporaries += 1
+        scratch = logits * (FP32 * temporaries + 1)  # and a boolean mask
+        if self._bytes < FP32:
+            # Then the tile and its part of the head are multiplied in fp32.
+            scratch = max(scratch, FP32 * (logits + head_weights))
+        size = logits * self._bytes + scratch + FP32 * layer.tokens * shape.hidden
+        if self._bytes < self._residual_bytes:
+            size += self._bytes * head_weights  # autocast's copy
+        return size
 
-    def _tile(self, layer: Layer) -> int:
+    def _tile_logits(self, layer: Layer) -> int:
         return min(layer.tokens, TILE_TOKENS) * min(self.shape.vocab, TILE_VOCAB)
 
-    def _gathered_weights(self) -> float:
+    def _gathered_bytes(self) -> float:
         """FSDP holds whole the embeddings, the head, the layer at work and the next, with gradients to reduce."""
         if not self.sharded:
             return 0
-        layer = sum(linear.parameters for linear in self.shape.linears())
-        whole = 2 * layer + self.shape.embedding_parameters * (1 if self.shape.tied_head else 2)
-        return whole * (self._bytes + FP32 * (self.job.tuning == "full"))
+        layer_parameters = sum(linear.parameters for linear in self.shape.linears())
+        parameters = 2 * layer_parameters + self.shape.embedding_parameters * self._table_count
+        if self.job.tuning == "full":
+            return parameters * (self._bytes + FP32)
+        return parameters * self._bytes
 
-    def _cast_weights(self, layer: Layer) -> int:
+    def _cast_weight_bytes(self, layer: Layer) -> int:
         """FSDP gathers weights in the training precision, which leaves autocast nothing to copy."""
-        return 0 if self.sharded else layer.cast_weights()
+        return 0 if self.sharded else layer.cast_weight_bytes()
 
     def _layer(self, rows: int, length: int) -> Layer:
         return Layer(self.job, self.shape, self.precision, rows, length, padded=self.padded)
 
-    def _rounded(self, length: int) -> int:
-        pads = self.padded and attention_kernel(self.job, self.shape) == "sdpa"
-        return length + -length % PADDED_TO * pads
+    def _padded_length(self, length: int) -> int:
+        if self.padded and attention_kernel(self.job, self.shape) == "sdpa":
+            return math.ceil(length / PADDED_TO) * PADDED_TO
+        return length
 
     @cached_property
     def _trained_layer(self) -> Layer:
-        job = self.job
-        completion = job.grpo.max_completion_length if job.method == "grpo" else 0
-        rows = self.micro_batch * (2 if job.method == "dpo" else 1)
-        return self._layer(rows, self._rounded(job.max_length) + self._rounded(completion))
+        rows = self.micro_batch
+        if self.job.method == "dpo":
+            rows *= 2  # the chosen and the rejected
+        length = self._padded_length(self.job.max_length) + self._padded_length(generated_tokens(self.job))
+        return self._layer(rows, length)
 
     @cached_property
-    def _gradients(self) -> float:
+    def _gradient_bytes(self) -> float:
         return FP32 * trainable_parameters(self.job, self.shape) / self._shards
+
+    @property
+    def _table_count(self) -> int:
+        """The embeddings and the head are two tables, unless they are tied."""
+        return 1 if self.shape.tied_head else 2
 
     @property
     def _shards(self) -> int:
@@ -226,15 +302,28 @@ class Step:
         return self._trained_layer.residual_bytes
 
 
+def total_bytes(moment: Moment) -> float:
+    return sum(moment.values())
+
+
+def generated_tokens(job: Job) -> int:
+    """Give the most tokens that are generated after a prompt. Only GRPO generates any."""
+    return job.grpo.max_completion_length if job.method == "grpo" else 0
+
+
 def bytes_between_nodes(step: Step) -> float:
-    """In a ring over all GPUs, each gather or scatter sends nearly the whole tensor over every link."""
-    job, shape = step.job, step.shape
+    """Count what a step sends from one node to the next. It follows from the algorithms, and is not measured."""
+    job = step.job
     if job.resources.nodes == 1:
         return 0
-    ring, trained = (step.gpus - 1) / step.gpus, trainable_parameters(job, shape)
+    # In a ring over all GPUs, each gather or scatter sends nearly the whole tensor over every link.
+    sent_share = (step.gpus - 1) / step.gpus
+    trained = trainable_parameters(job, step.shape)
     if not step.sharded:
-        return ring * 2 * FP32 * trained
+        return sent_share * 2 * FP32 * trained
     # For each micro-batch the weights are gathered going forward and going back, and the gradients are scattered.
-    width, gathers = FP32 if step.precision == "fp32" else 2, 2 + (job.method == "dpo" or has_reference(job))
+    gathers = 2
+    if job.method == "dpo" or has_reference(job):
+        gathers += 1  # for the reference's pass
     micro_batches = job.train.batch_size // (step.micro_batch * step.gpus)
-    return ring * width * micro_batches * (gathers * shape.parameters + trained)
+    return sent_share * compute_bytes(step.precision) * micro_batches * (gathers * step.shape.parameters + trained)

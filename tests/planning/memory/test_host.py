@@ -8,7 +8,8 @@ LLAMA_8B, LLAMA_70B, MIXTRAL = "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-
 
 
 def test_the_ledger_and_the_plan_size_the_same_disk(tmp_path):
-    ledger = orchestrator.ledger(job := write_job(tmp_path, "tuning: full", model=LLAMA_8B))
+    job = write_job(tmp_path, "tuning: full", model=LLAMA_8B)
+    ledger = orchestrator.ledger(job)
     assert ledger.checkpoint_gib == pytest.approx(12 * ledger.parameters / 2**30, abs=0.01)
     assert ledger.disk_gib == orchestrator.plan(job).disk_gib
     assert ledger.host_ram_gib > ledger.checkpoint_gib

@@ -47,7 +47,7 @@ def test_remedies_for_the_dominant_term_lead_and_of_those_the_ones_that_keep_the
     assert ledger.dominant == "activations"
     first = ledger.remedies[0]
     assert (first.setting, first.changes_result) == ("train.activation_checkpointing=true", False)
-    moves = [each.moves_dominant for each in ledger.remedies]
+    moves = [remedy.moves_dominant for remedy in ledger.remedies]
     assert moves == sorted(moves, reverse=True) != [True] * len(moves)
 
 
@@ -60,5 +60,6 @@ def test_the_unlocked_offer_is_named_without_data_and_without_asking_a_provider(
     ledger = orchestrator.ledger(job, ["data.train=later.jsonl"])
     first = json.loads(ledger.model_dump_json())["remedies"][0]
     assert (first["setting"], first["unlocks"]["gpu"], asked) == ("tuning=qlora", "T4", [])
-    show_ledger(Console(file=(text := io.StringIO()), width=200), ledger)
+    text = io.StringIO()
+    show_ledger(Console(file=text, width=200), ledger)
     assert f"unlocks {ledger.remedies[0].unlocks.label}" in text.getvalue()

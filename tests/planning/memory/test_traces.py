@@ -24,6 +24,6 @@ def test_the_peak_is_near_the_traced_one(group):
 @pytest.mark.parametrize("case", TRACES, ids=str)
 def test_every_phase_is_near_its_trace_and_below_what_is_required(case):
     step = Step(case.job(), Shape.from_config(case.config()), case.micro_batch, "bf16", padded=case.padded)
-    peaks = {phase: max(sum(each.values()) for each in moments) / GIB for phase, moments in step.phases.items()}
+    peaks = {phase: max(sum(moment.values()) for moment in moments) / GIB for phase, moments in step.phases.items()}
     assert peaks == pytest.approx(TRACES[case], rel=0.08)
     assert case.predicted_gib()[1] > max(TRACES[case].values())
