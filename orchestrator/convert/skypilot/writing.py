@@ -27,7 +27,7 @@ from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Job
 from orchestrator.planning.memory.host import disk_gib
 from orchestrator.planning.placement.fees import SKYPILOT_IMAGE_GIB
-from orchestrator.planning.placement.fit import fit
+from orchestrator.planning.placement.fit import Fit, fit
 from orchestrator.planning.placement.workload import Workload
 
 SOURCE = "ORCHESTRATE_SOURCE"
@@ -174,10 +174,11 @@ def _accelerators(workload: Workload) -> list[str]:
             continue
         for count in COUNTS if wanted.gpu_count == "auto" else (wanted.gpu_count,):
             terms = {"provider": "", "instance": "", "market": "on_demand", "usd_per_hour": 0, "price_source": "free"}
-            if not isinstance(way := fit(workload.job, workload.shape, Offer.of(gpu, gpu_count=count, **terms)), str):
+            fitted = fit(workload.job, workload.shape, Offer.of(gpu, gpu_count=count, **terms))
+            if isinstance(fitted, Fit):
                 found[gpu.name] = f"{their_gpu(gpu.name)}:{count}"
                 break
-            reason = f"on {count}x {gpu.name}, {way}"
+            reason = f"on {count}x {gpu.name}, {fitted.reason}"
     if not found:
         raise NoOffer(f"No GPU fits the job: {reason}. `orchestrate plan` shows what would help.")
     return list(found.values())

@@ -8,10 +8,11 @@ from orchestrator.catalog.offer import Offer
 from orchestrator.job.times import Interval
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import STORED_BYTES, checkpoint_gib, result_gib
-from orchestrator.planning.placement.experience import Pace, hardware_of
+from orchestrator.planning.memory.parameters import GIB
+from orchestrator.planning.placement.experience import StepCorrection, hardware_of
 from orchestrator.planning.placement.fees import billed_s, tariff_of, transfer_usd_per_gib
 from orchestrator.planning.placement.fit import Fit
-from orchestrator.planning.placement.speed import spread, step_seconds
+from orchestrator.planning.placement.speed import prior_spread, step_seconds
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.store.saving import SaveTerms, best_interval_s, predicted_pause_s
 from orchestrator.store.tariff import Tariff
@@ -23,14 +24,17 @@ STARTUP_SPREAD = 1.5
 DOWNLOAD_BYTES_PER_S = 100e6
 SPOT_LOSSES_PER_HOUR = 0.1
 ON_DEMAND_LOSSES_PER_HOUR = 0.01
-MIDDLE_RATE = 0.125
+MIDDLE_INTERRUPTION_RATE = 0.125
 """A published interruption rate scales the prior. This one, the middle of AWS's five bands, leaves it as it is."""
 COMMAND_HOURS = 1.0
 """Nothing is known of a user's own command, so offers are compared over this time."""
 
 
 class Forecast(NamedTuple):
-    """All that does not depend on the price, so that a lower one can never make an offer look slower."""
+    """How long the rest of a run takes on one kind of machine.
+
+    Nothing in it depends on the price, so that a lower one can never make an offer look slower.
+    """
 
     hours: float
     hours_low: float
@@ -39,110 +43,164 @@ class Forecast(NamedTuple):
     startup_s: float
     step_s: float = 0
     spread: float = 1
+    """A step may be this many times slower or faster."""
     is_measured: bool = False
     training_s: float = 0
+    """The steps alone, without saves or losses."""
     losses_per_hour: float = 0
-    interval_s: float = math.inf
-    """Between saves, where they cost no transfer."""
+    save_interval_s: float = math.inf
+    """The time between saves, if they cost no transfer."""
 
 
 @dataclass(frozen=True)
 class Forecaster:
-    """For what is left of one run."""
+    """Predicts the time and the traffic of what is left of one run."""
 
     workload: Workload
-    steps: int
-    size_gib: float
-    """Of a checkpoint."""
-    pause_s: float
-    saves_by_itself: bool
-    _paces: dict[object, tuple[Pace, float]] = field(default_factory=dict)
+    steps_left: int
+    checkpoint_gib: float
+    save_pause_s: float
+    chooses_interval: bool
+    """Whether `checkpoint.every` is auto."""
+    _step_times: dict[object, tuple[float, StepCorrection]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, workload: Workload, steps_done: int = 0) -> "Forecaster":
+        """Make the forecaster for a run that has done this many steps."""
         size_gib = checkpoint_gib(workload.job, workload.shape) if workload.shape else workload.checkpoint_gib
-        steps = max(workload.total_steps - steps_done, 0)
-        return cls(workload, steps, size_gib, predicted_pause_s(size_gib), workload.job.checkpoint.every == Interval())
+        return cls(
+            workload,
+            steps_left=max(workload.total_steps - steps_done, 0),
+            checkpoint_gib=size_gib,
+            save_pause_s=predicted_pause_s(size_gib),
+            chooses_interval=workload.job.checkpoint.every == Interval(),
+        )
 
     def prior_step_s(self, shape: Shape, offer: Offer, fit: Fit) -> float:
+        """Predict the time of a step, without regard to anything that was measured."""
         return step_seconds(self.workload.job, shape, self.workload.tokens_per_example, offer, fit)
 
     def prior_startup_s(self, shape: Shape, offer: Offer, *, restores: bool) -> float:
+        """Predict, likewise, the time to boot and to download the model and, if it `restores`, a checkpoint."""
         if not offer.rented:
             return LOCAL_BOOT_S
-        return BOOT_S + (2 * shape.parameters + restores * self.size_gib * 2**30) / DOWNLOAD_BYTES_PER_S
+        download_bytes: float = STORED_BYTES * shape.parameters
+        if restores:
+            download_bytes += self.checkpoint_gib * GIB
+        return BOOT_S + download_bytes / DOWNLOAD_BYTES_PER_S
 
     def forecast(self, offer: Offer, fit: Fit) -> Forecast:
-        """Start-up, steps and saves, and on spot the expected start-ups and redone work after losses."""
-        workload, every = self.workload, self.workload.job.checkpoint.every
-        if (shape := workload.shape) is None:
-            return Forecast(COMMAND_HOURS, COMMAND_HOURS, COMMAND_HOURS, COMMAND_HOURS, BOOT_S * offer.rented)
-        device = (offer.gpu_variant, offer.tflops, offer.bandwidth_gb_s, offer.network_gbit_s, fit)
-        if (known := self._paces.get(device)) is None:
-            pace = workload.calibration.pace(hardware_of(offer, fit.gpus_used), spread(workload.job))
-            known = self._paces[device] = pace, pace.ratio * self.prior_step_s(shape, offer, fit)
-        (pace, step_s), ratio = known, workload.calibration.startup_ratio(offer)
-        restart_s = ratio * self.prior_startup_s(shape, offer, restores=True)
-        startup_s = ratio * self.prior_startup_s(shape, offer, restores=self.steps < workload.total_steps)
-        save_s, losses = self.pause_s, losses_per_hour(workload, offer)
-        interval_s = every.steps * step_s if every.steps else every.seconds or best_interval_s(save_s, losses)
-        losses *= offer.market == "spot"
-        # A measured pace has the saves in it.
-        training_s, with_saves = self.steps * step_s, 1 if pace.is_measured else 1 + save_s / interval_s
-        redoing = 1 + losses / 3600 * (restart_s + min(interval_s, training_s) / 2)
-        starting, training = startup_s * redoing / 3600, training_s * with_saves * redoing / 3600
+        """Add up the start-up, steps and saves, and on spot the expected start-ups and redone work after losses."""
+        shape = self.workload.shape
+        if shape is None:
+            boot_s = BOOT_S if offer.rented else 0
+            return Forecast(COMMAND_HOURS, COMMAND_HOURS, COMMAND_HOURS, COMMAND_HOURS, boot_s)
+        step_s, correction = self._corrected_step_s(shape, offer, fit)
+        startup_ratio = self.workload.calibration.startup_ratio(offer)
+        startup_s = startup_ratio * self.prior_startup_s(shape, offer, restores=self._has_begun)
+        restart_s = startup_ratio * self.prior_startup_s(shape, offer, restores=True)
+        loss_rate = losses_per_hour(self.workload, offer)
+        interval_s = self._save_interval_s(step_s, loss_rate)
+        if offer.market != "spot":
+            loss_rate = 0.0  # On demand, the rate only decides how often to save.
+
+        training_s = self.steps_left * step_s
+        save_factor = 1.0
+        if not correction.is_measured:  # A measured step has the saves in it.
+            save_factor += self.save_pause_s / interval_s
+        loss_factor = 1 + loss_rate / 3600 * (restart_s + min(interval_s, training_s) / 2)
+        startup_hours = startup_s * loss_factor / 3600
+        training_hours = training_s * save_factor * loss_factor / 3600
+        hours = startup_hours + training_hours
         return Forecast(
-            hours=(hours := starting + training),
-            hours_low=starting / STARTUP_SPREAD + training / pace.spread,
-            hours_high=starting * STARTUP_SPREAD + training * pace.spread,
+            hours=hours,
+            hours_low=startup_hours / STARTUP_SPREAD + training_hours / correction.spread,
+            hours_high=startup_hours * STARTUP_SPREAD + training_hours * correction.spread,
             billed_hours=billed_s(offer, 3600 * hours) / 3600,
             startup_s=startup_s,
             step_s=step_s,
-            spread=pace.spread,
-            is_measured=pace.is_measured,
+            spread=correction.spread,
+            is_measured=correction.is_measured,
             training_s=training_s,
-            losses_per_hour=losses,
-            interval_s=interval_s,
+            losses_per_hour=loss_rate,
+            save_interval_s=interval_s,
         )
 
-    def saving_usd(self, found: Forecast, usd_per_hour: float, usd_per_gib: float) -> tuple[float, float]:
-        """The transfer of checkpoints, and the further work that is redone because that makes them rarer."""
-        usd_per_save, training_s, planned_s = self.size_gib * usd_per_gib, found.training_s, found.interval_s
-        if not self.saves_by_itself:
-            return training_s / planned_s * usd_per_save, 0
-        losses = found.losses_per_hour
-        cost_s = self.pause_s + 3600 * usd_per_save / usd_per_hour
-        interval_s = best_interval_s(cost_s, losses or ON_DEMAND_LOSSES_PER_HOUR)
-        more_s = min(interval_s, training_s) - planned_s if losses and training_s > planned_s else 0
-        return training_s / interval_s * usd_per_save, found.hours * losses * more_s / 7200 * usd_per_hour
+    def save_costs_usd(self, forecast: Forecast, usd_per_hour: float, usd_per_gib: float) -> tuple[float, float]:
+        """Price the transfer of checkpoints, and the further work that is redone because that makes them rarer."""
+        usd_per_save = self.checkpoint_gib * usd_per_gib
+        training_s = forecast.training_s
+        if not self.chooses_interval:
+            return training_s / forecast.save_interval_s * usd_per_save, 0
+        loss_rate = forecast.losses_per_hour
+        save_cost_s = self.save_pause_s + 3600 * usd_per_save / usd_per_hour
+        interval_s = best_interval_s(save_cost_s, loss_rate or ON_DEMAND_LOSSES_PER_HOUR)
+        transfer_usd = training_s / interval_s * usd_per_save
+        if not loss_rate or training_s <= forecast.save_interval_s:
+            return transfer_usd, 0.0
+        # A loss undoes half an interval on average.
+        added_s = min(interval_s, training_s) - forecast.save_interval_s
+        return transfer_usd, forecast.hours * loss_rate * added_s / (2 * 3600) * usd_per_hour
 
-    def received_gib(self, found: Forecast) -> float:
-        """What a node takes from the store: the checkpoint and a model of the user's own, anew after each loss."""
-        model, losses = self.workload.model, found.hours * found.losses_per_hour
-        model_gib = STORED_BYTES * model.shape.parameters / 2**30 if model and model.source == "folder" else 0
-        resumes = self.steps < self.workload.total_steps or self.workload.checkpoint_gib > 0
-        return (1 + losses) * model_gib + (resumes + losses) * self.size_gib
+    def received_gib(self, forecast: Forecast) -> float:
+        """Predict what a node takes from the store: a checkpoint and a model of the user's own, anew after a loss."""
+        model = self.workload.model
+        model_gib = 0.0
+        if model and model.source == "folder":
+            model_gib = STORED_BYTES * model.shape.parameters / GIB
+        losses = forecast.hours * forecast.losses_per_hour
+        restores = losses
+        if self._has_begun or self.workload.checkpoint_gib > 0:
+            restores += 1
+        return (1 + losses) * model_gib + restores * self.checkpoint_gib
+
+    @property
+    def _has_begun(self) -> bool:
+        return self.steps_left < self.workload.total_steps
+
+    def _corrected_step_s(self, shape: Shape, offer: Offer, fit: Fit) -> tuple[float, StepCorrection]:
+        """Give the time of a step and the correction that went into it, working them out once for each device."""
+        device = (offer.gpu_variant, offer.tflops, offer.bandwidth_gb_s, offer.network_gbit_s, fit)
+        known = self._step_times.get(device)
+        if known is None:
+            hardware = hardware_of(offer, fit.gpus_used)
+            correction = self.workload.calibration.step_correction(hardware, prior_spread(self.workload.job))
+            step_s = correction.ratio * self.prior_step_s(shape, offer, fit)
+            known = self._step_times[device] = step_s, correction
+        return known
+
+    def _save_interval_s(self, step_s: float, loss_rate: float) -> float:
+        every = self.workload.job.checkpoint.every
+        if every.steps:
+            return every.steps * step_s
+        return every.seconds or best_interval_s(self.save_pause_s, loss_rate)
 
 
 def losses_per_hour(workload: Workload, offer: Offer) -> float:
+    """Estimate how often a run loses its machine on an offer. The loss of any one node counts."""
     if offer.market != "spot":
         return offer.nodes * ON_DEMAND_LOSSES_PER_HOUR
-    prior = offer.nodes * SPOT_LOSSES_PER_HOUR * (offer.interruption_rate or MIDDLE_RATE) / MIDDLE_RATE
-    return workload.calibration.losses_per_hour(offer, prior)
+    interruption_rate = offer.interruption_rate or MIDDLE_INTERRUPTION_RATE
+    prior_per_hour = offer.nodes * SPOT_LOSSES_PER_HOUR * interruption_rate / MIDDLE_INTERRUPTION_RATE
+    return workload.calibration.losses_per_hour(offer, prior_per_hour)
 
 
 def tariff_for(workload: Workload, offer: Offer) -> Tariff:
-    job, tariff = workload.job, tariff_of(offer, workload.store_url)
+    """Give the prices of an offer's traffic with the store, with the cost of delivering this job's result."""
+    tariff = tariff_of(offer, workload.store_url)
+    if workload.shape is None:
+        return tariff
     usd_per_gib = transfer_usd_per_gib(offer, workload.store_url) + tariff.deliver_usd_per_gib
-    if job.output.hub_repo:
+    if workload.job.output.hub_repo:
         usd_per_gib += tariff.publish_usd_per_gib
-    return tariff.but(result_usd=result_gib(job, workload.shape) * usd_per_gib) if workload.shape else tariff
+    return tariff.but(result_usd=result_gib(workload.job, workload.shape) * usd_per_gib)
 
 
 def save_terms(workload: Workload, offer: Offer) -> SaveTerms:
+    """Collect what a machine needs to know to choose how often it saves."""
     return SaveTerms(
         losses_per_hour=losses_per_hour(workload, offer),
         usd_per_hour=offer.usd_per_hour,
         transfer_usd_per_gib=transfer_usd_per_gib(offer, workload.store_url),
-        predicted_gib=Forecaster.of(workload).size_gib,
+        predicted_gib=Forecaster.of(workload).checkpoint_gib,
     )

@@ -1,4 +1,4 @@
-"""What the user's own runs have measured, and how it replaces the priors. No I/O."""
+"""What the user's own runs have measured, and how that corrects the priors. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,19 +10,26 @@ from pydantic import Field
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import CPU, LOCAL, Offer
 
-NEWEST = 5
-"""Of the measurements that concern an offer, the median of this many counts."""
-MEASURED_SPREAD, CARRIED_SPREAD = 1.05, 1.4
-QUICKEST_STARTUP = 0.25
-"""Of the prior. A warm host can be quicker, but the next one need not be warm."""
+RECENT_MEASUREMENTS = 5
+"""Of the measurements that concern an offer, the median of the newest this many counts."""
+MEASURED_SPREAD = 1.05
+"""The spread of a step's time once the job has been timed on that hardware."""
+OTHER_GPU_SPREAD = 1.4
+"""The same, if it has been timed on other GPUs only."""
+MIN_STARTUP_RATIO = 0.25
+"""A warm host can start in less than this share of the prior, but the next one need not be warm."""
 PRIOR_HOURS = 10
 """A prior rate of losses weighs as much as this many hours on the machine."""
 
 
 class Measurement(Frozen):
-    """Of one attempt. Times are kept as multiples of the prior, so that they carry over to what is similar."""
+    """How fast one attempt started and trained, how long it lasted, and whether its machine was lost.
+
+    Times are kept as multiples of the prior, so that they carry over to similar jobs and hardware.
+    """
 
     job: str
+    """The workload's `speed_key`."""
     recipe: str
     """The method, the tuning and the engine."""
     hardware: str
@@ -34,64 +41,96 @@ class Measurement(Frozen):
     lost: bool = False
 
 
-class Pace(NamedTuple):
+class StepCorrection(NamedTuple):
+    """What to multiply the prior time of a step by, and how far off the result may be."""
+
     ratio: float
     spread: float
     is_measured: bool = False
 
 
-class Calibration(Frozen):
-    """For one job."""
+class LossHistory(NamedTuple):
+    """How long an offer's machines have been held, and how many of them were lost."""
 
-    own_steps: dict[str, float] = Field(default_factory=dict)
-    """By hardware, like those of other jobs with the same recipe."""
-    similar_steps: dict[str, float] = Field(default_factory=dict)
-    startups: dict[str, float] = Field(default_factory=dict)
+    hours: float = 0
+    losses: int = 0
+
+
+class Calibration(Frozen):
+    """The corrections that earlier attempts make to the priors of one job."""
+
+    own_step_ratios: dict[str, float] = Field(default_factory=dict)
+    """Of this job, by hardware."""
+    similar_step_ratios: dict[str, float] = Field(default_factory=dict)
+    """Of other jobs with the same recipe, by hardware."""
+    startup_ratios: dict[str, float] = Field(default_factory=dict)
     """By provider."""
-    exposure: dict[str, tuple[float, int]] = Field(default_factory=dict)
-    """Hours and losses, by offer."""
+    loss_histories: dict[str, LossHistory] = Field(default_factory=dict)
+    """By the id of the offer."""
 
     @classmethod
-    def of(cls, measurements: Iterable[Measurement], job: str, recipe: str) -> "Calibration":
-        """Oldest first."""
-        own, similar, startups = (defaultdict[str, list[float]](list) for _ in range(3))
-        exposure: dict[str, tuple[float, int]] = {}
-        for each in measurements:
-            if each.step_ratio and each.recipe == recipe:
-                (own if each.job == job else similar)[each.hardware].append(each.step_ratio)
-            if each.startup_ratio:
-                startups[each.provider].append(each.startup_ratio)
-            hours, losses = exposure.get(each.offer, (0, 0))
-            exposure[each.offer] = hours + each.hours, losses + each.lost
+    def of(cls, measurements: Iterable[Measurement], speed_key: str, recipe: str) -> "Calibration":
+        """Sum up the measurements, which come oldest first, for the job with that key and recipe."""
+        own_steps = defaultdict[str, list[float]](list)
+        similar_steps = defaultdict[str, list[float]](list)
+        startups = defaultdict[str, list[float]](list)
+        histories: dict[str, LossHistory] = {}
+        for measurement in measurements:
+            if measurement.step_ratio and measurement.recipe == recipe:
+                steps = own_steps if measurement.job == speed_key else similar_steps
+                steps[measurement.hardware].append(measurement.step_ratio)
+            if measurement.startup_ratio:
+                startups[measurement.provider].append(measurement.startup_ratio)
+            hours, losses = histories.get(measurement.offer, LossHistory())
+            histories[measurement.offer] = LossHistory(hours + measurement.hours, losses + int(measurement.lost))
         return cls(
-            own_steps=_typical(own), similar_steps=_typical(similar), startups=_typical(startups), exposure=exposure
+            own_step_ratios=_recent_medians(own_steps),
+            similar_step_ratios=_recent_medians(similar_steps),
+            startup_ratios=_recent_medians(startups),
+            loss_histories=histories,
         )
 
-    def pace(self, hardware: str, prior_spread: float) -> Pace:
-        if hardware in self.own_steps:
-            return Pace(self.own_steps[hardware], MEASURED_SPREAD, is_measured=True)
+    def step_correction(self, hardware: str, prior_spread: float) -> StepCorrection:
+        """Correct a step's time by this job on this hardware, else on other GPUs, else by similar jobs."""
+        if hardware in self.own_step_ratios:
+            return StepCorrection(self.own_step_ratios[hardware], MEASURED_SPREAD, is_measured=True)
         # How far the prior is off for a job, as by the length of its rows, is much the same on another GPU.
-        on_gpus = [ratio for name, ratio in self.own_steps.items() if not name.endswith(CPU)]
-        if on_gpus and not hardware.endswith(CPU):
-            return Pace(geometric_mean(on_gpus), min(CARRIED_SPREAD, prior_spread))
-        return Pace(self.similar_steps.get(hardware, 1), prior_spread)
+        gpu_ratios = [ratio for name, ratio in self.own_step_ratios.items() if not name.endswith(CPU)]
+        if gpu_ratios and not hardware.endswith(CPU):
+            return StepCorrection(geometric_mean(gpu_ratios), min(OTHER_GPU_SPREAD, prior_spread))
+        return StepCorrection(self.similar_step_ratios.get(hardware, 1), prior_spread)
 
     def startup_ratio(self, offer: Offer) -> float:
-        """A provider that has not been tried is taken to be like those that have, or it could not compete."""
-        if not offer.rented:
-            return self.startups.get(LOCAL, 1)
-        rented = {name: max(ratio, QUICKEST_STARTUP) for name, ratio in self.startups.items() if name != LOCAL}
-        return rented.get(offer.provider) or (geometric_mean(rented.values()) if rented else 1)
+        """Give what to multiply the prior start-up time of an offer by.
 
-    def losses_per_hour(self, offer: Offer, prior: float) -> float:
-        if (seen := self.exposure.get(offer.id)) is None:
-            return prior
-        return (prior * PRIOR_HOURS + seen[1]) / (PRIOR_HOURS + seen[0])
+        A provider that has not been tried is taken to be like those that have, or it could not compete.
+        """
+        if not offer.rented:
+            return self.startup_ratios.get(LOCAL, 1)
+        ratios = {
+            provider: max(ratio, MIN_STARTUP_RATIO)
+            for provider, ratio in self.startup_ratios.items()
+            if provider != LOCAL
+        }
+        if offer.provider in ratios:
+            return ratios[offer.provider]
+        if ratios:
+            return geometric_mean(ratios.values())
+        return 1
+
+    def losses_per_hour(self, offer: Offer, prior_per_hour: float) -> float:
+        """Blend the prior rate at which an offer's machines are lost with the losses that were seen there."""
+        history = self.loss_histories.get(offer.id)
+        if history is None:
+            return prior_per_hour
+        return (prior_per_hour * PRIOR_HOURS + history.losses) / (PRIOR_HOURS + history.hours)
 
 
 def hardware_of(offer: Offer, gpus_used: int) -> str:
-    return f"{gpus_used}x {CPU if offer.gpu == CPU else offer.gpu_variant}"
+    """Name the hardware under which step times are kept, such as `2x L4`."""
+    device = CPU if offer.gpu == CPU else offer.gpu_variant
+    return f"{gpus_used}x {device}"
 
 
-def _typical(ratios: dict[str, list[float]]) -> dict[str, float]:
-    return {name: median(each[-NEWEST:]) for name, each in ratios.items()}
+def _recent_medians(ratios_by_name: dict[str, list[float]]) -> dict[str, float]:
+    return {name: median(ratios[-RECENT_MEASUREMENTS:]) for name, ratios in ratios_by_name.items()}

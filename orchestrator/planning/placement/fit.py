@@ -1,6 +1,7 @@
 """Whether a job runs on a machine, and with which precision, micro-batch and GPUs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.catalog.offer import CPU, Offer
@@ -16,6 +17,8 @@ BF16_CAPABILITY = 8.0  # Older GPUs emulate bf16, several times slower.
 
 
 class Fit(NamedTuple):
+    """The settings with which a job runs on a machine, and the memory that each GPU then needs."""
+
     micro_batch: int
     precision: Precision
     required_gib: float
@@ -25,6 +28,7 @@ class Fit(NamedTuple):
     activation_checkpointing: bool = False
 
     def footprint(self, offer: Offer) -> Footprint:
+        """Record these settings beside the offer's memory, to learn from if the job runs out of it."""
         return Footprint(
             gpu=offer.gpu,
             room_gib=_room_gib(offer, self.gpus_used),
@@ -36,6 +40,17 @@ class Fit(NamedTuple):
             ram_gib=offer.ram_gib,
         )
 
+    def as_step(self, job: Job, shape: Shape) -> Step:
+        """Describe a training step of the job with this micro-batch, precision and use of GPUs."""
+        return Step(job, shape, self.micro_batch, self.precision, self.gpus_used, self.sharded)
+
+
+@dataclass(frozen=True)
+class NoFit:
+    """Why a job can't run on a machine."""
+
+    reason: str
+
 
 def fit(
     job: Job,
@@ -43,84 +58,153 @@ def fit(
     offer: Offer,
     shortfalls: Sequence[Shortfall] = (),
     known_gib: dict[object, float] | None = None,
-) -> Fit | str:
-    """The fastest way in which the job fits, or the reason why none does. A command has no shape.
+) -> Fit | NoFit:
+    """Find the fastest settings with which a job fits on an offer, or say why none do.
 
-    `known_gib` keeps the ledger's answers between calls for one job.
+    A user's own command has no `shape`. `shortfalls` are the times that the job has run out of memory. `known_gib`
+    caches the ledger's answers between calls for one job.
     """
-    wanted, nodes = job.resources.gpu_count, job.resources.nodes
-    if wanted != "auto" and offer.gpu != CPU and wanted > offer.gpu_count:
-        return f"it has {offer.gpu_count} of the {wanted} GPUs that resources.gpu_count asks for"
-    precision = _precision(job, offer)
-    shortfalls = [each for each in shortfalls if each.concerns(offer)]
-
-    def disproved(way: Fit) -> str | None:
-        return next((str(each) for each in reversed(shortfalls) if each.rules_out(way.footprint(offer))), None)
-
+    wanted_gpus = job.resources.gpu_count
+    if wanted_gpus != "auto" and offer.gpu != CPU and wanted_gpus > offer.gpu_count:
+        return NoFit(f"it has {offer.gpu_count} of the {wanted_gpus} GPUs that resources.gpu_count asks for")
+    shortfalls = [shortfall for shortfall in shortfalls if shortfall.concerns(offer)]
     if shape is None:
-        way = Fit(1, precision, 0, job.resources.least_gpus)
-        return disproved(way) or way._replace(required_gib=job.resources.vram or 0)
-    if obstacle := _obstacle(job, shape, offer, precision):
-        return obstacle
-    divisible = Batching.of(job).divisible
-    least = divisible if job.train.micro_batch == "auto" else divisible // job.train.micro_batch
-    most = 1 if job.engine == "unsloth" else nodes * max(offer.gpu_count, 1)
-    shares = (count for count in range(nodes, most + 1, nodes) if least % count == 0)
-    gpus = max(shares, default=nodes) if wanted == "auto" else nodes * wanted
+        return _fit_command(job, offer, shortfalls)
+    if known_gib is None:
+        known_gib = {}
+    return _check_hardware(job, shape, offer) or _fit_in_memory(job, shape, offer, shortfalls, known_gib)
+
+
+def _fit_command(job: Job, offer: Offer, shortfalls: Sequence[Shortfall]) -> Fit | NoFit:
+    """A command's memory is unknown, so it fits wherever it has not run out of memory before."""
+    fitted = Fit(1, _choose_precision(job, offer), required_gib=0, gpus_used=job.resources.least_gpus)
+    return _check_shortfalls(fitted, offer, shortfalls) or fitted._replace(required_gib=job.resources.vram or 0)
+
+
+def _fit_in_memory(
+    job: Job, shape: Shape, offer: Offer, shortfalls: Sequence[Shortfall], known_gib: dict[object, float]
+) -> Fit | NoFit:
+    """Take the first settings that fit. If none do, the reason is that of the last, which need the least memory."""
+    precision = _choose_precision(job, offer)
+    gpus = _choose_gpu_count(job, offer)
     room_gib = _room_gib(offer, gpus)
-    reason, known_gib = "", {} if known_gib is None else known_gib
-    for step in _ways(job, shape, precision, gpus, [each.footprint for each in shortfalls if each.memory == "device"]):
-        settings = step.micro_batch, precision, gpus, step.sharded, step.job is job
+    failed = [shortfall.footprint for shortfall in shortfalls if shortfall.memory == "device"]
+    reason = ""
+    for step in _steps_to_try(job, shape, precision, gpus, failed):
+        checkpointing = step.job.train.activation_checkpointing
+        settings = step.micro_batch, precision, gpus, step.sharded, checkpointing
         if settings not in known_gib:
             known_gib[settings] = required_gib(step)
-        if (required := known_gib[settings]) > room_gib:
-            sharded = f" on each of {gpus} GPUs" if step.sharded else ""
-            reason = f"the job needs {required:.1f} GiB{sharded}, and it has {room_gib:.1f} GiB"
-        elif step.sharded and offer.ram_gib and (ram_gib := sharded_ram_gib(step)) > offer.ram_gib:
-            return f"sharding needs {ram_gib:.0f} GiB of host memory, and it has {offer.ram_gib:g} GiB"
-        else:
-            recomputes = step.job.train.activation_checkpointing
-            way = Fit(step.micro_batch, precision, round(required, 2), gpus, step.sharded, recomputes)
-            if not (reason := disproved(way) or ""):
-                return way
-    if gpus < most and wanted == "auto":
-        reason += f"; a batch of {job.train.batch_size}, which never changes, can't be shared by all {most} GPUs"
-    return reason
+        needed_gib = known_gib[settings]
+        if needed_gib > room_gib:
+            where = f" on each of {gpus} GPUs" if step.sharded else ""
+            reason = f"the job needs {needed_gib:.1f} GiB{where}, and it has {room_gib:.1f} GiB"
+            continue
+        if step.sharded and offer.ram_gib:
+            ram_gib = sharded_ram_gib(step)
+            if ram_gib > offer.ram_gib:
+                return NoFit(f"sharding needs {ram_gib:.0f} GiB of host memory, and it has {offer.ram_gib:g} GiB")
+        fitted = Fit(step.micro_batch, precision, round(needed_gib, 2), gpus, step.sharded, checkpointing)
+        ruled_out = _check_shortfalls(fitted, offer, shortfalls)
+        if ruled_out is None:
+            return fitted
+        reason = ruled_out.reason
+    usable_gpus = _usable_gpus(job, offer)
+    if gpus < usable_gpus and job.resources.gpu_count == "auto":
+        reason += f"; a batch of {job.train.batch_size}, which never changes, can't be shared by all {usable_gpus} GPUs"
+    return NoFit(reason)
+
+
+def _steps_to_try(
+    job: Job, shape: Shape, precision: Precision, gpus: int, failed: Sequence[Footprint]
+) -> Iterator[Step]:
+    """Yield the ways to run a step, from the fastest to the one that needs the least memory.
+
+    The job's own settings give way only once they have run out of memory, as `failed` records.
+    """
+    jobs = [job]
+    if not job.train.activation_checkpointing and any(footprint.micro_batch == 1 for footprint in failed):
+        jobs.append(job.changed("train.activation_checkpointing", True))
+    micro_batches = _micro_batches_to_try(job, gpus, has_failed=bool(failed))
+    for variant in jobs:
+        for sharded in _sharding_to_try(job, gpus):
+            for micro_batch in micro_batches:
+                yield Step(variant, shape, micro_batch, precision, gpus, sharded)
+
+
+def _micro_batches_to_try(job: Job, gpus: int, *, has_failed: bool) -> list[int]:
+    chosen = job.train.micro_batch
+    if chosen != "auto" and not has_failed:
+        return [chosen]
+    rows_per_gpu = Batching.of(job).divisible // gpus
+    largest = rows_per_gpu if chosen == "auto" else chosen
+    return [size for size in range(largest, 0, -1) if rows_per_gpu % size == 0]
+
+
+def _sharding_to_try(job: Job, gpus: int) -> list[bool]:
+    if gpus <= 1 or job.cannot_shard or job.resources.parallel == "ddp":
+        return [False]
+    if job.resources.parallel == "auto":
+        return [False, True]
+    return [True]
+
+
+def _choose_gpu_count(job: Job, offer: Offer) -> int:
+    """Count the GPUs on all nodes. Unless the job says how many, take the most that share its batch evenly."""
+    nodes = job.resources.nodes
+    if job.resources.gpu_count != "auto":
+        return nodes * job.resources.gpu_count
+    micro_batches = Batching.of(job).divisible
+    if job.train.micro_batch != "auto":
+        micro_batches //= job.train.micro_batch
+    counts = range(nodes, _usable_gpus(job, offer) + 1, nodes)
+    return max((count for count in counts if micro_batches % count == 0), default=nodes)
+
+
+def _usable_gpus(job: Job, offer: Offer) -> int:
+    if job.engine == "unsloth":
+        return 1
+    return job.resources.nodes * max(offer.gpu_count, 1)
 
 
 def _room_gib(offer: Offer, gpus: int) -> float:
-    return offer.vram_gib / (gpus if offer.gpu == CPU else 1)
+    """The memory of one GPU. On a CPU, the processes share the host's."""
+    if offer.gpu == CPU:
+        return offer.vram_gib / gpus
+    return offer.vram_gib
 
 
-def _ways(job: Job, shape: Shape, precision: Precision, gpus: int, failed: Sequence[Footprint]) -> Iterator[Step]:
-    """From the fastest to the leanest. The job's own settings give way only once they have run out of memory."""
-    share, chosen, parallel = Batching.of(job).divisible // gpus, job.train.micro_batch, job.resources.parallel
-    sizes = [size for size in range(share if chosen == "auto" else chosen, 0, -1) if share % size == 0]
-    can_shard = gpus > 1 and not job.cannot_shard and parallel != "ddp"
-    jobs = [job]
-    if not job.train.activation_checkpointing and any(each.micro_batch == 1 for each in failed):
-        jobs.append(job.changed("train.activation_checkpointing", True))
-    for each in jobs:
-        for sharded in (False, True) if can_shard and parallel == "auto" else (can_shard,):
-            for size in sizes if chosen == "auto" or failed else [chosen]:
-                yield Step(each, shape, size, precision, gpus, sharded)
-
-
-def _precision(job: Job, offer: Offer) -> Precision:
+def _choose_precision(job: Job, offer: Offer) -> Precision:
     if job.train.precision != "auto":
         return job.train.precision
-    return "fp32" if offer.gpu == CPU else "bf16" if offer.compute_capability >= BF16_CAPABILITY else "fp16"
+    if offer.gpu == CPU:
+        return "fp32"
+    if offer.compute_capability >= BF16_CAPABILITY:
+        return "bf16"
+    return "fp16"
 
 
-def _obstacle(job: Job, shape: Shape, offer: Offer, precision: Precision) -> str | None:
+def _check_hardware(job: Job, shape: Shape, offer: Offer) -> NoFit | None:
+    """Say why the job can't run on this kind of device, however much memory it has."""
+    precision = _choose_precision(job, offer)
     if offer.gpu == CPU:
         if job.engine == "unsloth" and (job.method != "sft" or job.tuning == "qlora"):
-            return "on a CPU, Unsloth does SFT without quantization only"
+            return NoFit("on a CPU, Unsloth does SFT without quantization only")
         if job.uses_vllm:
-            return "grpo.vllm needs a GPU"
-        return "a CPU can't train in fp16" if precision == "fp16" else None
+            return NoFit("grpo.vllm needs a GPU")
+        if precision == "fp16":
+            return NoFit("a CPU can't train in fp16")
+        return None
     if precision == "bf16" and offer.compute_capability < BF16_CAPABILITY:
-        return "it has no bf16, which train.precision asks for"
+        return NoFit("it has no bf16, which train.precision asks for")
     if precision == "fp16" and job.train.precision == "auto" and shape.overflows_in_fp16:
-        return f"it has no bf16, and {shape.family} models overflow in fp16"
+        return NoFit(f"it has no bf16, and {shape.family} models overflow in fp16")
+    return None
+
+
+def _check_shortfalls(fitted: Fit, offer: Offer, shortfalls: Sequence[Shortfall]) -> NoFit | None:
+    """Name the latest shortfall which shows that these settings would run out of memory too."""
+    for shortfall in reversed(shortfalls):
+        if shortfall.rules_out(fitted.footprint(offer)):
+            return NoFit(str(shortfall))
     return None

@@ -10,18 +10,19 @@ from orchestrator.base.wording import dollars, listed
 from orchestrator.catalog.offer import Offers
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import Sent
-from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import disk_gib, host_ram_gib
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.memory.terms import Step
 from orchestrator.planning.placement.options import rank_for_launch
 from orchestrator.planning.placement.rank import NODES, Candidate, Progress, Rejected
-from orchestrator.planning.placement.relax import Relaxation, priced_ledger, relaxations
+from orchestrator.planning.placement.relax import Relaxation, find_relaxations, priced_ledger
 from orchestrator.planning.placement.speed import ASSUMED_GBIT_S, network_seconds
 from orchestrator.planning.placement.workload import Workload
 
 
 class Plan(Frozen):
+    """A job's memory, the offers that fit it with their costs, and why the others don't."""
+
     name: str
     model: str
     revision: str | None
@@ -56,20 +57,22 @@ class Plan(Frozen):
     """If it is launched now."""
 
     def require_candidate(self) -> Candidate:
-        """The best offer. Raises `NoOffer`, which says what to change, if there is none."""
+        """Return the best offer. Raises `NoOffer`, which says what to change, if there is none."""
         if self.candidates:
             return self.candidates[0]
         lines = ["No offer fits this job."]
-        if nearest := nearest_miss(self.rejected):
-            lines[0] += f" The {'fastest' if nearest.hours else 'nearest'} is {nearest.label}: {nearest.reason}."
+        nearest = nearest_miss(self.rejected)
+        if nearest:
+            which = "fastest" if nearest.hours else "nearest"
+            lines[0] += f" The {which} is {nearest.label}: {nearest.reason}."
+
         if nearest and nearest.key == NODES:
             lines.append("Clusters are rented through SkyPilot: `orchestrate setup skypilot`.")
         if self.relaxations:
             lines.append("Any one of these would make it fit:")
-            lines += [
-                f"  {each.flags}  ({each.offer.label}, about {dollars(each.offer.usd_to_finish)})"
-                for each in self.relaxations
-            ]
+            for relaxation in self.relaxations:
+                offer = relaxation.offer
+                lines.append(f"  {relaxation.flags}  ({offer.label}, about {dollars(offer.usd_to_finish)})")
         elif self.ledger:
             lines.append("No setting makes it fit. Choose a smaller model, or a much lower train.max_length.")
         keys = [setting.partition("=")[0] for relaxation in self.relaxations for setting in relaxation.settings]
@@ -79,10 +82,20 @@ class Plan(Frozen):
 
 
 def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) -> Plan:
-    job, model = workload.job, workload.model
+    """Rank the offers for a job, or for what is left of its run, and gather all that the user should know."""
+    job = workload.job
+    model = workload.model
     done = done or Progress()
-    ranking, deadline_notes = rank_for_launch(workload, offers.offers, done)
-    ledger = priced_ledger(job, model, offers.offers) if model else None
+    ranking = rank_for_launch(workload, offers.offers, done)
+    ledger = None
+    notes: list[str] = []
+    if model:
+        ledger = priced_ledger(job, model, offers.offers)
+        notes += ledger.notes
+    notes += ranking.notes
+    notes += _notes_on_offers(workload, ranking.candidates)
+    notes += _notes_on_job(workload)
+    notes += offers.notes
     return Plan(
         name=job.name or "",
         model=workload.subject,
@@ -94,7 +107,7 @@ def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) 
         dropped_rows=workload.dropped_rows,
         left_out_rows=workload.left_out_rows,
         sent=workload.sent,
-        settings=_settings(job),
+        settings=_resolved_settings(job),
         eval_rows=workload.eval_rows,
         data_fingerprint=workload.data_fingerprint,
         total_steps=workload.total_steps,
@@ -102,20 +115,15 @@ def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) 
         ledger=ledger,
         candidates=tuple(ranking.candidates),
         rejected=tuple(ranking.rejected),
-        relaxations=tuple(relaxations(workload, offers.offers, done)),
-        notes=(
-            *(ledger.notes if ledger else ()),
-            *deadline_notes,
-            *_caveats(workload, ranking.candidates),
-            *offers.notes,
-        ),
+        relaxations=tuple(find_relaxations(workload, offers.offers, done)),
+        notes=tuple(notes),
         deadline=done.due(job.limits),
         disk_gib=disk_gib(job, workload.shape),
     )
 
 
-def _settings(job: Job) -> Job:
-    """Also with the defaults that the code applies where it uses them."""
+def _resolved_settings(job: Job) -> Job:
+    """Fill in the defaults that the code otherwise applies only where it uses them."""
     if job.command:
         return job
     job = job.changed("lora.alpha", job.lora.alpha or 2.0 * job.lora.rank)
@@ -123,34 +131,46 @@ def _settings(job: Job) -> Job:
 
 
 def nearest_miss(rejected: Sequence[Rejected]) -> Rejected | None:
-    """The rejection that says most: the fastest of the late, else by a limit, by a choice, or the largest GPU."""
-
-    def distance(offer: Rejected) -> tuple[int, float]:
-        if offer.key == NODES:
-            return 5, offer.usd_per_hour
-        if offer.key is None:
-            return 2, -offer.vram_gib
-        if offer.hours:
-            return -1, offer.hours
-        if offer.key in {"resources.gpus", "resources.providers"}:
-            return 3 + (offer.key == "resources.gpus"), offer.usd_per_hour
-        return int(offer.key.startswith("resources.")), offer.usd_per_hour
-
-    return min(rejected, key=distance, default=None)
+    """Pick the rejected offer that came closest to fitting, since its reason says the most."""
+    return min(rejected, key=_distance_from_fitting, default=None)
 
 
-def _caveats(workload: Workload, candidates: Sequence[Candidate]) -> Iterator[str]:
-    if not workload.job.resources.community and any(each.tier == "unstated" for each in candidates):
+def _distance_from_fitting(offer: Rejected) -> tuple[int, float]:
+    """Order rejections by their kind. Within one, the fastest, the largest GPU or the cheapest comes first."""
+    if offer.hours:  # It is only too slow for the deadline.
+        return 0, offer.hours
+    if offer.key is None:  # The job can't run on that hardware.
+        return 3, -offer.vram_gib
+    if offer.key == "resources.providers":
+        return 4, offer.usd_per_hour
+    if offer.key == "resources.gpus":
+        return 5, offer.usd_per_hour
+    if offer.key == NODES:
+        return 6, offer.usd_per_hour
+    if offer.key.startswith("resources."):
+        return 2, offer.usd_per_hour
+    return 1, offer.usd_per_hour  # It would pass a limit, or is sold out.
+
+
+def _notes_on_offers(workload: Workload, candidates: Sequence[Candidate]) -> Iterator[str]:
+    if not workload.job.resources.community and any(candidate.tier == "unstated" for candidate in candidates):
         yield "These prices name no tier. Without resources.community the secure tier is used, and it may cost more."
-    if workload.shape and candidates and (best := candidates[0]).rented and best.ram_gib:
-        step = Step(workload.job, workload.shape, best.micro_batch, best.precision, best.gpus_used, best.sharded)
-        if (ram_gib := math.ceil(host_ram_gib(step))) > best.ram_gib:
+    if not (workload.shape and candidates and candidates[0].rented):
+        return
+    best = candidates[0]
+    step = best.fit.as_step(workload.job, workload.shape)
+    if best.ram_gib:
+        ram_gib = math.ceil(host_ram_gib(step))
+        if ram_gib > best.ram_gib:
             yield (
                 f"The job may need {ram_gib} GiB of host memory, and the first offer has {best.ram_gib:g} GiB. "
                 f"To be safe, --set resources.ram={ram_gib}GiB."
             )
-    if workload.shape and candidates and (best := candidates[0]).rented and best.nodes > 1:
-        yield _of_the_network(workload.job, workload.shape, best)
+    if best.nodes > 1:
+        yield _note_on_network(step, best)
+
+
+def _notes_on_job(workload: Workload) -> Iterator[str]:
     if workload.shortfalls:
         yield f"The plan allows for this: {workload.shortfalls[-1]}. --set resources.remember=false ignores that."
     if workload.unlearnt_tokens:
@@ -171,8 +191,8 @@ def _caveats(workload: Workload, candidates: Sequence[Candidate]) -> Iterator[st
         yield f"{workload.model.name} was sized from bundled data, so its revision is not pinned."
 
 
-def _of_the_network(job: Job, shape: Shape, best: Candidate) -> str:
-    sending_s = network_seconds(Step(job, shape, best.micro_batch, best.precision, best.gpus_used, best.sharded), best)
+def _note_on_network(step: Step, best: Candidate) -> str:
+    sending_s = network_seconds(step, best)
     speed = f"{best.network_gbit_s or ASSUMED_GBIT_S:g} Gbit/s"
     if not best.network_gbit_s:
         speed = f"an assumed {speed} (providers.skypilot.network_gbit_s in config.yaml gives the real one)"

@@ -1,7 +1,7 @@
 """When to wait, what to launch and when to move, for the controller and for `simulate` alike. No I/O.
 
-A run with a deadline keeps a net under it: an on-demand machine that could still finish in time. Above the net, it
-takes any machine whose work costs less than that work is expected to cost later.
+A run with a deadline keeps a fallback: an on-demand machine that could still finish in time. As long as it has one,
+it takes any machine whose work costs less than that work is expected to cost later.
 """
 
 import math
@@ -19,34 +19,44 @@ from orchestrator.planning.placement.outlook import (
 )
 
 ASK_AGAIN_S = 180.0
-"""After a refusal."""
+"""How long a market is left alone after it has refused a launch."""
 COOL_DOWN_S = 600.0
-"""After a loss, for its whole pool."""
+"""How long a whole pool is avoided after one of its machines was lost."""
 MIN_SAVING_USD = 0.10
 """No run waits to save less."""
 MAX_FALLBACK_COST_RATIO = 2
 """A faster on-demand machine is counted on only up to this many times the cost of the cheapest that is in time."""
-MOVE_SHARE = 0.6
+MOVE_STARTUP_SHARE = 0.6
 """A move is charged this share of its start-up, since staying has start-ups of its own ahead."""
 
 
 class Situation(NamedTuple):
+    """All that the policy knows of a run when it chooses."""
+
     options: Sequence[Option]
     """Best first."""
     spells: Sequence[Spell] = ()
+    """The run's history in each market."""
     now_s: float = 0
     """On the spells' clock."""
     left_s: float = math.inf
     """Until the deadline."""
-    here: Option | None = None
+    current: Option | None = None
     """The machine that the run has, with what is left of its start-up."""
-    thrifty: bool = True
+    minimizes_cost: bool = True
     """Whether to wait and to move for a lower cost."""
-    guard_s: float = 0
-    """How much earlier than the deadline a net must hold."""
+    margin_s: float = 0
+    """How much earlier than the deadline a fallback must finish."""
+
+    @property
+    def alternatives(self) -> list[Option]:
+        """The options other than the machine that the run has."""
+        return [option for option in self.options if self.current is None or option.id != self.current.id]
 
 
 class Choice(NamedTuple):
+    """What the policy wants launched. With nothing to try, the run waits, or stays where it is."""
+
     tries: list[Option]
     """To launch now, in this order, until one is accepted."""
     holds_s: float = math.inf
@@ -56,172 +66,235 @@ class Choice(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    anchor: Option
+    """The on-demand machine that a run counts on to meet its deadline, and the time that this leaves it."""
+
+    option: Option
     """The cheapest on-demand machine that is in time."""
     spare_s: float
-    """How long the run can stand still before it needs the anchor."""
+    """How long the run can stand still before it needs that machine."""
     slack_s: float
-    """How long until no net is left."""
+    """How long until not even a faster and dearer one would be in time."""
 
-    def admits(self, option: Option, left_s: float) -> bool:
+    def allows(self, option: Option, left_s: float) -> bool:
         """Whether a launch there leaves the deadline safe."""
         if is_a_net(option, left_s):
             return True
-        lead_s = option.startup_s + option.loss_s
-        return lead_s <= (self.slack_s if option.slowest_s <= self.anchor.slowest_s else self.spare_s)
+        at_risk_s = option.startup_s + option.loss_s
+        if option.slowest_s <= self.option.slowest_s:
+            return at_risk_s <= self.slack_s
+        return at_risk_s <= self.spare_s
+
+
+def choose(situation: Situation) -> Choice:
+    """Choose what a run launches now, if anything, and when its deadline calls for another look."""
+    if math.isinf(situation.left_s):
+        return _choose_without_deadline(situation)
+    left_s = situation.left_s - situation.margin_s
+    refusing = sold_out(situation.spells, situation.now_s)
+    fallback = find_fallback([option for option in situation.options if option.id not in refusing], left_s)
+    if fallback is None:
+        return _choose_without_fallback(situation)
+    if situation.current and _may_stay(situation.current, fallback, left_s):
+        return _choose_move(situation, situation.current, fallback, left_s)
+    return _choose_launch(situation, fallback, left_s)
 
 
 def find_fallback(options: Sequence[Option], left_s: float) -> Fallback | None:
-    if not (safe := [each for each in options if is_a_net(each, left_s)]):
+    """Find the cheapest on-demand option that is sure to finish in the time left, if there is one."""
+    safe = [option for option in options if is_a_net(option, left_s)]
+    if not safe:
         return None
-    anchor = min(safe, key=_usd)
-    slack_s = max(left_s - _longest_s(each) for each in safe if _usd(each) <= MAX_FALLBACK_COST_RATIO * _usd(anchor))
-    return Fallback(anchor, left_s - _longest_s(anchor) - reserve_s(anchor), slack_s)
-
-
-def reserve_s(anchor: Option) -> float:
-    """A run that has used up all its slack can never go back to spot, so it keeps a start-up for each hour of work."""
-    return max(anchor.startup_s * (1 + anchor.work_s / HOUR_S), ASK_AGAIN_S)
+    cheapest = min(safe, key=lambda option: option.usd_to_finish)
+    most_usd = MAX_FALLBACK_COST_RATIO * cheapest.usd_to_finish
+    return Fallback(
+        cheapest,
+        spare_s=left_s - cheapest.longest_s - _reserve_s(cheapest),
+        slack_s=max(left_s - option.longest_s for option in safe if option.usd_to_finish <= most_usd),
+    )
 
 
 def is_a_net(option: Option, left_s: float) -> bool:
-    return not option.is_spot and _longest_s(option) <= left_s
+    """Whether an option can be a fallback: it is on demand, and in time even at its slowest."""
+    return not option.is_spot and option.longest_s <= left_s
 
 
 def likely_spare_s(options: Sequence[Option], left_s: float) -> float:
-    """Where there is no net: what on-demand would leave to spare at its predicted speed. Infinite if it can't."""
-    spares = (left_s - each.startup_s - each.work_s for each in options if not each.is_spot)
-    return max((each for each in spares if each >= 0), default=math.inf)
+    """Give the most time that an on-demand option would leave to spare at its predicted speed.
+
+    A run without a fallback goes by this. It is infinite if no on-demand option would be in time.
+    """
+    spare_times = (left_s - option.startup_s - option.work_s for option in options if not option.is_spot)
+    return max((spare_s for spare_s in spare_times if spare_s >= 0), default=math.inf)
 
 
 def is_risky(option: Option, spare_s: float) -> bool:
+    """Whether an option is spot, and its start-up and one loss would take more time than there is to spare."""
     return option.is_spot and option.startup_s + option.loss_s > spare_s
 
 
-def choose(now: Situation) -> Choice:
-    if math.isinf(now.left_s):
-        return _without_a_deadline(now)
-    left_s = now.left_s - now.guard_s
-    refusing = sold_out(now.spells, now.now_s)
-    if (net := find_fallback([each for each in now.options if each.id not in refusing], left_s)) is None:
-        return _without_a_net(now)
-    here, anchor, is_tight = now.here, net.anchor, net.spare_s <= 0
-    stays = here is not None and _may_stay(here, net, left_s)
-    is_forced = not stays and (is_tight or here is not None)
-    admitted = [each for each in now.options if net.admits(each, left_s) and (not here or each.id != here.id)]
-    holds_s = _holds_s(here, net) if stays and here else math.inf if is_forced else net.spare_s
-    if not now.thrifty:
-        tries = [] if stays else [each for each in admitted if each.startup_s + each.work_s <= left_s]
-    else:
-        markets = {each.option.id: each for each in estimate_markets(_with_here(now), now.spells, now.now_s)}
-        most_usd = markets[anchor.id].usd
-        within_s = left_s - anchor.startup_s - reserve_s(anchor)
-        worth = most_usd if is_tight else deferred_cost_usd(list(markets.values()), most_usd, within_s)
-        ranked = sorted((markets[each.id] for each in admitted), key=lambda each: -each.gain(worth))
-        if stays and here:
-            tries = [each.option for each in ranked if _pays(markets[here.id], each, worth, here)]
-        elif is_forced:
-            # If the anchor refuses, any other net will do.
-            tries = [each.option for each in ranked if each.usd <= worth or is_a_net(each.option, left_s)]
-        else:
-            tries = [each.option for each in ranked if each.usd <= worth + MIN_SAVING_USD]
-        # A run starts where its plan says.
-        if not now.spells and not here and (first := _first(admitted, left_s)):
-            tries = [first, *(each for each in tries if each is not first)]
-    return Choice(_askable(tries, now), holds_s, is_forced)
-
-
-def _without_a_deadline(now: Situation) -> Choice:
-    if now.here is None:
-        return Choice(_askable(now.options, now, must=True))
-    options = [now.here, *(each for each in now.options if each.id != now.here.id)]
-    here, *others = estimate_markets(options, now.spells, now.now_s)
-    worth = here.usd_per_s * now.here.work_s
-    paying = [each for each in others if now.thrifty and _pays(here, each, worth, now.here)]
-    return Choice(_askable([each.option for each in sorted(paying, key=lambda each: each.usd)], now))
-
-
-def _without_a_net(now: Situation) -> Choice:
-    """Nothing is sure to be in time, so nothing is waited for, and a machine is left only if it will be late."""
-    here = now.here
-    if here and here.startup_s + here.work_s <= now.left_s:
-        return Choice([], now.left_s)
-    likely = [each for each in now.options if each.startup_s + each.work_s <= now.left_s]
-    spare_s = likely_spare_s(likely, now.left_s)
-    others = [each for each in likely if not here or each.id != here.id]
-    sound = [each for each in others if not is_risky(each, spare_s)]
-    rash = [each for each in others if is_risky(each, spare_s)]
-    # A cool-down does not bring a rash launch forward.
-    return Choice(_askable(sound, now, must=True) + _askable(rash, now, must=True), is_forced=True)
-
-
 def sold_out(spells: Sequence[Spell], now_s: float) -> set[str]:
-    """The options that have lately refused, and so are not counted on."""
-    latest = {each.option: each for each in spells if now_s - each.until_s <= SAME_OUTAGE_S}
-    return {name for name, spell in latest.items() if spell.kind == "refused"}
+    """Give the ids of the options that have recently refused a launch, and so are not counted on."""
+    latest = {spell.option: spell for spell in spells if now_s - spell.until_s <= SAME_OUTAGE_S}
+    return {spell.option for spell in latest.values() if spell.kind == "refused"}
 
 
 def lately(kind: str, spells: Sequence[Spell], now_s: float, within_s: float) -> set[str]:
-    """The options with such a spell. One that ends in the future, after a clock was set back, does not count."""
-    return {each.option for each in spells if each.kind == kind and 0 <= now_s - each.until_s + 1e-6 < within_s}
+    """Give the ids of the options on which a spell of this kind has ended within that time.
+
+    One that ends in the future, after a clock was set back, does not count.
+    """
+    return {spell.option for spell in spells if spell.kind == kind and 0 <= now_s - spell.until_s + 1e-6 < within_s}
 
 
-def _may_stay(here: Option, net: Fallback, left_s: float) -> bool:
-    if is_a_net(here, left_s):
+def _choose_without_deadline(situation: Situation) -> Choice:
+    """Launch the best option at once, and later move only if that pays."""
+    current = situation.current
+    if current is None:
+        return Choice(_launchable(situation.options, situation, cannot_wait=True))
+    if not situation.minimizes_cost:
+        return Choice([])
+    current_market, *others = estimate_markets([current, *situation.alternatives], situation.spells, situation.now_s)
+    work_usd = current_market.usd_per_s * current.work_s
+    paying = [market for market in others if _move_pays(current, current_market, market, work_usd)]
+    paying.sort(key=lambda market: market.usd)
+    return Choice(_launchable([market.option for market in paying], situation))
+
+
+def _choose_without_fallback(situation: Situation) -> Choice:
+    """Nothing is sure to be in time, so nothing is waited for, and a machine is left only if it will be late."""
+    left_s = situation.left_s
+    if situation.current and situation.current.predicted_s <= left_s:
+        return Choice([], holds_s=left_s)
+    spare_s = likely_spare_s(_in_time(situation.options, left_s), left_s)
+    alternatives = _in_time(situation.alternatives, left_s)
+    safer = [option for option in alternatives if not is_risky(option, spare_s)]
+    risky = [option for option in alternatives if is_risky(option, spare_s)]
+    # They are ordered apart, so that a cool-down does not bring a risky launch forward.
+    tries = _launchable(safer, situation, cannot_wait=True) + _launchable(risky, situation, cannot_wait=True)
+    return Choice(tries, is_forced=True)
+
+
+def _choose_move(situation: Situation, current: Option, fallback: Fallback, left_s: float) -> Choice:
+    """The deadline lets the run stay on its machine, so it moves only if that pays."""
+    holds_s = _safe_to_stay_s(current, fallback)
+    if not situation.minimizes_cost:
+        return Choice([], holds_s)
+    markets = _markets_by_id(situation)
+    work_usd = _value_of_work_usd(markets, fallback, left_s)
+    ranked = _by_gain(_allowed(situation, fallback, left_s), markets, work_usd)
+    tries = [market.option for market in ranked if _move_pays(current, markets[current.id], market, work_usd)]
+    return Choice(_launchable(tries, situation), holds_s)
+
+
+def _choose_launch(situation: Situation, fallback: Fallback, left_s: float) -> Choice:
+    """The run has no machine, or must leave the one that it has. With time to spare, it waits for a good price."""
+    is_forced = situation.current is not None or fallback.spare_s <= 0
+    holds_s = math.inf if is_forced else fallback.spare_s
+    allowed = _allowed(situation, fallback, left_s)
+    in_time = _in_time(allowed, left_s)
+    if not situation.minimizes_cost:
+        return Choice(_launchable(in_time, situation), holds_s, is_forced)
+    markets = _markets_by_id(situation)
+    work_usd = _value_of_work_usd(markets, fallback, left_s)
+    ranked = _by_gain(allowed, markets, work_usd)
+    if is_forced:
+        # If the fallback refuses, any other that is sure to be in time will do.
+        tries = [market.option for market in ranked if market.usd <= work_usd or is_a_net(market.option, left_s)]
+    else:
+        tries = [market.option for market in ranked if market.usd <= work_usd + MIN_SAVING_USD]
+    # A run starts where its plan says.
+    if in_time and not situation.spells and situation.current is None:
+        planned = in_time[0]
+        tries = [planned, *(option for option in tries if option is not planned)]
+    return Choice(_launchable(tries, situation), holds_s, is_forced)
+
+
+def _reserve_s(fallback: Option) -> float:
+    """A run that has used up all its slack can never go back to spot, so it keeps a start-up for each hour of work."""
+    return max(fallback.startup_s * (1 + fallback.work_s / HOUR_S), ASK_AGAIN_S)
+
+
+def _in_time(options: Sequence[Option], left_s: float) -> list[Option]:
+    return [option for option in options if option.predicted_s <= left_s]
+
+
+def _allowed(situation: Situation, fallback: Fallback, left_s: float) -> list[Option]:
+    return [option for option in situation.alternatives if fallback.allows(option, left_s)]
+
+
+def _markets_by_id(situation: Situation) -> dict[str, MarketEstimate]:
+    """Estimate every market, also that of the run's machine, whose offer may be gone or have another price by now."""
+    options = {option.id: option for option in situation.options}
+    current = situation.current
+    if current:
+        whole_startup_s = options.get(current.id, current).startup_s
+        options[current.id] = current._replace(startup_s=whole_startup_s)
+    markets = estimate_markets(options.values(), situation.spells, situation.now_s)
+    return {market.option.id: market for market in markets}
+
+
+def _value_of_work_usd(markets: dict[str, MarketEstimate], fallback: Fallback, left_s: float) -> float:
+    """Value the rest of the work at what it would cost if it were put off, which is at most the fallback's cost."""
+    fallback_usd = markets[fallback.option.id].usd
+    if fallback.spare_s <= 0:
+        return fallback_usd
+    within_s = left_s - fallback.option.startup_s - _reserve_s(fallback.option)
+    return deferred_cost_usd(list(markets.values()), fallback_usd, within_s)
+
+
+def _by_gain(options: Sequence[Option], markets: dict[str, MarketEstimate], work_usd: float) -> list[MarketEstimate]:
+    """Order the markets of these options, the highest gain first."""
+    return sorted((markets[option.id] for option in options), key=lambda market: -market.gain_usd_per_s(work_usd))
+
+
+def _may_stay(current: Option, fallback: Fallback, left_s: float) -> bool:
+    """Whether the deadline is still safe on the run's machine, even if that is lost."""
+    if is_a_net(current, left_s):
         return True
-    if here.slowest_s > net.anchor.slowest_s:
-        return net.spare_s > here.loss_s
-    return net.slack_s >= here.loss_s
+    if current.slowest_s > fallback.option.slowest_s:
+        return fallback.spare_s > current.loss_s
+    return fallback.slack_s >= current.loss_s
 
 
-def _holds_s(here: Option, net: Fallback) -> float:
-    """A slow machine uses up the spare time, though less quickly than standing still does."""
-    if (not here.is_spot and here.id == net.anchor.id) or here.slowest_s <= net.anchor.slowest_s:
+def _safe_to_stay_s(current: Option, fallback: Fallback) -> float:
+    """A machine that is slower than the fallback uses up the spare time, though less quickly than standing still."""
+    is_the_fallback = not current.is_spot and current.id == fallback.option.id
+    keeps_up = current.slowest_s <= fallback.option.slowest_s
+    if is_the_fallback or keeps_up or fallback.spare_s <= current.loss_s:
         return math.inf
-    return net.spare_s - here.loss_s if net.spare_s > here.loss_s else math.inf
+    return fallback.spare_s - current.loss_s
 
 
-def _pays(old: MarketEstimate, new: MarketEstimate, worth: float, here: Option) -> bool:
+def _move_pays(current: Option, old: MarketEstimate, new: MarketEstimate, work_usd: float) -> bool:
     """Whether the new machine gains more, until either would be lost, than the move and the way back cost.
 
     Both are taken at their slowest, so that no run leaves a measured speed for a hoped-for one.
     """
-    there = new.option
-    if here.startup_s > 0 or new.usd > worth:
+    if current.startup_s > 0 or new.usd > work_usd:
         return False
-    old_usd, new_usd = worth / here.slowest_s, worth / there.slowest_s
-    gain = (new_usd - new.usd_per_s) - (old_usd - old.usd_per_s)
-    losses_per_s = 1 / old.life_s + 1 / new.life_s
-    lasts_s = -math.expm1(-there.work_s * losses_per_s) / losses_per_s if losses_per_s else there.work_s
-    chance_of_loss = -math.expm1(-there.work_s / new.life_s)
-    return gain * lasts_s > there.startup_s * (MOVE_SHARE * new_usd + chance_of_loss * old_usd)
+    target = new.option
+    old_work_usd_per_s = work_usd / current.slowest_s
+    new_work_usd_per_s = work_usd / target.slowest_s
+    gain_usd_per_s = (new_work_usd_per_s - new.usd_per_s) - (old_work_usd_per_s - old.usd_per_s)
+    losses_per_s = 1 / old.lifetime_s + 1 / new.lifetime_s
+    gain_lasts_s = target.work_s
+    if losses_per_s:
+        gain_lasts_s = -math.expm1(-target.work_s * losses_per_s) / losses_per_s
+    chance_of_loss = -math.expm1(-target.work_s / new.lifetime_s)
+    move_usd = target.startup_s * (MOVE_STARTUP_SHARE * new_work_usd_per_s + chance_of_loss * old_work_usd_per_s)
+    return gain_usd_per_s * gain_lasts_s > move_usd
 
 
-def _askable(tries: Sequence[Option], now: Situation, *, must: bool = False) -> list[Option]:
-    """A pool that has just lost a machine is left out, or with `must` put last."""
-    refused = lately("refused", now.spells, now.now_s, ASK_AGAIN_S)
-    lost = lately("lost", now.spells, now.now_s, COOL_DOWN_S)
-    cooling = {each.pool or each.id for each in now.options if each.id in lost}
-    open_ = [each for each in tries if each.id not in refused]
-    cool = [each for each in open_ if (each.pool or each.id) not in cooling]
-    return cool + [each for each in open_ if (must or not now.thrifty) and each not in cool]
+def _launchable(tries: Sequence[Option], situation: Situation, *, cannot_wait: bool = False) -> list[Option]:
+    """Leave out the options that have just refused, and those whose pool has just lost a machine.
 
-
-def _with_here(now: Situation) -> list[Option]:
-    """The machine's own offer may have gone from the list, or have another price by now."""
-    options = {each.id: each for each in now.options}
-    if here := now.here:
-        options[here.id] = here._replace(startup_s=options.get(here.id, here).startup_s)
-    return list(options.values())
-
-
-def _first(options: Sequence[Option], left_s: float) -> Option | None:
-    return next((each for each in options if each.startup_s + each.work_s <= left_s), None)
-
-
-def _longest_s(option: Option) -> float:
-    return option.startup_s + option.slowest_s
-
-
-def _usd(option: Option) -> float:
-    return option.usd_per_hour * (option.startup_s + option.work_s) / HOUR_S
+    If the run can't wait, or does not wait to save money, the latter are put last instead.
+    """
+    refused = lately("refused", situation.spells, situation.now_s, ASK_AGAIN_S)
+    lost = lately("lost", situation.spells, situation.now_s, COOL_DOWN_S)
+    cooling_pools = {option.pool or option.id for option in situation.options if option.id in lost}
+    not_refused = [option for option in tries if option.id not in refused]
+    ready = [option for option in not_refused if (option.pool or option.id) not in cooling_pools]
+    if cannot_wait or not situation.minimizes_cost:
+        return ready + [option for option in not_refused if option not in ready]
+    return ready

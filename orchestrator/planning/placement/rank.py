@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
@@ -24,15 +23,19 @@ from orchestrator.planning.placement.fees import (
     reporting_usd_per_hour,
     transfer_usd_per_gib,
 )
-from orchestrator.planning.placement.fit import Fit, fit
+from orchestrator.planning.placement.fit import Fit, NoFit, fit
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.store.tariff import Tariff
 
 SOLD_OUT = "stock"
+"""The key of a rejection that no setting of the job has caused: the provider has no such machine now."""
 NODES = "resources.nodes"
+"""The key of a rejection for having too few nodes."""
 
 
 class Candidate(Offer):
+    """An offer that fits a job, with the settings, the time and the cost of running it there."""
+
     micro_batch: int
     precision: Precision
     required_gib: float
@@ -41,7 +44,7 @@ class Candidate(Offer):
     activation_checkpointing: bool = False
     hours: float
     usd_to_finish: float
-    """With `disk_usd`, `transfer_usd` and `fees_usd`."""
+    """It includes `disk_usd`, `transfer_usd` and `fees_usd`."""
     disk_usd: float = 0
     transfer_usd: float = 0
     """The machine's traffic with the store, and the result's way to the user and to the Hub."""
@@ -70,25 +73,28 @@ class Candidate(Offer):
 
     @property
     def needed_usd(self) -> float:
-        """The smallest budget in which it finishes."""
+        """The smallest budget in which the run finishes there."""
         return self.usd_to_finish + self.reserve_usd
 
     @property
     def held_usd_per_hour(self) -> float:
-        """All that is billed by time."""
+        """All that is billed by time: the machine, its disk and its fees."""
         return self.usd_per_hour + (self.disk_usd + self.fees_usd) / self.hours
 
     @property
     def average_usd_per_hour(self) -> float:
-        """That, with the predicted traffic spread over the run."""
+        """`held_usd_per_hour`, with the predicted traffic spread over the run."""
         return self.held_usd_per_hour + self.transfer_usd / self.hours
 
     @property
     def fit(self) -> Fit:
+        """The settings with which the job runs there."""
         return Fit(*(getattr(self, name) for name in Fit._fields))
 
 
 class Rejected(Offer):
+    """An offer that a job can't use, and why."""
+
     reason: str
     key: str | None
     """The job key that rules the offer out, `stock`, or null if the job can't run on that hardware."""
@@ -106,41 +112,60 @@ class Progress:
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def due(self, limits: Limits) -> datetime | None:
+        """Give the time of the run's deadline, if it has one."""
         return limits.due(self.now - timedelta(seconds=self.elapsed_s))
 
     def left_s(self, limits: Limits) -> float:
-        return (due - self.now).total_seconds() if (due := self.due(limits)) else math.inf
+        """Give the time until the deadline. It is infinite without one."""
+        due = self.due(limits)
+        if due is None:
+            return math.inf
+        return (due - self.now).total_seconds()
 
 
 class Ranking(NamedTuple):
+    """The offers that fit a job, best first, and those that don't."""
+
     candidates: list[Candidate]
     rejected: list[Rejected]
 
 
-_ORDER = {
+_SORT_KEYS = {
     "cost": itemgetter("usd_to_finish", "hours", "id"),
     "hourly": itemgetter("usd_per_hour", "hours", "id"),
     "time": itemgetter("hours", "usd_to_finish", "id"),
 }
-_DEVICE = ("gpu_variant", "vram_gib", "gpu_count", "ram_gib", "tflops", "bandwidth_gb_s")
-_KIND = (*_DEVICE, "provider", "cloud", "market", "tier", "interruption_rate")
-_CLUSTER = ("nodes", "most_nodes", "network_gbit_s")
+"""By `resources.objective`."""
+_DEVICE_FIELDS = ("gpu_variant", "vram_gib", "gpu_count", "ram_gib", "tflops", "bandwidth_gb_s")
+"""Offers that agree in these fit a job in the same way."""
+_MARKET_FIELDS = ("provider", "cloud", "market", "tier", "interruption_rate")
+"""Offers that also agree in these are of one kind: they take the same time, or are rejected for the same reason."""
 
 
 def rank(workload: Workload, offers: Iterable[Offer], done: Progress | None = None) -> Ranking:
-    ranking = _rank(workload, offers, done or Progress())
+    """Rank the offers that fit a job by its objective, and say why the others don't.
+
+    With `done`, times and costs are for what is left of the run.
+    """
+    done = done or Progress()
+    ranking = _rank(workload, offers, done)
     if ranking.candidates:
         return ranking
     # A price without a tier may be too low for a secure machine, so it competes with no other. Where there is no
     # other, it is still the best guess at what the job costs.
-    doubtful = [each for each in ranking.rejected if each.key == "resources.community" and each.tier == "unstated"]
-    retried = _rank(workload.but(job=workload.job.changed("resources.community", True)), doubtful, done or Progress())
-    others = [each for each in ranking.rejected if (each.key, each.tier) != ("resources.community", "unstated")]
+    tierless = [offer for offer in ranking.rejected if _is_rejected_as_tierless(offer)]
+    others = [offer for offer in ranking.rejected if not _is_rejected_as_tierless(offer)]
+    any_tier = workload.but(job=workload.job.changed("resources.community", True))
+    retried = _rank(any_tier, tierless, done)
     return Ranking(retried.candidates, others + retried.rejected)
 
 
+def _is_rejected_as_tierless(offer: Rejected) -> bool:
+    return offer.key == "resources.community" and offer.tier == "unstated"
+
+
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """A ranking makes thousands of objects and no cycle. Looking for one would take a quarter of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -151,24 +176,38 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+@_without_garbage_collection()
 def _rank(workload: Workload, offers: Iterable[Offer], done: Progress) -> Ranking:
-    if (nodes := workload.job.resources.nodes) > 1:
-        offers = [offer.times(nodes) for offer in offers]
-    verdicts = list(map(_Judge(workload, done).judge, offers))
-    fitting = sorted((each for each in verdicts if "reason" not in each), key=_ORDER[workload.job.resources.objective])
-    return Ranking(Candidate.trusted(fitting), Rejected.trusted(each for each in verdicts if "reason" in each))
+    resources = workload.job.resources
+    if resources.nodes > 1:
+        offers = [offer.times(resources.nodes) for offer in offers]
+    # For speed, offers stay plain dictionaries of their fields until they are sorted.
+    assessed = list(map(_Assessor(workload, done).assess, offers))
+    fitting = [fields for fields in assessed if "reason" not in fields]
+    rejected = [fields for fields in assessed if "reason" in fields]
+    fitting.sort(key=_SORT_KEYS[resources.objective])
+    return Ranking(Candidate.trusted(fitting), Rejected.trusted(rejected))
 
 
-class _Fitting(NamedTuple):
+class _FittingKind(NamedTuple):
+    """What all offers of a kind that fits have in common."""
+
     forecast: Forecast
     disk_usd_per_hour: float
     received_gib: float
-    fields: dict[str, Any]
+    candidate_fields: dict[str, Any]
+    """Every field of a `Candidate`. Those of the single offer and of its price are yet to be replaced."""
 
 
-class _Traffic(NamedTuple):
-    """Its prices in one place."""
+class _RejectedKind(NamedTuple):
+    """Why no offer of a kind can be used."""
+
+    key: str | None
+    reason: str
+
+
+class _TrafficPrices(NamedTuple):
+    """What a machine's traffic costs in one region of one cloud."""
 
     send_usd_per_gib: float
     tariff: Tariff
@@ -177,104 +216,175 @@ class _Traffic(NamedTuple):
     reserve_usd: float
 
 
-class _Judge:
-    """Thousands of offers have few kinds of hardware and terms among them, and each kind is worked out once."""
+class _Assessor:
+    """Prices or rejects offers for one job.
+
+    Thousands of offers have few kinds of hardware and terms among them, so each kind is worked out once.
+    """
 
     def __init__(self, workload: Workload, done: Progress) -> None:
-        job, wanted = workload.job, workload.job.resources
-        self._workload, self._spent_usd, self._left_s = workload, done.usd, done.left_s(job.limits)
-        self._max_hourly, self._budget = job.limits.max_hourly or math.inf, job.limits.budget or math.inf
-        self._forecaster, self._disk_gib = Forecaster.of(workload, done.steps), disk_gib(job, workload.shape)
-        self._is_command, self._tried = workload.shape is None, workload.calibration.exposure
-        of_the_host = ("provider", "instance") * bool(workload.shortfalls)
-        more = ("region", "zone") * bool(wanted.regions) + ("vcpus",) * bool(wanted.cpus)
-        more += _CLUSTER * (wanted.nodes > 1)
-        self._device_of = itemgetter(*[*_DEVICE, *of_the_host])
-        self._kind_of = itemgetter(*[*_KIND, *of_the_host, *more])
-        self._fit = partial(fit, job, workload.shape, shortfalls=workload.shortfalls, known_gib={})
-        self._fits: dict[object, Fit | str] = {}
-        self._kinds: dict[object, _Fitting | tuple[str | None, str]] = {}
-        self._traffic: dict[object, _Traffic] = {}
+        job = workload.job
+        self._workload = workload
+        self._is_command = workload.shape is None
+        self._spent_usd = done.usd
+        self._left_s = done.left_s(job.limits)
+        self._max_usd_per_hour = job.limits.max_hourly or math.inf
+        self._budget_usd = job.limits.budget or math.inf
+        self._forecaster = Forecaster.of(workload, done.steps)
+        self._disk_gib = disk_gib(job, workload.shape)
+        self._loss_histories = workload.calibration.loss_histories
+        self._device_of = itemgetter(*_device_fields(workload))
+        self._kind_of = itemgetter(*_kind_fields(workload))
+        self._known_gib: dict[object, float] = {}
+        self._fits: dict[object, Fit | NoFit] = {}
+        self._kinds: dict[object, _FittingKind | _RejectedKind] = {}
+        self._traffic_prices: dict[object, _TrafficPrices] = {}
 
-    def judge(self, offer: Offer) -> dict[str, Any]:
-        """The fields of a `Candidate` or of a `Rejected`."""
-        keys = vars(offer) if type(offer) is Offer else offer.offer_keys()
-        kind = (keys["id"], self._kind_of(keys)) if keys["id"] in self._tried else self._kind_of(keys)
-        if (verdict := self._kinds.get(kind)) is None:
-            verdict = self._kinds[kind] = self._of_its_kind(offer, keys)
-        if not isinstance(verdict, _Fitting):
-            return _rejected(keys, *verdict)
-        (found, disk_rate, received_gib, fields), price = verdict, keys["usd_per_hour"]
-        if price > self._max_hourly:
-            return _rejected(keys, "limits.max_hourly", f"{rate(price)} is above limits.max_hourly")
-        place = keys["cloud"] or keys["provider"], keys["region"]
-        if (traffic := self._traffic.get(place)) is None:
-            traffic = self._traffic[place] = self._traffic_of(offer)
-        usd_per_gib, tariff, fees_rate, reporting_rate, reserve_usd = traffic
-        transfer_usd, redone_usd = self._forecaster.saving_usd(found, price, usd_per_gib) if usd_per_gib else (0.0, 0.0)
-        transfer_usd += tariff.result_usd + received_gib * tariff.receive_usd_per_gib + found.hours * reporting_rate
-        held_rate = price + disk_rate + fees_rate
-        usd = found.billed_hours * held_rate + transfer_usd + redone_usd
-        least_s, least_usd = 3600 * found.hours, usd + reserve_usd
-        # A command's time is unknown, so its limits must only leave room to start.
+    def assess(self, offer: Offer) -> dict[str, Any]:
+        """Give the fields of the offer as a `Candidate` or, with a `reason` among them, as a `Rejected`.
+
+        This runs for every offer, so it is written out in one piece and calls little.
+        """
+        fields = vars(offer) if type(offer) is Offer else offer.offer_keys()
+        kind_key = self._kind_of(fields)
+        if fields["id"] in self._loss_histories:
+            kind_key = fields["id"], kind_key  # Its own rate of losses makes it a kind by itself.
+        kind = self._kinds.get(kind_key)
+        if kind is None:
+            kind = self._kinds[kind_key] = self._assess_kind(offer, fields)
+        if not isinstance(kind, _FittingKind):
+            return _rejected(fields, *kind)
+        price = fields["usd_per_hour"]
+        if price > self._max_usd_per_hour:
+            return _rejected(fields, "limits.max_hourly", f"{rate(price)} is above limits.max_hourly")
+
+        place = fields["cloud"] or fields["provider"], fields["region"]
+        traffic_prices = self._traffic_prices.get(place)
+        if traffic_prices is None:
+            traffic_prices = self._traffic_prices[place] = self._price_traffic(offer)
+        forecast, disk_rate, received_gib, candidate_fields = kind
+        send_usd_per_gib, tariff, fees_rate, reporting_rate, reserve_usd = traffic_prices
+        hours = forecast.hours
+        transfer_usd = redone_usd = 0.0
+        if send_usd_per_gib:
+            transfer_usd, redone_usd = self._forecaster.save_costs_usd(forecast, price, send_usd_per_gib)
+        transfer_usd += tariff.result_usd + received_gib * tariff.receive_usd_per_gib + hours * reporting_rate
+        held_usd_per_hour = price + disk_rate + fees_rate
+        usd_to_finish = forecast.billed_hours * held_usd_per_hour + transfer_usd + redone_usd
+
         if self._is_command:
-            least_s, least_usd = found.startup_s, found.startup_s / 3600 * held_rate + transfer_usd + reserve_usd
-        if (total := self._spent_usd + least_usd) > self._budget:
-            need = "need, with a last save," if reserve_usd else "cost"
-            return _rejected(
-                keys, "limits.budget", f"the run would {need} about {dollars(total)}, more than limits.budget"
-            )
-        if least_s > self._left_s:
-            return _rejected(keys, "limits.deadline", _too_slow(least_s, self._left_s), least_s / 3600)
-        if keys["stock"] == "none":
-            return _rejected(keys, SOLD_OUT, "it is sold out at the moment")
-        fields = fields | keys
-        fields["usd_to_finish"], fields["transfer_usd"], fields["fees_usd"] = usd, transfer_usd, found.hours * fees_rate
-        fields["reserve_usd"] = reserve_usd
-        return fields
+            # A command's time is unknown, so its limits must only leave room to start.
+            needed_s = forecast.startup_s
+            needed_usd = needed_s / 3600 * held_usd_per_hour + transfer_usd + reserve_usd
+        else:
+            needed_s = 3600 * hours
+            needed_usd = usd_to_finish + reserve_usd
+        total_usd = self._spent_usd + needed_usd
+        if total_usd > self._budget_usd:
+            return _rejected(fields, "limits.budget", _too_dear(total_usd, reserve_usd))
+        if needed_s > self._left_s:
+            return _rejected(fields, "limits.deadline", _too_slow(needed_s, self._left_s), needed_s / 3600)
+        if fields["stock"] == "none":
+            return _rejected(fields, SOLD_OUT, "it is sold out at the moment")
 
-    def _traffic_of(self, offer: Offer) -> _Traffic:
+        candidate = candidate_fields | fields
+        candidate["usd_to_finish"] = usd_to_finish
+        candidate["transfer_usd"] = transfer_usd
+        candidate["fees_usd"] = hours * fees_rate
+        candidate["reserve_usd"] = reserve_usd
+        return candidate
+
+    def _price_traffic(self, offer: Offer) -> _TrafficPrices:
         tariff = tariff_for(self._workload, offer)
         usd_per_gib = transfer_usd_per_gib(offer, self._workload.store_url)
-        reserve_usd = max(self._forecaster.size_gib * usd_per_gib - tariff.result_usd, 0)
-        return _Traffic(
-            usd_per_gib, tariff, fees_usd_per_hour(offer, tariff), reporting_usd_per_hour(tariff), reserve_usd
+        last_save_usd = self._forecaster.checkpoint_gib * usd_per_gib
+        return _TrafficPrices(
+            send_usd_per_gib=usd_per_gib,
+            tariff=tariff,
+            fees_usd_per_hour=fees_usd_per_hour(offer, tariff),
+            reporting_usd_per_hour=reporting_usd_per_hour(tariff),
+            reserve_usd=max(last_save_usd - tariff.result_usd, 0),
         )
 
-    def _of_its_kind(self, offer: Offer, keys: dict[str, Any]) -> _Fitting | tuple[str | None, str]:
-        if offer.nodes < self._workload.job.resources.nodes:
-            most = f"it has {offer.most_nodes} nodes" if offer.most_nodes != 1 else "it is rented one machine at a time"
-            return NODES, f"{most}, and resources.nodes asks for more"
-        if (fitted := self._fits.get(device := self._device_of(keys))) is None:
-            fitted = self._fits[device] = self._fit(offer)
-        unwanted = _unwanted(self._workload.job, offer)
-        if isinstance(fitted, str):
-            # That the job doesn't fit says more than a setting does, unless the user ruled the GPU out.
-            return unwanted if unwanted and unwanted[0] == "resources.gpus" else (None, fitted)
+    def _assess_kind(self, offer: Offer, fields: dict[str, Any]) -> _FittingKind | _RejectedKind:
+        """Work out all that does not depend on the offer's price, its stock or the prices of its traffic."""
+        job = self._workload.job
+        if offer.nodes < job.resources.nodes:
+            return _RejectedKind(NODES, _too_few_nodes(offer))
+        fitted = self._fit(offer, fields)
+        unwanted = _unwanted(job, offer)
         if unwanted:
-            return unwanted
-        found, disk_rate = self._forecaster.forecast(offer, fitted), disk_usd_per_hour(offer, self._disk_gib)
-        fields = {
-            **keys,
+            key, reason = unwanted
+            # That the job doesn't fit says more than a setting does, unless the user ruled the GPU out.
+            if isinstance(fitted, Fit) or key == "resources.gpus":
+                return _RejectedKind(key, reason)
+        if isinstance(fitted, NoFit):
+            return _RejectedKind(None, fitted.reason)
+
+        forecast = self._forecaster.forecast(offer, fitted)
+        disk_rate = disk_usd_per_hour(offer, self._disk_gib)
+        candidate_fields = {
+            **fields,
             **fitted._asdict(),
-            "hours": found.hours,
+            "hours": forecast.hours,
             "usd_to_finish": 0.0,
-            "disk_usd": found.hours * disk_rate,
+            "disk_usd": forecast.hours * disk_rate,
             "transfer_usd": 0.0,
             "fees_usd": 0.0,
             "reserve_usd": 0.0,
-            "estimate": "measured" if found.is_measured else "predicted",
-            "hours_low": found.hours_low,
-            "hours_high": found.hours_high,
-            "step_s": found.step_s,
-            "spread": found.spread,
-            "startup_s": found.startup_s,
+            "estimate": "measured" if forecast.is_measured else "predicted",
+            "hours_low": forecast.hours_low,
+            "hours_high": forecast.hours_high,
+            "step_s": forecast.step_s,
+            "spread": forecast.spread,
+            "startup_s": forecast.startup_s,
         }
-        return _Fitting(found, disk_rate, offer.nodes * self._forecaster.received_gib(found), fields)
+        received_gib = offer.nodes * self._forecaster.received_gib(forecast)
+        return _FittingKind(forecast, disk_rate, received_gib, candidate_fields)
+
+    def _fit(self, offer: Offer, fields: dict[str, Any]) -> Fit | NoFit:
+        device = self._device_of(fields)
+        fitted = self._fits.get(device)
+        if fitted is None:
+            workload = self._workload
+            fitted = self._fits[device] = fit(workload.job, workload.shape, offer, workload.shortfalls, self._known_gib)
+        return fitted
 
 
-def _rejected(keys: dict[str, Any], key: str | None, reason: str, hours: float | None = None) -> dict[str, Any]:
-    return {**keys, "reason": reason, "key": key, "hours": hours}
+def _device_fields(workload: Workload) -> list[str]:
+    """Name the fields of an offer that decide how this job fits on it."""
+    if workload.shortfalls:
+        return [*_DEVICE_FIELDS, "provider", "instance"]  # A shortfall can rule out one type of host.
+    return list(_DEVICE_FIELDS)
+
+
+def _kind_fields(workload: Workload) -> list[str]:
+    """Name the fields of an offer that `_assess_kind` depends on, for this job."""
+    resources = workload.job.resources
+    names = [*_device_fields(workload), *_MARKET_FIELDS]
+    if resources.regions:
+        names += ["region", "zone"]
+    if resources.cpus:
+        names.append("vcpus")
+    if resources.nodes > 1:
+        names += ["nodes", "most_nodes", "network_gbit_s"]
+    return names
+
+
+def _rejected(fields: dict[str, Any], key: str | None, reason: str, hours: float | None = None) -> dict[str, Any]:
+    return {**fields, "reason": reason, "key": key, "hours": hours}
+
+
+def _too_few_nodes(offer: Offer) -> str:
+    if offer.most_nodes == 1:
+        return "it is rented one machine at a time, and resources.nodes asks for more"
+    return f"it has {offer.most_nodes} nodes, and resources.nodes asks for more"
+
+
+def _too_dear(total_usd: float, reserve_usd: float) -> str:
+    if reserve_usd:
+        return f"the run would need, with a last save, about {dollars(total_usd)}, more than limits.budget"
+    return f"the run would cost about {dollars(total_usd)}, more than limits.budget"
 
 
 def _too_slow(needed_s: float, left_s: float) -> str:
@@ -283,7 +393,10 @@ def _too_slow(needed_s: float, left_s: float) -> str:
 
 
 def _unwanted(job: Job, offer: Offer) -> tuple[str, str] | None:
-    """The key that rules the offer out, and why. They all describe what to rent, so `local` is exempt."""
+    """Give the key under `resources` that rules the offer out, and why.
+
+    They all describe what to rent, so `local` is exempt.
+    """
     wanted = job.resources
     if not offer.rented:
         return None
@@ -299,10 +412,7 @@ def _unwanted(job: Job, offer: Offer) -> tuple[str, str] | None:
         return "resources.market", f"it is {offer.market}, and resources.market is {wanted.market}"
     if offer.tier in {"community", "unstated"} and not wanted.community:
         claim = "is" if offer.tier == "community" else "may be"
-        return (
-            "resources.community",
-            f"its price {claim} for third-party hosts, and resources.community is false",
-        )
+        return "resources.community", f"its price {claim} for third-party hosts, and resources.community is false"
     if wanted.regions and not offer.is_within(wanted.regions):
         where = f"{offer.region} is not" if offer.region else "it is not known to be"
         return "resources.regions", f"{where} in resources.regions"

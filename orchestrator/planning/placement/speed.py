@@ -1,6 +1,6 @@
 """How long a step takes on a GPU, from its compute and its memory bandwidth.
 
-benchmarks/speed_model.py fits `COEFFICIENTS` to published runs, and gives the errors behind `spread`.
+benchmarks/speed_model.py fits `COEFFICIENTS` to published runs, and gives the errors behind `prior_spread`.
 """
 
 import operator
@@ -9,12 +9,13 @@ from typing import NamedTuple
 from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
-from orchestrator.planning.memory.terms import Step, bytes_between_nodes
+from orchestrator.planning.memory.terms import Step, bytes_between_nodes, generated_tokens
 from orchestrator.planning.placement.fit import Fit
 
 # No published run covers these.
 FP32_SLOWDOWN = 8  # fp32 leaves the tensor cores idle
-DDP_SHARE, FSDP_SHARE = 0.9, 0.75
+DDP_EFFICIENCY = 0.9
+FSDP_EFFICIENCY = 0.75
 
 ADAM_BYTES = 32
 """For each parameter: the weight, its gradient and two moments, read and written in fp32."""
@@ -24,7 +25,7 @@ ASSUMED_GBIT_S = 10.0
 
 
 class StepTimeTerms(NamedTuple):
-    """Seconds of a step at the GPU's peak rates, or what each is multiplied by."""
+    """The parts of a step's time, in seconds at the GPU's peak rates. `COEFFICIENTS` has a factor for each."""
 
     arithmetic: float
     activations: float
@@ -41,46 +42,75 @@ COEFFICIENTS = StepTimeTerms(
 )
 
 
-def spread(job: Job) -> float:
-    """A step may be this many times slower or faster than predicted. Only SFT without Unsloth has published rates."""
-    return 3.0 if job.method == "grpo" else 1.5 if (job.method, job.engine) == ("sft", "trl") else 2.0
+def prior_spread(job: Job) -> float:
+    """Give how many times slower or faster than predicted a step may be.
+
+    Only SFT without Unsloth has published rates.
+    """
+    if job.method == "grpo":
+        return 3.0
+    if job.method == "sft" and job.engine == "trl":
+        return 1.5
+    return 2.0
 
 
 def step_seconds(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, fit: Fit) -> float:
-    seconds: float = sum(map(operator.mul, COEFFICIENTS, step_terms(job, shape, tokens_per_example, offer, fit)), 0.0)
+    """Predict the time of one optimizer step on an offer, with all the GPUs that `fit` uses."""
+    terms = step_terms(job, shape, tokens_per_example, offer, fit)
+    one_gpu_s: float = sum(map(operator.mul, COEFFICIENTS, terms), 0.0)
     if fit.gpus_used == 1 or offer.gpu == CPU:
-        return seconds
-    sending_s = network_seconds(Step(job, shape, fit.micro_batch, fit.precision, fit.gpus_used, fit.sharded), offer)
-    return seconds / fit.gpus_used / (FSDP_SHARE if fit.sharded else DDP_SHARE) + sending_s
+        return one_gpu_s
+    efficiency = FSDP_EFFICIENCY if fit.sharded else DDP_EFFICIENCY
+    return one_gpu_s / fit.gpus_used / efficiency + network_seconds(fit.as_step(job, shape), offer)
 
 
 def step_terms(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, fit: Fit) -> StepTimeTerms:
-    """For the whole batch on one GPU. A DPO example's tokens are those of both answers."""
-    generated = job.grpo.max_completion_length if job.method == "grpo" else 0
+    """Work out the parts of a step's time, for the whole batch on one GPU.
+
+    A DPO example's tokens are those of both answers.
+    """
+    batch_size = job.train.batch_size
+    generated = generated_tokens(job)
     length = tokens_per_example + generated
-    tokens = length * job.train.batch_size
-    # Forward, backward, the recomputed forward, and DPO's reference. Weight gradients are one more multiplication.
-    passes = 2 + fit.activation_checkpointing + (job.method == "dpo")
-    attention = 2 * shape.layers * shape.query_width * length / (2 if job.method == "dpo" else 1)
-    flops = tokens * (2 * shape.active_parameters * (passes + (job.tuning == "full")) + attention * (passes + 1))
+    tokens = length * batch_size
+
+    passes = 2  # forward and backward
+    if fit.activation_checkpointing:
+        passes += 1  # the forward pass again
+    attention_flops = 2 * shape.layers * shape.query_width * length
+    if job.method == "dpo":
+        passes += 1  # the reference's forward pass
+        attention_flops /= 2  # The two answers don't attend to each other.
+    multiplications = passes
+    optimizer_bytes = 0
+    if job.tuning == "full":
+        multiplications += 1  # for the weights' gradients
+        optimizer_bytes = ADAM_BYTES * shape.parameters
+    flops = tokens * (2 * shape.active_parameters * multiplications + attention_flops * (passes + 1))
     if fit.precision == "fp32" and offer.gpu != CPU:
         flops *= FP32_SLOWDOWN
+
     width = shape.hidden + shape.intermediate * (shape.active_experts or 1)
-    activations = 2 * shape.layers * width * tokens * passes
+    activation_bytes = 2 * shape.layers * width * tokens * passes
     # Each pass of each micro-batch reads all the weights, and so does each generated token, on every GPU.
-    weights = 2 * shape.parameters * (passes * job.train.batch_size / fit.micro_batch + generated * fit.gpus_used)
-    cache = 4 * shape.layers * shape.kv_width * (length - generated / 2) * generated * job.train.batch_size
-    optimizer = ADAM_BYTES * shape.parameters * (job.tuning == "full")
-    fused, bandwidth = job.engine == "unsloth", offer.bandwidth_gb_s * 1e9
-    return StepTimeTerms(
+    weight_bytes = 2 * shape.parameters * (passes * batch_size / fit.micro_batch + generated * fit.gpus_used)
+    cache_bytes = 4 * shape.layers * shape.kv_width * (length - generated / 2) * generated * batch_size
+    bytes_per_s = offer.bandwidth_gb_s * 1e9
+    terms = StepTimeTerms(
         arithmetic=flops / (offer.tflops * 1e12),
-        activations=activations * (not fused) / bandwidth,
-        fused_activations=activations * fused / bandwidth,
-        dequantizing=weights * (job.tuning == "qlora") / bandwidth,
-        streaming=(weights + cache + optimizer) / bandwidth,
+        activations=activation_bytes / bytes_per_s,
+        fused_activations=0.0,
+        dequantizing=weight_bytes / bytes_per_s if job.tuning == "qlora" else 0.0,
+        streaming=(weight_bytes + cache_bytes + optimizer_bytes) / bytes_per_s,
     )
+    if job.engine == "unsloth":
+        return terms._replace(activations=0.0, fused_activations=terms.activations)
+    return terms
 
 
 def network_seconds(step: Step, offer: Offer) -> float:
-    """For one optimizer step. None of it is taken to overlap with computing."""
-    return 8 * bytes_between_nodes(step) / (1e9 * (offer.network_gbit_s or ASSUMED_GBIT_S)) if offer.rented else 0
+    """Predict how long one optimizer step spends sending between nodes. None of it overlaps with computing."""
+    if not offer.rented:
+        return 0
+    bits_per_s = 1e9 * (offer.network_gbit_s or ASSUMED_GBIT_S)
+    return 8 * bytes_between_nodes(step) / bits_per_s

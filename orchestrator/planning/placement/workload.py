@@ -18,13 +18,27 @@ from orchestrator.planning.placement.shortfall import Shortfall
 ROWS_VERSION = 2
 """It rises whenever the same files give other rows or tokens, whose fingerprints and scores are then not comparable."""
 
-_DECIDE_MEMORY = (
-    *("method", "tuning", "quantization", "engine", "lora.rank", "lora.targets", "max_length", "train.optimizer"),
-    *("train.precision", "grpo.generations", "grpo.max_completion_length", "grpo.vllm", "grpo.gpu_memory_utilization"),
+_MEMORY_KEYS = (
+    "method",
+    "tuning",
+    "quantization",
+    "engine",
+    "lora.rank",
+    "lora.targets",
+    "max_length",
+    "train.optimizer",
+    "train.precision",
+    "grpo.generations",
+    "grpo.max_completion_length",
+    "grpo.vllm",
+    "grpo.gpu_memory_utilization",
 )
+"""The job keys that decide how much memory it needs."""
 
 
 class Workload(Frozen):
+    """A job with all that placing it takes: its model, the size of its data, and what earlier runs have shown."""
+
     job: StoredJob
     """With its defaults resolved, and with the settings of an adapter that it goes on from."""
     model: Model | None
@@ -48,12 +62,12 @@ class Workload(Frozen):
     template_digest: str = ""
     """Of a template that is not the model's."""
     chat_template: str | None = Field(None, exclude=True)
-    """Its text, which is stored in the bundle alone."""
+    """The text of the template, which is stored in the bundle alone."""
     contamination: tuple[Contamination, ...] = ()
     shortfalls: tuple[Shortfall, ...] = ()
     """The times that this job has run out of memory."""
     checkpoint_gib: float = 0
-    """Of a user's own command, once it has saved."""
+    """The size of a checkpoint of a user's own command, once it has saved."""
     store_url: str | None = None
     """The store that transfers are priced for."""
     calibration: Calibration = Field(default_factory=Calibration, exclude=True)
@@ -65,32 +79,42 @@ class Workload(Frozen):
 
     @property
     def memory_key(self) -> str:
-        """Equal for jobs that need the same memory at the same micro-batch."""
+        """A hash that is equal for jobs that need the same memory at the same micro-batch."""
         job = self.job
-        facts = [self.model.name if self.model else job.command, *map(job.get, _DECIDE_MEMORY), self.code_fingerprint]
+        trained = self.model.name if self.model else job.command
+        facts = [trained, *map(job.get, _MEMORY_KEYS), self.code_fingerprint]
         facts += job.lora.train_fully or ()
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property
     def speed_key(self) -> str:
-        """Equal for jobs whose steps take the same time. Their rows may differ, if they are about as long."""
-        length = round(10 * math.log(max(self.tokens_per_example, 1)))
-        facts = [self.memory_key, self.job.train.batch_size, self.job.train.args, length]
-        facts += [nodes] if (nodes := self.job.resources.nodes) > 1 else []
+        """A hash that is equal for jobs whose steps take the same time.
+
+        Their rows may differ, if they are about as long.
+        """
+        length_bucket = round(10 * math.log(max(self.tokens_per_example, 1)))
+        facts = [self.memory_key, self.job.train.batch_size, self.job.train.args, length_bucket]
+        if self.job.resources.nodes > 1:
+            facts.append(self.job.resources.nodes)
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property
     def recipe(self) -> str:
-        return (
-            f"{self.job.method} {self.job.tuning} {self.job.engine}"
-            + " vllm" * self.job.uses_vllm
-            + " cluster" * (self.job.resources.nodes > 1)
-        )
+        """The kind of training, such as `sft lora trl`. Jobs of one kind share what was measured of their speed."""
+        recipe = f"{self.job.method} {self.job.tuning} {self.job.engine}"
+        if self.job.uses_vllm:
+            recipe += " vllm"
+        if self.job.resources.nodes > 1:
+            recipe += " cluster"
+        return recipe
 
     def knowing(self, measurements: Iterable[Measurement]) -> "Workload":
+        """Copy the workload with its priors corrected by these measurements, which come oldest first."""
         return self.but(calibration=Calibration.of(measurements, self.speed_key, self.recipe))
 
     @property
     def subject(self) -> str:
-        """What is trained, in the user's words."""
-        return (self.model.adapter or self.model).name if self.model else self.job.command or ""
+        """What is trained, in the user's words: the adapter, the model or the command."""
+        if self.model is None:
+            return self.job.command or ""
+        return (self.model.adapter or self.model).name

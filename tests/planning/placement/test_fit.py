@@ -9,7 +9,7 @@ from orchestrator.catalog.offer import Offers
 from orchestrator.job.batching import Batching
 from orchestrator.planning.placement.duration import save_terms
 from orchestrator.planning.placement.fees import transfer_usd_per_gib
-from orchestrator.planning.placement.fit import fit
+from orchestrator.planning.placement.fit import Fit, NoFit, fit
 from orchestrator.planning.placement.plan import make_plan
 from orchestrator.store.saving import SaveTerms
 from tests.support.jobs import SMALL_MODEL, job_with, mistakes_of, offer_of, shape_of, workload_of, write_job
@@ -25,8 +25,8 @@ def test_the_model_is_sharded_only_if_it_must_be():
     assert on("H100-SXM", 8)[3:5] == (8, False)
     assert on("H100-SXM", 8, tuning="full")[3:5] == (8, True)
     assert on("H100-SXM", 8, resources={"parallel": "fsdp", "gpu_count": 2})[3:5] == (2, True)
-    assert "the job needs" in on("H100-SXM", 8, tuning="full", resources={"parallel": "ddp"})
-    assert "host memory" in on("H100-SXM", 8, tuning="full", ram_gib=100)
+    assert "the job needs" in on("H100-SXM", 8, tuning="full", resources={"parallel": "ddp"}).reason
+    assert "host memory" in on("H100-SXM", 8, tuning="full", ram_gib=100).reason
     assert on("H100-SXM", 8, engine="unsloth").gpus_used == 1
 
 
@@ -40,9 +40,10 @@ def test_host_memory_that_may_not_be_needed_gives_a_note_and_no_rejection():
 
 def test_an_offer_that_cannot_keep_the_batch_size_is_rejected_with_the_reason():
     assert on("H100-SXM", 8, train={"batch_size": 12}).gpus_used == 6
-    reason = on("A100-40GB-SXM", 8, tuning="full", train={"batch_size": 11})
+    reason = on("A100-40GB-SXM", 8, tuning="full", train={"batch_size": 11}).reason
     assert "a batch of 11, which never changes, can't be shared by all 8 GPUs" in reason
-    assert on("T4", 1, resources={"gpu_count": 2}) == "it has 1 of the 2 GPUs that resources.gpu_count asks for"
+    too_few = NoFit("it has 1 of the 2 GPUs that resources.gpu_count asks for")
+    assert on("T4", 1, resources={"gpu_count": 2}) == too_few
 
 
 @given(st.integers(1, 48), st.integers(2, 12), st.integers(1, 3), st.sampled_from([1, 2, 4, 8]), st.integers(1, 99))
@@ -62,8 +63,8 @@ def test_vllm_and_the_trainer_must_each_fit_their_share():
         return on("L4", 1, "Qwen/Qwen2.5-3B", method="grpo", grpo=grpo)
 
     quantized = {"method": "grpo", "tuning": "qlora", "grpo": {"vllm": True}}
-    assert "the job needs" in on("L4", 1, **quantized), "TRL hands vLLM the weights in 16 bits"
-    assert [isinstance(with_share(share), str) for share in (0.2, 0.4, 0.8)] == [True, False, True]
+    assert "the job needs" in on("L4", 1, **quantized).reason, "TRL hands vLLM the weights in 16 bits"
+    assert [type(with_share(share)) for share in (0.2, 0.4, 0.8)] == [NoFit, Fit, NoFit]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +94,8 @@ def test_saves_come_less_often_when_they_cost_more_or_guard_against_less():
     assert terms.but(transfer_usd_per_gib=0.1).interval_s(pause_s=5, size_gib=0.5) == 3600
     assert terms.interval_s(pause_s=5, upload_s=900) == 900
     spot, shaky, steady = (
-        save_terms(workload_of(LLAMA), offer_of(**each)).interval_s()
-        for each in ({}, {"interruption_rate": 0.25}, {"market": "on_demand"})
+        save_terms(workload_of(LLAMA), offer_of(**market)).interval_s()
+        for market in ({}, {"interruption_rate": 0.25}, {"market": "on_demand"})
     )
     assert shaky < spot < steady
 

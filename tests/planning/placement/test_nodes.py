@@ -29,7 +29,7 @@ def test_prices_and_limits_are_for_the_whole_cluster():
 @pytest.mark.parametrize(("most", "reason"), [(1, "one machine at a time"), (2, "it has 2 nodes")])
 def test_an_offer_with_too_few_nodes_is_rejected_with_the_reason(most, reason):
     made = ranked(cluster_of(1, most_nodes=most, instance="few"), cluster_of(), nodes=4)
-    assert [each.usd_per_hour for each in made.candidates] == [8]
+    assert [offer.usd_per_hour for offer in made.candidates] == [8]
     (rejected,) = made.rejected
     assert (rejected.key, reason in rejected.reason) == ("resources.nodes", True)
 
@@ -57,7 +57,7 @@ def test_the_ledger_says_what_a_node_sends(tmp_path):
 
 def test_sharding_sends_the_weights_for_each_micro_batch(tmp_path):
     sharded = ("resources.nodes=2", "resources.parallel=fsdp")
-    once, twice = (ledger_of(tmp_path, *sharded, f"train.micro_batch={each}").network_gib for each in (8, 4))
+    once, twice = (ledger_of(tmp_path, *sharded, f"train.micro_batch={size}").network_gib for size in (8, 4))
     assert twice == pytest.approx(2 * once, rel=0.01)
     assert once > ledger_of(tmp_path, "resources.nodes=2", "resources.parallel=ddp").network_gib
 
@@ -66,5 +66,5 @@ def test_a_plan_prices_the_users_own_cluster_and_says_that_the_network_is_assume
     machine = {"infra": "slurm/lab", "gpu": "H100", "nodes": 2, "usd_per_hour": 3}
     save_provider_settings("skypilot", {"clouds": ["slurm"], "machines": [machine]})
     made = orchestrator.plan(write_job(tmp_path, "resources: {nodes: 2, providers: skypilot}\ntrain: {steps: 10}"))
-    assert [(each.nodes, each.usd_per_hour) for each in made.candidates] == [(2, 6)]
+    assert [(offer.nodes, offer.usd_per_hour) for offer in made.candidates] == [(2, 6)]
     assert any("an assumed 10 Gbit/s" in note for note in made.notes)

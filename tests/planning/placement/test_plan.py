@@ -24,8 +24,8 @@ def plan(folder, *settings, model=LLAMA_8B):
 
 def test_a_gpu_that_is_too_small_is_rejected_with_both_figures(tmp_path):
     made = plan(tmp_path)
-    assert {each.sharded for each in made.candidates if each.gpu == "T4"} == {True}
-    reason = next(each.reason for each in made.rejected if each.gpu == "T4")
+    assert {offer.sharded for offer in made.candidates if offer.gpu == "T4"} == {True}
+    reason = next(offer.reason for offer in made.rejected if offer.gpu == "T4")
     assert f"{made.ledger.required_gib:.1f} GiB" in reason
     assert "14.6 GiB" in reason
 
@@ -41,12 +41,15 @@ def test_the_objective_decides_between_a_cheap_gpu_and_a_fast_one():
 
 def test_a_larger_gpu_gets_a_larger_micro_batch():
     candidates = rank(workload_of(LLAMA_8B), [offer_of("L4"), offer_of("H100-SXM")]).candidates
-    assert {each.gpu: each.micro_batch for each in candidates} == {"L4": 2, "H100": 16}
+    assert {offer.gpu: offer.micro_batch for offer in candidates} == {"L4": 2, "H100": 16}
 
 
 def test_precision_follows_the_gpu():
     offers = [offer_of("T4"), offer_of("L4")]
-    assert {each.gpu: each.precision for each in rank(workload_of(), offers).candidates} == {"T4": "fp16", "L4": "bf16"}
+    assert {offer.gpu: offer.precision for offer in rank(workload_of(), offers).candidates} == {
+        "T4": "fp16",
+        "L4": "bf16",
+    }
     for workload in (workload_of(train={"precision": "bf16"}), workload_of("google/gemma-2-9b", tuning="qlora")):
         (rejected,) = rank(workload, offers).rejected
         assert (rejected.gpu, "bf16" in rejected.reason) == ("T4", True)
@@ -54,13 +57,13 @@ def test_precision_follows_the_gpu():
 
 def test_third_party_hosts_need_consent(tmp_path):
     made = plan(tmp_path)
-    assert {each.tier for each in made.candidates} == {None, "secure"}
-    assert "community" in {each.tier for each in plan(tmp_path, "resources.community=true").candidates}
+    assert {offer.tier for offer in made.candidates} == {None, "secure"}
+    assert "community" in {offer.tier for offer in plan(tmp_path, "resources.community=true").candidates}
 
 
 def test_a_price_without_a_tier_is_used_only_where_there_is_no_other(tmp_path):
     made = plan(tmp_path, "resources.gpus=4090")
-    assert [each.gpu for each in made.candidates] == ["RTX4090"]
+    assert [offer.gpu for offer in made.candidates] == ["RTX4090"]
     assert any("may cost more" in note for note in made.notes)
 
 
@@ -102,7 +105,7 @@ def test_epochs_become_a_fixed_number_of_steps(tmp_path):
 
 def test_mistakes_of_the_model_and_the_data_come_together(tmp_path):
     path = write_job(tmp_path, "lora: {targets: [q_proj, vproj]}", rows=[{"prompt": "a"}])
-    assert [each.key for each in mistakes_of(orchestrator.plan, path)] == ["lora.targets", "completion"]
+    assert [mistake.key for mistake in mistakes_of(orchestrator.plan, path)] == ["lora.targets", "completion"]
 
 
 OFFERS = st.lists(
@@ -122,15 +125,15 @@ OFFERS = st.lists(
 def test_every_offer_is_accounted_for_and_every_candidate_keeps_the_limits(offers, hourly, budget, minutes, hub_id):
     limits = {"max_hourly": hourly, "budget": budget, "deadline": f"{minutes}m"}
     made = make_plan(workload_of(hub_id, limits=limits), Offers(offers=offers))
-    assert sorted(each.id for each in [*made.candidates, *made.rejected]) == sorted(each.id for each in offers)
-    assert list(made.candidates) == sorted(made.candidates, key=lambda each: each.usd_to_finish)
-    for each in made.candidates:
-        assert each.required_gib <= each.vram_gib
-        assert each.usd_per_hour <= hourly
-        assert each.usd_to_finish <= budget
-        assert each.hours <= minutes / 60
-        assert 16 % each.micro_batch == 0
-        assert Candidate.model_validate(each.model_dump()).model_dump() == each.model_dump()
+    assert sorted(offer.id for offer in [*made.candidates, *made.rejected]) == sorted(offer.id for offer in offers)
+    assert list(made.candidates) == sorted(made.candidates, key=lambda offer: offer.usd_to_finish)
+    for offer in made.candidates:
+        assert offer.required_gib <= offer.vram_gib
+        assert offer.usd_per_hour <= hourly
+        assert offer.usd_to_finish <= budget
+        assert offer.hours <= minutes / 60
+        assert 16 % offer.micro_batch == 0
+        assert Candidate.model_validate(offer.model_dump()).model_dump() == offer.model_dump()
 
 
 @given(OFFERS, st.floats(0.01, 1), st.sampled_from(["cost", "hourly", "time"]), st.sampled_from(["lora", "full"]))
@@ -138,10 +141,10 @@ def test_a_lower_price_never_lowers_an_offers_rank(offers, share, objective, tun
     """On AWS with a store outside it, where the price also decides how often to save."""
     limits = {"deadline": "9h", "budget": 40}
     workload = workload_of(QWEN_3B, 3000, tuning=tuning, resources={"objective": objective}, limits=limits)
-    first, *others = (each.but(provider="aws") for each in offers)
+    first, *others = (offer.but(provider="aws") for offer in offers)
 
     def place(offer):
-        ids = [each.id for each in rank(workload.but(store_url="hf://b/c"), [offer, *others]).candidates]
+        ids = [candidate.id for candidate in rank(workload.but(store_url="hf://b/c"), [offer, *others]).candidates]
         return ids.index(offer.id) if offer.id in ids else len(offers)
 
     assert place(first.but(usd_per_hour=share * first.usd_per_hour)) <= place(first)
@@ -172,8 +175,10 @@ def test_spot_is_ruled_out_where_a_loss_would_cost_the_deadline():
     offers = Offers(offers=(offer_of("L4", 0.4), offer_of("L4", 1.2, market="on_demand")))
     steps_s = 1000 * rank(workload_of(QWEN_3B), offers.offers).candidates[0].step_s
     deadlines = (f"{2 * steps_s + 1000:.0f}s", "48h")
-    tight, loose = (make_plan(workload_of(QWEN_3B, 1000, limits={"deadline": each}), offers) for each in deadlines)
-    assert [[each.market for each in made.candidates] for made in (tight, loose)] == [
+    tight, loose = (
+        make_plan(workload_of(QWEN_3B, 1000, limits={"deadline": deadline}), offers) for deadline in deadlines
+    )
+    assert [[offer.market for offer in made.candidates] for made in (tight, loose)] == [
         ["on_demand"],
         ["spot", "on_demand"],
     ]
@@ -228,7 +233,7 @@ def test_the_cost_counts_what_leaves_s3_for_a_resume_and_for_the_user():
 @pytest.mark.parametrize("deadline", ["2m", "20m"])
 def test_a_longer_deadline_that_is_advised_gives_the_offer_that_was_promised(tmp_path, deadline):
     made = plan(tmp_path, f"limits.deadline={deadline}", "resources.gpus=L4,L40S,H100")
-    (advice,) = (each for each in made.relaxations if each.settings[0].startswith("limits.deadline"))
+    (advice,) = (relaxation for relaxation in made.relaxations if relaxation.settings[0].startswith("limits.deadline"))
     assert plan(tmp_path, "resources.gpus=L4,L40S,H100", *advice.settings).candidates[0].id == advice.offer.id
 
 

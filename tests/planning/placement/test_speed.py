@@ -46,7 +46,7 @@ def test_a_measured_step_replaces_the_prior_and_carries_over_to_other_gpus():
     workload = workload_of(QWEN)
     knowing = workload.knowing([measured(workload, "L4", step_ratio=3)])
     same, other = on("L4", knowing), on("L40S", knowing)
-    assert (same.step_s, other.step_s) == pytest.approx([3 * on(each, workload).step_s for each in ("L4", "L40S")])
+    assert (same.step_s, other.step_s) == pytest.approx([3 * on(gpu, workload).step_s for gpu in ("L4", "L40S")])
     assert (same.estimate, other.estimate) == ("measured", "predicted")
     assert same.spread < other.spread < on("L40S", workload).spread
 
@@ -56,7 +56,7 @@ def test_another_job_teaches_only_its_own_gpu_and_a_cpu_teaches_none():
     knowing = workload.knowing(
         [measured(workload, "L4", step_ratio=2, job="another"), measured(workload, "CPU", step_ratio=50)]
     )
-    ratios = [on(each, knowing).step_s / on(each, workload).step_s for each in ("L4", "L40S")]
+    ratios = [on(gpu, knowing).step_s / on(gpu, workload).step_s for gpu in ("L4", "L40S")]
     assert ratios == pytest.approx([2, 1])
 
 
