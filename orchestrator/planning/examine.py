@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,20 +19,31 @@ if TYPE_CHECKING:
     from orchestrator.data.dataset import Dataset
     from orchestrator.rendering.census import Census
 
-_RESOLVED = (
-    *("train.learning_rate", "train.warmup", "train.epochs", "train.batch_size", "train.max_length", "train.truncate"),
-    *("train.loss_on", "lora.train_fully"),
+_RECIPE_KEYS = (
+    "train.learning_rate",
+    "train.warmup",
+    "train.epochs",
+    "train.batch_size",
+    "train.max_length",
+    "train.truncate",
+    "train.loss_on",
+    "lora.train_fully",
 )
+"""The keys whose values we choose, unless the job gives them."""
 
 
 class Examined(NamedTuple):
-    """All that was found out about a job. The job of `source` is that of `workload`."""
+    """A job with its defaults resolved, and its model, data and code opened.
+
+    `source` and `workload` hold the same job.
+    """
 
     source: JobFile
     workload: Workload
     dataset: "Dataset | None"
     code: UserCode
     census: "Census | None" = None
+    """The training rows, or a sample of them, as tokens."""
     no_census: str = ""
     """Why the rows could not be rendered on this computer."""
 
@@ -43,31 +54,33 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     Without `needs_data`, a job that gives its steps can do without a dataset that is still on the Hub. Jobs that are
     given the same `cache` read and render their data once.
     """
-    # They bring numpy and jinja, which the commands that only follow a run can do without.
-    from orchestrator.data.dataset import NotDownloaded, deciding_keys, load_dataset
+    # The imports within functions bring numpy and jinja, which the commands that only follow a run can do without.
     from orchestrator.rendering.sources import borrowed_templates
 
     if source.job.command:
         code = find_user_code(source)
         workload = Workload(job=source.job, model=None, code_fingerprint=code.fingerprint, sent=code.summary)
         return Examined(source, workload, None, code)
+    if cache is None:
+        cache = {}
+    defaulted = _defaulted_keys(source.job)
     mistakes: list[Mistake] = []
-    dataset, cache = None, {} if cache is None else cache
-    defaulted = _defaulted(source.job)
+    dataset = None
+    row_kind = None
     with _collecting(mistakes):
         model = find_model(source)
         source = with_adapter(source, model)
         mistakes += _unknown_targets(source, model)
     with _collecting(mistakes):
-        with suppress(*(() if needs_data or not source.job.train.steps else (NotDownloaded,))):
-            key = deciding_keys(source)
-            dataset = cache[key] = cache.get(key) or load_dataset(source)
-        source = with_method(source, dataset.kind if dataset else None)
+        dataset = _load_dataset(source, cache, may_be_missing=not needs_data and bool(source.job.train.steps))
+        if dataset:
+            row_kind = dataset.kind
+        source = with_method(source, row_kind)
         code = find_user_code(source)
         if source.job.evaluation.patience and dataset and not dataset.eval:
             fix = "raise data.holdout, or give data.eval"
             mistakes.append(source.mistake("evaluation.patience", "no row is held out to stop early by", fix))
-    source = replace(source, job=with_defaults(source.job, dataset.kind if dataset else None))
+    source = replace(source, job=with_defaults(source.job, row_kind))
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
     refuse(mistakes)
@@ -78,55 +91,77 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
         sent=code.summary,
         rows_version=ROWS_VERSION,
         defaulted=defaulted,
-        template_digest=hashlib.sha256(repr(borrowed).encode()).hexdigest() if borrowed else "",
-        chat_template=borrowed["default"] if borrowed else None,
     )
-    return _measured(_with_census(Examined(source, workload, dataset, code), model, borrowed, cache), model)
+    if borrowed:
+        digest = hashlib.sha256(repr(borrowed).encode()).hexdigest()
+        workload = workload.but(template_digest=digest, chat_template=borrowed["default"])
+    examined = _with_census(Examined(source, workload, dataset, code), model, borrowed, cache)
+    return _resolve_from_data(examined, model)
 
 
-def _defaulted(job: Job) -> tuple[str, ...]:
-    typed = {f"train.{name}" for name in job.train.model_fields_set} | {"lora.train_fully"}
-    return tuple(key for key in _RESOLVED if key not in typed or job.get(key) in (None, "auto"))
+def _defaulted_keys(job: Job) -> tuple[str, ...]:
+    given = {f"train.{name}" for name in job.train.model_fields_set} | {"lora.train_fully"}
+    return tuple(key for key in _RECIPE_KEYS if key not in given or job.get(key) in (None, "auto"))
+
+
+def _load_dataset(source: JobFile, cache: dict[str, Any], *, may_be_missing: bool) -> "Dataset | None":
+    from orchestrator.data.dataset import NotDownloaded, deciding_keys, load_dataset
+
+    try:
+        key = deciding_keys(source)
+        dataset: Dataset = cache.get(key) or load_dataset(source)
+    except NotDownloaded:
+        if may_be_missing:
+            return None
+        raise
+    cache[key] = dataset
+    return dataset
 
 
 def _with_census(examined: Examined, model: Model, borrowed: dict[str, str] | None, cache: dict[str, Any]) -> Examined:
+    """Add the rows as tokens, or why this computer can't render them."""
     from orchestrator.data.dataset import deciding_keys
     from orchestrator.rendering.census import take_census
     from orchestrator.rendering.vocabulary import NoTokenizer
 
-    source, job = examined.source, examined.source.job
     if examined.dataset is None:
         return examined
+    source = examined.source
+    job = source.job
     options = [job.train.args.get(name) for name in ("chat_template_kwargs", "eos_token")]
     key = repr((deciding_keys(source), model, job.chat_template, job.train.loss_on, job.grpo.system_prompt, options))
     try:
         cache[key] = cache.get(key) or take_census(source, model, examined.dataset, borrowed)
-    except NoTokenizer as why:
-        return examined._replace(no_census=str(why))
+    except NoTokenizer as error:
+        return examined._replace(no_census=str(error))
     return examined._replace(census=cache[key])
 
 
-def _measured(examined: Examined, model: Model) -> Examined:
-    """With the figures of the data, and the settings that follow from them."""
-    from orchestrator.planning.resolve import Size, size_of, unlearnt_tokens, with_length
+def _resolve_from_data(examined: Examined, model: Model) -> Examined:
+    """Add the figures of the data, and resolve the settings that follow from them."""
+    from orchestrator.planning.resolve import DataSize, measure_data, unlearnt_tokens, with_max_length
 
-    source, workload, dataset, _, census, _ = examined
-    job = source.job
-    unlearnt = unlearnt_tokens(job, model, census) if census and job.tuning != "full" else []
+    job = examined.source.job
+    dataset = examined.dataset
+    census = examined.census
+    unlearnt = []
+    if census and job.tuning != "full":
+        unlearnt = unlearnt_tokens(job, model, census)
     if job.lora.train_fully is None:
-        is_needed = unlearnt and job.defaults > 1 and "lm_head" not in job.lora.targets
-        job = job.changed("lora.train_fully", ("lm_head",) if is_needed else ())
-    job = with_length(job, model.shape, dataset, census)
-    size = size_of(job, dataset, census) if dataset else Size(0, job.max_length)
+        must_train_head = bool(unlearnt) and job.defaults > 1 and "lm_head" not in job.lora.targets
+        job = job.changed("lora.train_fully", ("lm_head",) if must_train_head else ())
+    job = with_max_length(job, model.shape, dataset, census)
+    size = measure_data(job, dataset, census) if dataset else DataSize(0, job.max_length)
     job, steps = with_steps(job, size.examples)
-    workload = workload.but(
+    workload = examined.workload.but(
         job=job,
         total_steps=steps,
         tokens_per_example=size.tokens_per_example,
         left_out_rows=size.left_out_rows,
         unlearnt_tokens=tuple(unlearnt),
-        chat_template=census.renderer.chat.template if census else workload.chat_template,
     )
+    if census:
+        workload = workload.but(chat_template=census.renderer.chat.template)
     if dataset:
         workload = workload.but(
             train_rows=len(dataset.train),
@@ -137,15 +172,18 @@ def _measured(examined: Examined, model: Model) -> Examined:
             dropped_rows=sum(dataset.dropped.values()),
             contamination=dataset.contamination,
         )
-    return examined._replace(source=replace(source, job=job), workload=workload)
+    return examined._replace(source=replace(examined.source, job=job), workload=workload)
 
 
 def with_adapter(source: JobFile, model: Model) -> JobFile:
-    """An adapter that is trained further keeps its own settings. Under full tuning it is merged first."""
+    """Give the job the LoRA settings of the adapter that it trains further, and refuse others that it names.
+
+    Under full tuning the adapter is merged first, so the job stays as it is.
+    """
     job = source.job
     if model.adapter is None or job.tuning == "full":
         return source
-    theirs = model.adapter.lora
+    adapter_lora = model.adapter.lora
     refuse(
         source.mistake(
             f"lora.{name}",
@@ -153,24 +191,32 @@ def with_adapter(source: JobFile, model: Model) -> JobFile:
             "remove it, or start from a merged model (output.merge) to train a new adapter",
         )
         for name in ("rank", "alpha", "train_fully")
-        if name in job.lora.model_fields_set and getattr(job.lora, name) not in {None, getattr(theirs, name)}
+        if name in job.lora.model_fields_set and getattr(job.lora, name) not in {None, getattr(adapter_lora, name)}
     )
-    return replace(source, job=job.but(lora=theirs.but(dropout=job.lora.dropout)))
+    return replace(source, job=job.but(lora=adapter_lora.but(dropout=job.lora.dropout)))
 
 
 def with_method(source: JobFile, kind: str | None) -> JobFile:
     """Resolve `method: auto`. Without the `kind` of the rows, it is SFT unless the job names rewards."""
-    job, pairs = source.job, kind == "chosen"
+    job = source.job
+    has_pairs = kind == "chosen"
     if job.method == "auto":
-        return replace(source, job=job.but(method="dpo" if pairs else "grpo" if job.grpo.rewards else "sft"))
-    if kind is not None and pairs != (job.method == "dpo"):
-        problem = f"is {job.method}, but the data {'holds' if pairs else 'does not hold'} chosen and rejected answers"
+        if has_pairs:
+            method = "dpo"
+        elif job.grpo.rewards:
+            method = "grpo"
+        else:
+            method = "sft"
+        return replace(source, job=job.but(method=method))
+    if kind is not None and has_pairs != (job.method == "dpo"):
+        holds = "holds" if has_pairs else "does not hold"
+        problem = f"is {job.method}, but the data {holds} chosen and rejected answers"
         raise BadInput(source.mistake("method", problem, "write auto, or say what to learn under data.columns"))
     return source
 
 
 def _unknown_targets(source: JobFile, model: Model) -> list[Mistake]:
-    """PEFT passes over a misspelt target in silence, as long as another one matches."""
+    """Find misspelt `lora.targets`. PEFT passes over one in silence, as long as another one matches."""
     if not model.shape.exact or model.shape.experts or model.adapter or source.job.tuning == "full":
         return []
     names = [linear.name for linear in model.shape.linears()]
@@ -183,6 +229,7 @@ def _unknown_targets(source: JobFile, model: Model) -> list[Mistake]:
 
 @contextmanager
 def _collecting(mistakes: list[Mistake]) -> Iterator[None]:
+    """Add the mistakes of bad input within the block to the list, and go on after the block."""
     try:
         yield
     except BadInput as error:

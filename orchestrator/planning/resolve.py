@@ -14,19 +14,24 @@ from orchestrator.job.spec import USUAL_LENGTH, Job
 from orchestrator.model.lookup import Model
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.ledger import required_gib, smallest_step
+from orchestrator.planning.memory.terms import generated_tokens
 from orchestrator.rendering.census import Census
 from orchestrator.rendering.examples import within_length
 
 LENGTH_STEP = 64
-RARE_SHARE, ROWS_FOR_ONE_RARE = 0.01, 20
+"""A `train.max_length` that we choose is a multiple of this."""
+RARE_SHARE = 0.01
+"""This share of the rows, the longest, may be left out if they alone would call for a larger GPU."""
+ROWS_FOR_ONE_RARE = 20
+"""From this many rows on, at least one may be left out like that."""
 GUESSED_TEMPLATE_TOKENS = 128
 
 _MARKUP = re.compile(r"<\|.+\|>|</?(think|tool_call)>")
 _TUNED_NAME = re.compile(r"instruct|chat|[-_]it\b", re.IGNORECASE)
 
 
-class Size(NamedTuple):
-    """Of the training data as it is trained. Beyond a sample's rows, these are estimates."""
+class DataSize(NamedTuple):
+    """The size of the training data as it is trained. Beyond a sample's rows, these are estimates."""
 
     examples: int
     tokens_per_example: float
@@ -35,96 +40,127 @@ class Size(NamedTuple):
 
 
 def unlearnt_tokens(job: Job, model: Model, census: Census) -> list[str]:
-    """The tokens in the answers that the model has probably never been taught to produce.
+    """List the tokens in the answers that the model has probably never been taught to produce.
 
     A base model's tokenizer often has the tokens of its instruct version's template, and pretraining never used them.
     The sign of such a model is that it has no template, or is not set to stop where its template ends a turn.
     """
-    vocabulary, chat = census.renderer.vocabulary, census.renderer.chat
-    is_base = not vocabulary.templates or chat.end not in vocabulary.stops
-    is_base &= not _TUNED_NAME.search(PurePath(model.name).name)
+    vocabulary = census.renderer.vocabulary
+    chat = census.renderer.chat
+    looks_untuned = not vocabulary.templates or chat.end not in vocabulary.stops
+    is_base = looks_untuned and not _TUNED_NAME.search(PurePath(model.name).name)
     suspects = {}
-    for token, number in vocabulary.added.items():
+    for token, token_id in vocabulary.added.items():
         is_markup = bool(token.strip()) and (token in chat.template or bool(_MARKUP.fullmatch(token)))
         is_known = token in vocabulary.stops or token == vocabulary.start
-        if number >= model.shape.vocab or (is_base and is_markup and not is_known):
-            suspects[number] = token
+        if token_id >= model.shape.vocab or (is_base and is_markup and not is_known):
+            suspects[token_id] = token
     if job.method == "grpo" or not suspects:
         return []
     trained: set[int] = set()
     for row in census.rendered:
         for example in row.examples:
             trained.update(np.asarray(example.ids)[np.frombuffer(example.trained, bool)].tolist())
-    return [token for number, token in suspects.items() if number in trained]
+    return [token for token_id, token in suspects.items() if token_id in trained]
 
 
-def with_length(job: Job, shape: Shape, dataset: Dataset | None, census: Census | None) -> Job:
+def with_max_length(job: Job, shape: Shape, dataset: Dataset | None, census: Census | None) -> Job:
     """Resolve `train.max_length: auto`."""
     if job.train.max_length != "auto":
         return job
-    window = int(min(USUAL_LENGTH, context_of(job, shape)))
-    lengths, others = [window], []
+    # Plain text is trained in windows of this length, so no row of it counts as longer.
+    window = int(min(USUAL_LENGTH, longest_row_tokens(job, shape)))
+    lengths = [window]
+    other_lengths = []
     if census:
         lengths = [min(row.length, window) if row.form == "text" else row.length for row in census.rendered]
-        others = census.other_lengths
+        other_lengths = census.other_lengths
     elif dataset:
         # Without the tokenizer, a generous guess: three bytes a token.
-        guesses = _bytes_of(dataset) // 3 + GUESSED_TEMPLATE_TOKENS
-        lengths = (np.minimum(guesses, window) if dataset.kind == "text" else guesses).tolist()
-    return job.changed("train.max_length", _fitting_length(job, shape, lengths, others))
+        guesses = _row_bytes(dataset) // 3 + GUESSED_TEMPLATE_TOKENS
+        if dataset.kind == "text":
+            guesses = np.minimum(guesses, window)
+        lengths = guesses.tolist()
+    return job.changed("train.max_length", _choose_max_length(job, shape, lengths, other_lengths))
 
 
-def size_of(job: Job, dataset: Dataset, census: Census | None) -> Size:
-    rows = len(dataset.train)
+def measure_data(job: Job, dataset: Dataset, census: Census | None) -> DataSize:
+    """Count the examples that the rows make at the job's `train.max_length`, and their tokens."""
     if census is None:
-        tokens = _bytes_of(dataset) / 4
-        if dataset.kind == "text" and not job.train.truncate:
-            windows = int(np.ceil(tokens / job.max_length).sum())
-            return Size(windows, float(tokens.sum() / windows))
-        return Size(rows, float(np.minimum(tokens, job.max_length).mean()))
-    kept = [within_length(row, job) for row in census.rendered]
-    examples = sum(map(len, kept)) / (2 if job.method == "dpo" else 1)
-    total = sum(len(example.ids) for row in kept for example in row)
-    scale = rows / len(kept)
-    return Size(round(examples * scale), total / max(examples, 1), round(kept.count([]) * scale))
+        return _guess_data_size(job, dataset)
+    kept_by_row = [within_length(row, job) for row in census.rendered]
+    examples: float = sum(map(len, kept_by_row))
+    if job.method == "dpo":
+        examples /= 2  # A pair counts as one.
+    tokens = sum(len(example.ids) for kept in kept_by_row for example in kept)
+    rows_per_sampled_row = len(dataset.train) / len(kept_by_row)
+    return DataSize(
+        examples=round(examples * rows_per_sampled_row),
+        tokens_per_example=tokens / max(examples, 1),
+        left_out_rows=round(kept_by_row.count([]) * rows_per_sampled_row),
+    )
 
 
-def context_of(job: Job, shape: Shape) -> float:
-    """The longest row that the model takes. For GRPO it leaves room for the completion."""
-    completion = job.grpo.max_completion_length if job.method == "grpo" else 0
-    return max(shape.context - completion, 2) if shape.context else math.inf
+def longest_row_tokens(job: Job, shape: Shape) -> float:
+    """Give the longest row that the model's context takes. For GRPO it leaves room for the completion."""
+    if not shape.context:
+        return math.inf
+    return max(shape.context - generated_tokens(job), 2)
 
 
-def _bytes_of(dataset: Dataset) -> Indexes:
+def round_up_length(length: int) -> int:
+    """Round a length up to a multiple of `LENGTH_STEP`."""
+    return math.ceil(length / LENGTH_STEP) * LENGTH_STEP
+
+
+def _guess_data_size(job: Job, dataset: Dataset) -> DataSize:
+    """Without the tokenizer, a token is taken to be four bytes."""
+    tokens = _row_bytes(dataset) / 4
+    if dataset.kind == "text" and not job.train.truncate:
+        windows = int(np.ceil(tokens / job.max_length).sum())
+        return DataSize(windows, float(tokens.sum() / windows))
+    return DataSize(len(dataset.train), float(np.minimum(tokens, job.max_length).mean()))
+
+
+def _row_bytes(dataset: Dataset) -> Indexes:
     return dataset.train.spool.sizes()[dataset.train.indexes]
 
 
-def _fitting_length(job: Job, shape: Shape, lengths: list[int], others: list[int]) -> int:
-    """It holds every row within the model's context, except for rare ones that alone would call for a larger GPU."""
-    context = context_of(job, shape)
+def _choose_max_length(job: Job, shape: Shape, lengths: list[int], other_lengths: list[int]) -> int:
+    """Hold every row within the model's context, except for rare ones that alone would call for a larger GPU."""
+    context = longest_row_tokens(job, shape)
 
     def rounded(length: int) -> int:
-        return int(min(math.ceil(length / LENGTH_STEP) * LENGTH_STEP, context))
+        return int(min(round_up_length(length), context))
 
     usable = sorted(length for length in lengths if length <= context) or [int(context)]
-    rare = max(int(RARE_SHARE * len(usable)), int(len(usable) >= ROWS_FOR_ONE_RARE))
-    usual = rounded(usable[-1 - rare])
-    longer = {rounded(length) for length in (*usable[-1 - rare :], *others) if usual < length <= context}
-    room_gib = _room_gib(job, _required_gib(job, shape, usual)) if longer else 0
-    fitting = (length for length in sorted(longer, reverse=True) if _required_gib(job, shape, length) <= room_gib)
-    return next(fitting, usual)
+    rare_rows = int(RARE_SHARE * len(usable))
+    if len(usable) >= ROWS_FOR_ONE_RARE:
+        rare_rows = max(rare_rows, 1)
+    longest_usual, *rare_lengths = usable[-1 - rare_rows :]
+    usual = rounded(longest_usual)
+    longer = {rounded(length) for length in (*rare_lengths, *other_lengths) if usual < length <= context}
+    if not longer:
+        return usual
+    room_gib = _smallest_gpu_gib(job, _required_gib(job, shape, usual))
+    for length in sorted(longer, reverse=True):
+        if _required_gib(job, shape, length) <= room_gib:
+            return length
+    return usual
 
 
 def _required_gib(job: Job, shape: Shape, length: int) -> float:
     return required_gib(smallest_step(job.changed("train.max_length", length), shape))
 
 
-def _room_gib(job: Job, needed_gib: float) -> float:
-    """That of the smallest GPU that would do. Prices are left out, so that the same job always gets the same rows."""
+def _smallest_gpu_gib(job: Job, needed_gib: float) -> float:
+    """Give the memory of the smallest GPU that would do.
+
+    Prices are left out, so that the same job always gets the same rows.
+    """
     wanted = job.resources
+    least_gib = max(needed_gib, wanted.vram or 0)
     allowed = [
-        gpu.vram_gib
-        for gpu in gpu_table().values()
-        if not wanted.gpus or any(is_gpu(name, gpu.variant) for name in wanted.gpus)
+        gpu for gpu in gpu_table().values() if not wanted.gpus or any(is_gpu(name, gpu.variant) for name in wanted.gpus)
     ]
-    return min((gib for gib in allowed if gib >= max(needed_gib, wanted.vram or 0)), default=math.inf)
+    return min((gpu.vram_gib for gpu in allowed if gpu.vram_gib >= least_gib), default=math.inf)

@@ -1,4 +1,4 @@
-"""Checks of a job, a script or data, which rent nothing."""
+"""Looks into data: the rows that are dropped, rows as the model will see them, and the overlap of two files."""
 
 import os
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from orchestrator.data.overlap import CLEAN, find_overlap
 from orchestrator.data.reading import data_files, read_other_set
 from orchestrator.data.rows import parts_of
 from orchestrator.data.spool import Rows, Spool
+from orchestrator.data.words import Indexes
 from orchestrator.job.load import JobPath, load_job
 from orchestrator.job.overrides import Overrides
 from orchestrator.job.spec import Data, Job
@@ -27,12 +28,14 @@ from orchestrator.planning.examine import Examined, examine
 from orchestrator.rendering.examples import Example, Rendered, kept_places, within_length
 from orchestrator.rendering.vocabulary import Vocabulary
 
-EXCERPT = 200
+EXCERPT_CHARACTERS = 200
 
 Use = Literal["trained", "context", "cut"]
 
 
 class Place(Frozen):
+    """Where a row is, and how it begins."""
+
     file: str
     line: int
     text: str
@@ -40,29 +43,39 @@ class Place(Frozen):
 
 
 class DroppedRow(Place):
+    """A row that is not trained on, and the row that it repeats or overlaps."""
+
     reason: Reason
     because_of: Place
 
 
 class Span(Frozen):
+    """Consecutive tokens that are all trained on, all context, or all cut off."""
+
     text: str
     tokens: int
     use: Use
 
 
 class PreviewedRow(Place):
+    """A training row as the model will see it."""
+
     sequences: tuple[tuple[Span, ...], ...]
     """The chosen and the rejected, the windows of a text, or the examples that a conversation makes."""
     is_pair: bool = False
 
 
 class Side(Frozen):
+    """One of two files that are compared, and how many of its rows overlap the other."""
+
     name: str
     rows: int
     overlapping: int
 
 
 class Overlap(Frozen):
+    """Which rows two files have in common."""
+
     a: Side
     b: Side
     pairs: tuple[tuple[Place, Place], ...]
@@ -70,40 +83,41 @@ class Overlap(Frozen):
 
 
 def data_dropped(job: JobPath, overrides: Overrides = ()) -> Iterator[DroppedRow]:
-    """Each row of `data.train` that is not used, with the row that it repeats or overlaps."""
-    _, dataset = _with_data(job, overrides)
+    """Yield each row of `data.train` that is not used, with the row that it repeats or overlaps."""
+    _, dataset = _examine_with_data(job, overrides)
     return (
         DroppedRow(
-            **dict(_place(dataset.train.spool, row)),
+            **dict(_place(dataset.train.spool, index)),
             reason=drop.reason,
-            because_of=_place(drop.because_of.spool, other),
+            because_of=_place(drop.because_of.spool, other_index),
         )
         for drop in dataset.drops
-        for row, other in zip(drop.rows, drop.because_of.indexes, strict=True)
+        for index, other_index in zip(drop.rows, drop.because_of.indexes, strict=True)
     )
 
 
 def data_preview(job: JobPath, overrides: Overrides = (), *, rows: int = 3) -> list[PreviewedRow]:
-    """The first training rows as the model will see them."""
-    examined, dataset = _with_data(job, overrides)
+    """Show the first training rows as the model will see them."""
+    examined, dataset = _examine_with_data(job, overrides)
     if examined.census is None:
-        raise BadInput(
-            examined.source.mistake("model", examined.no_census, "go online, or give a folder that holds it")
-        )
-    renderer, previewed = examined.census.renderer, []
+        fix = "go online, or give a folder that holds it"
+        raise BadInput(examined.source.mistake("model", examined.no_census, fix))
+    renderer = examined.census.renderer
+    previewed = []
     for index in dataset.train.indexes[:rows]:
         place = _place(dataset.train.spool, index)
         try:
             rendered = renderer.render(dataset.train.spool.row(index))
         except BadRow as bad:
             raise BadInput(Mistake(bad.problem, bad.fix, place.file, place.line, bad.field)) from None
-        sequences = tuple(_spans(renderer.vocabulary, *shown) for shown in _as_trained(rendered, examined.workload.job))
+        examples = _kept_positions(rendered, examined.workload.job)
+        sequences = tuple(_spans(renderer.vocabulary, example, kept) for example, kept in examples)
         previewed.append(PreviewedRow(**dict(place), sequences=sequences, is_pair=rendered.form == "pair"))
     return previewed
 
 
-def _as_trained(row: Rendered, job: Job) -> list[tuple[Example, range]]:
-    """Each example, with the places in it that reach the trainer."""
+def _kept_positions(row: Rendered, job: Job) -> list[tuple[Example, range]]:
+    """Give each example of a row, with the positions in it that reach the trainer."""
     kept = within_length(row, job)
     if not kept:
         return [(example, range(0)) for example in row.examples]
@@ -113,50 +127,64 @@ def _as_trained(row: Rendered, job: Job) -> list[tuple[Example, range]]:
 
 
 def _spans(vocabulary: Vocabulary, example: Example, kept: range) -> tuple[Span, ...]:
-    def use_of(place: int) -> Use:
-        if place not in kept:
+    def use_of(position: int) -> Use:
+        if position not in kept:
             return "cut"
-        return "trained" if example.trained[place] and place != kept.start else "context"
+        # Nothing comes before the first token to predict it from.
+        if example.trained[position] and position != kept.start:
+            return "trained"
+        return "context"
 
     spans = []
-    for use, places in groupby(range(len(example.ids)), use_of):
-        ids = [example.ids[place] for place in places]
+    for use, positions in groupby(range(len(example.ids)), use_of):
+        ids = [example.ids[position] for position in positions]
         spans.append(Span(text=vocabulary.decode(ids), tokens=len(ids), use=use))
     return tuple(spans)
 
 
 @metered()
 def data_overlap(a: str | os.PathLike[str], b: str | os.PathLike[str], *, column: str | None = None) -> Overlap:
-    """Which questions of `b` are found in the rows of `a`. `column` names an unusual column of questions."""
+    """Find which questions of `b` are in the rows of `a`. `column` names an unusual column of questions."""
+    settings = Data(columns={"prompt": column} if column else {})
     mistakes: list[Mistake] = []
-    spools, columns = [], set[str]()
-    for typed, splits in ((os.fspath(a), ("train",)), (os.fspath(b), ("test", "validation"))):
+    spools = []
+    columns: set[str] = set()
+    for given, splits in ((os.fspath(a), ("train",)), (os.fspath(b), ("test", "validation"))):
         try:
-            paths = data_files(typed, Path.cwd(), splits)
+            paths = data_files(given, Path.cwd(), splits)
         except Wrong as wrong:
-            raise BadInput(Mistake(wrong.problem, wrong.fix, typed)) from None
-        earlier = len(mistakes)
-        spools.append(
-            read_other_set(paths, Data(columns={"prompt": column} if column else {}), mistakes, questions_only=True)
-        )
-        firsts = (record for path in paths[:1] for _, record in islice(read_records(path, [], [column or ""]), 1))
-        columns |= {folded(name) for record in firsts if isinstance(record, dict) for name in record}
-        if not spools[-1] and len(mistakes) == earlier:
-            mistakes.append(Mistake("holds no rows" if paths else "no such file", "check the path", typed))
+            raise BadInput(Mistake(wrong.problem, wrong.fix, given)) from None
+        earlier_mistakes = len(mistakes)
+        spool = read_other_set(paths, settings, mistakes, questions_only=True)
+        spools.append(spool)
+        if paths:
+            columns |= _first_columns(paths[0], column)
+        if not spool and len(mistakes) == earlier_mistakes:
+            mistakes.append(Mistake("holds no rows" if paths else "no such file", "check the path", given))
     if column and folded(column) not in columns and not mistakes:
         mistakes.append(Mistake(f"neither file has a column {column}", "check the spelling", "--column"))
     refuse_rows(mistakes)
-    matches = find_overlap(Rows(spools[0]), Rows(spools[1]))
-    first, second = (
-        Side(name=os.fspath(name), rows=len(partners), overlapping=int((partners != CLEAN).sum()))
-        for name, partners in zip((a, b), matches, strict=True)
-    )
-    (rows,) = np.nonzero(matches.questions != CLEAN)
-    pairs = tuple((_place(spools[0], matches.questions[row]), _place(spools[1], row)) for row in rows.tolist())
-    return Overlap(a=first, b=second, pairs=pairs)
+
+    a_spool, b_spool = spools
+    a_partners, b_partners = find_overlap(Rows(a_spool), Rows(b_spool))
+    b_indexes = np.flatnonzero(b_partners != CLEAN).tolist()
+    pairs = tuple((_place(a_spool, b_partners[index]), _place(b_spool, index)) for index in b_indexes)
+    return Overlap(a=_side(a, a_partners), b=_side(b, b_partners), pairs=pairs)
 
 
-def _with_data(job: JobPath, overrides: Overrides) -> tuple[Examined, Dataset]:
+def _first_columns(path: Path, column: str | None) -> set[str]:
+    """Give the folded names of the columns in a file's first record."""
+    for _, record in islice(read_records(path, [], [column or ""]), 1):
+        if isinstance(record, dict):
+            return {folded(name) for name in record}
+    return set()
+
+
+def _side(path: str | os.PathLike[str], partners: Indexes) -> Side:
+    return Side(name=os.fspath(path), rows=len(partners), overlapping=int((partners != CLEAN).sum()))
+
+
+def _examine_with_data(job: JobPath, overrides: Overrides) -> tuple[Examined, Dataset]:
     examined = examine(load_job(job, overrides))
     if examined.dataset is None:
         raise BadInput(examined.source.mistake("command", "reads its data itself", "give a job with data.train"))
@@ -165,4 +193,5 @@ def _with_data(job: JobPath, overrides: Overrides) -> tuple[Examined, Dataset]:
 
 def _place(spool: Spool, index: int) -> Place:
     file, line = spool.place(index)
-    return Place(file=file, line=line, text=parts_of(spool.row(index))[0][:EXCERPT])
+    question = parts_of(spool.row(index))[0]
+    return Place(file=file, line=line, text=question[:EXCERPT_CHARACTERS])

@@ -14,10 +14,16 @@ from orchestrator.planning.checks.rewards import check_rewards
 from orchestrator.planning.checks.settings import check_command, check_settings
 from orchestrator.planning.examine import Examined
 
-MANY_DROPPED, MUCH_OVERLAP = 0.25, 0.05
+MAX_DROPPED_SHARE = 0.25
+"""If more of the rows are dropped, as duplicates or as contaminated, the user is warned."""
+MAX_OVERLAP_SHARE = 0.05
+"""The same, for held-out rows that overlap the training rows."""
+SAMPLE_ROWS = 1000
 
 
 class DataReport(Frozen):
+    """How many rows a job reads, trains on and drops, and how long they are."""
+
     rows: int
     """All that were read from `data.train`."""
     fingerprint: str
@@ -29,6 +35,8 @@ class DataReport(Frozen):
 
 
 class Check(Frozen):
+    """All that `orchestrate check` has found in a job or a script."""
+
     findings: tuple[Finding, ...]
     data: DataReport | None = None
     benchmarks: tuple[Contamination, ...] = ()
@@ -36,6 +44,7 @@ class Check(Frozen):
     fixed: tuple[Finding, ...] = ()
     """What `--fix` has mended in a script."""
     fixable: int = 0
+    """How many of the findings `--fix` would mend."""
     notes: tuple[str, ...] = ()
     """What could not be checked."""
 
@@ -45,20 +54,28 @@ class Check(Frozen):
 
 
 def check_job(examined: Examined) -> Check:
-    source, workload, dataset, code, census, no_census = examined
+    """Check a job's settings, rows, lengths and rewards, or the scripts of its own command."""
+    source = examined.source
+    dataset = examined.dataset
     if source.job.command:
-        return Check(findings=tuple(check_command(source, code)))
-    findings, notes, lengths = list(check_settings(source, workload)), [], None
+        return Check(findings=tuple(check_command(source, examined.code)))
+    findings = list(check_settings(source, examined.workload))
     if dataset is None:
         return Check(findings=tuple(findings), notes=("The data was not checked: it has not been downloaded.",))
     findings += _check_rows(source, dataset)
-    if census:
-        lengths = measure_lengths(source.job, census)
-        findings += check_lengths(source, workload, census, lengths)
+    findings += _check_dropped_rows(source, dataset)
+    findings += _check_contamination(source, dataset)
+    notes = []
+    lengths = None
+    if examined.census:
+        lengths = measure_lengths(source.job, examined.census)
+        findings += check_lengths(source, examined.workload, examined.census, lengths)
     else:
-        notes.append(f"Lengths were not checked, nor was the chat template: {no_census}.")
+        notes.append(f"Lengths were not checked, nor was the chat template: {examined.no_census}.")
     if source.job.method == "grpo":
-        findings += check_rewards(source, dataset, census, notes)
+        rewards = check_rewards(source, dataset, examined.census)
+        findings += rewards.findings
+        notes += rewards.notes
     data = DataReport(
         rows=len(dataset.train.spool),
         fingerprint=dataset.fingerprint,
@@ -70,43 +87,52 @@ def check_job(examined: Examined) -> Check:
     return Check(
         findings=tuple(findings),
         data=data,
-        benchmarks=tuple(each for each in dataset.contamination if each.kind == "benchmark"),
-        held_out=tuple(each for each in dataset.contamination if each.kind != "benchmark"),
+        benchmarks=tuple(overlap for overlap in dataset.contamination if overlap.kind == "benchmark"),
+        held_out=tuple(overlap for overlap in dataset.contamination if overlap.kind != "benchmark"),
         notes=tuple(notes),
     )
 
 
 def _check_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
-    rows, dropped = len(dataset.train.spool), dataset.dropped
-    first = list(dataset.train[:1000])
+    """Find columns that were probably meant to be learnt, and pairs that teach nothing."""
+    sample = list(dataset.train[:SAMPLE_ROWS])
     labels = [name for name in dataset.ignored_columns if folded(name) in LABELS and name != source.job.data.group]
     if labels and dataset.kind == "text":
         fix = f"set data.columns.completion: {labels[0]} to learn it, or data.ignore: [{labels[0]}] for the text alone"
-        place = dataset.train.spool.place(dataset.train.indexes[0])
-        yield error(Mistake("would not be trained on, only the text beside it", fix, *place, labels[0]), "degrades")
-    if same := sum("chosen" in row and row["chosen"] == row["rejected"] for row in first):
-        problem = f"in {same:,} of the first {len(first):,} pairs, chosen and rejected are the same"
+        file, line = dataset.train.spool.place(dataset.train.indexes[0])
+        yield error(Mistake("would not be trained on, only the text beside it", fix, file, line, labels[0]), "degrades")
+    equal_pairs = sum("chosen" in row and row["chosen"] == row["rejected"] for row in sample)
+    if equal_pairs:
+        problem = f"in {equal_pairs:,} of the first {len(sample):,} pairs, chosen and rejected are the same"
         yield warning(source.mistake("data.train", problem, "remove them; they teach nothing"), "wastes")
-    if answers := [name for name in dataset.ignored_columns if folded(name) in ALIASES["completion"]]:
+    answers = [name for name in dataset.ignored_columns if folded(name) in ALIASES["completion"]]
+    if answers and "completion" in sample[0] and "completion" not in source.job.data.columns:
         problem = f"the column {answers[0]} is not trained on, because the rows have another that may be the answer"
         fix = f"say which is meant, such as data: {{columns: {{completion: {answers[0]}}}}}"
-        if "completion" in first[0] and "completion" not in source.job.data.columns:
-            yield warning(source.mistake("data.train", problem, fix), "degrades")
+        yield warning(source.mistake("data.train", problem, fix), "degrades")
+
+
+def _check_dropped_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
+    rows = len(dataset.train.spool)
+    duplicates = dataset.dropped["duplicate"] + dataset.dropped["near_duplicate"]
+    contaminated = dataset.dropped["contaminated"]
     listing = "`orchestrate data dropped` lists them"
-    if (repeats := dropped["duplicate"] + dropped["near_duplicate"]) > MANY_DROPPED * rows:
-        problem = f"{repeats:,} of {rows:,} rows are dropped as duplicates"
+    if duplicates > MAX_DROPPED_SHARE * rows:
+        problem = f"{duplicates:,} of {rows:,} rows are dropped as duplicates"
         fix = f"{listing}; if they are meant to repeat, set data.dedupe: none"
         yield warning(source.mistake("data.train", problem, fix), "degrades")
-    if dropped["contaminated"] > MANY_DROPPED * rows:
-        problem = f"{dropped['contaminated']:,} of {rows:,} rows are dropped because they overlap what is evaluated on"
+    if contaminated > MAX_DROPPED_SHARE * rows:
+        problem = f"{contaminated:,} of {rows:,} rows are dropped because they overlap what is evaluated on"
         fix = f"{listing}; data.decontaminate: false keeps them"
         yield warning(source.mistake("data.train", problem, fix), "degrades")
-    for each in dataset.contamination:
-        if each.kind == "holdout" and each.contaminated > MUCH_OVERLAP * each.rows:
-            problem = f"of the held-out rows, {each}, so their score will look too good"
-            yield warning(
-                source.mistake("data.holdout", problem, "keep related rows together with data.group"), "degrades"
-            )
-        elif each.kind != "holdout" and each.contaminated and not each.removed:
-            problem = f"of the questions in {each.name}, {each}, so scores on it will look too good"
+
+
+def _check_contamination(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
+    for overlap in dataset.contamination:
+        if overlap.kind == "holdout" and overlap.contaminated > MAX_OVERLAP_SHARE * overlap.rows:
+            problem = f"of the held-out rows, {overlap}, so their score will look too good"
+            fix = "keep related rows together with data.group"
+            yield warning(source.mistake("data.holdout", problem, fix), "degrades")
+        elif overlap.kind != "holdout" and overlap.contaminated and not overlap.removed:
+            problem = f"of the questions in {overlap.name}, {overlap}, so scores on it will look too good"
             yield warning(source.mistake("data.decontaminate", problem, "remove the setting"), "degrades")

@@ -1,7 +1,6 @@
 """How the rows fare with the real tokenizer and `train.max_length`."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,12 +9,14 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.spec import Job
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.placement.workload import Workload
-from orchestrator.planning.resolve import LENGTH_STEP, context_of
+from orchestrator.planning.resolve import longest_row_tokens, round_up_length
 from orchestrator.rendering.census import Census
-from orchestrator.rendering.examples import within_length
+from orchestrator.rendering.examples import Example, Rendered, within_length
 
-MOST_LOST, MOST_UNENDED = 0.1, 0.5
-"""Above these shares, a `train.max_length` that the job gives is refused."""
+MAX_LOST_SHARE = 0.1
+"""A `train.max_length` that the job gives is refused if it loses more of the rows, or of the tokens to be learnt."""
+MAX_UNENDED_SHARE = 0.5
+"""It is also refused if it cuts the end token off more of the rows."""
 
 
 class Lengths(Frozen):
@@ -39,16 +40,22 @@ class Lengths(Frozen):
 
 
 def measure_lengths(job: Job, census: Census) -> Lengths:
-    truncated = untrained = missing_end = wanted = trained = 0
+    """Measure the rows in tokens, and count what the job's `train.max_length` cuts or leaves out."""
+    keeps_end = job.train.args.get("truncation_mode") == "keep_end"
+    truncated = untrained = missing_end = 0
+    all_tokens = kept_tokens = 0
     for row in census.rendered:
-        kept, sides = within_length(row, job), slice(1 if row.form == "pair" else None)
-        row_wanted = sum(example.trained_count for example in row.examples[sides])
-        row_trained = sum(example.trained_count for example in kept[sides])
-        wanted, trained = wanted + row_wanted, trained + row_trained
-        untrained += not kept
-        if kept and kept is not row.examples and job.train.truncate:
+        kept = within_length(row, job)
+        row_tokens = _tokens_to_learn(row, row.examples)
+        kept_row_tokens = _tokens_to_learn(row, kept)
+        all_tokens += row_tokens
+        kept_tokens += kept_row_tokens
+        if not kept:
+            untrained += 1
+        elif kept is not row.examples and job.train.truncate:
             truncated += 1
-            missing_end += row_trained < row_wanted and job.train.args.get("truncation_mode") != "keep_end"
+            if kept_row_tokens < row_tokens and not keeps_end:
+                missing_end += 1
     lengths = [row.length for row in census.rendered]
     shares = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
     percentiles = {name: int(np.percentile(lengths, share, method="higher")) for name, share in shares.items()}
@@ -59,48 +66,78 @@ def measure_lengths(job: Job, census: Census) -> Lengths:
         truncated=truncated,
         untrained=untrained,
         missing_end=missing_end,
-        lost_share=1 - trained / wanted if wanted else 0,
-        fitting_length=_rounded(percentiles["p99"]),
+        lost_share=1 - kept_tokens / all_tokens if all_tokens else 0,
+        fitting_length=round_up_length(percentiles["p99"]),
     )
 
 
 def check_lengths(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Iterator[Finding]:
-    job, limit = source.job, source.job.max_length
-    is_ours = "train.max_length" in workload.defaulted
-    loses_much = lengths.lost_share > MOST_LOST and job.defaults > 1
-    longer = lengths.fitting_length if lengths.fitting_length > limit else _rounded(lengths.percentiles["max"])
-    raise_it = f"set train.max_length: {longer}" + ", or auto" * (not is_ours)
+    """Report the rows that `train.max_length` leaves out, and those that it cuts before their end."""
     if lengths.untrained:
-        first = next(number for number, row in enumerate(census.rendered) if not within_length(row, job))
-        file, line = census.rows.spool.place(census.rows.indexes[first])
-        which = f"{_of_rows(lengths.untrained, lengths)}, such as {file}:{line},"
-        is_refused = lengths.untrained == lengths.rows
-        if workload.shape and census.rendered[first].length > context_of(job, workload.shape) and is_ours:
-            problem = f"{which} are beyond the model's context of {workload.shape.context:,} tokens, and are left out"
-            mistake = source.mistake("train.max_length", problem, "shorten them, or choose a model with a longer one")
-        elif is_ours and not job.train.truncate:
-            problem = f"{which} are over {limit:,} tokens and would call for a larger GPU, so they are left out"
-            mistake = source.mistake("train.max_length", problem, f"to train on them, {raise_it}")
-        else:
-            lack = "have no answer within" if job.train.truncate and job.method != "grpo" else "are over"
-            problem = f"{which} {lack} {limit:,} tokens, and would be left out"
-            problem += f", with {lengths.lost_share:.0%} of what is to be learnt" * loses_much
-            mistake = source.mistake("train.max_length", problem, raise_it)
-            is_refused = loses_much or lengths.untrained > MOST_LOST * lengths.rows
-        yield error(mistake, "wastes") if is_refused else warning(mistake, "degrades")
+        yield _report_left_out_rows(source, workload, census, lengths)
     if lengths.missing_end:
-        is_text = census.rendered[0].form == "text"
-        problem = f"{_of_rows(lengths.missing_end, lengths)} are cut at {limit:,} tokens and lose their end token"
-        problem += f", and {lengths.lost_share:.0%} of what is to be learnt is never trained on"
-        mistake = source.mistake("train.max_length", problem, raise_it)
-        is_refused = lengths.missing_end > MOST_UNENDED * lengths.rows and not is_text
-        is_refused |= loses_much
-        yield error(mistake, "degrades") if is_refused else warning(mistake, "degrades")
+        yield _report_cut_rows(source, workload, census, lengths)
 
 
-def _of_rows(count: int, lengths: Lengths) -> str:
+def _report_left_out_rows(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Finding:
+    job = source.job
+    first = next(index for index, row in enumerate(census.rendered) if not within_length(row, job))
+    file, line = census.rows.spool.place(census.rows.indexes[first])
+    rows = f"{_share_of_rows(lengths.untrained, lengths)}, such as {file}:{line},"
+    is_defaulted = "train.max_length" in workload.defaulted
+    is_refused = lengths.untrained == lengths.rows
+    fix = _suggest_longer(workload, lengths)
+    if is_defaulted and workload.shape and census.rendered[first].length > longest_row_tokens(job, workload.shape):
+        problem = f"{rows} are beyond the model's context of {workload.shape.context:,} tokens, and are left out"
+        fix = "shorten them, or choose a model with a longer one"
+    elif is_defaulted and not job.train.truncate:
+        problem = f"{rows} are over {job.max_length:,} tokens and would call for a larger GPU, so they are left out"
+        fix = f"to train on them, {fix}"
+    else:
+        cause = "have no answer within" if job.train.truncate and job.method != "grpo" else "are over"
+        problem = f"{rows} {cause} {job.max_length:,} tokens, and would be left out"
+        is_refused = lengths.untrained > MAX_LOST_SHARE * lengths.rows
+        if _loses_too_much(job, lengths):
+            problem += f", with {lengths.lost_share:.0%} of what is to be learnt"
+            is_refused = True
+    mistake = source.mistake("train.max_length", problem, fix)
+    if is_refused:
+        return error(mistake, "wastes")
+    return warning(mistake, "degrades")
+
+
+def _report_cut_rows(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Finding:
+    problem = (
+        f"{_share_of_rows(lengths.missing_end, lengths)} are cut at {source.job.max_length:,} tokens "
+        f"and lose their end token, and {lengths.lost_share:.0%} of what is to be learnt is never trained on"
+    )
+    mistake = source.mistake("train.max_length", problem, _suggest_longer(workload, lengths))
+    is_text = census.rendered[0].form == "text"
+    most_lack_an_end = lengths.missing_end > MAX_UNENDED_SHARE * lengths.rows
+    if (most_lack_an_end and not is_text) or _loses_too_much(source.job, lengths):
+        return error(mistake, "degrades")
+    return warning(mistake, "degrades")
+
+
+def _tokens_to_learn(row: Rendered, examples: Sequence[Example]) -> int:
+    """Count the trained tokens in these examples of a row. Of a pair, only the chosen side counts."""
+    if row.form == "pair":
+        examples = examples[:1]
+    return sum(example.trained_count for example in examples)
+
+
+def _loses_too_much(job: Job, lengths: Lengths) -> bool:
+    return lengths.lost_share > MAX_LOST_SHARE and job.defaults > 1
+
+
+def _suggest_longer(workload: Workload, lengths: Lengths) -> str:
+    longer = lengths.fitting_length
+    if longer <= lengths.max_length:
+        longer = round_up_length(lengths.percentiles["max"])
+    if "train.max_length" in workload.defaulted:
+        return f"set train.max_length: {longer}"
+    return f"set train.max_length: {longer}, or auto"
+
+
+def _share_of_rows(count: int, lengths: Lengths) -> str:
     return f"{count:,} of {lengths.rows:,} rows ({count / lengths.rows:.1%})"
-
-
-def _rounded(length: int) -> int:
-    return math.ceil(length / LENGTH_STEP) * LENGTH_STEP

@@ -22,7 +22,7 @@ RENAMED = {
     "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
     "warmup_ratio": "warmup_steps",
 }
-"""The value keeps its meaning under the new name. A float below 1 in warmup_steps is a ratio."""
+"""The new name of each argument. The value keeps its meaning: a float below 1 in warmup_steps is a ratio."""
 
 RESHAPED = {
     "dispatch_batches": "move it into accelerator_config",
@@ -38,6 +38,7 @@ RESHAPED = {
     "split_batches": "move it into accelerator_config",
     "torchdynamo": "write torch_compile_backend",
 }
+"""What to do about arguments for which a new name is not enough."""
 
 HARMLESS = {"fp16_backend", "fp16_opt_level", "half_precision_backend", "overwrite_output_dir", "save_safetensors"}
 """These were removed, and leaving them out changes nothing that is learned."""
@@ -48,40 +49,58 @@ GONE = {
     "DataCollatorForCompletionOnlyLM": "give the data as prompt and completion, of which SFTTrainer trains the second",
     "setup_chat_format": "set chat_template_path in SFTConfig",
 }
-"""Classes and functions."""
+"""What to use in place of classes and functions that were removed."""
 
-LOADING = {"torch_dtype": "dtype", "use_auth_token": "token"}
-"""Renamed in `from_pretrained`."""
+RENAMED_IN_LOADING = {"torch_dtype": "dtype", "use_auth_token": "token"}
+"""The new names of arguments of `from_pretrained`."""
+
+GONE_FROM_LOADING = {
+    "load_in_4bit": "write quantization_config=BitsAndBytesConfig(load_in_4bit=...)",
+    "load_in_8bit": "write quantization_config=BitsAndBytesConfig(load_in_8bit=...)",
+    "use_flash_attention_2": 'write attn_implementation="flash_attention_2"',
+}
+"""What to do about arguments that `from_pretrained` no longer takes."""
 
 
 @cache
-def table() -> dict[str, Any]:
-    """training/library_table.py writes it."""
+def library_table() -> dict[str, Any]:
+    """Read what the pinned libraries export and take. training/library_table.py writes it."""
     return dict(json.loads(files(__package__).joinpath("libraries.json").read_text("utf-8")))
 
 
-def arguments_of(name: str) -> dict[str, Any] | None:
-    """Each argument of a config or a trainer, with the kind of its value."""
-    if name in table()["configs"]:
-        return {**table()["shared"], **table()["configs"][name]}
-    return dict.fromkeys(table()["trainers"][name], "") if name in table()["trainers"] else None
+def is_config(class_name: str | None) -> bool:
+    return class_name in library_table()["configs"]
+
+
+def arguments_of(class_name: str) -> dict[str, Any]:
+    """Give each argument of a config or a trainer, with the kind of its value. Any other class has none."""
+    table = library_table()
+    if is_config(class_name):
+        return {**table["shared"], **table["configs"][class_name]}
+    return dict.fromkeys(table["trainers"].get(class_name, ()), "")
 
 
 def pinned_versions() -> str:
-    return "transformers {transformers} and TRL {trl}".format(**table()["versions"])
+    """Name the pinned versions of both libraries, for a message."""
+    return "transformers {transformers} and TRL {trl}".format(**library_table()["versions"])
 
 
-def suggest_fix(argument: str, name: str) -> str:
-    """What to do about an argument that the class `name` does not take."""
-    taken = arguments_of(name) or {}
+def suggest_fix(argument: str, class_name: str) -> str:
+    """Say what to do about an argument that a class does not take."""
+    taken = arguments_of(class_name)
     if RENAMED.get(argument) in taken:
         return f"write {RENAMED[argument]}"
-    config = "TrainingArguments" if name == "Trainer" else name.replace("Trainer", "Config")
-    if name != config and (moved := RENAMED.get(argument, argument)) in (arguments_of(config) or ()):
-        return f"give it to {config}" + f", as {moved}" * (moved != argument)
+    current_name = RENAMED.get(argument, argument)
+    config = "TrainingArguments" if class_name == "Trainer" else class_name.replace("Trainer", "Config")
+    if class_name != config and current_name in arguments_of(config):
+        if current_name == argument:
+            return f"give it to {config}"
+        return f"give it to {config}, as {current_name}"
     if argument in RESHAPED:
         return RESHAPED[argument]
-    if name == "TrainingArguments" and RENAMED.get(argument, argument) in table()["configs"]["SFTConfig"]:
+    if class_name == "TrainingArguments" and current_name in library_table()["configs"]["SFTConfig"]:
         return "use SFTConfig, which has it"
-    guess = None if argument in HARMLESS else closest(argument, taken)
-    return f"remove it, or did you mean {guess}?" if guess else "remove it"
+    guess = closest(argument, taken)
+    if guess and argument not in HARMLESS:
+        return f"remove it, or did you mean {guess}?"
+    return "remove it"

@@ -15,7 +15,7 @@ LONG = [{"prompt": f"what follows {n} " + "then " * 70, "completion": "it is 1"}
 
 def found(folder, model, *settings, rows=ROWS):
     checked = orchestrator.check(write_job(folder, model=model, rows=rows), settings)
-    return [(each.severity, each.effect, each.key) for each in checked.findings]
+    return [(finding.severity, finding.effect, finding.key) for finding in checked.findings]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_gated_model_without_access_is_sized_and_warned_of(tmp_path, monkeypat
     monkeypatch.setattr("orchestrator.model.lookup.offline", lambda: False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", gated)
     findings = orchestrator.check(write_job(tmp_path, model="meta-llama/Llama-3.2-1B")).findings
-    assert any(each.severity == "warning" and "has no access" in each.message for each in findings)
+    assert any(finding.severity == "warning" and "has no access" in finding.message for finding in findings)
 
 
 def test_without_a_tokenizer_the_lengths_are_said_to_be_unchecked(tmp_path):
@@ -139,7 +139,7 @@ def test_the_commands_report_in_text_and_in_json(tmp_path, tiny_model):
     benchmark = ("--set", "data.benchmarks=test.jsonl", "--set", "data.holdout=0")
     checked = orchestrate_json("check", job, *benchmark, expect=2)
     assert (checked["data"]["rows"], checked["data"]["lengths"]["percentiles"]["max"]) == (27, 13)
-    assert [(each["rows"], each["contaminated"]) for each in checked["benchmarks"]] == [(2, 1)]
+    assert [(benchmark["rows"], benchmark["contaminated"]) for benchmark in checked["benchmarks"]] == [(2, 1)]
     assert checked["data"]["fingerprint"] == orchestrator.plan(job, benchmark[1::2]).data_fingerprint
     assert "1 of 2 (50.00%) overlapped" in orchestrate("check", job, *benchmark, expect=2).stdout
     assert "rows.jsonl:1: overlaps " in orchestrate("data", "dropped", job, *benchmark).stdout

@@ -49,11 +49,12 @@ LEFT = [
 
 
 def places(findings):
-    return [(each.line, each.key) for each in findings]
+    return [(finding.line, finding.key) for finding in findings]
 
 
 def test_every_old_argument_is_listed_in_one_pass_and_nothing_is_run(tmp_path):
-    (script := tmp_path / "train.py").write_text(OLD + "open('ran', 'w')", "utf-8")
+    script = tmp_path / "train.py"
+    script.write_text(OLD + "open('ran', 'w')", "utf-8")
     checked = orchestrator.check(script)
     assert (places(checked.findings), checked.fixable) == (sorted(MENDED + LEFT), len(MENDED))
     assert checked.findings[-1].fix == "give it to SFTConfig, as max_length"
@@ -61,10 +62,11 @@ def test_every_old_argument_is_listed_in_one_pass_and_nothing_is_run(tmp_path):
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_fix_rewrites_the_safe_ones_and_nothing_else(tmp_path, encoding, ending):
-    (script := tmp_path / "train.py").write_text(OLD, encoding, newline=ending)
+    script = tmp_path / "train.py"
+    script.write_text(OLD, encoding, newline=ending)
     script.chmod(0o755)
     checked = orchestrator.check(script, fix=True)
-    assert (places(checked.fixed), [each.key for each in checked.findings]) == (MENDED, [key for _, key in LEFT])
+    assert (places(checked.fixed), [finding.key for finding in checked.findings]) == (MENDED, [key for _, key in LEFT])
     expected = OLD
     for old, new in {
         "'evaluation_strategy'": "'eval_strategy'",
@@ -90,7 +92,7 @@ def test_a_resume_that_reaches_train_is_no_finding_and_broken_python_is_named(tm
         ("(", [3]),
     ):
         (tmp_path / "train.py").write_text(start + end)
-        assert [each.line for each in orchestrator.check(tmp_path / "train.py").findings] == lines
+        assert [finding.line for finding in orchestrator.check(tmp_path / "train.py").findings] == lines
 
 
 def test_a_jobs_own_script_is_read_too(tmp_path):
@@ -103,7 +105,7 @@ def test_a_jobs_own_script_is_read_too(tmp_path):
 @pytest.mark.slow
 def test_the_table_is_that_of_the_installed_libraries():
     installed = runpy.run_path(str(Path(__file__).parents[3] / "training" / "library_table.py"))["table"]()
-    assert installed == libraries.table(), "run make constraints"
+    assert installed == libraries.library_table(), "run make constraints"
     taken = {name: libraries.arguments_of(name) for name in (*installed["configs"], *installed["trainers"])}
     everywhere = {argument for arguments in taken.values() for argument in arguments}
     assert set(libraries.RENAMED.values()) <= everywhere
@@ -111,7 +113,7 @@ def test_the_table_is_that_of_the_installed_libraries():
     still_taken = {"gradient_checkpointing", "gradient_checkpointing_kwargs"}
     assert old & {*taken["SFTConfig"], *taken["DPOConfig"], *taken["Trainer"]} == still_taken
     for name in libraries.GONE:
-        assert not any(hasattr(import_module(each), name) for each in ("transformers", "trl", "trl.trainer.utils"))
+        assert not any(hasattr(import_module(module), name) for module in ("transformers", "trl", "trl.trainer.utils"))
 
 
 def test_a_dictionary_that_is_used_elsewhere_is_reported_and_left_alone(tmp_path):
@@ -123,6 +125,7 @@ args = TrainingArguments(**kw)
 args.warmup_ratio = 0.1
 def compute_loss(self, model, inputs, return_outputs=False): ...
 """
-    (script := tmp_path / "train.py").write_text(text)
-    assert [each.line for each in orchestrator.check(script, fix=True).findings] == [1, 2, 3, 5, 6]
+    script = tmp_path / "train.py"
+    script.write_text(text)
+    assert [finding.line for finding in orchestrator.check(script, fix=True).findings] == [1, 2, 3, 5, 6]
     assert script.read_text() == text
