@@ -1,26 +1,34 @@
-"""Plays a scenario's runs. The policy learns of a market only by launching there, as the controller does."""
+"""Simulates a scenario's runs. The policy learns of a market only by launching there, as the controller does."""
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.planning.placement.outlook import FORGOTTEN_AFTER_S, HOUR_S, Option, Spell, with_refusal
 from orchestrator.planning.placement.policy import ASK_AGAIN_S, Situation, choose
 from orchestrator.planning.replay.scenario import EXAMPLE, Market, Scenario, load_scenario
 
+ROUNDING_S = 1e-6
+"""Times that are closer than this count as equal."""
+
+Ending = Literal["finished", "lost", "moved"]
+
 
 class Lease(Frozen):
+    """One machine that a simulated run has held."""
+
     market: str
     start_s: float
     end_s: float
     usd: float
-    ended: Literal["finished", "lost", "moved"]
+    ended: Ending
 
 
 class SimulatedRun(Frozen):
+    """The machines that one run of a scenario has held, what they cost, and whether it was in time."""
+
     start_s: float
     """Its offset in the traces. The times of its leases count from there."""
     leases: tuple[Lease, ...]
@@ -32,6 +40,8 @@ class SimulatedRun(Frozen):
 
 
 class Simulation(Frozen):
+    """How the placement policy did on all runs of a scenario."""
+
     scenario: str
     deadline_s: float
     runs: tuple[SimulatedRun, ...]
@@ -47,94 +57,130 @@ def simulate(scenario: str | os.PathLike[str] | None = None) -> Simulation:
 
 
 def simulate_scenario(scenario: Scenario, name: str) -> Simulation:
-    runs = tuple(_Player(scenario, start_s).play() for start_s in scenario.starts_s)
-    times = ((each, scenario.startup_s + scenario.work_s / each.speed) for each in scenario.markets)
-    sure = [each.usd_per_hour * s / HOUR_S for each, s in times if each.changes_s is None and s <= scenario.deadline_s]
+    """Simulate one run for each of the scenario's start times."""
+    runs = tuple(_RunSimulator(scenario, start_s).run() for start_s in scenario.starts_s)
     return Simulation(
         scenario=name,
         deadline_s=scenario.deadline_s,
         runs=runs,
         mean_usd=sum(run.usd for run in runs) / len(runs),
-        on_demand_usd=min(sure, default=None),
+        on_demand_usd=_cheapest_on_demand_usd(scenario),
         late=sum(run.late for run in runs),
     )
 
 
-class _Player:
-    """Times count from the run's start."""
+def _cheapest_on_demand_usd(scenario: Scenario) -> float | None:
+    costs_usd = []
+    for market in scenario.markets:
+        held_s = scenario.startup_s + scenario.work_s / market.speed
+        if not market.is_spot and held_s <= scenario.deadline_s:
+            costs_usd.append(market.usd_per_hour * held_s / HOUR_S)
+    return min(costs_usd, default=None)
+
+
+class _Machine(NamedTuple):
+    market: Market
+    launched_s: float
+    lost_s: float
+    """When its market's capacity ends. The policy is not told."""
+
+
+class _RunSimulator:
+    """Steps one run through time, and does what the policy chooses. Times count from the run's start."""
 
     def __init__(self, scenario: Scenario, start_s: float) -> None:
-        self._scenario, self._start_s = scenario, start_s
-        self._markets = {each.name: each for each in scenario.markets}
-        self._now_s, self._work_s, self._refusals = 0.0, scenario.work_s, 0
+        self._scenario = scenario
+        self._start_s = start_s
+        self._markets = {market.name: market for market in scenario.markets}
+        self._now_s = 0.0
+        self._work_left_s = scenario.work_s
+        self._refusals = 0
         self._leases: list[Lease] = []
         self._spells: list[Spell] = []
-        self._here: Market | None = None
-        self._since_s = self._lost_s = 0.0
+        self._machine: _Machine | None = None
 
-    def play(self) -> SimulatedRun:
-        last_s = max(each.changes_s[-1] if each.changes_s else 0 for each in self._scenario.markets) - self._start_s
-        is_sure = any(each.changes_s is None for each in self._scenario.markets)
-        while self._work_s and (is_sure or self._now_s < last_s):
+    def run(self) -> SimulatedRun:
+        """Go on until the work is done, or no market will have capacity again."""
+        give_up_s = self._last_capacity_s()
+        while self._work_left_s and self._now_s < give_up_s:
             choice = choose(self._situation())
-            moved = any(self._launch(self._markets[each.id]) for each in choice.tries)
-            holds_s = choose(self._situation()).holds_s if moved else choice.holds_s
-            self._live(self._now_s + min(ASK_AGAIN_S, max(holds_s, 1)))
-        finished_s = None if self._work_s else self._now_s
+            for option in choice.tries:
+                if self._try_launch(self._markets[option.id]):
+                    choice = choose(self._situation())  # to learn how long the new machine may be left alone
+                    break
+            self._advance_to(self._now_s + min(ASK_AGAIN_S, max(choice.holds_s, 1)))
+        finished_s = None if self._work_left_s else self._now_s
         return SimulatedRun(
             start_s=self._start_s,
             leases=tuple(self._leases),
-            usd=sum(each.usd for each in self._leases),
+            usd=sum(lease.usd for lease in self._leases),
             refusals=self._refusals,
             finished_s=finished_s,
-            late=finished_s is None or finished_s > self._scenario.deadline_s + 1e-6,
+            late=finished_s is None or finished_s > self._scenario.deadline_s + ROUNDING_S,
         )
 
+    def _last_capacity_s(self) -> float:
+        markets = self._scenario.markets
+        if not all(market.is_spot for market in markets):
+            return math.inf
+        return max((market.changes_s[-1] for market in markets if market.changes_s), default=0) - self._start_s
+
     def _situation(self) -> Situation:
-        now_s, startup_s = self._now_s, self._scenario.startup_s
-        options = sorted(self._options(), key=lambda each: each.usd_per_hour * (each.startup_s + each.work_s))
-        spells = [each for each in self._spells if each.until_s > now_s - FORGOTTEN_AFTER_S]
-        here = next((each for each in options if self._here and each.id == self._here.name), None)
-        if here:
-            here = here._replace(startup_s=max(self._since_s + startup_s - now_s, 0))
-            spells.append(Spell(here.id, "held", self._since_s, now_s))
-        # A run that can't be in time any more is finished all the same, so that it shows by how much it is late.
+        now_s = self._now_s
+        options = [self._option_of(market) for market in self._scenario.markets]
+        options.sort(key=lambda option: option.usd_per_hour * option.predicted_s)
+        spells = [spell for spell in self._spells if spell.until_s > now_s - FORGOTTEN_AFTER_S]
+        current = None
+        if self._machine:
+            startup_left_s = max(self._machine.launched_s + self._scenario.startup_s - now_s, 0)
+            current = self._option_of(self._machine.market)._replace(startup_s=startup_left_s)
+            spells.append(Spell(current.id, "held", self._machine.launched_s, now_s))
         left_s = self._scenario.deadline_s - now_s
-        can_be_in_time = any(each.startup_s + each.work_s <= left_s + 1e-6 for each in (*options, here) if each)
-        return Situation(options, spells, now_s, left_s if can_be_in_time else math.inf, here)
+        quickest_s = min(option.predicted_s for option in (*options, current) if option)
+        if quickest_s > left_s + ROUNDING_S:
+            # A run that can't be in time any more is finished all the same, so that it shows by how much it is late.
+            left_s = math.inf
+        return Situation(options, spells, now_s, left_s, current)
 
-    def _options(self) -> Iterator[Option]:
-        for each in self._scenario.markets:
-            work_s = self._work_s / each.speed
-            yield Option(
-                each.name, each.usd_per_hour, each.changes_s is not None, self._scenario.startup_s, work_s, work_s
-            )
+    def _option_of(self, market: Market) -> Option:
+        work_s = self._work_left_s / market.speed
+        startup_s = self._scenario.startup_s
+        return Option(market.name, market.usd_per_hour, market.is_spot, startup_s, work_s, slowest_s=work_s)
 
-    def _launch(self, market: Market) -> bool:
-        if (until_s := market.has_capacity_until(self._start_s + self._now_s)) is None:
-            self._spells, self._refusals = with_refusal(self._spells, market.name, self._now_s), self._refusals + 1
+    def _try_launch(self, market: Market) -> bool:
+        """Move the run to a market if that has capacity now, and say whether it has."""
+        capacity_ends_s = market.capacity_ends_s(self._start_s + self._now_s)
+        if capacity_ends_s is None:
+            self._spells = with_refusal(self._spells, market.name, self._now_s)
+            self._refusals += 1
             return False
-        self._end("moved")
-        self._here, self._since_s, self._lost_s = market, self._now_s, until_s - self._start_s
+        self._end_lease("moved")
+        self._machine = _Machine(market, launched_s=self._now_s, lost_s=capacity_ends_s - self._start_s)
         return True
 
-    def _live(self, until_s: float) -> None:
-        if (here := self._here) is None:
+    def _advance_to(self, until_s: float) -> None:
+        """Let time pass until then, or until the work is done or the machine is lost."""
+        machine = self._machine
+        if machine is None:
             self._now_s = until_s
             return
-        working_s = max(self._now_s, self._since_s + self._scenario.startup_s)
-        done_s = working_s + self._work_s / here.speed
-        self._now_s = min(until_s, done_s, self._lost_s)
-        self._work_s -= max(self._now_s - working_s, 0) * here.speed
-        if self._now_s == done_s or self._work_s < 1e-6:
-            self._work_s = 0
-            self._end("finished")
-        elif self._now_s == self._lost_s:
-            self._end("lost")
+        speed = machine.market.speed
+        working_since_s = max(self._now_s, machine.launched_s + self._scenario.startup_s)
+        done_s = working_since_s + self._work_left_s / speed
+        self._now_s = min(until_s, done_s, machine.lost_s)
+        self._work_left_s -= max(self._now_s - working_since_s, 0) * speed
+        if self._now_s == done_s or self._work_left_s < ROUNDING_S:
+            self._work_left_s = 0
+            self._end_lease("finished")
+        elif self._now_s == machine.lost_s:
+            self._end_lease("lost")
 
-    def _end(self, how: Literal["finished", "lost", "moved"]) -> None:
-        if here := self._here:
-            since_s, now_s, self._here = self._since_s, self._now_s, None
-            usd = here.usd_per_hour * (now_s - since_s) / HOUR_S
-            self._leases.append(Lease(market=here.name, start_s=since_s, end_s=now_s, usd=usd, ended=how))
-            self._spells.append(Spell(here.name, "lost" if how == "lost" else "held", since_s, now_s))
+    def _end_lease(self, ending: Ending) -> None:
+        if self._machine is None:
+            return
+        market = self._machine.market
+        launched_s = self._machine.launched_s
+        usd = market.usd_per_hour * (self._now_s - launched_s) / HOUR_S
+        self._leases.append(Lease(market=market.name, start_s=launched_s, end_s=self._now_s, usd=usd, ended=ending))
+        self._spells.append(Spell(market.name, "lost" if ending == "lost" else "held", launched_s, self._now_s))
+        self._machine = None

@@ -4,6 +4,7 @@ import json
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -19,7 +20,7 @@ SEE_THE_FORMAT = "see the format in docs/design/placement.md"
 
 Amount = Annotated[float, Field(gt=0, le=1e12, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, le=LONGEST_S)]
-F = TypeVar("F", bound=Frozen)
+FileModel = TypeVar("FileModel", bound=Frozen)
 
 
 class _MarketFile(Frozen):
@@ -48,21 +49,32 @@ class _TraceFile(Frozen):
 
 @dataclass(frozen=True)
 class Market:
+    """A kind of machine in a scenario, with its price, its speed and the times when it can be had."""
+
     name: str
     usd_per_hour: float
     speed: float
     changes_s: tuple[float, ...] | None = None
     """When its capacity comes, goes, comes and so on. None for on-demand, which is always there."""
 
-    def has_capacity_until(self, at_s: float) -> float | None:
+    @property
+    def is_spot(self) -> bool:
+        return self.changes_s is not None
+
+    def capacity_ends_s(self, at_s: float) -> float | None:
+        """Give when the capacity that it has at that time ends, or None if it has none then."""
         if self.changes_s is None:
             return math.inf
-        passed = bisect_right(self.changes_s, at_s)
-        return self.changes_s[passed] if passed % 2 else None
+        past_changes = bisect_right(self.changes_s, at_s)
+        if past_changes % 2 == 0:
+            return None
+        return self.changes_s[past_changes]
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """A job's work and deadline, the markets that it can use, and the times at which its runs start."""
+
     work_s: float
     deadline_s: float
     startup_s: float
@@ -71,38 +83,48 @@ class Scenario:
 
 
 def load_scenario(path: Path) -> Scenario:
-    given = _read(path, _ScenarioFile)
-    names = [each.name for each in given.markets]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise BadInput(Mistake(f"two markets are named {quoted(twice)}", "rename one", str(path)))
-    markets = tuple(
-        Market(each.name, each.usd_per_hour, each.speed, _changes_s(path.parent / each.trace) if each.trace else None)
-        for each in given.markets
-    )
-    if (least_s := given.startup_s + given.work_s / max(each.speed for each in markets)) > given.deadline_s:
+    """Read a scenario file and its traces. Raises `BadInput` if they are wrong, or no market could be in time."""
+    given = _read_json(path, _ScenarioFile)
+    names = [market.name for market in given.markets]
+    repeated = next((name for name in names if names.count(name) > 1), None)
+    if repeated:
+        raise BadInput(Mistake(f"two markets are named {quoted(repeated)}", "rename one", str(path)))
+    markets = tuple(_load_market(market, path.parent) for market in given.markets)
+    least_s = given.startup_s + given.work_s / max(market.speed for market in markets)
+    if least_s > given.deadline_s:
         problem = f"the fastest market needs {least_s:,.0f} s, and deadline_s is {given.deadline_s:,.0f}"
         raise BadInput(Mistake(problem, "raise deadline_s, or lower work_s", str(path)))
     return Scenario(given.work_s, given.deadline_s, given.startup_s, given.starts_s, markets)
 
 
-def _changes_s(path: Path) -> tuple[float, ...]:
-    """There is no capacity before a trace or after it."""
-    trace = _read(path, _TraceFile)
-    up = [False, *(value > 0 for value in trace.data), False]
-    return tuple(tick * trace.metadata.gap_seconds for tick in range(len(up) - 1) if up[tick] != up[tick + 1])
+def _load_market(given: _MarketFile, folder: Path) -> Market:
+    if not given.trace:
+        return Market(given.name, given.usd_per_hour, given.speed)
+    trace = _read_json(folder / given.trace, _TraceFile)
+    # There is no capacity before a trace or after it.
+    has_capacity = [False, *(value > 0 for value in trace.data), False]
+    changes_s = tuple(
+        tick * trace.metadata.gap_seconds
+        for tick, (before, after) in enumerate(pairwise(has_capacity))
+        if before != after
+    )
+    return Market(given.name, given.usd_per_hour, given.speed, changes_s)
 
 
-def _read(path: Path, kind: type[F]) -> F:
+def _read_json(path: Path, model: type[FileModel]) -> FileModel:
     try:
-        return kind.model_validate(json.loads(decode(path.read_bytes(), str(path))))
+        return model.model_validate(json.loads(decode(path.read_bytes(), str(path))))
     except OSError as error:
         raise BadInput(Mistake(f"can't be read: {error.strerror}", "check the path", str(path))) from None
     except json.JSONDecodeError as error:
         raise BadInput(Mistake(f"is not JSON: {error.msg}", SEE_THE_FORMAT, str(path), error.lineno)) from None
     except ValidationError as error:
         # A list whose only item is wrong is also reported as empty.
-        found = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
-        problems = (f"{'.'.join(map(str, each['loc'])) or 'the file'}: {each['msg']}" for each in found[:10])
-        raise BadInput([Mistake(problem, SEE_THE_FORMAT, str(path)) for problem in problems]) from None
+        details = [detail for detail in error.errors() if detail["type"] != "too_short" or not detail["input"]]
+        mistakes = []
+        for detail in details[:10]:
+            key = ".".join(map(str, detail["loc"])) or "the file"
+            mistakes.append(Mistake(f"{key}: {detail['msg']}", SEE_THE_FORMAT, str(path)))
+        raise BadInput(mistakes) from None
     except (ValueError, RecursionError) as error:
         raise BadInput(Mistake(f"can't be read: {error}", SEE_THE_FORMAT, str(path))) from None

@@ -18,13 +18,13 @@ ON_DEMAND = Market("on-demand", 3, 1)
 
 
 def spot(name, usd_per_hour, *hours, speed=1):
-    return Market(name, usd_per_hour, speed, tuple(HOUR * each for each in hours))
+    return Market(name, usd_per_hour, speed, tuple(HOUR * hour for hour in hours))
 
 
 def leases(*markets, work=10, deadline=15):
     (played,) = simulate_scenario(Scenario(work * HOUR, deadline * HOUR, 600, (0,), markets), "test").runs
     assert not played.late
-    return [(each.market, round(each.start_s / HOUR, 1)) for each in played.leases]
+    return [(lease.market, round(lease.start_s / HOUR, 1)) for lease in played.leases]
 
 
 def test_a_run_stays_on_spot_that_lasts():
@@ -63,21 +63,24 @@ def scenarios(draw):
         return Market(name, draw(st.floats(0.1, 5)), draw(st.sampled_from([0.5, 1, 1.1, 4])), changes_s)
 
     times = st.lists(st.integers(0, 12 * HOUR), max_size=30, unique=True)
-    traces = [sorted(each)[: len(each) // 2 * 2] for each in draw(st.lists(times, max_size=4))]
+    traces = [sorted(trace)[: len(trace) // 2 * 2] for trace in draw(st.lists(times, max_size=4))]
     sure = [market(f"on-demand {n}") for n in range(draw(st.integers(1, 3)))]
     work_s, startup_s = draw(st.floats(60, 4 * HOUR)), draw(st.floats(0, 1200))
-    deadline_s = (startup_s + work_s / max(each.speed for each in sure)) * draw(st.floats(1.0001, 3))
-    spots = (market(f"spot {n}", tuple(each)) for n, each in enumerate(traces))
+    deadline_s = (startup_s + work_s / max(on_demand.speed for on_demand in sure)) * draw(st.floats(1.0001, 3))
+    spots = (market(f"spot {n}", tuple(trace)) for n, trace in enumerate(traces))
     return Scenario(work_s, deadline_s, startup_s, (0,), (*spots, *sure))
 
 
 @given(scenarios())
 def test_a_deadline_that_on_demand_can_meet_is_never_missed(scenario):
     (played,) = simulate_scenario(scenario, "test").runs
-    markets = {each.name: each for each in scenario.markets}
-    work_s = sum(max(e.end_s - e.start_s - scenario.startup_s, 0) * markets[e.market].speed for e in played.leases)
+    markets = {market.name: market for market in scenario.markets}
+    work_s = sum(
+        max(lease.end_s - lease.start_s - scenario.startup_s, 0) * markets[lease.market].speed
+        for lease in played.leases
+    )
     assert (played.late, work_s) == (False, pytest.approx(scenario.work_s))
-    assert all(markets[each.market].has_capacity_until(each.start_s) >= each.end_s for each in played.leases)
+    assert all(markets[lease.market].capacity_ends_s(lease.start_s) >= lease.end_s for lease in played.leases)
 
 
 @given(scenarios(), st.integers(0, 4 * HOUR))
@@ -85,14 +88,14 @@ def test_no_decision_depends_on_the_future(scenario, cut_s):
     def until_the_cut(market):
         if market.changes_s is None:
             return market
-        past = [each for each in market.changes_s if each <= cut_s]
+        past = [change_s for change_s in market.changes_s if change_s <= cut_s]
         return replace(market, changes_s=(*past, *[cut_s + 1] * (len(past) % 2)))
 
     def launches(played):
         return [
-            (each.market, each.start_s)
-            for each in simulate_scenario(played, "test").runs[0].leases
-            if each.start_s <= cut_s
+            (lease.market, lease.start_s)
+            for lease in simulate_scenario(played, "test").runs[0].leases
+            if lease.start_s <= cut_s
         ]
 
     assert launches(scenario) == launches(replace(scenario, markets=tuple(map(until_the_cut, scenario.markets))))
@@ -118,7 +121,8 @@ def test_the_example_plays_and_beats_on_demand():
     ],
 )
 def test_a_bad_scenario_is_refused_with_the_cause(tmp_path, change, said):
-    (path := tmp_path / "scenario.json").write_text(json.dumps(json.loads(EXAMPLE.read_text()) | change), "utf-16")
+    path = tmp_path / "scenario.json"
+    path.write_text(json.dumps(json.loads(EXAMPLE.read_text()) | change), "utf-16")
     for trace in EXAMPLE.parent.glob("*th.json"):
         (tmp_path / trace.name).write_bytes(trace.read_bytes())
     assert said in str(mistakes_of(orchestrator.simulate, path)[0])
