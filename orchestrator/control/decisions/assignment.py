@@ -15,7 +15,7 @@ from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.parameters import GIB
 from orchestrator.planning.memory.terms import Step
 from orchestrator.planning.placement.duration import Forecaster, save_terms, tariff_for
-from orchestrator.planning.placement.fit import Fit, fit
+from orchestrator.planning.placement.fit import Fit, NoFit, fit
 from orchestrator.planning.placement.rank import Candidate
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.attempt import Attempt
@@ -59,9 +59,9 @@ def as_rehearsed(job: Job, stand_in: Offer) -> Job:
 def fit_stand_in(workload: Workload, stand_in: Offer) -> Fit:
     """Fit a rehearsal to this computer. That is the same whichever offer is being played, so resumes stay exact."""
     fitted = fit(as_rehearsed(workload.job, stand_in), workload.shape, stand_in, workload.shortfalls)
-    if isinstance(fitted, str):
+    if isinstance(fitted, NoFit):
         raise NoOffer(
-            f"A rehearsal trains on {stand_in.label}, which can't run this job: {fitted}.",
+            f"A rehearsal trains on {stand_in.label}, which can't run this job: {fitted.reason}.",
             "Rehearse with a smaller model: --set model=HuggingFaceTB/SmolLM2-135M-Instruct",
         )
     return fitted
