@@ -67,7 +67,7 @@ def ours(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     from orchestrator.store.records import Control, utc_now
     from orchestrator.store.run_store import RunStore
     from orchestrator.submit.bundle import write_bundle
-    from orchestrator_providers.this_machine import local_offer
+    from orchestrator_providers.local.this_machine import local_offer
     from orchestrator_training.agent.notices import Notices
     from orchestrator_training.agent.reporter import Reporter
     from orchestrator_training.agent.supervisor import Agent

@@ -28,6 +28,11 @@ def test_it_holds_its_licence_its_types_and_every_task(wheel):
     assert sorted(Path(name).stem for name in names if "/tasks/" in name and name.endswith(".yaml")) == task_names()
 
 
+def test_it_holds_every_providers_prices(wheel):
+    snapshots = {path.relative_to(ROOT / "providers").as_posix() for path in ROOT.glob("providers/*/*/prices.csv")}
+    assert set() < snapshots <= set(zipfile.ZipFile(wheel).namelist())
+
+
 @pytest.mark.training
 def test_it_writes_a_job_and_rehearses_it(wheel, tmp_path, tiny_model):
     venv.create(prefix := tmp_path / "venv", symlinks=True)

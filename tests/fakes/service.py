@@ -13,7 +13,7 @@ from pathlib import Path
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from orchestrator_providers.local import MARKER, processes_of
+from orchestrator_providers.local.provider import MARKER, processes_of
 from tests.support.processes import kill_each
 
 logging.getLogger("werkzeug").setLevel(logging.ERROR)

@@ -9,7 +9,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import LaunchRequest
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.run_store import CODE
-from orchestrator_providers.this_machine import local_offer
+from orchestrator_providers.local.this_machine import local_offer
 from tests.support.processes import has_ended, machine_processes, until
 
 SLEEPER = """

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator_providers.local import processes_of
+from orchestrator_providers.local.provider import processes_of
 
 COMMAND = (sys.executable, "-m", "orchestrator")
 

@@ -32,7 +32,7 @@ Prices = dict[tuple[str, str | None], float]
 
 def live_offers(clients: Clients) -> Offers:
     """A region or a source that fails is named, and the rest is used."""
-    settings, snapshot = clients.settings, snapshot_offers("aws")
+    settings, snapshot = clients.settings, snapshot_offers(__package__)
     types = {offer.instance: offer for offer in snapshot}
     with aws_errors():
         keyed = clients.has_credentials()

@@ -78,7 +78,7 @@ class Aws(Provider):
         return bool(self._settings.instance_profile and not self._settings.run_role)
 
     def bundled_offers(self) -> Offers:
-        offers = snapshot_offers("aws")
+        offers = snapshot_offers(__package__)
         # Once it is set up, only its regions can be launched in.
         return Offers(offers=tuple(each for each in offers if self.missing() or each.region in self._settings.regions))
 

@@ -50,7 +50,7 @@ class MachineDevSettings(Section):
 
 def runner_offers(rates: tuple[Rate, ...]) -> Offers:
     """The user's rates, and the one that is published. A runner with neither is not offered."""
-    offers = {offer.id: offer for offer in snapshot_offers("machine.dev")}
+    offers = {offer.id: offer for offer in snapshot_offers(__package__)}
     for rate in rates:
         ram_gib = rate.cpus * _RAM_GIB_PER_CPU[rate.gpu]
         offer = Offer.of(

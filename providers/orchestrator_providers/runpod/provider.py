@@ -70,7 +70,7 @@ class RunPod(Provider):
         return None if self._key else GET_A_KEY
 
     def bundled_offers(self) -> Offers:
-        return Offers(offers=snapshot_offers("runpod"), notes=(NO_SPOT,))
+        return Offers(offers=snapshot_offers(__package__), notes=(NO_SPOT,))
 
     def offers(self) -> Offers:
         if not self._key:

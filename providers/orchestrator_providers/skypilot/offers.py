@@ -44,7 +44,7 @@ def catalog_offers(cloud: str, catalog: Mapping[str, Any], settings: SkyPilotSet
 
 
 def own_offer(machine: OwnMachine, settings: SkyPilotSettings) -> Offer:
-    from orchestrator_providers.this_machine import cpu_as_gpu
+    from orchestrator_providers.local.this_machine import cpu_as_gpu
 
     cloud, _, place = machine.infra.partition("/")
     gpu = _gpu(machine.gpu, is_on_a_board=False) or cpu_as_gpu(machine.cpus, machine.ram)

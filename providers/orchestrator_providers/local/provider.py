@@ -25,8 +25,8 @@ from orchestrator.convert.skypilot.names import NODE_IPS
 from orchestrator.market.provider import Fault, LaunchRequest, Machine, Provider, ProviderError
 from orchestrator.store.opening import open_store
 from orchestrator.store.run_store import CODE
+from orchestrator_providers.local.this_machine import local_offer, node_addresses
 from orchestrator_providers.locks import try_lock
-from orchestrator_providers.this_machine import local_offer, node_addresses
 
 MARKER = "ORCHESTRATE_MACHINE"
 """Set to the machine's folder in the environment of all its processes."""
