@@ -181,7 +181,7 @@ class Evaluation(Section):
 
 class Resources(Section):
     providers: Annotated[tuple[Annotated[str, BeforeValidator(_provider)], ...], several("any"), LIST_SCHEMA] = ()
-    """Any of aws, runpod, machine.dev, skypilot and local. Default: all but local."""
+    """Any of those that `orchestrate doctor` lists, and local for this computer. Default: all but local."""
     gpus: Annotated[tuple[GpuName, ...], several("any"), LIST_SCHEMA] = ()
     """GPUs to consider, such as T4, L4, RTX4090, A100 or H100. Default: any that fits."""
     gpu_count: CountOrAuto = "auto"
@@ -189,7 +189,7 @@ class Resources(Section):
     parallel: Annotated[Parallel, one_of(Parallel)] = "auto"
     """How several GPUs share the work. auto shards the model with FSDP only if DDP does not fit."""
     nodes: Whole = Field(1, ge=1)
-    """Machines to train on together. Several are rented as one cluster, through skypilot."""
+    """Machines to train on together. Several are rented as one cluster, from a provider that has clusters."""
     cpus: Whole | None = Field(None, ge=1)
     """Fewest vCPUs that the machine may have."""
     ram: Gibibytes | None = None
@@ -201,7 +201,7 @@ class Resources(Section):
     regions: Annotated[tuple[Region, ...], several("any"), LIST_SCHEMA] = ()
     """Regions or zones to stay within. Default: any."""
     community: bool = False
-    """Allow RunPod's third-party hosts, which could read the job's data and secrets."""
+    """Allow a provider's third-party hosts, which could read the job's data and secrets."""
     market: Annotated[MarketChoice, one_of(MarketChoice)] = "any"
     """Spot machines cost less, and can be taken away."""
     objective: Annotated[Objective, one_of(Objective)] = "cost"

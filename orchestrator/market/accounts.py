@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.base.home import home, offline
 from orchestrator.catalog.registry import provider_entry_points
+from orchestrator.market.facts import provider_class
 from orchestrator.market.provider import Account, Fault, Provider, ProviderError
 from orchestrator.market.settings import Settings, load_settings
 from orchestrator.store.base import Store
@@ -42,7 +43,7 @@ class Accounts:
         if (name, owner) not in self._providers:
             if name not in provider_entry_points():
                 raise ProviderError(Fault.CREDENTIALS, f"the provider {name} is not installed")
-            kind: type[Provider] = provider_entry_points()[name].load()
+            kind = provider_class(name)
             key = (name, owner or self.owner, repr(self.settings.providers.get(name)), self._values(kind.variables))
             if key not in self._shared:
                 self._shared.setdefault(key, kind(Account(self.settings, self.environment, owner or self.owner)))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import has_a_url_password, looks_secret
-from orchestrator.catalog.registry import provider_entry_points
 from orchestrator.market.accounts import Accounts
+from orchestrator.market.facts import provider_classes
 from orchestrator.store.opening import STORE_VARIABLES, variables_of_store
 
 Environment = Mapping[str, str]
@@ -31,7 +31,7 @@ class Binding(Frozen):
 
     @classmethod
     def of(cls, accounts: Accounts, hosts: Iterable[str], store_url: str, secrets: Sequence[str]) -> "Binding":
-        every = (prefix for entry in provider_entry_points().values() for prefix in entry.load().variables)
+        every = (prefix for kind in provider_classes().values() for prefix in kind.variables)
         own = (prefix for name in hosts for prefix in accounts.provider(name).variables)
         prefixes = tuple(sorted({*every, *STORE_VARIABLES}))
         settings, marks = {}, {}

@@ -49,6 +49,25 @@ class Account:
 
 
 @dataclass(frozen=True)
+class CloudRates:
+    """What a cloud charges beside a machine's hourly price. By default that is nothing."""
+
+    disk_usd_per_gib_month: float = 0
+    disk_base_usd_per_month: float = 0
+    """For each disk, whatever its size."""
+    disk_sizes_are_powers_of_two: bool = False
+    """Whether a disk is billed as the next larger such size."""
+    address_usd_per_hour: float = 0
+    egress_usd_per_gb: float = 0
+    runs_inside_aws: bool = False
+    """Whether its machines are in AWS's regions, where downloads from S3 cost less."""
+    is_billed_by_aws: bool = False
+    """Whether they are in the user's own AWS account, where uploads to S3 cost less too."""
+    reclaimed_first_hour_is_free: bool = False
+    """Whether a spot machine costs nothing if the cloud ends it in its first hour. After a notice it is left to."""
+
+
+@dataclass(frozen=True)
 class LaunchRequest:
     name: str
     """Unique to the attempt, and made of lower-case letters, digits and hyphens."""
@@ -128,6 +147,20 @@ class Provider(ABC):
 
     variables: ClassVar[tuple[str, ...]] = ()
     """Prefixes of the environment variables that it reads. Runs that agree on them share one instance."""
+    secret_variables: ClassVar[tuple[str, ...]] = ()
+    """The variables that hold its login, which an exported schedule needs as secrets."""
+    rates: ClassVar[CloudRates] = CloudRates()
+    """The rates for its offers that name no `cloud`."""
+    rates_by_cloud: ClassVar[Mapping[str, CloudRates]] = {}
+    """The rates for each `cloud` that its offers name, if it is a go-between."""
+    extra_disk_gib: ClassVar[float] = 0
+    """The disk that is billed beyond the job's: room for the system's image, or less what the price includes."""
+    why_no_spot: ClassVar[str | None] = None
+    """What a job that asks for spot machines is told, if it sells none."""
+    cluster_advice: ClassVar[str | None] = None
+    """The sentence that tells a job which finds no cluster how to rent one here."""
+    network_setting: ClassVar[str | None] = None
+    """The key in config.yaml that gives the speed between its nodes."""
     poll_s = 3.0
     """How often `machines` may be called."""
     visible_within_s = 60.0
@@ -153,6 +186,16 @@ class Provider(ABC):
     @abstractmethod
     def terminate(self, name: str) -> None:
         """Delete a machine and the secrets that were made for it. One that is already gone is no error."""
+
+    @classmethod
+    def billed_s(cls, held_s: float) -> float:
+        """Round the time for which a machine is held to the time that is billed."""
+        return held_s
+
+    @classmethod
+    def quota_family(cls, instance: str, market: str) -> str:
+        """Name the group of instance types that share a quota with this one, in one region and market."""
+        return instance
 
     def missing(self) -> str | None:
         """What the user must do before a launch can work. It contacts nothing."""

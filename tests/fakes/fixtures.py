@@ -1,10 +1,13 @@
 """Fake accounts, set up the way that a user would set up real ones."""
 
 from datetime import timedelta
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
 import orchestrator
+from orchestrator.catalog.registry import cloud_names, provider_entry_points
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import LaunchRequest
 from orchestrator.market.settings import save_provider_settings
@@ -13,14 +16,25 @@ from orchestrator.store.records import utc_now
 PLANTED = "planted-job-secret-{{ x }}-$(id)"
 
 
-def account(kind, tmp_path_factory, monkeypatch, **options):
+def fake_module(provider):
+    """A provider's fake is the class with its `name` in the module that is called like its folder."""
+    return f"tests.fakes.{provider_entry_points()[provider].module.rpartition('.')[2]}"
+
+
+def faked_providers():
+    return [name for name in cloud_names() if find_spec(fake_module(name))]
+
+
+def account(provider, tmp_path_factory, monkeypatch):
+    members = vars(import_module(fake_module(provider))).values()
+    (kind,) = (member for member in members if isinstance(member, type) and vars(member).get("name") == provider)
     fake = kind(tmp_path_factory.mktemp(kind.__name__))
     try:
         for name, value in fake.environment.items():
             monkeypatch.setenv(name, value)
         save_provider_settings(fake.name, fake.settings)
         fake.said = []
-        orchestrator.setup(fake.name, say=fake.said.append, **options)
+        orchestrator.setup(fake.name, say=fake.said.append, **fake.setup_options)
         yield fake
     finally:
         fake.close()
@@ -28,23 +42,17 @@ def account(kind, tmp_path_factory, monkeypatch, **options):
 
 @pytest.fixture
 def aws(tmp_path_factory, monkeypatch):
-    from tests.fakes.aws import FakeAws
-
-    yield from account(FakeAws, tmp_path_factory, monkeypatch)
+    yield from account("aws", tmp_path_factory, monkeypatch)
 
 
 @pytest.fixture
 def runpod(tmp_path_factory, monkeypatch):
-    from tests.fakes.runpod import FakeRunPod
-
-    yield from account(FakeRunPod, tmp_path_factory, monkeypatch)
+    yield from account("runpod", tmp_path_factory, monkeypatch)
 
 
 @pytest.fixture
 def github(tmp_path_factory, monkeypatch):
-    from tests.fakes.github import REPOSITORY, FakeGitHub
-
-    yield from account(FakeGitHub, tmp_path_factory, monkeypatch, repository=REPOSITORY, push=True)
+    yield from account("machine.dev", tmp_path_factory, monkeypatch)
 
 
 @pytest.fixture

@@ -72,12 +72,13 @@ class FakeService:
     def __init__(self, folder):
         self.folder = folder
         self.executes = False
+        self.setup_options = {}
         self.stand_ins = {}
         self.machine_environment = {}
         self.computers = []
         self.calls = []
         self.sold_out = self.down = self.revoked = self.hides_new_machines = False
-        self.loses_next_reply = False
+        self.loses_next_reply = self.queues_when_sold_out = False
         self.throttles = 0
         self.lock = threading.RLock()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)

@@ -9,15 +9,15 @@ import pytest
 
 from orchestrator.market.provider import BOOT_FAILED, Fault, ProviderError
 from orchestrator_providers import http
-from tests.fakes.fixtures import PLANTED, provider_of, request_to
+from tests.fakes.fixtures import PLANTED, account, faked_providers, provider_of, request_to
 from tests.support.processes import until
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["aws", "runpod", "github"])
-def cloud(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(params=faked_providers())
+def cloud(request, tmp_path_factory, monkeypatch):
+    yield from account(request.param, tmp_path_factory, monkeypatch)
 
 
 def states(cloud):
@@ -96,7 +96,7 @@ def test_throttling_is_waited_out(cloud):
 def test_without_capacity_nothing_runs_and_nothing_is_left(cloud):
     provider, request = provider_of(cloud), request_to(cloud)
     cloud.sold_out = True
-    if cloud.name == "machine.dev":
+    if cloud.queues_when_sold_out:
         provider.launch(request)
         assert states(cloud) == {"run-1": "queued"}
         provider.terminate("run-1")

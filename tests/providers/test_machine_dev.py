@@ -10,7 +10,7 @@ from orchestrator.market.provider import Fault, ProviderError
 from orchestrator.market.settings import save_provider_settings
 from orchestrator_providers.machine_dev.github import WORKFLOW_PATH, workflow_text
 from tests.fakes.fixtures import provider_of, request_to
-from tests.fakes.github import REPOSITORY, SHUTDOWN
+from tests.fakes.machine_dev import REPOSITORY, SHUTDOWN
 from tests.support.jobs import mistakes_of
 from tests.support.processes import needs_actionlint, until
 

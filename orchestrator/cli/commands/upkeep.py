@@ -17,7 +17,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
 def setup(
-    provider: Annotated[str, typer.Argument(metavar="PROVIDER", help="aws, runpod, machine.dev or skypilot.")],
+    provider: Annotated[str, typer.Argument(metavar="PROVIDER", help="One of those that `doctor` lists.")],
     region: Annotated[list[str] | None, typer.Option(help="aws: a region to use. Repeatable.")] = None,
     repo: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="machine.dev: the GitHub repository.")] = None,
     push: Annotated[bool, typer.Option("--push", help="machine.dev: commit the workflow to the repository.")] = False,

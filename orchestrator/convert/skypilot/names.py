@@ -10,6 +10,9 @@ CLOUDS = (
     *("paperspace", "scp", "slurm", "ssh", "vast", "vsphere"),
 )
 
+SKYPILOT_IMAGE_GIB = 50
+"""The part of a disk that SkyPilot's own system image takes."""
+
 NODE_IPS = "ORCHESTRATE_NODE_IPS"
 """Tells the `local` provider that it is on the first of these machines."""
 FROM_OURS = {

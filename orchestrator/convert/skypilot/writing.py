@@ -19,6 +19,7 @@ from orchestrator.convert.skypilot.names import (
     FROM_THEIRS,
     NATIVE_CLOUDS,
     NODE_IPS,
+    SKYPILOT_IMAGE_GIB,
     exports,
     their_gpu,
 )
@@ -26,7 +27,6 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Job
 from orchestrator.planning.memory.host import disk_gib
-from orchestrator.planning.placement.fees import SKYPILOT_IMAGE_GIB
 from orchestrator.planning.placement.fit import fit
 from orchestrator.planning.placement.workload import Workload
 

@@ -10,6 +10,7 @@ from orchestrator.base.wording import dollars, listed
 from orchestrator.catalog.offer import Offers
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import Sent
+from orchestrator.market.facts import cluster_advice, provider_class
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import disk_gib, host_ram_gib
 from orchestrator.planning.memory.ledger import Ledger
@@ -63,7 +64,7 @@ class Plan(Frozen):
         if nearest := nearest_miss(self.rejected):
             lines[0] += f" The {'fastest' if nearest.hours else 'nearest'} is {nearest.label}: {nearest.reason}."
         if nearest and nearest.key == NODES:
-            lines.append("Clusters are rented through SkyPilot: `orchestrate setup skypilot`.")
+            lines += cluster_advice()
         if self.relaxations:
             lines.append("Any one of these would make it fit:")
             lines += [
@@ -175,7 +176,9 @@ def _of_the_network(job: Job, shape: Shape, best: Candidate) -> str:
     sending_s = network_seconds(Step(job, shape, best.micro_batch, best.precision, best.gpus_used, best.sharded), best)
     speed = f"{best.network_gbit_s or ASSUMED_GBIT_S:g} Gbit/s"
     if not best.network_gbit_s:
-        speed = f"an assumed {speed} (providers.skypilot.network_gbit_s in config.yaml gives the real one)"
+        speed = f"an assumed {speed}"
+        if setting := provider_class(best.provider).network_setting:
+            speed += f" ({setting} in config.yaml gives the real one)"
     return (
         f"At {speed}, the first offer's nodes spend {sending_s:.2g} s of each {best.step_s:.3g} s step on the network."
     )

@@ -16,6 +16,7 @@ from orchestrator.base.wording import dollars, rate, span
 from orchestrator.catalog.gpus import is_gpu
 from orchestrator.catalog.offer import Offer
 from orchestrator.job.spec import Job, Limits, Precision
+from orchestrator.market.facts import provider_class
 from orchestrator.planning.memory.host import disk_gib
 from orchestrator.planning.placement.duration import Forecast, Forecaster, tariff_for
 from orchestrator.planning.placement.fees import (
@@ -293,8 +294,9 @@ def _unwanted(job: Job, offer: Offer) -> tuple[str, str] | None:
         return "resources.providers", f"{offer.provider} is not in resources.providers"
     if wanted.vram and offer.vram_gib < wanted.vram:
         return "resources.vram", f"it has {offer.vram_gib:.1f} GiB usable, less than resources.vram"
-    if wanted.market == "spot" and offer.provider == "runpod":
-        return "resources.market", "RunPod no longer sells spot machines, and resources.market is spot"
+    why_no_spot = provider_class(offer.provider).why_no_spot
+    if wanted.market == "spot" and why_no_spot:
+        return "resources.market", f"{why_no_spot}, and resources.market is spot"
     if wanted.market not in {"any", offer.market}:
         return "resources.market", f"it is {offer.market}, and resources.market is {wanted.market}"
     if offer.tier in {"community", "unstated"} and not wanted.community:

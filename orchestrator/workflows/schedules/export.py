@@ -17,6 +17,7 @@ from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.paths import strays
 from orchestrator.job.values import option, read_store
 from orchestrator.market.accounts import Accounts
+from orchestrator.market.facts import provider_class
 from orchestrator.state.database import Database
 from orchestrator.store.opening import below
 from orchestrator.store.records import utc_now
@@ -27,7 +28,6 @@ from orchestrator.workflows.schedules.record import Rules, Schedules
 INTERVALS = (5, 10, 15, 20, 30, 60)
 
 _AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
-_KEYS = {"aws": _AWS, "runpod": ("RUNPOD_API_KEY",), "machine.dev": ("GH_TOKEN",)}
 
 
 class Export(Frozen):
@@ -116,7 +116,7 @@ def _settings(accounts: Accounts, store: str) -> dict[str, Any]:
 
 def _secrets(source: JobFile, store: str, rehearse: bool) -> list[str]:
     providers = () if rehearse else source.job.resources.providers or cloud_names()
-    names = [key for provider in providers for key in _KEYS.get(provider, ())]
+    names = [key for provider in providers for key in provider_class(provider).secret_variables]
     if any(each.startswith("s3:") for each in (store, source.job.checkpoint.store or "")):
         names += [*_AWS, *(key.replace("AWS_", "ORCHESTRATE_S3_") for key in _AWS)]
     if taken := next((name for name in source.job.secrets if name.upper().startswith("GITHUB_")), None):

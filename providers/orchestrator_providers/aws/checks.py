@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from orchestrator.base.concurrency import all_at_once
-from orchestrator.catalog.offer import Offer, quota_family
+from orchestrator.catalog.offer import Offer
 from orchestrator.market.provider import Check, Fault, ProviderError
 from orchestrator_providers.aws.client import SET_UP, Clients, aws_errors
 from orchestrator_providers.aws.instance import find_image, find_security_group, has_way_out
@@ -19,6 +19,13 @@ _QUOTAS = {
     ("p", "on_demand"): "L-417A185B",
 }
 _FEWEST_VCPUS = {"g": 4, "p": 16, "p5": 16}
+
+
+def quota_family(instance: str, market: str) -> str:
+    """Name an instance type's quota. One counts all types with the same first letter, but on spot P5 has its own."""
+    if market == "spot" and instance.startswith("p5"):
+        return "p5"
+    return instance[:1]
 
 
 def quota_fix(offer: Offer) -> str:

@@ -12,6 +12,8 @@ from orchestrator_providers.booting import LEAVE_IT_TO_AWS, ends_at, host_script
 AMI_PARAMETER = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
 AMI_OWNER = "898082745236"
 AMI_NAME = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04) *"
+USUAL_IMAGE_GIB = 100
+"""The size that an image is taken to have, where it is not known."""
 
 # A shutdown terminates the instance. The timer comes before anything that could fail or hang. A reboot would clear
 # it and not run this again, so a reboot ends the instance too.
@@ -66,7 +68,7 @@ def find_image(clients: Clients, region: str) -> Image:
         for each in image["BlockDeviceMappings"]
         if each["DeviceName"] == image["RootDeviceName"]
     ]
-    return Image(image["ImageId"], image["RootDeviceName"], max(root, default=100))
+    return Image(image["ImageId"], image["RootDeviceName"], max(root, default=USUAL_IMAGE_GIB))
 
 
 def find_security_group(clients: Clients, region: str) -> dict[str, Any]:

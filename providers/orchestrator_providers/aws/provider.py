@@ -10,10 +10,11 @@ from urllib.parse import urlsplit
 
 from orchestrator.base.concurrency import all_at_once
 from orchestrator.base.masking import MASK
-from orchestrator.catalog.offer import Offer, Offers, quota_family
+from orchestrator.catalog.offer import Offer, Offers
 from orchestrator.market.provider import (
     Account,
     Check,
+    CloudRates,
     Fault,
     LaunchRequest,
     Machine,
@@ -23,7 +24,7 @@ from orchestrator.market.provider import (
     SetupOptions,
 )
 from orchestrator.store.aws_session import error_code
-from orchestrator_providers.aws.checks import checks, quota_fix
+from orchestrator_providers.aws.checks import checks, quota_family, quota_fix
 from orchestrator_providers.aws.client import (
     MACHINE_TAG,
     OWNER_TAG,
@@ -35,6 +36,7 @@ from orchestrator_providers.aws.client import (
     filters,
 )
 from orchestrator_providers.aws.instance import (
+    USUAL_IMAGE_GIB,
     Image,
     Network,
     find_image,
@@ -60,6 +62,16 @@ _RECLAIMED = {"Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"}
 
 class Aws(Provider):
     variables = ("AWS_",)
+    secret_variables = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+    rates = CloudRates(
+        disk_usd_per_gib_month=0.08,
+        address_usd_per_hour=0.005,
+        egress_usd_per_gb=0.09,
+        runs_inside_aws=True,
+        is_billed_by_aws=True,
+        reclaimed_first_hour_is_free=True,
+    )
+    extra_disk_gib = USUAL_IMAGE_GIB
     visible_within_s = 120.0
 
     def __init__(self, account: Account) -> None:
@@ -67,6 +79,15 @@ class Aws(Provider):
         self._settings = account.settings.of("aws", AwsSettings)
         self._clients = Clients(self._settings, account.environment)
         self.poll_s = self._settings.poll_s
+
+    @classmethod
+    def billed_s(cls, held_s: float) -> float:
+        """AWS bills by the second, for a minute at least."""
+        return max(held_s, 60)
+
+    @classmethod
+    def quota_family(cls, instance: str, market: str) -> str:
+        return quota_family(instance, market)
 
     def missing(self) -> str | None:
         if self._is_outdated:

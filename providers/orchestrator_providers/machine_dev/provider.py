@@ -17,6 +17,7 @@ from orchestrator.market.provider import (
     BOOT_FAILED,
     Account,
     Check,
+    CloudRates,
     Fault,
     LaunchRequest,
     Machine,
@@ -33,7 +34,7 @@ from orchestrator_providers.machine_dev.github import (
     Repository,
     github_token,
 )
-from orchestrator_providers.machine_dev.runners import MachineDevSettings, runner_label, runner_offers
+from orchestrator_providers.machine_dev.runners import INCLUDED_DISK_GB, MachineDevSettings, runner_label, runner_offers
 
 # The runner's words when its machine is shut down, and GitHub's when it just vanishes.
 _INTERRUPTION = re.compile(
@@ -43,6 +44,10 @@ _INTERRUPTION = re.compile(
 
 class MachineDev(Provider):
     variables = ("GITHUB_TOKEN", "GH_TOKEN")
+    secret_variables = ("GH_TOKEN",)
+    # The disk's rate is assumed to be AWS's. machine.dev does not pass on the free hour of a reclaimed instance.
+    rates = CloudRates(disk_usd_per_gib_month=0.08, runs_inside_aws=True)
+    extra_disk_gib = -INCLUDED_DISK_GB
     longest_s = 5 * 86400.0
 
     def __init__(self, account: Account) -> None:
@@ -52,6 +57,11 @@ class MachineDev(Provider):
         self._dispatched: dict[str, int | None] = {}
         self._cancelled: set[int] = set()
         self.poll_s = self._settings.poll_s
+
+    @classmethod
+    def billed_s(cls, held_s: float) -> float:
+        """machine.dev bills by the minute."""
+        return 60 * math.ceil(held_s / 60)
 
     def missing(self) -> str | None:
         if self._settings.repository is None:

@@ -23,6 +23,7 @@ from orchestrator.market.provider import (
     Account,
     Bill,
     Check,
+    CloudRates,
     Fault,
     LaunchRequest,
     Machine,
@@ -58,6 +59,9 @@ class RunPodSettings(Section):
 
 class RunPod(Provider):
     variables = ("RUNPOD_",)
+    secret_variables = ("RUNPOD_API_KEY",)
+    rates = CloudRates(disk_usd_per_gib_month=0.10)
+    why_no_spot = "RunPod no longer sells spot machines"
 
     def __init__(self, account: Account) -> None:
         super().__init__(account)

@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offers
+from orchestrator.convert.skypilot.names import SKYPILOT_IMAGE_GIB
 from orchestrator.job.paths import resolve
 from orchestrator.market.provider import (
     Account,
@@ -25,6 +26,7 @@ from orchestrator_providers.booting import SECRETS
 from orchestrator_providers.skypilot.engine import Engine
 from orchestrator_providers.skypilot.launches import Launch
 from orchestrator_providers.skypilot.offers import PROVIDER, catalog_offers, own_offer
+from orchestrator_providers.skypilot.rates import RATES_BY_CLOUD
 from orchestrator_providers.skypilot.settings import OWN_CLUSTERS, SkyPilotSettings
 from orchestrator_providers.skypilot.setup import own_python, set_up
 from orchestrator_providers.skypilot.task import task_for
@@ -34,6 +36,10 @@ LOG_LINES = 100
 
 class SkyPilot(Provider):
     variables = ("AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_", "KUBECONFIG", "SKYPILOT_")
+    rates_by_cloud = RATES_BY_CLOUD
+    extra_disk_gib = SKYPILOT_IMAGE_GIB
+    cluster_advice = "Clusters are rented through SkyPilot: `orchestrate setup skypilot`."
+    network_setting = "providers.skypilot.network_gbit_s"
     visible_within_s = 0.0
 
     def __init__(self, account: Account) -> None:

@@ -3,8 +3,8 @@
 import shlex
 from typing import Any
 
+from orchestrator.convert.skypilot.names import SKYPILOT_IMAGE_GIB
 from orchestrator.market.provider import BOOT_FAILED, LaunchRequest
-from orchestrator.planning.placement.fees import SKYPILOT_IMAGE_GIB
 from orchestrator_providers.booting import (
     LEAVE_IT_TO_AWS,
     METADATA_URL,

@@ -49,7 +49,8 @@ class FakeGitHub(FakeService):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.private = self.shows_annotations = self.obeys_cancel = True
+        self.private = self.shows_annotations = self.obeys_cancel = self.queues_when_sold_out = True
+        self.setup_options = {"repository": REPOSITORY, "push": True}
         self.files, self.stored_secrets, self.runs = {}, {}, []
         self.free_calls = 0
         self._key = PrivateKey.generate()
