@@ -9,6 +9,8 @@ from importlib.resources import files
 
 @dataclass(frozen=True)
 class Gpu:
+    """One kind of GPU, with the figures that memory and speed are predicted from."""
+
     name: str
     variant: str
     """The name with its form factor, where there are several: `H100-SXM`."""
@@ -22,7 +24,7 @@ class Gpu:
 
 @cache
 def gpu_table() -> dict[str, Gpu]:
-    """Every known GPU, by variant."""
+    """Read every known GPU, by variant."""
     rows = csv.DictReader(files(__package__).joinpath("gpus.csv").read_text("utf-8").splitlines())
     return {
         row["variant"]: Gpu(
@@ -38,18 +40,20 @@ def gpu_table() -> dict[str, Gpu]:
 
 
 def gpu_names() -> list[str]:
-    """The names to suggest to a user. `A100` stands for both of its sizes."""
-    names = (name for gpu in gpu_table().values() for name in (gpu.name.partition("-")[0], gpu.name))
+    """List the names to suggest to a user. `A100` stands for both of its sizes."""
+    names = []
+    for gpu in gpu_table().values():
+        names += [gpu.name.partition("-")[0], gpu.name]
     return list(dict.fromkeys(names))
 
 
 def canonical_gpu(typed: str) -> str | None:
-    """Our name for a GPU typed in any case or spacing: `4090`, `rtx-4090`, `NVIDIA A100 80GB`."""
+    """Find our name for a GPU typed in any case or spacing: `4090`, `rtx-4090`, `NVIDIA A100 80GB`."""
     return _spellings().get(_bare(typed))
 
 
 def is_gpu(wanted: str, variant: str) -> bool:
-    """Whether the canonical name `wanted` covers `variant`."""
+    """Tell whether the canonical name `wanted` covers `variant`."""
     return variant == wanted or variant.startswith(f"{wanted}-")
 
 
@@ -60,6 +64,8 @@ def _spellings() -> dict[str, str]:
 
 
 def _bare(name: str) -> str:
-    name = re.sub(r"NVIDIA|GEFORCE|TESLA|RTX|[^A-Z0-9]", "", re.sub(r"SXM\d\b", "SXM", name.upper()))
+    """Reduce a name to what tells GPUs apart: `NVIDIA A100-SXM4-80GB` becomes `A10080SXM`."""
+    name = re.sub(r"SXM\d\b", "SXM", name.upper())
+    name = re.sub(r"NVIDIA|GEFORCE|TESLA|RTX|[^A-Z0-9]", "", name)
     name = re.sub(r"(?<=[48]0)G(I?B)?", "", name)
     return re.sub(r"(SXM|PCIE)([48]0)$", r"\2\1", name)

@@ -1,4 +1,4 @@
-"""One machine that can be had at one price."""
+"""Offers: the machines that providers sell, with their prices."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, Self
@@ -9,10 +9,17 @@ from orchestrator.catalog.gpus import Gpu
 LOCAL = "local"
 CPU = "CPU"
 
+# Rough figures, used only to predict a run's time until its first step has been measured.
+CPU_TFLOPS_PER_CORE = 0.06
+CPU_BANDWIDTH_GB_S = 10
+CPU_RAM_SHARE = 0.8
+
 Market = Literal["spot", "on_demand"]
 
 
 class Offer(Frozen):
+    """One machine, or one cluster, that can be had at one price."""
+
     id: str
     provider: str
     cloud: str | None = None
@@ -54,7 +61,7 @@ class Offer(Frozen):
 
     @classmethod
     def of(cls, gpu: Gpu, **terms: Any) -> Self:
-        """An offer for a GPU from the table. Its id is made of what tells it from the others."""
+        """Make an offer for a GPU from the table. Its id is made of what tells it from the others."""
         parts = (terms.get(key) for key in ("provider", "cloud", "instance", "region", "zone", "tier", "market"))
         return cls(
             id=":".join(part for part in parts if part).replace(" ", "-"),
@@ -69,52 +76,76 @@ class Offer(Frozen):
 
     @property
     def rented(self) -> bool:
+        """Whether it is a provider's machine, and not this computer."""
         return self.provider != LOCAL
 
     @property
     def seller(self) -> tuple[str, str | None]:
-        """One account pays for all its offers."""
+        """The provider and its cloud. One account pays for all the offers of a seller."""
         return self.provider, self.cloud
 
     @property
     def pool(self) -> tuple[str | None, ...]:
-        """Offers in one pool tend to be taken away together."""
+        """The stock that its machine comes from. Machines in one pool tend to be taken away together."""
         return (self.cloud or self.provider, self.region, self.zone, self.tier, self.market)
 
     @property
     def hardware(self) -> str:
-        each = f"{self.gpu_count}x {self.gpu_variant}" if self.gpu_count > 1 else self.gpu_variant
-        return f"{self.nodes} nodes of {each}" if self.nodes > 1 else each
+        """Its GPUs in words, such as `2 nodes of 8x H100-SXM`."""
+        hardware = self.gpu_variant
+        if self.gpu_count > 1:
+            hardware = f"{self.gpu_count}x {hardware}"
+        if self.nodes > 1:
+            hardware = f"{self.nodes} nodes of {hardware}"
+        return hardware
 
     @property
     def place(self) -> str:
+        """Where it runs, in words. It is empty if the offer does not say."""
         if self.cloud:
             return "/".join(filter(None, (self.cloud, self.region, self.zone)))
+        if self.tier == "unstated":
+            return "tier unstated"
         if self.tier:
-            return "tier unstated" if self.tier == "unstated" else self.tier
-        return "any region" if self.region == "any" else self.zone or self.region or ""
+            return self.tier
+        if self.region == "any":
+            return "any region"
+        return self.zone or self.region or ""
 
     @property
     def label(self) -> str:
+        """Its name in messages: provider, hardware, market and place."""
         if not self.rented:
             return f"this machine's {self.gpu}"
         where = f" ({self.place})" if self.place else ""
         return f"{self.provider} {self.hardware} {self.market.replace('_', '-')}{where}"
 
     def is_within(self, places: Iterable[str]) -> bool:
-        """Whether it is in one of these clouds, regions or zones. One that names no region is not known to be."""
-        own = {each.casefold() for each in (self.cloud, self.region, self.zone) if each}
+        """Tell whether it is in one of these clouds, regions or zones. One that names no region is not known to be."""
+        own = {place.casefold() for place in (self.cloud, self.region, self.zone) if place}
         return self.region == "any" or any(place.casefold() in own for place in places)
 
     def times(self, nodes: int) -> Self:
-        """A cluster of such machines, or the offer as it is if there is none."""
+        """Make the offer for a cluster of such machines. It stays as it is if no such cluster can be had."""
         if nodes == self.nodes or nodes > (self.most_nodes or nodes):
             return self
         return self.but(nodes=nodes, usd_per_hour=self.usd_per_hour * nodes / self.nodes)
 
     def offer_keys(self) -> dict[str, Any]:
-        """The offer's own fields, for the models that add to them."""
+        """Give the offer's own fields, for the models that add to them."""
         return {name: getattr(self, name) for name in Offer.model_fields}
+
+
+def cpu_as_gpu(cores: int, ram_gib: float) -> Gpu:
+    """Describe a host without a GPU in a GPU's terms, so that it can be an offer."""
+    return Gpu(
+        name=CPU,
+        variant=CPU,
+        vram_gib=CPU_RAM_SHARE * ram_gib,
+        compute_capability=0,
+        tflops=CPU_TFLOPS_PER_CORE * cores,
+        bandwidth_gb_s=CPU_BANDWIDTH_GB_S,
+    )
 
 
 def quota_family(instance: str, market: str) -> str:
@@ -123,6 +154,8 @@ def quota_family(instance: str, market: str) -> str:
 
 
 class Offers(Frozen):
+    """The offers of one or more providers, with what is missing from them."""
+
     offers: tuple[Offer, ...] = ()
     notes: tuple[str, ...] = ()
     """What a reader of the list should know, such as a GPU that is sold but has no published price."""

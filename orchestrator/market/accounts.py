@@ -16,7 +16,10 @@ from orchestrator.store.opening import STORE_VARIABLES, open_store
 
 
 class Accounts:
-    """With one `shared` dictionary, the runs that use the same credentials use the same clients."""
+    """Opens providers and stores with one environment's credentials, each of them once.
+
+    With one `shared` dictionary, the runs that use the same credentials use the same clients.
+    """
 
     def __init__(
         self,
@@ -39,15 +42,9 @@ class Accounts:
         return offline(self.environment)
 
     def provider(self, name: str, owner: str | None = None) -> Provider:
-        """With another computer's `owner`, it sees that computer's machines in place of ours."""
+        """Open a provider. With another computer's `owner`, it sees that computer's machines in place of ours."""
         if (name, owner) not in self._providers:
-            if name not in provider_entry_points():
-                raise ProviderError(Fault.CREDENTIALS, f"the provider {name} is not installed")
-            kind = provider_class(name)
-            key = (name, owner or self.owner, repr(self.settings.providers.get(name)), self._values(kind.variables))
-            if key not in self._shared:
-                self._shared.setdefault(key, kind(Account(self.settings, self.environment, owner or self.owner)))
-            self._providers[name, owner] = self._shared[key]
+            self._providers[name, owner] = self._shared_provider(name, owner)
         return self._providers[name, owner]
 
     def providers(self, names: Iterable[str]) -> dict[str, Provider]:
@@ -55,23 +52,35 @@ class Accounts:
 
     def store(self, url: str) -> Store:
         if url not in self._stores:
-            self._stores[url] = open_store(
-                url, self.environment, self._shared.setdefault(self._values(STORE_VARIABLES), {})
-            )
+            clients = self._shared.setdefault(self._variables(STORE_VARIABLES), {})
+            self._stores[url] = open_store(url, self.environment, clients)
         return self._stores[url]
 
-    def _values(self, prefixes: tuple[str, ...]) -> frozenset[tuple[str, str]]:
-        return frozenset(item for item in self.environment.items() if item[0].startswith(prefixes))
+    def _shared_provider(self, name: str, owner: str | None) -> Provider:
+        if name not in provider_entry_points():
+            raise ProviderError(Fault.CREDENTIALS, f"the provider {name} is not installed")
+        kind = provider_class(name)
+        account = Account(self.settings, self.environment, owner or self.owner)
+        key = (name, account.owner, repr(self.settings.providers.get(name)), self._variables(kind.variables))
+        if key not in self._shared:
+            # Another thread may have made one meanwhile.
+            self._shared.setdefault(key, kind(account))
+        provider: Provider = self._shared[key]
+        return provider
+
+    def _variables(self, prefixes: tuple[str, ...]) -> frozenset[tuple[str, str]]:
+        return frozenset((name, value) for name, value in self.environment.items() if name.startswith(prefixes))
 
 
 def owner() -> str:
-    """A random mark of this state folder. People who share a cloud account each have their own."""
+    """Read this state folder's random mark, or make it. People who share a cloud account each have their own."""
     path = home() / "owner"
     if not path.exists():
         from filelock import FileLock
 
         with FileLock(f"{path}.lock"):
             if not path.exists():
-                path.with_suffix(".partial").write_text(secrets.token_hex(4))
-                path.with_suffix(".partial").replace(path)
+                partial = path.with_suffix(".partial")
+                partial.write_text(secrets.token_hex(4))
+                partial.replace(path)
     return path.read_text().strip()

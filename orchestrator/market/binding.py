@@ -21,8 +21,10 @@ _SETTING = re.compile(
 
 
 class Binding(Frozen):
+    """The environment variables that chose a run's accounts: settings by their value, and secrets by a hash."""
+
     prefixes: tuple[str, ...]
-    """Of the variables that decide whose account is used."""
+    """The prefixes of all variables that decide whose account is used."""
     needs: tuple[str, ...]
     """The prefixes of its own providers and store."""
     settings: dict[str, str]
@@ -31,50 +33,58 @@ class Binding(Frozen):
 
     @classmethod
     def of(cls, accounts: Accounts, hosts: Iterable[str], store_url: str, secrets: Sequence[str]) -> "Binding":
-        every = (prefix for kind in provider_classes().values() for prefix in kind.variables)
-        own = (prefix for name in hosts for prefix in accounts.provider(name).variables)
-        prefixes = tuple(sorted({*every, *STORE_VARIABLES}))
-        settings, marks = {}, {}
+        """Record the accounts of a run that uses the providers `hosts`, this store and the job's `secrets`."""
+        of_all_providers = [prefix for kind in provider_classes().values() for prefix in kind.variables]
+        of_its_providers = [prefix for name in hosts for prefix in accounts.provider(name).variables]
+        prefixes = tuple(sorted({*of_all_providers, *STORE_VARIABLES}))
+        needs = tuple(sorted({*of_its_providers, *variables_of_store(store_url)}))
+        settings = {}
+        marks = {}
         for name, value in accounts.environment.items():
-            if value and (name in secrets or _decides(name, prefixes)):
-                if name in secrets or looks_secret(name) or has_a_url_password(value):
-                    marks[name] = _mark(name, value)
-                else:
-                    settings[name] = value
-        needs = tuple(sorted({*own, *variables_of_store(store_url)}))
+            if not value or not (name in secrets or _decides_account(name, prefixes)):
+                continue
+            if name in secrets or looks_secret(name) or has_a_url_password(value):
+                marks[name] = _hash(name, value)
+            else:
+                settings[name] = value
         return cls(prefixes=prefixes, needs=needs, settings=settings, marks=marks)
 
     def applied(self, base: Environment, sources: Sequence[Environment], configured: Environment) -> dict[str, str]:
-        """`base` with this binding's accounts in place of its own. Secrets are looked for in `sources`.
+        """Copy `base`, with this binding's accounts in place of its own. Secrets are looked for in `sources`.
 
         `configured` is what the user keeps for the controller. It adds other services, and replaces no login,
         not even one that is kept in a file.
         """
-        environment = {name: value for name, value in base.items() if not _decides(name, self.prefixes)}
-        logins = {_service(name) for name in (*self.marks, *self.settings) if name in self.marks or "PROFILE" in name}
+        environment = {name: value for name, value in base.items() if not _decides_account(name, self.prefixes)}
+        profiles = [name for name in self.settings if "PROFILE" in name]
+        logged_in = {_service(name) for name in (*self.marks, *profiles)}
         for name, value in configured.items():
-            if not (_decides(name, self.prefixes) and (_service(name) in logins or name.startswith(self.needs))):
+            is_of_a_bound_service = _service(name) in logged_in or name.startswith(self.needs)
+            if not (is_of_a_bound_service and _decides_account(name, self.prefixes)):
                 environment.setdefault(name, value)
         for name, mark in self.marks.items():
             environment.pop(name, None)
             for source in sources:
-                if _mark(name, source.get(name, "")) == mark:
+                if _hash(name, source.get(name, "")) == mark:
                     environment[name] = source[name]
                     break
         return environment | self.settings
 
     def lacking(self, environment: Environment) -> tuple[str, ...]:
-        """The credentials of its providers and its store that an applied environment is without."""
+        """Name the credentials of its providers and its store that an applied environment is without."""
         return tuple(name for name in self.marks if name.startswith(self.needs) and name not in environment)
 
 
-def _decides(name: str, prefixes: tuple[str, ...]) -> bool:
-    return name in _ALWAYS or (name.startswith(prefixes) and bool(looks_secret(name) or _SETTING.search(name)))
+def _decides_account(name: str, prefixes: tuple[str, ...]) -> bool:
+    if name in _ALWAYS:
+        return True
+    return name.startswith(prefixes) and bool(looks_secret(name) or _SETTING.search(name))
 
 
 def _service(name: str) -> str:
+    """Tell which service a variable is for. GitHub's have two prefixes."""
     return name.partition("_")[0].replace("GITHUB", "GH")
 
 
-def _mark(name: str, value: str) -> str:
+def _hash(name: str, value: str) -> str:
     return hashlib.sha256(f"{name}={value.strip()}".encode(errors="replace")).hexdigest()[:16]

@@ -29,13 +29,13 @@ class _Cached(Frozen):
 
 
 def gather_offers(accounts: Accounts, names: Iterable[str]) -> Offers:
-    """Their offers, lowest hourly price first. Those that can't be launched say what they need."""
+    """Ask these providers for their offers, lowest hourly price first. One that can't be launched says why."""
     providers = accounts.providers(names)
-    answers = at_once({name: partial(_ask, accounts, name, each) for name, each in providers.items()}, TIME_LIMIT_S)
+    calls = {name: partial(_fetch_offers, accounts, name, provider) for name, provider in providers.items()}
     offers: list[Offer] = []
     notes: list[str] = []
     unreachable = []
-    for name, found in answers.items():
+    for name, found in at_once(calls, TIME_LIMIT_S).items():
         needs = providers[name].missing()
         if isinstance(found, Exception):
             notes.append(f"{name} gave no prices, so older ones are shown: {Masker(accounts.environment)(str(found))}")
@@ -44,54 +44,63 @@ def gather_offers(accounts: Accounts, names: Iterable[str]) -> Offers:
             found = known_offers(accounts, name)
         else:
             unreachable += found.unreachable
-        priced = list(filter(has_a_price, found.offers))
+        priced = [offer for offer in found.offers if has_a_price(offer)]
         if len(priced) < len(found.offers):
             notes.append(f"{name}: left out {len(found.offers) - len(priced)} without a usable price.")
-        offers += [offer.but(needs=needs) for offer in priced] if needs else priced
+        if needs:
+            priced = [offer.but(needs=needs) for offer in priced]
+        offers += priced
         notes += found.notes
     offers.sort(key=lambda offer: (offer.usd_per_hour, offer.id))
     return Offers(offers=tuple(offers), notes=tuple(notes), unreachable=tuple(unreachable))
 
 
 def known_offers(accounts: Accounts, name: str) -> Offers:
-    """Those that an earlier command fetched, or the bundled ones. Nobody is asked."""
-    return _remembered(accounts, name, BETTER_THAN_THE_SNAPSHOT_FOR) or accounts.provider(name).bundled_offers()
+    """Give the offers that an earlier command fetched, or else the bundled ones. Nobody is asked."""
+    return _read_cache(accounts, name, BETTER_THAN_THE_SNAPSHOT_FOR) or accounts.provider(name).bundled_offers()
 
 
 def has_a_price(offer: Offer) -> bool:
-    """A feed that lists a GPU at $0 or NaN is wrong, and such a price would beat every real one."""
+    """Tell whether an offer's price is usable. A feed's $0 or NaN is wrong, and would beat every real price."""
     return not offer.rented or 0 < offer.usd_per_hour < math.inf
 
 
-def _ask(accounts: Accounts, name: str, provider: Provider) -> Offers:
+def _fetch_offers(accounts: Accounts, name: str, provider: Provider) -> Offers:
     if accounts.offline:
         return known_offers(accounts, name)
-    if remembered := _remembered(accounts, name, FRESH_FOR):
-        return remembered
+    fresh = _read_cache(accounts, name, FRESH_FOR)
+    if fresh:
+        return fresh
     found = provider.offers()
     if not found.unreachable and any(offer.price_source in {"live", "cached"} for offer in found.offers):
         with suppress(OSError):
-            path = _cache_path(accounts, name)
-            path.parent.mkdir(exist_ok=True)
-            (partial_file := path.with_name(uuid.uuid4().hex)).write_text(
-                _Cached(at=utc_now(), found=found).model_dump_json()
-            )
-            partial_file.replace(path)
+            _write_cache(accounts, name, found)
     return found
 
 
-def _remembered(accounts: Accounts, name: str, within: timedelta) -> Offers | None:
+def _write_cache(accounts: Accounts, name: str, found: Offers) -> None:
+    path = _cache_path(accounts, name)
+    path.parent.mkdir(exist_ok=True)
+    partial_file = path.with_name(uuid.uuid4().hex)
+    partial_file.write_text(_Cached(at=utc_now(), found=found).model_dump_json())
+    partial_file.replace(path)
+
+
+def _read_cache(accounts: Accounts, name: str, max_age: timedelta) -> Offers | None:
     try:
         cached = _Cached.model_validate_json(_cache_path(accounts, name).read_bytes())
     except (OSError, ValueError):
         return None
-    if not timedelta(0) <= utc_now() - cached.at <= within:
+    if not timedelta(0) <= utc_now() - cached.at <= max_age:
         return None
-    aged = (each.but(price_source="cached") if each.price_source == "live" else each for each in cached.found.offers)
-    return cached.found.but(offers=tuple(aged))
+    return cached.found.but(offers=tuple(_no_longer_live(offer) for offer in cached.found.offers))
+
+
+def _no_longer_live(offer: Offer) -> Offer:
+    return offer.but(price_source="cached") if offer.price_source == "live" else offer
 
 
 def _cache_path(accounts: Accounts, name: str) -> Path:
-    """Other regions or another endpoint give other prices."""
-    settings = hashlib.sha256(repr(accounts.settings.providers.get(name)).encode()).hexdigest()[:12]
-    return home() / "prices" / f"{name}-{settings}.json"
+    # Other regions or another endpoint give other prices.
+    digest = hashlib.sha256(repr(accounts.settings.providers.get(name)).encode()).hexdigest()[:12]
+    return home() / "prices" / f"{name}-{digest}.json"

@@ -18,6 +18,8 @@ BOOT_FAILED = "ORCHESTRATE BOOT FAILED"
 
 
 class Fault(StrEnum):
+    """Why a call to a provider failed, in the terms that decide what the controller does next."""
+
     NO_CAPACITY = "no_capacity"
     UNSUPPORTED = "unsupported"
     """This offer can't be had by this account, now or later."""
@@ -32,9 +34,13 @@ class Fault(StrEnum):
 
 
 class ProviderError(OrchestrateError):
-    def __init__(self, fault: Fault, message: str) -> None:
-        super().__init__(message)
+    """A call to a provider failed. `fix` is what the user can do about it, if that is known."""
+
+    def __init__(self, fault: Fault, message: str, fix: str = "") -> None:
+        super().__init__(f"{message}; {fix}" if fix else message)
         self.fault = fault
+        self.problem = message
+        self.fix = fix
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,13 @@ class CloudRates:
     is_billed_by_aws: bool = False
     """Whether they are in the user's own AWS account, where uploads to S3 cost less too."""
     reclaimed_first_hour_is_free: bool = False
-    """Whether a spot machine costs nothing if the cloud ends it in its first hour. After a notice it is left to."""
+    """Whether a spot machine costs nothing if the cloud ends it in its first hour. It is then not deleted."""
 
 
 @dataclass(frozen=True)
 class LaunchRequest:
+    """All that a provider needs to start the machine for one attempt."""
+
     name: str
     """Unique to the attempt, and made of lower-case letters, digits and hyphens."""
     offer: Offer
@@ -88,7 +96,7 @@ class LaunchRequest:
     """For a provider whose price may rise while the machine runs."""
     least_cpus: int | None = None
     least_ram_gib: float | None = None
-    """This and the last are for a provider whose offers leave the host open."""
+    """This and `least_cpus` are for a provider whose offers leave the host open."""
     nodes: int = 1
     """Above 1 only for an offer whose `most_nodes` allows it. Each runs the agent, with `--node` and `--first-node`."""
 
@@ -99,6 +107,8 @@ MachineState = Literal["queued", "running", "ended", "deleted"]
 
 @dataclass(frozen=True)
 class Machine:
+    """One machine, as its provider reports it."""
+
     name: str
     state: MachineState
     evidence: str = ""
@@ -119,6 +129,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Bill:
+    """What a provider has charged for one machine."""
+
     usd: float
     until: datetime
     """The end of the last period that it covers."""
@@ -135,6 +147,8 @@ class Check(Frozen):
 
 @dataclass(frozen=True)
 class SetupOptions:
+    """The options of `orchestrate setup`. A provider reads those that apply to it."""
+
     regions: Sequence[str] = ()
     repository: str | None = None
     push: bool = False
@@ -143,7 +157,11 @@ class SetupOptions:
 
 
 class Provider(ABC):
-    """Four methods make a provider, and the rest are optional. Calls fail with `ProviderError`."""
+    """Rents machines from one service.
+
+    Four methods make a provider, and all else is optional. Calls fail with `ProviderError`. The class attributes and
+    class methods are read without an account, so importing the class must be quick.
+    """
 
     variables: ClassVar[tuple[str, ...]] = ()
     """Prefixes of the environment variables that it reads. Runs that agree on them share one instance."""
@@ -173,7 +191,7 @@ class Provider(ABC):
 
     @abstractmethod
     def offers(self) -> Offers:
-        """What is for sale now."""
+        """List what is for sale now."""
 
     @abstractmethod
     def launch(self, request: LaunchRequest) -> None:
@@ -181,7 +199,7 @@ class Provider(ABC):
 
     @abstractmethod
     def machines(self) -> list[Machine]:
-        """The account owner's machines and nobody else's. One that is deleted may be left out."""
+        """List the account owner's machines and nobody else's. One that is deleted may be left out."""
 
     @abstractmethod
     def terminate(self, name: str) -> None:
@@ -198,43 +216,43 @@ class Provider(ABC):
         return instance
 
     def missing(self) -> str | None:
-        """What the user must do before a launch can work. It contacts nothing."""
+        """Say what the user must do before a launch can work. It contacts nothing."""
         return None
 
     def bundled_offers(self) -> Offers:
-        """The prices that are known without asking."""
+        """List the offers whose prices are known without asking."""
         return Offers()
 
     def inspect(self, name: str) -> Machine | None:
-        """One machine, with the details that are too costly to list."""
+        """Look up one machine, with the details that are too costly to list."""
         return None
 
     def bills(self, since: datetime) -> dict[str, Bill]:
-        """What each machine has been charged from then on, with its disk, by its `id`."""
+        """Fetch what each machine has been charged from then on, with its disk, by its `id`."""
         return {}
 
     def clock_skew_s(self) -> float | None:
-        """How far its clock was ahead of this computer's in its latest reply."""
+        """Tell how far its clock was ahead of this computer's in its latest reply."""
         return None
 
     def leftovers(self) -> set[str]:
-        """The names of our machines whose secrets are still stored, whether or not they exist."""
+        """List the names of our machines whose secrets are still stored, whether or not they exist."""
         return set()
 
     def own_store(self) -> str | None:
-        """The URL of a store that its `setup` has made."""
+        """Give the URL of a store that its `setup` has made."""
         return None
 
     def reaches(self, store_url: str) -> bool:
-        """Whether its `launch` gives a machine access to this store, so that the store need grant none."""
+        """Tell whether its `launch` gives a machine access to this store, so that the store need grant none."""
         return False
 
     def preview(self, request: LaunchRequest) -> list[dict[str, Any]]:
-        """The calls that `launch` would make, without any secret. It contacts nothing."""
+        """List the calls that `launch` would make, without any secret. It contacts nothing."""
         return []
 
     def checks(self) -> Iterator[Check]:
-        """Whatever would keep a launch from working. It is asked only if nothing is `missing`."""
+        """Check whatever would keep a launch from working. It is asked only if nothing is `missing`."""
         yield Check(subject="account", result="ok", detail=f"{len(self.machines())} of our machines are listed")
 
     def setup(self, options: SetupOptions) -> Iterator[str]:

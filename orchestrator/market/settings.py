@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from orchestrator.base.decoding import decode
 from orchestrator.base.errors import BadInput, Mistake
@@ -24,8 +25,14 @@ S = TypeVar("S", bound=Section)
 
 
 class S3Settings(Section):
+    """Where the service behind an s3:// store is."""
+
     endpoint: Url | None = None
     region: Line | None = None
+
+
+def _one_or_several(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class _File(Section):
@@ -34,16 +41,19 @@ class _File(Section):
     providers: dict[str, dict[str, Any]] = Field(default_factory=dict)
     hub_storage: Gibibytes = HUB_FREE_GIB
     monthly_budget: Dollars | None = None
-    notify: Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = ()
+    notify: Annotated[tuple[str, ...], BeforeValidator(_one_or_several)] = ()
     digest_at: TimeOfDay = time(8)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The contents of config.yaml. A provider's section is checked only when that provider reads it."""
+
     store: str | None = None
     s3: S3Settings = field(default_factory=S3Settings)
     providers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     lines: Mapping[Key, int] = field(default_factory=dict)
+    """The line on which each key stands, for messages."""
     hub_storage: float = HUB_FREE_GIB
     monthly_budget: float | None = None
     notify: tuple[str, ...] = field(default=(), repr=False)
@@ -51,7 +61,7 @@ class Settings:
     digest_at: time = time(8)
 
     def of(self, provider: str, model: type[S]) -> S:
-        """A provider's section, checked against that provider's own model."""
+        """Read a provider's section, and check it against that provider's own model."""
         return _validate(model, self.providers.get(provider, {}), ("providers", provider), self.lines)
 
 
@@ -60,7 +70,8 @@ def settings_path() -> Path:
 
 
 def load_settings() -> Settings:
-    document = parse(_text(), str(settings_path()))
+    """Read config.yaml, which need not exist. Raises `BadInput` for mistakes in it."""
+    document = parse(_read_text(), str(settings_path()))
     if document.mistakes:
         raise BadInput(document.mistakes)
     file = _validate(_File, _without_blanks(document.data or {}), (), document.lines)
@@ -71,18 +82,19 @@ def save_provider_settings(provider: str, values: Mapping[str, Any]) -> None:
     """Change some keys of one provider, and keep the user's other keys and comments."""
     from ruamel.yaml import YAML
 
-    yaml, text = YAML(), io.StringIO()
-    data = yaml.load(_text()) or {}
+    yaml = YAML()
+    data = yaml.load(_read_text()) or {}
     data["providers"] = data.get("providers") or {}
     data["providers"][provider] = data["providers"].get(provider) or {}
     data["providers"][provider].update(values)
+    text = io.StringIO()
     yaml.dump(data, text)
     partial = settings_path().with_suffix(".partial")
     partial.write_text(text.getvalue(), "utf-8")
     partial.replace(settings_path())
 
 
-def _text() -> str:
+def _read_text() -> str:
     try:
         return decode(settings_path().read_bytes(), str(settings_path()))
     except FileNotFoundError:
@@ -101,16 +113,28 @@ def _validate(model: type[S], data: Any, section: Key, lines: Mapping[Key, int])
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        mistakes = []
-        for detail in error.errors():
-            key = (*section, *detail["loc"])
-            problem, fix = detail["msg"].lower(), "see docs/reference/providers.md"
-            if isinstance(wrong := detail.get("ctx", {}).get("error"), Wrong):
-                problem, fix = wrong.problem, wrong.fix
-            elif detail["type"] == "extra_forbidden":
-                problem, guess = "is not a known key", closest(str(key[-1]), model.model_fields)
-                if len(detail["loc"]) == 1:
-                    fix = f"did you mean {guess}?" if guess else f"use one of {listed(model.model_fields)}"
-            line = next((lines[key[:end]] for end in range(len(key), 0, -1) if key[:end] in lines), None)
-            mistakes.append(Mistake(problem, fix, str(settings_path()), line, dotted(key)))
-        raise BadInput(mistakes) from None
+        raise BadInput([_mistake(detail, model, section, lines) for detail in error.errors()]) from None
+
+
+def _mistake(detail: ErrorDetails, model: type[Section], section: Key, lines: Mapping[Key, int]) -> Mistake:
+    key = (*section, *detail["loc"])
+    problem = detail["msg"].lower()
+    fix = "see docs/reference/providers.md"
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, Wrong):
+        problem = cause.problem
+        fix = cause.fix
+    elif detail["type"] == "extra_forbidden":
+        problem = "is not a known key"
+        if len(detail["loc"]) == 1:
+            guess = closest(str(key[-1]), model.model_fields)
+            fix = f"did you mean {guess}?" if guess else f"use one of {listed(model.model_fields)}"
+    return Mistake(problem, fix, str(settings_path()), _nearest_line(key, lines), dotted(key))
+
+
+def _nearest_line(key: Key, lines: Mapping[Key, int]) -> int | None:
+    """Find the line of a key, or else of the innermost section around it."""
+    for end in range(len(key), 0, -1):
+        if key[:end] in lines:
+            return lines[key[:end]]
+    return None

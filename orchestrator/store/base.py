@@ -13,27 +13,34 @@ PART_BYTES = 16 * 2**20
 """A larger file takes one request for each part of this size."""
 
 
-class StoreUnavailable(OrchestrateError):
-    """The store could not be read or written. This never means that a key is absent."""
+class StoreError(OrchestrateError):
+    """Something is wrong with a store. `fix` is what the user can do about it, if that is known."""
 
-
-class NoGrant(OrchestrateError):
-    """A rented machine can't be given access to the store."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(f"{problem}; {fix}")
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
         self.problem = problem
         self.fix = fix
 
 
+class StoreUnavailable(StoreError):
+    """The store could not be read or written. This never means that a key is absent."""
+
+
+class NoGrant(StoreError):
+    """A rented machine can't be given access to the store."""
+
+
 class Store(ABC):
-    """Keys are `/`-separated. A reader sees a whole value or none, and a write is durable once it returns."""
+    """Holds values under `/`-separated keys.
+
+    A reader sees a whole value or none, and a write is durable once it returns.
+    """
 
     url: str
     poll_s: float
     """How often it is reasonable to read one key."""
     slowest_report_s = 0.0
-    """Set by a store that bills for each write."""
+    """The longest time between a machine's reports. It is set by a store that bills for each write."""
 
     @abstractmethod
     def create(self) -> None:
@@ -41,34 +48,35 @@ class Store(ABC):
 
     @abstractmethod
     def put_many(self, values: Mapping[str, Value]) -> None:
-        """In as few requests as the store allows. If it fails, any part may have been written."""
+        """Write values, in as few requests as the store allows. If it fails, any part may have been written."""
 
     @abstractmethod
     def get(self, key: str) -> bytes | None:
-        """None if the key is absent."""
+        """Read a value. Returns None if the key is absent."""
 
     @abstractmethod
     def get_file(self, key: str, path: Path) -> bool:
-        """Copy a value to `path`. False if the key is absent."""
+        """Copy a value to `path`. Returns False if the key is absent."""
 
     @abstractmethod
     def list(self, prefix: str) -> dict[str, int]:
-        """The size of each key under `prefix`, which is empty or ends in `/`, in the order of the keys."""
+        """List the size of each key under `prefix`, which is empty or ends in `/`, in the order of the keys."""
 
     @abstractmethod
     def delete_many(self, keys: Iterable[str]) -> None:
-        """A key that is absent is no error."""
+        """Delete keys. One that is absent is no error."""
 
     @abstractmethod
     def grant(self, seconds: float) -> dict[str, str]:
-        """The narrowest variables with which a machine can use this store for that long. Raises `NoGrant`."""
+        """Make the narrowest variables with which a machine can use this store for that long. Raises `NoGrant`."""
 
     @property
     def longest_grant_s(self) -> float:
+        """The longest time for which `grant` can give access."""
         return math.inf
 
     def report_s(self, age_s: float) -> float:
-        """The time between a machine's reports. They come fastest at the start, which is when people watch."""
+        """Choose the time between a machine's reports. They come fastest at the start, which is when people watch."""
         return max(self.poll_s, min(age_s / 10, self.slowest_report_s))
 
     def put(self, key: str, value: Value) -> None:

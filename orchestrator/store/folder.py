@@ -15,6 +15,8 @@ _PARTIAL = ".partial-"
 
 
 class FolderStore(Store):
+    """Keeps each value in a file, which gets its name only once it is whole."""
+
     poll_s = 0.5
 
     def __init__(self, root: Path) -> None:
@@ -27,7 +29,8 @@ class FolderStore(Store):
 
     def put_many(self, values: Mapping[str, Value]) -> None:
         for key, value in values.items():
-            with io.BytesIO(value) if isinstance(value, bytes) else value.open("rb") as source:
+            source = io.BytesIO(value) if isinstance(value, bytes) else value.open("rb")
+            with source:
                 self._write(key, source)
 
     def get(self, key: str) -> bytes | None:
@@ -50,7 +53,8 @@ class FolderStore(Store):
         with self._access():
             top = self._path(prefix.rstrip("/")) if prefix else self._root
             for folder, _, names in os.walk(top, onerror=_raise_unless_absent):
-                for path in (Path(folder, name) for name in names if not name.startswith(_PARTIAL)):
+                paths = [Path(folder, name) for name in names if not name.startswith(_PARTIAL)]
+                for path in paths:
                     with suppress(FileNotFoundError):
                         sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size
         return dict(sorted(sizes.items()))
@@ -59,6 +63,7 @@ class FolderStore(Store):
         for path in map(self._path, keys):
             with self._access():
                 path.unlink(missing_ok=True)
+            # The folders that are now empty go too.
             for folder in path.relative_to(self._root).parents[:-1]:
                 with suppress(OSError):
                     (self._root / folder).rmdir()

@@ -17,8 +17,9 @@ from orchestrator.store.base import NoGrant, Store, StoreUnavailable, Value
 
 
 def hub_token(environment: Mapping[str, str]) -> str | None:
-    """HF_TOKEN, or else what `hf auth login` saved."""
-    if token := environment.get("HF_TOKEN", "").strip():
+    """Find the Hub token: HF_TOKEN, or else what `hf auth login` saved."""
+    token = environment.get("HF_TOKEN", "").strip()
+    if token:
         return token
     from huggingface_hub import get_token
 
@@ -26,11 +27,14 @@ def hub_token(environment: Mapping[str, str]) -> str | None:
 
 
 def hub_api(environment: Mapping[str, str]) -> HfApi:
+    """Make a client of the Hub with an environment's endpoint and token."""
     give_hub_calls_a_timeout()
     return HfApi(endpoint=environment.get("HF_ENDPOINT"), token=hub_token(environment) or False)
 
 
 class HubStore(Store):
+    """Keeps each value as a file in a bucket on the Hub."""
+
     # A free account may make 1,000 calls in five minutes. At this pace one run makes about 100.
     poll_s = 20.0
 
@@ -48,7 +52,9 @@ class HubStore(Store):
             self._api.create_bucket(self._bucket, private=True, exist_ok=True)
             private = self._api.bucket_info(self._bucket).private
         if not private:
-            raise StoreUnavailable(f"the bucket {self._bucket} is public, and would publish your data; make it private")
+            raise StoreUnavailable(
+                f"the bucket {self._bucket} is public, and would publish your data", "make it private"
+            )
 
     def put_many(self, values: Mapping[str, Value]) -> None:
         with self._access():
@@ -63,11 +69,8 @@ class HubStore(Store):
 
     def get_file(self, key: str, path: Path) -> bool:
         with self._access():
-            found = [
-                each
-                for each in self._api.get_bucket_paths_info(self._bucket, [self._prefix + key])
-                if each.type == "file"
-            ]
+            entries = self._api.get_bucket_paths_info(self._bucket, [self._prefix + key])
+            found = [entry for entry in entries if entry.type == "file"]
             if found:
                 self._api.download_bucket_files(self._bucket, [(found[0], path)], raise_on_missing_files=True)
         return bool(found)
@@ -80,14 +83,14 @@ class HubStore(Store):
                 entries = [*self._api.list_bucket_tree(self._bucket, wanted.rstrip("/"), recursive=True)]
             except RemoteEntryNotFoundError:
                 return {}
-        files = (each for each in entries if isinstance(each, BucketFile) and each.path.startswith(wanted))
-        return dict(sorted((each.path.removeprefix(self._prefix), each.size) for each in files))
+        files = [entry for entry in entries if isinstance(entry, BucketFile) and entry.path.startswith(wanted)]
+        return dict(sorted((file.path.removeprefix(self._prefix), file.size) for file in files))
 
     def delete_many(self, keys: Iterable[str]) -> None:
         with self._access():
             # Whether a batch fails on a path that is not there is not documented, so none is sent.
             present = self._api.get_bucket_paths_info(self._bucket, [self._prefix + key for key in keys])
-            self._api.batch_bucket_files(self._bucket, delete=[each.path for each in present])
+            self._api.batch_bucket_files(self._bucket, delete=[file.path for file in present])
 
     def grant(self, seconds: float) -> dict[str, str]:
         token = hub_token(self._environment)
@@ -97,13 +100,15 @@ class HubStore(Store):
         # A browser login gives an OAuth token.
         if token.startswith("hf_oauth") or "." in token:
             raise NoGrant("your Hugging Face login is temporary, and could expire during the run", fix)
-        endpoint = self._environment.get("HF_ENDPOINT")
-        return {"HF_TOKEN": token, **({"HF_ENDPOINT": endpoint} if endpoint else {})}
+        variables = {"HF_TOKEN": token}
+        if self._environment.get("HF_ENDPOINT"):
+            variables["HF_ENDPOINT"] = self._environment["HF_ENDPOINT"]
+        return variables
 
     @contextmanager
     def _access(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # The compiled transfer layer raises built-in errors of several kinds.
-            said = " ".join(str(error).split())
-            raise StoreUnavailable(f"hf://buckets/{self._bucket} can't be used: {said}") from error
+            message = " ".join(str(error).split())
+            raise StoreUnavailable(f"hf://buckets/{self._bucket} can't be used: {message}") from error

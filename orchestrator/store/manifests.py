@@ -19,12 +19,14 @@ class Damaged(Exception):
 
 
 def upload_folder(store: Store, prefix: str, folder: Path, step: int, fingerprint: str) -> None:
+    """Upload all of a folder's files, and then their manifest."""
     upload_files(store, prefix, files_in(folder), step, fingerprint)
 
 
 def files_in(folder: Path, above: tuple[Path, ...] = ()) -> dict[str, Path]:
-    """By name, at any depth. Links are followed, unless they lead back to a folder that holds them."""
-    files, above = {}, (*above, folder.resolve())
+    """List a folder's files by name, at any depth. Links are followed, unless they lead back to a folder above."""
+    files = {}
+    above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.is_file():
             files[path.name] = path
@@ -34,20 +36,24 @@ def files_in(folder: Path, above: tuple[Path, ...] = ()) -> dict[str, Path]:
 
 
 def folder_gib(folder: Path) -> float:
+    """Add up the sizes of a folder's files."""
     return sum(path.stat().st_size for path in files_in(folder).values()) / 2**30
 
 
 def upload_files(store: Store, prefix: str, paths: dict[str, Path], step: int, fingerprint: str) -> None:
+    """Upload files by name, and write their manifest once the store lists each at its full size."""
     files = {name: describe(path) for name, path in paths.items()}
     store.put_many({f"{prefix}files/{name}": path for name, path in paths.items()})
-    if name_missing := _first_missing(files, prefix, store.list(prefix)):
-        raise StoreUnavailable(f"{name_missing} did not arrive whole")
+    sizes = store.list(prefix)
+    for name, entry in files.items():
+        if sizes.get(f"{prefix}files/{name}") != entry.size:
+            raise StoreUnavailable(f"{name} did not arrive whole")
     write_record(store, prefix + MANIFEST, Manifest(step=step, fingerprint=fingerprint, files=files))
 
 
 def download_folder(store: Store, prefix: str, folder: Path, fingerprint: str) -> Manifest:
-    """Raises `Damaged` unless every file is what the manifest says."""
-    manifest = _manifest(store, prefix, fingerprint)
+    """Download a stored folder. Raises `Damaged` unless every file is what the manifest says."""
+    manifest = _read_manifest(store, prefix, fingerprint)
     for name, entry in manifest.files.items():
         path = folder / name
         if not path.resolve().is_relative_to(folder.resolve()):
@@ -61,37 +67,44 @@ def download_folder(store: Store, prefix: str, folder: Path, fingerprint: str) -
 
 
 def stored_checkpoints(store: Store) -> dict[CheckpointRef, bool]:
-    """Every checkpoint that has left files, newest first, and whether its manifest was written."""
+    """List every checkpoint that has left files, newest first, and whether its manifest was written."""
     found: dict[CheckpointRef, bool] = {}
     for key in store.list("attempts/"):
-        if match := _CHECKPOINT_KEY.match(key):
+        match = _CHECKPOINT_KEY.match(key)
+        if match:
             ref = CheckpointRef(attempt=int(match[1]), step=int(match[2]))
             found[ref] = found.get(ref, False) or key == ref.prefix + MANIFEST
-    return dict(sorted(found.items(), key=lambda item: (item[0].step, item[0].attempt), reverse=True))
+    newest_first = sorted(found, key=lambda ref: (ref.step, ref.attempt), reverse=True)
+    return {ref: found[ref] for ref in newest_first}
 
 
 def checkpoints(store: Store) -> tuple[CheckpointRef, ...]:
-    """Those that exist, newest first. Only a download shows whether one is still whole."""
+    """List the checkpoints that have a manifest, newest first. Only a download shows whether one is still whole."""
     return tuple(ref for ref, committed in stored_checkpoints(store).items() if committed)
 
 
 def prune(run: RunStore, newest: CheckpointRef, damaged: Container[CheckpointRef]) -> None:
     """Delete what is not worth keeping beside `newest`, unless the attempt that saved it has been replaced."""
-    stored, control = stored_checkpoints(run.store), run.control()
-    if assignment := control and control.names(newest.attempt):
-        whole = [ref for ref, committed in stored.items() if committed and ref not in damaged]
-        kept = {newest, *whole[: assignment.keep], *assignment.resume[:1]}
-        for ref in (each for each in stored if each not in kept):
+    stored = stored_checkpoints(run.store)
+    control = run.control()
+    assignment = control.names(newest.attempt) if control else None
+    if not assignment:
+        return
+    whole = [ref for ref, committed in stored.items() if committed and ref not in damaged]
+    kept = {newest, *whole[: assignment.keep], *assignment.resume[:1]}
+    for ref in stored:
+        if ref not in kept:
             delete_folder(run.store, ref.prefix)
 
 
 def delete_folder(store: Store, prefix: str) -> None:
+    """Delete a stored folder, its manifest first."""
     # Without its manifest, what an interrupted delete leaves behind is no checkpoint.
     store.delete(prefix + MANIFEST)
     store.delete_many(store.list(prefix))
 
 
-def _manifest(store: Store, prefix: str, fingerprint: str) -> Manifest:
+def _read_manifest(store: Store, prefix: str, fingerprint: str) -> Manifest:
     try:
         manifest = read_record(store, prefix + MANIFEST, Manifest)
     except DamagedRecord:
@@ -103,10 +116,7 @@ def _manifest(store: Store, prefix: str, fingerprint: str) -> Manifest:
     return manifest
 
 
-def _first_missing(files: dict[str, FileEntry], prefix: str, sizes: dict[str, int]) -> str | None:
-    return next((name for name, entry in files.items() if sizes.get(f"{prefix}files/{name}") != entry.size), None)
-
-
 def describe(path: Path) -> FileEntry:
+    """Make a file's entry for a manifest: its size and its hash."""
     with path.open("rb") as file:
         return FileEntry(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())

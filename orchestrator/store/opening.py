@@ -13,7 +13,10 @@ STORE_VARIABLES = ("AWS_", "HF_", "ORCHESTRATE_S3_")
 
 
 def open_store(url: str, environment: Mapping[str, str] = os.environ, clients: dict[Any, Any] | None = None) -> Store:
-    """Stores that are opened with the same `clients` share them. One for each run would take megabytes."""
+    """Open the store at a URL.
+
+    Stores that are opened with the same `clients` share them, since a client for each run would take megabytes.
+    """
     parts = urlsplit(url)
     if parts.scheme == "file":
         return FolderStore(Path(unquote(parts.path, errors="surrogateescape")))
@@ -29,11 +32,11 @@ def open_store(url: str, environment: Mapping[str, str] = os.environ, clients: d
 
 
 def variables_of_store(url: str) -> tuple[str, ...]:
-    """The prefixes of those that open it."""
+    """List the prefixes of the environment variables that open this store."""
     return {"s3": ("AWS_", "ORCHESTRATE_S3_"), "hf": ("HF_",)}.get(urlsplit(url).scheme, ())
 
 
 def below(url: str, name: str) -> str:
-    """The store in a subfolder of another."""
+    """Make the URL of the store in a subfolder of another."""
     base, question_mark, query = url.partition("?")
     return f"{base.rstrip('/')}/{name}{question_mark}{query}"

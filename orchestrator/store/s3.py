@@ -40,10 +40,16 @@ TRANSFER = TransferConfig(
     max_concurrency=10,
     preferred_transfer_client="classic",
 )
-SHORTEST_TOKEN_S, LONGEST_TOKEN_S = 900, 36 * 3600
+SHORTEST_TOKEN_S = 900
+LONGEST_TOKEN_S = 36 * 3600
 
 # A boto3 session may be used by one thread at a time. Its clients may be shared.
-_SESSIONS = threading.RLock()
+_SESSION_LOCK = threading.RLock()
+_FOR_OTHER_SERVICES = {
+    "s3": {"addressing_style": "path"},
+    "request_checksum_calculation": "when_required",
+    "response_checksum_validation": "when_required",
+}
 _OTHER_WAYS = (
     f"export {OWN_KEYS}ACCESS_KEY_ID and {OWN_KEYS}SECRET_ACCESS_KEY of a user who can reach only this bucket, "
     "or export HF_TOKEN and use an hf://buckets store"
@@ -51,6 +57,8 @@ _OTHER_WAYS = (
 
 
 class S3Store(Store):
+    """Keeps each value as an object under one prefix of a bucket."""
+
     poll_s = 3.0
     slowest_report_s = 30.0
 
@@ -61,9 +69,10 @@ class S3Store(Store):
         self.url = url
         self._bucket = parts.netloc
         self._prefix = f"{parts.path.strip('/')}/".lstrip("/")
-        self._region, self._endpoint = query.get("region"), query.get("endpoint")
+        self._region = query.get("region")
+        self._endpoint = query.get("endpoint")
         self._environment = environment
-        self._own_keys = bool(environment.get(f"{OWN_KEYS}ACCESS_KEY_ID"))
+        self._has_own_keys = bool(environment.get(f"{OWN_KEYS}ACCESS_KEY_ID"))
 
     def create(self) -> None:
         with self._access():
@@ -109,26 +118,24 @@ class S3Store(Store):
         return True
 
     def list(self, prefix: str) -> dict[str, int]:
+        sizes = {}
         with self._access():
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=self._prefix + prefix
-            )
-            found = {
-                each["Key"].removeprefix(self._prefix): each["Size"]
-                for page in pages
-                for each in page.get("Contents", ())
-            }
-        return dict(sorted(found.items()))
+            paginator = self._client.get_paginator("list_objects_v2")
+            for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
+                for entry in page.get("Contents", ()):
+                    sizes[entry["Key"].removeprefix(self._prefix)] = entry["Size"]
+        return dict(sorted(sizes.items()))
 
     def delete_many(self, keys: Iterable[str]) -> None:
         # One at a time, because several S3-compatible services reject the checksum of a batch delete.
         with self._access():
             for key in keys:
-                if self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key).get("DeleteMarker"):
+                reply = self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+                if reply.get("DeleteMarker"):
                     self._delete_versions(self._prefix + key)
 
     def _delete_versions(self, key: str) -> None:
-        """A versioned bucket has only hidden the key, and goes on billing for it."""
+        """Delete every version of a key, which a versioned bucket has only hidden and goes on billing for."""
         try:
             pages = list(self._client.get_paginator("list_object_versions").paginate(Bucket=self._bucket, Prefix=key))
             # The markers go last, and each kind from its oldest, so that no earlier value ever shows again.
@@ -143,17 +150,17 @@ class S3Store(Store):
 
     @property
     def longest_grant_s(self) -> float:
-        return math.inf if self._own_keys else LONGEST_TOKEN_S
+        return math.inf if self._has_own_keys else LONGEST_TOKEN_S
 
     def grant(self, seconds: float) -> dict[str, str]:
-        with self._access(), _SESSIONS:
+        with self._access(), _SESSION_LOCK:
             credentials = self._session.get_credentials()
-            keys = credentials and credentials.get_frozen_credentials()
+            keys = credentials.get_frozen_credentials() if credentials else None
         if not keys:
             raise NoGrant(f"there are no keys for s3://{self._bucket}", _OTHER_WAYS)
         if keys.token:
             raise NoGrant("your AWS login is temporary, and could expire during the run", _OTHER_WAYS)
-        if self._endpoint and not self._own_keys:
+        if self._endpoint and not self._has_own_keys:
             raise NoGrant(
                 "the AWS keys are never sent to a machine, and this endpoint has none of its own", _OTHER_WAYS
             )
@@ -161,33 +168,33 @@ class S3Store(Store):
             raise NoGrant(f"a rented machine can't reach {self._endpoint}", "give the store's public address")
         # An endpoint may also come from a variable or from ~/.aws/config, which the machine does not have.
         endpoint = self._client.meta.endpoint_url
-        moved = {} if self._endpoint or endpoint.endswith(".amazonaws.com") else {"AWS_ENDPOINT_URL_S3": endpoint}
-        if self._own_keys:
+        endpoint_variable = {}
+        if not self._endpoint and not endpoint.endswith(".amazonaws.com"):
+            endpoint_variable["AWS_ENDPOINT_URL_S3"] = endpoint
+        if self._has_own_keys:
             return {
                 f"{OWN_KEYS}ACCESS_KEY_ID": keys.access_key,
                 f"{OWN_KEYS}SECRET_ACCESS_KEY": keys.secret_key,
-                **moved,
+                **endpoint_variable,
             }
-        return self._federation_token(seconds) | moved
+        return self._federation_token(seconds) | endpoint_variable
 
     def _federation_token(self, seconds: float) -> dict[str, str]:
-        """The user's own keys can start machines, so they never leave. This token opens one prefix, for a while."""
+        """Get a token that opens one prefix for a while. The user's own keys can start machines, so they stay here."""
         seconds = min(max(math.ceil(seconds), SHORTEST_TOKEN_S), LONGEST_TOKEN_S)
-        policy = json.dumps(
-            {"Version": "2012-10-17", "Statement": bucket_policy(self._bucket, self._prefix, "attempts/")}
-        )
+        statements = bucket_policy(self._bucket, self._prefix, "attempts/")
+        policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
         with self._access():
             try:
-                sts = self._shared("sts", self._environment.get("AWS_ENDPOINT_URL"))
-                token = sts.get_federation_token(Name="orchestrate", Policy=policy, DurationSeconds=seconds)[
-                    "Credentials"
-                ]
+                sts = self._shared_client("sts", self._environment.get("AWS_ENDPOINT_URL"))
+                reply = sts.get_federation_token(Name="orchestrate", Policy=policy, DurationSeconds=seconds)
             except ClientError as error:
                 if error_code(error) != "AccessDenied":
                     raise
                 raise NoGrant(
                     "your AWS user may not call sts:GetFederationToken", f"allow that, or {_OTHER_WAYS}"
                 ) from None
+        token = reply["Credentials"]
         # The root user's tokens last an hour, whatever is asked for.
         if token["Expiration"] < utc_now() + timedelta(seconds=seconds - 600):
             raise NoGrant(
@@ -200,33 +207,31 @@ class S3Store(Store):
         }
 
     def _is_absent(self, key: str) -> bool:
-        """S3 can answer 403 for an absent key, and a bare 404 for an absent bucket. A listing tells them apart."""
+        """Look for a key in a listing. S3 can answer 403 for an absent key and a bare 404 for an absent bucket."""
         listing = self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix + key, MaxKeys=1)
-        return all(each["Key"] != self._prefix + key for each in listing.get("Contents", ()))
+        return all(entry["Key"] != self._prefix + key for entry in listing.get("Contents", ()))
 
-    def _shared(self, service: str, endpoint: str | None, **config: Any) -> Any:
-        if (key := (service, self._region, endpoint, bool(self._endpoint))) not in self._clients:
-            with _SESSIONS:
+    def _shared_client(self, service: str, endpoint: str | None, **config: Any) -> Any:
+        key = (service, self._region, endpoint, bool(self._endpoint))
+        if key not in self._clients:
+            with _SESSION_LOCK:
                 if key not in self._clients:
                     self._clients[key] = aws_client(self._session, service, self._region, endpoint, **config)
         return self._clients[key]
 
     @property
     def _session(self) -> Any:
-        with _SESSIONS:
+        with _SESSION_LOCK:
             if "session" not in self._clients:
-                self._clients["session"] = aws_session(self._environment, OWN_KEYS if self._own_keys else "AWS_")
+                keys_from = OWN_KEYS if self._has_own_keys else "AWS_"
+                self._clients["session"] = aws_session(self._environment, keys_from)
             return self._clients["session"]
 
     @property
     def _client(self) -> Any:
-        compatible = {
-            "s3": {"addressing_style": "path"},
-            "request_checksum_calculation": "when_required",
-            "response_checksum_validation": "when_required",
-        }
+        config = _FOR_OTHER_SERVICES if self._endpoint else {}
         endpoint = self._endpoint or self._environment.get("AWS_ENDPOINT_URL")
-        return self._shared("s3", endpoint, max_pool_connections=50, **(compatible if self._endpoint else {}))
+        return self._shared_client("s3", endpoint, max_pool_connections=50, **config)
 
     @contextmanager
     def _access(self) -> Iterator[None]:

@@ -4,7 +4,8 @@ import math
 
 from orchestrator.base.frozen import Frozen
 
-SHORTEST_S, LONGEST_S = 60.0, 3600.0
+SHORTEST_S = 60.0
+LONGEST_S = 3600.0
 
 # These stand in until a save has been timed.
 SAVE_OVERHEAD_S = 1.0
@@ -20,11 +21,12 @@ class SaveTerms(Frozen):
     predicted_gib: float = 0
 
     def interval_s(self, pause_s: float | None = None, upload_s: float = 0, size_gib: float | None = None) -> float:
-        """The interval at which saves and redone work together cost least, by Young's formula.
+        """Find the interval at which saves and redone work together cost least, by Young's formula.
 
         A save costs the time that training pauses, and the machine time that its transfer would have paid for.
         """
-        size_gib = self.predicted_gib if size_gib is None else size_gib
+        if size_gib is None:
+            size_gib = self.predicted_gib
         cost_s = predicted_pause_s(size_gib) if pause_s is None else pause_s
         if self.usd_per_hour:
             cost_s += 3600 * size_gib * self.transfer_usd_per_gib / self.usd_per_hour
@@ -32,9 +34,16 @@ class SaveTerms(Frozen):
 
 
 def predicted_pause_s(size_gib: float) -> float:
+    """Predict how long training pauses to save a checkpoint of this size."""
     return SAVE_OVERHEAD_S + size_gib / SAVE_GIB_PER_S
 
 
 def best_interval_s(cost_s: float, losses_per_hour: float) -> float:
+    """Apply Young's formula to a save that costs `cost_s`, within the shortest and the longest interval."""
     best_s = math.sqrt(2 * cost_s * 3600 / losses_per_hour)
-    return LONGEST_S if best_s > LONGEST_S else SHORTEST_S if best_s < SHORTEST_S else best_s
+    # A ranking calls this for every offer, and `min` and `max` are slower.
+    if best_s > LONGEST_S:
+        return LONGEST_S
+    if best_s < SHORTEST_S:
+        return SHORTEST_S
+    return best_s

@@ -21,87 +21,89 @@ Stream = Literal["logs", "metrics"]
 
 
 class StreamWriter:
-    """Collects lines from any thread."""
+    """Collects an attempt's lines from any thread, until they are sent."""
 
     def __init__(self, store: Store, attempt: int, stream: Stream) -> None:
         self._store = store
         self._prefix = f"{attempt_prefix(attempt)}{stream}/"
         self._lock = threading.Lock()
-        self._full: list[Value] = []
+        self._full_chunks: list[Value] = []
         self._newest = bytearray()
-        self._has_news = False
-        self._number: int | None = None
+        self._has_unsent = False
+        self._chunk_number: int | None = None
         self._overflow: tempfile.TemporaryDirectory[str] | None = None
-        self._overflown = 0
+        self._overflow_files = 0
 
     def add(self, line: str) -> None:
         with self._lock:
             self._newest += line.encode(errors="replace") + b"\n"
-            self._has_news = True
+            self._has_unsent = True
             if len(self._newest) >= LARGEST_CHUNK_BYTES:
-                self._full.append(self._on_disk(bytes(self._newest)))
+                self._full_chunks.append(self._move_to_disk(bytes(self._newest)))
                 self._newest.clear()
 
     @contextmanager
     def unsent(self) -> Iterator[dict[str, Value]]:
-        """What to put in the store, from one thread at a time. It counts as sent if the block does not raise."""
-        if not self._has_news:
+        """Give the chunks to put in the store, to one thread at a time. They count as sent unless the block raises."""
+        if not self._has_unsent:
             yield {}
             return
-        if self._number is None:
+        if self._chunk_number is None:
             # An agent that was restarted continues after what it wrote before.
-            self._number = len(self._store.list(self._prefix))
+            self._chunk_number = len(self._store.list(self._prefix))
         with self._lock:
             if len(self._newest) >= CHUNK_BYTES:
-                self._full.append(bytes(self._newest))
+                self._full_chunks.append(bytes(self._newest))
                 self._newest.clear()
-            full, newest = self._full.copy(), bytes(self._newest)
-        chunks = enumerate([*full, newest], self._number)
+            full = self._full_chunks.copy()
+            newest = bytes(self._newest)
+        chunks = enumerate([*full, newest], self._chunk_number)
         yield {f"{self._prefix}{number:06d}": chunk for number, chunk in chunks if chunk}
-        self._number += len(full)
+        self._chunk_number += len(full)
         with self._lock:
-            del self._full[: len(full)]
-            self._has_news = bool(self._full) or len(self._newest) != len(newest)
+            del self._full_chunks[: len(full)]
+            self._has_unsent = bool(self._full_chunks) or len(self._newest) != len(newest)
         for chunk in full:
             if isinstance(chunk, Path):
                 chunk.unlink()
 
-    def _on_disk(self, chunk: bytes) -> Value:
-        """A full disk leaves it in memory."""
+    def _move_to_disk(self, chunk: bytes) -> Value:
+        """Move a chunk to a temporary file. If the disk is full, it stays in memory."""
         with suppress(OSError):
             self._overflow = self._overflow or tempfile.TemporaryDirectory(prefix="orchestrate-log-")
-            self._overflown += 1
-            path = Path(self._overflow.name, str(self._overflown))
+            self._overflow_files += 1
+            path = Path(self._overflow.name, str(self._overflow_files))
             path.write_bytes(chunk)
             return path
         return chunk
 
 
 class StreamReader:
-    """Holds one chunk at a time."""
+    """Follows an attempt's lines in the store, with one chunk in memory at a time."""
 
     def __init__(self, store: Store, attempt: int, stream: Stream) -> None:
         self._store = store
         self._prefix = f"{attempt_prefix(attempt)}{stream}/"
-        self._read: dict[str, int] = {}
+        self._bytes_read: dict[str, int] = {}
 
     def new_lines(self) -> Iterator[str]:
-        """The lines that have arrived since the last call."""
+        """Read the lines that have arrived since the last call."""
         for key, size in self._store.list(self._prefix).items():
-            start = self._read.get(key, 0)
+            start = self._bytes_read.get(key, 0)
             if size > start:
                 chunk = self._store.get(key) or b""
-                self._read[key] = len(chunk)
+                self._bytes_read[key] = len(chunk)
                 yield from chunk[start:].decode(errors="replace").split("\n")[:-1]
 
     def skip_to_the_last(self, count: int) -> int:
         """Count all but that many lines as read. Returns how many are left."""
         left = 0
         for key, size in sorted(self._store.list(self._prefix).items(), reverse=True):
-            self._read[key] = size
+            self._bytes_read[key] = size
             if left < count:
                 chunk = self._store.get(key) or b""
-                lines = chunk.split(b"\n")[:-1][left - count :]
-                self._read[key] = len(chunk) - sum(len(line) + 1 for line in lines)
+                wanted = count - left
+                lines = chunk.split(b"\n")[:-1][-wanted:]
+                self._bytes_read[key] = len(chunk) - sum(len(line) + 1 for line in lines)
                 left += len(lines)
         return left

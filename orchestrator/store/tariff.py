@@ -4,7 +4,7 @@ from orchestrator.base.frozen import Frozen
 
 
 class Tariff(Frozen):
-    """Sending to the store is priced in `SaveTerms`."""
+    """What requests and transfers cost for one machine and store. Sending to the store is priced in `SaveTerms`."""
 
     write_usd: float = 0
     """One request that writes or lists."""
