@@ -1,6 +1,7 @@
 """What every rented machine is started with: the boot program, its arguments, and its secrets."""
 
 import base64
+import gzip
 import json
 import shlex
 from collections.abc import Mapping
@@ -61,32 +62,39 @@ status=$?
 
 
 def packed(value: Any) -> str:
-    """JSON that any shell, template or environment passes on untouched."""
+    """Encode a value as JSON in base64, which any shell, template or environment passes on untouched."""
     return base64.b64encode(json.dumps(value).encode()).decode()
 
 
 def packed_secrets(secrets: Mapping[str, str]) -> str:
+    """Encode a machine's secrets as the value of the variable that `SECRETS` names."""
     return packed(dict(secrets))
 
 
 def boot_program() -> str:
+    """Read the source of the program that installs and starts the agent."""
     return (package_folder("orchestrator_training") / "boot.py").read_text("utf-8")
 
 
 def boot_spec(request: LaunchRequest, **more: Any) -> str:
-    """The boot program's argument. It holds no secret."""
+    """Make the boot program's argument. It holds no secret."""
     pins = (package_folder("orchestrator_training") / "requirements" / "agent.txt").read_text().split()
     return packed({"store": request.store_url, "attempt": request.attempt, "pins": pins, **more})
 
 
+def compressed(text: str) -> str:
+    """Encode a text for `base64 -d | gzip -d`, the same way each time."""
+    return base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode()
+
+
 def ends_at(request: LaunchRequest) -> int:
-    """As a time and not a duration, so that a restart can't extend it."""
+    """Give the machine's time limit as a Unix time. A restart would extend a duration."""
     assert request.ends_at, "a rented machine always has a time limit"
     return int(request.ends_at.timestamp())
 
 
 def host_script(request: LaunchRequest, **more: Any) -> str:
-    """Shell lines for a virtual machine. They run the agent in a container if they can, and leave `$status`."""
+    """Write the shell lines that run the agent on a virtual machine, in a container if they can, and set `$status`."""
     return _ON_HOST.format(
         program=boot_program(),
         image=shlex.quote(request.image or BASE_IMAGE),

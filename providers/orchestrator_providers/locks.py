@@ -1,4 +1,4 @@
-"""A lock that a process inherits shows whether it lives. Unlike a process id, it can't come to mean another."""
+"""File locks that show whether a process lives. Unlike a process id, an inherited lock can't come to mean another."""
 
 import fcntl
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 
 def try_lock(file: BinaryIO, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock a file without waiting. Returns False if someone else holds it."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -14,7 +15,7 @@ def try_lock(file: BinaryIO, kind: int = fcntl.LOCK_EX) -> bool:
 
 
 def is_held(path: Path) -> bool:
-    """Two who ask at once don't take each other for the holder."""
+    """Tell whether a process holds a file's lock. Two who ask at once don't take each other for the holder."""
     try:
         with path.open("rb") as file:
             return not try_lock(file, fcntl.LOCK_SH)

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from orchestrator.base.concurrency import all_at_once
 from orchestrator.catalog.offer import Offer
-from orchestrator.market.provider import Check, Fault, ProviderError
+from orchestrator.market.provider import Check, ProviderError
 from orchestrator_providers.aws.client import SET_UP, Clients, aws_errors
-from orchestrator_providers.aws.instance import find_image, find_security_group, has_way_out
+from orchestrator_providers.aws.instance import find_image, find_security_group, reaches_internet
 from orchestrator_providers.aws.run_session import run_session
 
 # Quotas count vCPUs, for each region, market and first letter of the instance type.
-_QUOTAS = {
+_QUOTA_CODES = {
     ("g", "spot"): "L-3819A6DF",
     ("g", "on_demand"): "L-DB2E81BA",
     ("p", "spot"): "L-7212CCBC",
@@ -19,6 +20,11 @@ _QUOTAS = {
     ("p", "on_demand"): "L-417A185B",
 }
 _FEWEST_VCPUS = {"g": 4, "p": 16, "p5": 16}
+
+
+class _RegionFindings(NamedTuple):
+    checks: list[Check]
+    has_no_quota: bool
 
 
 def quota_family(instance: str, market: str) -> str:
@@ -29,80 +35,90 @@ def quota_family(instance: str, market: str) -> str:
 
 
 def quota_fix(offer: Offer) -> str:
-    return _ask_for(
-        offer.region or "", _QUOTAS[quota_family(offer.instance, offer.market), offer.market], offer.vcpus or 4
-    )
+    """Give the command that asks AWS for enough quota to start this offer."""
+    code = _QUOTA_CODES[quota_family(offer.instance, offer.market), offer.market]
+    return _request_quota_command(offer.region or "", code, offer.vcpus or 4)
 
 
 def checks(clients: Clients) -> Iterator[Check]:
+    """Check the login, the roles, and each region's network and quotas."""
     with aws_errors():
         clients.require_own_account()
         yield Check(subject="account", result="ok", detail=clients.identity["Arn"])
+    yield _check_instance_profile(clients)
+    yield _check_run_role(clients)
+    regions = all_at_once({region: partial(_check_region, clients, region) for region in clients.settings.regions})
+    for findings in regions.values():
+        yield from findings.checks
+    if all(findings.has_no_quota for findings in regions.values()):
+        detail = "no GPU can be started in any region"
+        yield Check(subject="quotas", result="failed", detail=detail, fix="ask for one of the quotas above")
+
+
+def _check_instance_profile(clients: Clients) -> Check:
+    subject = "instance profile"
     try:
         with aws_errors():
-            roles = clients("iam").get_instance_profile(InstanceProfileName=clients.settings.instance_profile)[
-                "InstanceProfile"
-            ]["Roles"]
-        detail, fix = ("it exists", "") if roles else ("it has no role", SET_UP)
+            reply = clients("iam").get_instance_profile(InstanceProfileName=clients.settings.instance_profile)
     except ProviderError as error:
-        detail, fix = str(error).partition("; ")[0], SET_UP
-    yield Check(subject="instance profile", result="failed" if fix else "ok", detail=detail, fix=fix)
+        return Check(subject=subject, result="failed", detail=error.problem, fix=SET_UP)
+    if not reply["InstanceProfile"]["Roles"]:
+        return Check(subject=subject, result="failed", detail="it has no role", fix=SET_UP)
+    return Check(subject=subject, result="ok", detail="it exists")
+
+
+def _check_run_role(clients: Clients) -> Check:
     try:
         with aws_errors():
             run_session(clients, clients.settings.regions[0], "doctor")
-        yield Check(subject="run role", result="ok", detail="a machine can be given its run's folder")
     except ProviderError as error:
         fix = "use the policy that `orchestrate setup aws` prints, with a login other than the root user's"
-        yield Check(subject="run role", result="failed", detail=str(error).partition("; ")[0], fix=fix)
-    regions = all_at_once({region: partial(_region, clients, region) for region in clients.settings.regions})
-    found = [check for each in regions.values() for check in each]
-    yield from found
-    if all(check.result == "warning" and check.detail.startswith("0 ") for check in found if "quota" in check.subject):
-        yield Check(
-            subject="quotas",
-            result="failed",
-            detail="no GPU can be started in any region",
-            fix="ask for one of the quotas above",
-        )
+        return Check(subject="run role", result="failed", detail=error.problem, fix=fix)
+    return Check(subject="run role", result="ok", detail="a machine can be given its run's folder")
 
 
-def _region(clients: Clients, region: str) -> list[Check]:
+def _check_region(clients: Clients, region: str) -> _RegionFindings:
+    found = _check_network(clients, region)
+    zero_quotas = 0
+    for (family, market), code in _QUOTA_CODES.items():
+        subject = f"{region} quota for {family.upper()} instances, {market.replace('_', '-')}"
+        try:
+            with aws_errors():
+                reply = clients("service-quotas", region).get_service_quota(ServiceCode="ec2", QuotaCode=code)
+        except ProviderError as error:
+            fix = "look it up under Service Quotas in the console"
+            found.append(Check(subject=subject, result="warning", detail=f"unknown: {error}", fix=fix))
+            continue
+        vcpus = reply["Quota"]["Value"]
+        if vcpus == 0:
+            zero_quotas += 1
+        if vcpus < _FEWEST_VCPUS[family]:
+            fix = _request_quota_command(region, code, _FEWEST_VCPUS[family])
+            found.append(Check(subject=subject, result="warning", detail=f"{vcpus:g} vCPUs", fix=fix))
+        else:
+            found.append(Check(subject=subject, result="ok", detail=f"{vcpus:g} vCPUs"))
+    return _RegionFindings(found, has_no_quota=zero_quotas == len(_QUOTA_CODES))
+
+
+def _check_network(clients: Clients, region: str) -> list[Check]:
     try:
         with aws_errors():
-            group, image = find_security_group(clients, region), find_image(clients, region)
-            if not has_way_out(clients("ec2", region), group["VpcId"]):
-                fix = f"delete the security group {group['GroupId']}, and {SET_UP}"
-                raise ProviderError(Fault.UNSUPPORTED, f"{group['VpcId']} has no public subnet with a gateway; {fix}")
+            group = find_security_group(clients, region)
+            image = find_image(clients, region)
+            is_connected = reaches_internet(clients("ec2", region), group["VpcId"])
     except ProviderError as error:
-        detail, _, fix = str(error).partition("; ")
-        found = [Check(subject=region, result="failed", detail=detail, fix=fix or SET_UP)]
-    else:
-        found = [Check(subject=region, result="ok", detail=f"its network is ready, and the image is {image.id}")]
-        if group["IpPermissions"]:
-            fix = f"remove the inbound rules of {group['GroupId']}"
-            found.append(Check(subject=region, result="warning", detail="its security group lets traffic in", fix=fix))
-    return found + [_quota(clients, region, family, market) for family, market in _QUOTAS]
+        return [Check(subject=region, result="failed", detail=error.problem, fix=error.fix or SET_UP)]
+    if not is_connected:
+        detail = f"{group['VpcId']} has no public subnet with a gateway"
+        fix = f"delete the security group {group['GroupId']}, and {SET_UP}"
+        return [Check(subject=region, result="failed", detail=detail, fix=fix)]
+    found = [Check(subject=region, result="ok", detail=f"its network is ready, and the image is {image.id}")]
+    if group["IpPermissions"]:
+        fix = f"remove the inbound rules of {group['GroupId']}"
+        found.append(Check(subject=region, result="warning", detail="its security group lets traffic in", fix=fix))
+    return found
 
 
-def _quota(clients: Clients, region: str, family: str, market: str) -> Check:
-    code, needed = _QUOTAS[family, market], _FEWEST_VCPUS[family]
-    subject = f"{region} quota for {family.upper()} instances, {market.replace('_', '-')}"
-    try:
-        with aws_errors():
-            vcpus = clients("service-quotas", region).get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"][
-                "Value"
-            ]
-    except ProviderError as error:
-        return Check(
-            subject=subject,
-            result="warning",
-            detail=f"unknown: {error}",
-            fix="look it up under Service Quotas in the console",
-        )
-    fix = _ask_for(region, code, needed) if vcpus < needed else ""
-    return Check(subject=subject, result="warning" if fix else "ok", detail=f"{vcpus:g} vCPUs", fix=fix)
-
-
-def _ask_for(region: str, code: str, vcpus: int) -> str:
+def _request_quota_command(region: str, code: str, vcpus: int) -> str:
     options = f"--region {region} --service-code ec2 --quota-code {code} --desired-value {vcpus}"
     return f"run: aws service-quotas request-service-quota-increase {options}"

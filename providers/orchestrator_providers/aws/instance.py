@@ -31,6 +31,8 @@ shutdown -h now
 
 @dataclass(frozen=True)
 class Image:
+    """The AMI that an instance starts from."""
+
     id: str
     root_device: str
     size_gib: int
@@ -38,49 +40,46 @@ class Image:
 
 @dataclass(frozen=True)
 class Network:
+    """The ids of the subnet and the security group that an instance starts in."""
+
     subnet: str
     security_group: str
 
 
 def find_image(clients: Clients, region: str) -> Image:
-    """The user's AMI, the Deep Learning AMI that AWS's parameter names, or the newest one by name."""
+    """Find the user's AMI, the Deep Learning AMI that AWS's parameter names, or the newest one by name."""
     from botocore.exceptions import ClientError
 
     query: dict[str, Any] = {"Owners": [AMI_OWNER], "Filters": filters(name=AMI_NAME)}
     try:
-        ami = (
-            clients.settings.amis.get(region)
-            or clients("ssm", region).get_parameter(Name=AMI_PARAMETER)["Parameter"]["Value"]
-        )
+        ami = clients.settings.amis.get(region)
+        if not ami:
+            ami = clients("ssm", region).get_parameter(Name=AMI_PARAMETER)["Parameter"]["Value"]
         query = {"ImageIds": [ami]}
     except ClientError as error:
         if error_code(error) not in {"ParameterNotFound", "AccessDeniedException"}:
             raise
     images = clients("ec2", region).describe_images(**query)["Images"]
     if not images:
-        raise ProviderError(
-            Fault.UNSUPPORTED,
-            f"no Deep Learning AMI was found in {region}; name one under providers.aws.amis in config.yaml",
-        )
-    image = max(images, key=lambda each: each["CreationDate"])
-    root = [
-        each["Ebs"]["VolumeSize"]
-        for each in image["BlockDeviceMappings"]
-        if each["DeviceName"] == image["RootDeviceName"]
-    ]
-    return Image(image["ImageId"], image["RootDeviceName"], max(root, default=USUAL_IMAGE_GIB))
+        fix = "name one under providers.aws.amis in config.yaml"
+        raise ProviderError(Fault.UNSUPPORTED, f"no Deep Learning AMI was found in {region}", fix)
+    newest = max(images, key=lambda image: image["CreationDate"])
+    root = newest["RootDeviceName"]
+    devices = newest["BlockDeviceMappings"]
+    sizes_gib = [device["Ebs"]["VolumeSize"] for device in devices if device["DeviceName"] == root]
+    return Image(newest["ImageId"], root, max(sizes_gib, default=USUAL_IMAGE_GIB))
 
 
 def find_security_group(clients: Clients, region: str) -> dict[str, Any]:
-    """It also says which VPC to use."""
+    """Find the security group that `setup` made, which also says which VPC to use."""
     groups = clients("ec2", region).describe_security_groups(Filters=filters(group_name=NAME))["SecurityGroups"]
     if not groups:
-        raise ProviderError(Fault.UNSUPPORTED, f"{region} is not set up; {SET_UP}")
+        raise ProviderError(Fault.UNSUPPORTED, f"{region} is not set up", SET_UP)
     return dict(min(groups, key=lambda group: group["GroupId"]))
 
 
-def has_way_out(ec2: Any, vpc: str) -> bool:
-    """Some accounts have stripped their default VPC of its gateway or its subnets."""
+def reaches_internet(ec2: Any, vpc: str) -> bool:
+    """Tell whether a VPC has a public subnet and a gateway. Some accounts have stripped their default VPC of them."""
     tables = ec2.describe_route_tables(Filters=filters(vpc_id=vpc))["RouteTables"]
     routes = (route for table in tables for route in table["Routes"] if route.get("State") != "blackhole")
     subnets = ec2.describe_subnets(Filters=filters(vpc_id=vpc))["Subnets"]
@@ -92,31 +91,31 @@ def _is_public(subnet: dict[str, Any]) -> bool:
 
 
 def find_network(clients: Clients, offer: Offer, region: str) -> Network:
-    group, zones = find_security_group(clients, region), [offer.zone]
+    """Find a public subnet in the offer's zone, or else in the first zone that sells its instance type."""
+    group = find_security_group(clients, region)
+    zones = [offer.zone]
     if offer.zone is None:
         query = {"LocationType": "availability-zone", "Filters": filters(instance_type=offer.instance)}
-        zones = [
-            each["Location"]
-            for each in clients.pages(
-                "ec2", region, "describe_instance_type_offerings", "InstanceTypeOfferings", **query
-            )
-        ]
+        offerings = clients.pages("ec2", region, "describe_instance_type_offerings", "InstanceTypeOfferings", **query)
+        zones = [offering["Location"] for offering in offerings]
     subnets = clients.pages("ec2", region, "describe_subnets", "Subnets", Filters=filters(vpc_id=group["VpcId"]))
-    usable = [each for each in subnets if each["AvailabilityZone"] in zones and _is_public(each)]
+    usable = [subnet for subnet in subnets if subnet["AvailabilityZone"] in zones and _is_public(subnet)]
     if not usable:
-        raise ProviderError(
-            Fault.UNSUPPORTED, f"there is no public subnet where {offer.instance} is sold in {offer.place}"
-        )
-    return Network(min(usable, key=lambda each: each["AvailabilityZone"])["SubnetId"], group["GroupId"])
+        problem = f"there is no public subnet where {offer.instance} is sold in {offer.place}"
+        raise ProviderError(Fault.UNSUPPORTED, problem)
+    first = min(usable, key=lambda subnet: subnet["AvailabilityZone"])
+    return Network(first["SubnetId"], group["GroupId"])
 
 
 def parameter_path(owner: str, machine: str) -> str:
+    """Give the folder in SSM's Parameter Store that holds a machine's secrets."""
     return f"/{NAME}/{owner}/{machine}"
 
 
 def instance_request(
     request: LaunchRequest, settings: AwsSettings, owner: str, image: Image, network: Network
 ) -> dict[str, Any]:
+    """Make the arguments of EC2's RunInstances."""
     offer = request.offer
     names = [f"{parameter_path(owner, request.name)}/{name}" for name in sorted(request.secrets)]
     script = host_script(request, metadata=settings.metadata_url, ssm={"region": offer.region, "names": names})
@@ -127,12 +126,6 @@ def instance_request(
         "DeleteOnTermination": True,
         "Encrypted": True,
     }
-    spot: dict[str, Any] = {
-        "MarketType": "spot",
-        "SpotOptions": {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"},
-    }
-    if request.max_usd_per_hour:
-        spot["SpotOptions"]["MaxPrice"] = f"{request.max_usd_per_hour:.5f}"
     return {
         # The attempt's name is stored before this is sent, and an attempt has one zone and one type.
         "ClientToken": f"{owner}-{request.name}",
@@ -140,7 +133,7 @@ def instance_request(
         "InstanceType": offer.instance,
         "MinCount": 1,
         "MaxCount": 1,
-        **({"InstanceMarketOptions": spot} if offer.market == "spot" else {}),
+        **_market_options(request),
         "InstanceInitiatedShutdownBehavior": "terminate",
         "IamInstanceProfile": {"Name": settings.instance_profile},
         # The container shares the host's network, so one hop is enough.
@@ -163,3 +156,12 @@ def instance_request(
             ends_at=ends_at(request), host_script=script, linger_s=settings.linger_s, leave_it_to_aws=LEAVE_IT_TO_AWS
         ),
     }
+
+
+def _market_options(request: LaunchRequest) -> dict[str, Any]:
+    if request.offer.market != "spot":
+        return {}
+    spot = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
+    if request.max_usd_per_hour:
+        spot["MaxPrice"] = f"{request.max_usd_per_hour:.5f}"
+    return {"InstanceMarketOptions": {"MarketType": "spot", "SpotOptions": spot}}

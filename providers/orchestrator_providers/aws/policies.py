@@ -13,31 +13,30 @@ def _policy(*statements: Policy) -> Policy:
 
 
 def _allow(actions: str, resource: str | list[str], condition: Policy | None = None) -> Policy:
-    return {
-        "Effect": "Allow",
-        "Action": actions.split(),
-        "Resource": resource,
-        **({"Condition": condition} if condition else {}),
-    }
+    statement: Policy = {"Effect": "Allow", "Action": actions.split(), "Resource": resource}
+    if condition:
+        statement["Condition"] = condition
+    return statement
 
 
 def trust_policy() -> Policy:
+    """Let EC2's instances assume the machines' role."""
     return _policy({"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"})
 
 
 def machine_policy(account: str) -> Policy:
-    """All machines share it, so it reaches no store. A machine can take a secret by name, and list none."""
+    """Let a machine take a secret by name, and list none. All machines share this policy, so it reaches no store."""
     return _policy(_allow("ssm:GetParameter ssm:DeleteParameter", f"arn:aws:ssm:*:{account}:parameter/{NAME}/*"))
 
 
 def run_trust_policy(account: str) -> Policy:
-    """Whoever in the account is allowed to by a policy of their own."""
+    """Let anyone in the account assume the run role, if a policy of their own allows it."""
     principal = {"AWS": f"arn:aws:iam::{account}:root"}
     return _policy({"Effect": "Allow", "Principal": principal, "Action": ["sts:AssumeRole", "sts:TagSession"]})
 
 
 def run_policy(account: str, bucket: str) -> Policy:
-    """A session can read the run that its tag names, and can't change that run's code or control records.
+    """Let a session read the run that its tag names, and not change that run's code or control records.
 
     It renews itself by assuming the role again. The tag is transitive, so it carries over and can't be replaced.
     """
@@ -54,7 +53,7 @@ def _may_assume_the_run_role(account: str) -> Policy:
 
 
 def user_policy(account: str, bucket: str) -> Policy:
-    """All that is needed once `setup` has run."""
+    """Let the user do all that is needed once `setup` has run."""
     ec2 = f"arn:aws:ec2:*:{account}"
     instance = f"{ec2}:instance/*"
     parts = [

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.base.concurrency import at_once
 from orchestrator.catalog.gpus import gpu_table
@@ -27,68 +27,97 @@ _PLAIN_LINUX = {
 }
 
 Prices = dict[tuple[str, str | None], float]
-"""By instance type and zone."""
+"""Dollars an hour, by instance type and zone."""
+
+
+class _Question(NamedTuple):
+    """One thing that AWS is asked for. A public feed answers for all regions at once."""
+
+    topic: str
+    region: str | None = None
+
+
+_SPOT = "spot prices"
+_ON_DEMAND = "on-demand prices"
+_INTERRUPTIONS = "interruption rates"
 
 
 def live_offers(clients: Clients) -> Offers:
-    """A region or a source that fails is named, and the rest is used."""
-    settings, snapshot = clients.settings, snapshot_offers(__package__)
+    """Fetch the prices of the snapshot's instance types. A source that fails is named, and the rest is used."""
+    snapshot = snapshot_offers(__package__)
     types = {offer.instance: offer for offer in snapshot}
     with aws_errors():
-        keyed = clients.has_credentials()
-    calls: dict[tuple[str, str], Callable[[], Any]] = {
-        ("interruption rates", ""): partial(_feed, settings.advisor_feed)
-    }
-    if keyed:
-        calls |= {("spot prices", region): partial(_spot, clients, region, list(types)) for region in settings.regions}
-        calls |= {
-            ("on-demand prices", region): partial(_on_demand, clients, region, list(types))
-            for region in settings.regions
-        }
-    else:
-        calls["spot prices", ""] = partial(_feed, settings.spot_feed)
-    answers = at_once(calls, TIME_LIMIT_S - 3)
-    failures = {key: answer for key, answer in answers.items() if isinstance(answer, Exception)}
-    if all(key in failures for key in calls if key[0] == "spot prices"):
-        raise next(error for key, error in failures.items() if key[0] == "spot prices")
-    found = {key: answer for key, answer in answers.items() if key not in failures}
+        has_credentials = clients.has_credentials()
+    answers = at_once(_calls(clients, list(types), has_credentials), TIME_LIMIT_S - 3)
+    failures = {question: answer for question, answer in answers.items() if isinstance(answer, Exception)}
+    found: dict[_Question, Any] = {question: answers[question] for question in answers if question not in failures}
+    if not any(question.topic == _SPOT for question in found):
+        raise next(error for question, error in failures.items() if question.topic == _SPOT)
     offers: list[Offer] = []
-    for region in settings.regions:
-        spot: Any = (
-            found.get(("spot prices", region), {}) if keyed else _spot_from_feed(found["spot prices", ""], region)
-        )
-        for (instance, zone), usd in spot.items():
-            if instance in types:
-                rate = _interruption_rate(found.get(("interruption rates", "")), region, instance)
-                offers.append(_offer(types[instance], region, zone, "spot", usd).but(interruption_rate=rate))
-        on_demand: Any = found.get(("on-demand prices", region))
-        if not on_demand:
-            offers += [each for each in snapshot if (each.region, each.market) == (region, "on_demand")]
-            continue
-        # A zone that has a spot price for a type sells that type. One offer for each lets a launch move on.
-        for (instance, _), usd in on_demand.items():
-            zones = [zone for kind, zone in spot if kind == instance] or [None]
-            offers += [_offer(types[instance], region, zone, "on_demand", usd) for zone in zones]
-    notes = (
-        f"aws gave no {what}{f' for {region}' if region else ''}: {error}" for (what, region), error in failures.items()
-    )
+    for region in clients.settings.regions:
+        if has_credentials:
+            spot = found.get(_Question(_SPOT, region), {})
+        else:
+            spot = _spot_from_feed(found[_Question(_SPOT)], region)
+        offers += _spot_offers(types, region, spot, found.get(_Question(_INTERRUPTIONS)))
+        on_demand = found.get(_Question(_ON_DEMAND, region))
+        if on_demand:
+            offers += _on_demand_offers(types, region, on_demand, spot)
+        else:
+            offers += [offer for offer in snapshot if (offer.region, offer.market) == (region, "on_demand")]
+    notes = []
+    for question, error in failures.items():
+        where = f" for {question.region}" if question.region else ""
+        notes.append(f"aws gave no {question.topic}{where}: {error}")
     return Offers(offers=tuple(offers), notes=tuple(notes))
 
 
-def _offer(kind: Offer, region: str, zone: str | None, market: str, usd: float) -> Offer:
+def _calls(clients: Clients, types: list[str], has_credentials: bool) -> dict[_Question, Callable[[], Any]]:
+    settings = clients.settings
+    calls: dict[_Question, Callable[[], Any]] = {_Question(_INTERRUPTIONS): partial(_fetch_feed, settings.advisor_feed)}
+    if not has_credentials:
+        calls[_Question(_SPOT)] = partial(_fetch_feed, settings.spot_feed)
+        return calls
+    for topic, fetch in ((_SPOT, _fetch_spot), (_ON_DEMAND, _fetch_on_demand)):
+        for region in settings.regions:
+            calls[_Question(topic, region)] = partial(fetch, clients, region, types)
+    return calls
+
+
+def _spot_offers(types: dict[str, Offer], region: str, spot: Prices, advisor: Any) -> Iterator[Offer]:
+    for (instance, zone), usd_per_hour in spot.items():
+        if instance in types:
+            offer = _live_offer(types[instance], region, zone, "spot", usd_per_hour)
+            yield offer.but(interruption_rate=_interruption_rate(advisor, region, instance))
+
+
+def _on_demand_offers(types: dict[str, Offer], region: str, on_demand: Prices, spot: Prices) -> Iterator[Offer]:
+    for (instance, _), usd_per_hour in on_demand.items():
+        # A zone that has a spot price for a type sells that type. One offer for each lets a launch move on.
+        zones = [zone for spot_instance, zone in spot if spot_instance == instance]
+        for zone in zones or [None]:
+            yield _live_offer(types[instance], region, zone, "on_demand", usd_per_hour)
+
+
+def _live_offer(bundled: Offer, region: str, zone: str | None, market: str, usd_per_hour: float) -> Offer:
+    """Make an offer with the hardware of one in the snapshot."""
     return Offer.of(
-        gpu_table()[kind.gpu_variant],
-        **{name: getattr(kind, name) for name in ("provider", "instance", "gpu_count", "vcpus", "ram_gib")},
+        gpu_table()[bundled.gpu_variant],
+        provider=bundled.provider,
+        instance=bundled.instance,
+        gpu_count=bundled.gpu_count,
+        vcpus=bundled.vcpus,
+        ram_gib=bundled.ram_gib,
         region=region,
         zone=zone,
         market=market,
-        usd_per_hour=usd,
+        usd_per_hour=usd_per_hour,
         price_source="live",
         price_as_of=utc_now().isoformat(timespec="seconds"),
     )
 
 
-def _spot(clients: Clients, region: str, types: list[str]) -> Prices:
+def _fetch_spot(clients: Clients, region: str, types: list[str]) -> Prices:
     query = {"InstanceTypes": types, "ProductDescriptions": ["Linux/UNIX"], "StartTime": utc_now()}
     with aws_errors():
         history = list(clients.pages("ec2", region, "describe_spot_price_history", "SpotPriceHistory", **query))
@@ -96,7 +125,7 @@ def _spot(clients: Clients, region: str, types: list[str]) -> Prices:
     return {(entry["InstanceType"], entry["AvailabilityZone"]): float(entry["SpotPrice"]) for entry in history}
 
 
-def _on_demand(clients: Clients, region: str, types: list[str]) -> Prices:
+def _fetch_on_demand(clients: Clients, region: str, types: list[str]) -> Prices:
     terms = [
         {"Type": "TERM_MATCH", "Field": field, "Value": value}
         for field, value in (_PLAIN_LINUX | {"regionCode": region}).items()
@@ -109,9 +138,12 @@ def _on_demand(clients: Clients, region: str, types: list[str]) -> Prices:
     prices: Prices = {}
     for product in map(json.loads, products):
         instance = product["product"]["attributes"]["instanceType"]
+        if instance not in types:
+            continue
         # Reserved capacity is listed at $0 beside the real rate.
-        if instance in types and (usd := max(_hourly_rates(product), default=0)):
-            prices[instance, None] = max(usd, prices.get((instance, None), 0))
+        usd_per_hour = max(_hourly_rates(product), default=0)
+        if usd_per_hour:
+            prices[instance, None] = max(usd_per_hour, prices.get((instance, None), 0))
     return prices
 
 
@@ -121,12 +153,12 @@ def _hourly_rates(product: dict[str, Any]) -> Iterator[float]:
             yield float(dimension["pricePerUnit"].get("USD", 0))
 
 
-def _feed(url: str) -> Any:
+def _fetch_feed(url: str) -> Any:
     feed = Service(
         "AWS's public feed",
-        "",
-        {},
-        lambda reply: ProviderError(Fault.TRANSIENT, f"its feed answered {reply.status_code}"),
+        base_url="",
+        headers={},
+        error_for=lambda reply: ProviderError(Fault.TRANSIENT, f"its feed answered {reply.status_code}"),
     )
     with feed.client:
         return feed.json("GET", url)
@@ -134,10 +166,10 @@ def _feed(url: str) -> Any:
 
 def _spot_from_feed(feed: Any, region: str) -> Prices:
     prices: Prices = {}
-    families = (
-        family for each in feed["config"]["regions"] if each["region"] == region for family in each["instanceTypes"]
-    )
-    for size in (size for family in families for size in family["sizes"]):
+    listings = [listing for listing in feed["config"]["regions"] if listing["region"] == region]
+    families = [family for listing in listings for family in listing["instanceTypes"]]
+    sizes = [size for family in families for size in family["sizes"]]
+    for size in sizes:
         for column in size["valueColumns"]:
             with suppress(ValueError):  # such as N/A*
                 if column["name"] == "linux":

@@ -45,7 +45,7 @@ from orchestrator_providers.aws.instance import (
     parameter_path,
 )
 from orchestrator_providers.aws.prices import live_offers
-from orchestrator_providers.aws.run_session import VARIABLE, run_session
+from orchestrator_providers.aws.run_session import SESSION_VARIABLE, run_session
 from orchestrator_providers.aws.setup import set_up
 from orchestrator_providers.snapshot import snapshot_offers
 
@@ -61,6 +61,8 @@ _RECLAIMED = {"Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"}
 
 
 class Aws(Provider):
+    """Rents EC2 instances, which are known by their tags. Their secrets wait in SSM's Parameter Store."""
+
     variables = ("AWS_",)
     secret_variables = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
     rates = CloudRates(
@@ -96,19 +98,24 @@ class Aws(Provider):
 
     @property
     def _is_outdated(self) -> bool:
+        """Whether it was set up by a release that made no run role."""
         return bool(self._settings.instance_profile and not self._settings.run_role)
 
     def bundled_offers(self) -> Offers:
         offers = snapshot_offers(__package__)
         # Once it is set up, only its regions can be launched in.
-        return Offers(offers=tuple(each for each in offers if self.missing() or each.region in self._settings.regions))
+        if not self.missing():
+            offers = tuple(offer for offer in offers if offer.region in self._settings.regions)
+        return Offers(offers=offers)
 
     def offers(self) -> Offers:
         return live_offers(self._clients)
 
     def own_store(self) -> str | None:
-        bucket, region = self._settings.bucket, self._settings.bucket_region or self._settings.regions[0]
-        return f"s3://{bucket}/{STORE_PREFIX.rstrip('/')}?region={region}" if bucket else None
+        if not self._settings.bucket:
+            return None
+        region = self._settings.bucket_region or self._settings.regions[0]
+        return f"s3://{self._settings.bucket}/{STORE_PREFIX.rstrip('/')}?region={region}"
 
     def reaches(self, store_url: str) -> bool:
         return f"{store_url.partition('?')[0]}/".startswith(f"s3://{self._settings.bucket}/{STORE_PREFIX}")
@@ -125,21 +132,20 @@ class Aws(Provider):
             if error.fault is Fault.QUOTA and self._has_used_the_quota(request.offer):
                 raise ProviderError(Fault.BUSY, f"other machines of yours hold the quota for now: {error}") from error
             if error.fault is Fault.QUOTA:
-                raise ProviderError(
-                    error.fault, f"your quota is too low: {error}; {quota_fix(request.offer)}"
-                ) from error
+                raise ProviderError(Fault.QUOTA, f"your quota is too low: {error}", quota_fix(request.offer)) from error
             raise
 
     def preview(self, request: LaunchRequest) -> list[dict[str, Any]]:
-        later, region = "(looked up at launch)", request.offer.region
-        request = self._with_its_session(request, lambda _: later)
+        later = "(looked up at launch)"
+        region = request.offer.region
+        request = self._with_run_session(request, lambda _: later)
         body = instance_request(
             request, self._settings, self.account.owner, Image(later, later, 0), Network(later, later)
         )
         body["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] = f"the image's size + {request.disk_gib}"
         calls = [
-            {"call": "ssm:PutParameter", "region": region, "body": each | {"Value": MASK}}
-            for each in self._parameters(request)
+            {"call": "ssm:PutParameter", "region": region, "body": parameter | {"Value": MASK}}
+            for parameter in self._parameters(request)
         ]
         return [*calls, {"call": "ec2:RunInstances", "region": region, "body": body}]
 
@@ -150,11 +156,8 @@ class Aws(Provider):
         for region, instance in self._instances(name):
             console = ""
             with suppress(ProviderError), aws_errors():
-                console = (
-                    self._clients("ec2", region)
-                    .get_console_output(InstanceId=instance["InstanceId"], Latest=True)
-                    .get("Output", "")
-                )
+                reply = self._clients("ec2", region).get_console_output(InstanceId=instance["InstanceId"], Latest=True)
+                console = reply.get("Output", "")
             # The console also has the kernel's and systemd's lines. Ours come through cloud-init.
             ours = [line.partition("]: ")[2] for line in console.splitlines() if "cloud-init[" in line]
             return replace(_machine(instance), log="\n".join(ours) or console)
@@ -179,9 +182,8 @@ class Aws(Provider):
             return {parameter["Name"].split("/")[-2] for parameter in found}
 
         with aws_errors():
-            return set().union(
-                *all_at_once({each: partial(in_region, each) for each in self._settings.regions}).values()
-            )
+            found = all_at_once({region: partial(in_region, region) for region in self._settings.regions})
+        return set().union(*found.values())
 
     def checks(self) -> Iterator[Check]:
         return checks(self._clients)
@@ -189,7 +191,7 @@ class Aws(Provider):
     def setup(self, options: SetupOptions) -> Iterator[str]:
         if self._is_outdated and any(machine.state == "running" for machine in self.machines()):
             problem = "a machine that is running would lose its store"
-            raise ProviderError(Fault.UNSUPPORTED, f"{problem}; let its run end, or cancel it, and run this again")
+            raise ProviderError(Fault.UNSUPPORTED, problem, "let its run end, or cancel it, and run this again")
         regions = tuple(dict.fromkeys(region.lower() for region in options.regions)) or self._settings.regions
         return set_up(Clients(self._settings.but(regions=regions), self.account.environment))
 
@@ -197,17 +199,14 @@ class Aws(Provider):
         from botocore.exceptions import ClientError
 
         clients = self._clients
-        if todo := self.missing():
+        todo = self.missing()
+        if todo:
             raise ProviderError(Fault.CREDENTIALS, todo)
         clients.require_own_account()
-        request = self._with_its_session(request, partial(run_session, clients, region))
-        body = instance_request(
-            request,
-            self._settings,
-            self.account.owner,
-            find_image(clients, region),
-            find_network(clients, request.offer, region),
-        )
+        request = self._with_run_session(request, partial(run_session, clients, region))
+        image = find_image(clients, region)
+        network = find_network(clients, request.offer, region)
+        body = instance_request(request, self._settings, self.account.owner, image, network)
         for parameter in self._parameters(request):
             clients("ssm", region).put_parameter(**parameter)
         try:
@@ -218,23 +217,27 @@ class Aws(Provider):
                 raise
 
     def _has_used_the_quota(self, offer: Offer) -> bool:
-        """A spot request counts for some minutes after its instance has ended, and EC2 lists that for about an hour."""
+        """Tell whether an instance of ours counts against the offer's quota, or lately did.
+
+        A spot request counts for some minutes after its instance has ended, and EC2 lists that for about an hour.
+        """
+        wanted = (offer.region, offer.market, quota_family(offer.instance, offer.market))
         with suppress(ProviderError):
             for region, instance in self._instances():
                 market = "spot" if instance.get("InstanceLifecycle") == "spot" else "on_demand"
-                pool = region, market, quota_family(instance["InstanceType"], market)
-                if pool == (offer.region, offer.market, quota_family(offer.instance, offer.market)):
+                if (region, market, quota_family(instance["InstanceType"], market)) == wanted:
                     return True
         return False
 
-    def _with_its_session(self, request: LaunchRequest, session_for: Callable[[str], str]) -> LaunchRequest:
+    def _with_run_session(self, request: LaunchRequest, session_for: Callable[[str], str]) -> LaunchRequest:
+        """Add a session for the run's folder to the secrets, if the store is in the bucket that `setup` made."""
         if not self.reaches(request.store_url):
             return request
         folder = urlsplit(request.store_url).path.strip("/").removeprefix(STORE_PREFIX)
-        return replace(request, secrets={**request.secrets, VARIABLE: session_for(folder)})
+        return replace(request, secrets={**request.secrets, SESSION_VARIABLE: session_for(folder)})
 
     def _parameters(self, request: LaunchRequest) -> list[dict[str, Any]]:
-        """Values are in base64, because SSM refuses one with {{ }} in it."""
+        """Make a parameter of each secret. Values are in base64, because SSM refuses one with {{ }} in it."""
         path = parameter_path(self.account.owner, request.name)
         return [
             {
@@ -253,8 +256,10 @@ class Aws(Provider):
             self._clients("ssm", region).delete_parameters(Names=[parameter["Name"]])
 
     def _instances(self, name: str | None = None) -> list[tuple[str, dict[str, Any]]]:
-        """Ours in every region. If one region can't be asked, nothing is known."""
-        tags = {f"tag:{OWNER_TAG}": self.account.owner, **({f"tag:{MACHINE_TAG}": name} if name else {})}
+        """List our instances, each with its region. If one region can't be asked, nothing is known."""
+        tags = {f"tag:{OWNER_TAG}": self.account.owner}
+        if name:
+            tags[f"tag:{MACHINE_TAG}"] = name
 
         def in_region(region: str) -> list[dict[str, Any]]:
             reservations = self._clients.pages(
@@ -275,5 +280,11 @@ def _machine(instance: dict[str, Any]) -> Machine:
     if state == "running" or not reason.get("Code"):
         return Machine(name, state)
     code = reason["Code"]
-    evidence, refusal = reason.get("Message") or code, _REFUSALS.get(code)
-    return Machine(name, state, evidence, code in _RECLAIMED, refusal=refusal, keeps_its_disk=state == "ended")
+    return Machine(
+        name,
+        state,
+        evidence=reason.get("Message") or code,
+        interrupted=code in _RECLAIMED,
+        refusal=_REFUSALS.get(code),
+        keeps_its_disk=state == "ended",
+    )

@@ -4,14 +4,18 @@ import json
 
 from orchestrator_providers.aws.client import NAME, RUN_TAG, Clients
 
-VARIABLE = "ORCHESTRATE_RUN_SESSION"
+SESSION_VARIABLE = "ORCHESTRATE_RUN_SESSION"
 """The boot program takes it from the machine's secrets, and renews the session from then on."""
 
 
 def run_session(clients: Clients, region: str, folder: str) -> str:
-    """It lasts an hour, which is the most that a temporary login can give."""
+    """Start a session of the run role for one run's folder, and return it as JSON.
+
+    It lasts an hour, which is the most that a temporary login can give.
+    """
     role = clients.settings.run_role
-    keys = clients("sts", region).assume_role(
+    reply = clients("sts", region).assume_role(
         RoleArn=role, RoleSessionName=NAME, Tags=[{"Key": RUN_TAG, "Value": folder}], TransitiveTagKeys=[RUN_TAG]
-    )["Credentials"]
+    )
+    keys = reply["Credentials"]
     return json.dumps({**keys, "Expiration": keys["Expiration"].timestamp(), "role": role, "region": region})

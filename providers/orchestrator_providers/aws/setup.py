@@ -10,7 +10,7 @@ from orchestrator.market.provider import Fault, ProviderError
 from orchestrator.market.settings import save_provider_settings
 from orchestrator.store.aws_session import DROP_PARTS, create_private_bucket, error_code
 from orchestrator_providers.aws.client import NAME, RUN_ROLE, Clients, aws_errors, filters
-from orchestrator_providers.aws.instance import has_way_out
+from orchestrator_providers.aws.instance import reaches_internet
 from orchestrator_providers.aws.policies import (
     machine_policy,
     run_policy,
@@ -24,26 +24,28 @@ _NOT_PUBLIC = dict.fromkeys(("BlockPublicAcls", "IgnorePublicAcls", "BlockPublic
 
 
 def set_up(clients: Clients) -> Iterator[str]:
+    """Create the bucket, the roles and each region's network, and say what is done as it happens."""
     settings = clients.settings
     with aws_errors():
         account = clients.identity["Account"]
-    same_account = settings.account in {None, account}
-    bucket = (same_account and settings.bucket) or f"{NAME}-{account}"
+    bucket = f"{NAME}-{account}"
+    if settings.bucket and settings.account in {None, account}:
+        bucket = settings.bucket
     try:
         with aws_errors():
-            bucket_region = _bucket(clients, bucket)
+            bucket_region = _set_up_bucket(clients, bucket)
             yield f"The private bucket {bucket} is in {bucket_region}."
-            _run_role(clients, account, bucket)
+            _set_up_run_role(clients, account, bucket)
             yield f"The role {RUN_ROLE} gives a machine its own run's folder in that bucket."
-            _instance_profile(clients, account)
+            _set_up_instance_profile(clients, account)
             yield f"The instance profile {NAME} can take a machine's secrets, and nothing else."
             for region in settings.regions:
-                yield f"{region}: {_network(clients, region)}, with a security group that lets nothing in."
+                yield f"{region}: {_set_up_network(clients, region)}, with a security group that lets nothing in."
     except ProviderError as error:
         if error.fault is not Fault.CREDENTIALS:
             raise
         needs = "setup itself needs an administrator's rights to S3, IAM and EC2 networks, once"
-        raise ProviderError(error.fault, f"{str(error).rpartition('; ')[0]}; {needs}") from error
+        raise ProviderError(error.fault, error.problem, needs) from error
     values = {"account": account, "bucket": bucket, "bucket_region": bucket_region, "instance_profile": NAME}
     save_provider_settings("aws", {**values, "run_role": run_role_arn(account), "regions": list(settings.regions)})
     yield "From now on, your user needs only this policy:"
@@ -52,8 +54,8 @@ def set_up(clients: Clients) -> Iterator[str]:
 
 
 @contextmanager
-def _unless(*codes: str) -> Iterator[None]:
-    """These errors say that the thing is there already."""
+def _ignoring(*codes: str) -> Iterator[None]:
+    """Ignore AWS's errors with these codes, such as the one which says that a thing is there already."""
     from botocore.exceptions import ClientError
 
     try:
@@ -63,96 +65,105 @@ def _unless(*codes: str) -> Iterator[None]:
             raise
 
 
-def _bucket(clients: Clients, bucket: str) -> str:
-    s3, owner = clients("s3"), clients.identity["Account"]
-    with _unless("BucketAlreadyOwnedByYou"):
+def _set_up_bucket(clients: Clients, bucket: str) -> str:
+    """Create the bucket or take the one that is there, close it to the public, and return its region."""
+    s3 = clients("s3")
+    owner = clients.identity["Account"]
+    with _ignoring("BucketAlreadyOwnedByYou"):
         create_private_bucket(s3, bucket)
-    region = str(
-        s3.get_bucket_location(Bucket=bucket, ExpectedBucketOwner=owner).get("LocationConstraint") or "us-east-1"
-    )
+    location = s3.get_bucket_location(Bucket=bucket, ExpectedBucketOwner=owner)
+    region = str(location.get("LocationConstraint") or "us-east-1")
     s3 = clients("s3", region)
     s3.put_public_access_block(Bucket=bucket, PublicAccessBlockConfiguration=_NOT_PUBLIC)
     rules = []
-    with _unless("NoSuchLifecycleConfiguration"):
+    with _ignoring("NoSuchLifecycleConfiguration"):
         rules = s3.get_bucket_lifecycle_configuration(Bucket=bucket)["Rules"]
     if all(rule.get("ID") != DROP_PARTS["ID"] for rule in rules):
         s3.put_bucket_lifecycle_configuration(Bucket=bucket, LifecycleConfiguration={"Rules": [*rules, DROP_PARTS]})
     return region
 
 
-def _run_role(clients: Clients, account: str, bucket: str) -> None:
+def _set_up_run_role(clients: Clients, account: str, bucket: str) -> None:
     iam = clients("iam")
-    with _unless("EntityAlreadyExists"):
+    with _ignoring("EntityAlreadyExists"):
         iam.create_role(RoleName=RUN_ROLE, AssumeRolePolicyDocument=json.dumps(run_trust_policy(account)))
     iam.put_role_policy(RoleName=RUN_ROLE, PolicyName=NAME, PolicyDocument=json.dumps(run_policy(account, bucket)))
 
 
-def _instance_profile(clients: Clients, account: str) -> None:
+def _set_up_instance_profile(clients: Clients, account: str) -> None:
     iam = clients("iam")
-    with _unless("EntityAlreadyExists"):
+    with _ignoring("EntityAlreadyExists"):
         iam.create_role(RoleName=NAME, AssumeRolePolicyDocument=json.dumps(trust_policy()))
     iam.put_role_policy(RoleName=NAME, PolicyName=NAME, PolicyDocument=json.dumps(machine_policy(account)))
-    with _unless("EntityAlreadyExists"):
+    with _ignoring("EntityAlreadyExists"):
         iam.create_instance_profile(InstanceProfileName=NAME)
     if not iam.get_instance_profile(InstanceProfileName=NAME)["InstanceProfile"]["Roles"]:
         iam.add_role_to_instance_profile(InstanceProfileName=NAME, RoleName=NAME)
     # The first spot request would create this role, which the user's own policy does not allow.
-    with _unless("InvalidInput", "EntityAlreadyExists"):
+    with _ignoring("InvalidInput", "EntityAlreadyExists"):
         iam.create_service_linked_role(AWSServiceName="spot.amazonaws.com")
 
 
-def _network(clients: Clients, region: str) -> str:
+def _set_up_network(clients: Clients, region: str) -> str:
+    """Give a region a public VPC and our security group. Returns the words for the VPC that is used."""
     ec2 = clients("ec2", region)
-    own, default = (
-        ec2.describe_vpcs(Filters=filters(**each))["Vpcs"] for each in ({"tag:Name": NAME}, {"is_default": "true"})
-    )
-    if default and not own and has_way_out(ec2, default[0]["VpcId"]):
-        vpc, made = default[0]["VpcId"], "the default VPC"
+    own = ec2.describe_vpcs(Filters=filters(**{"tag:Name": NAME}))["Vpcs"]
+    default = ec2.describe_vpcs(Filters=filters(is_default="true"))["Vpcs"]
+    if default and not own and reaches_internet(ec2, default[0]["VpcId"]):
+        vpc = default[0]["VpcId"]
+        description = "the default VPC"
     else:
-        vpc = (own[0] if own else ec2.create_vpc(CidrBlock="10.77.0.0/16", TagSpecifications=_named("vpc"))["Vpc"])[
-            "VpcId"
-        ]
-        _make_public(ec2, vpc)
-        made = "a VPC of its own, since no default one reaches the internet"
-    with _unless("InvalidGroup.Duplicate"):
+        if not own:
+            own = [ec2.create_vpc(CidrBlock="10.77.0.0/16", TagSpecifications=_name_tag("vpc"))["Vpc"]]
+        vpc = own[0]["VpcId"]
+        # None of this costs money, which a NAT gateway would.
+        _set_up_gateway(ec2, vpc)
+        _set_up_subnets(ec2, vpc)
+        description = "a VPC of its own, since no default one reaches the internet"
+    with _ignoring("InvalidGroup.Duplicate"):
         ec2.create_security_group(GroupName=NAME, Description="No inbound access", VpcId=vpc)
-    return made
+    return description
 
 
-def _make_public(ec2: Any, vpc: str) -> None:
-    """A gateway and a subnet in each zone. None of it costs money, which a NAT gateway would."""
+def _set_up_gateway(ec2: Any, vpc: str) -> None:
     gateways = ec2.describe_internet_gateways(Filters=filters(**{"attachment.vpc-id": vpc}))["InternetGateways"]
-    gateway = (
-        gateways[0]
-        if gateways
-        else ec2.create_internet_gateway(TagSpecifications=_named("internet-gateway"))["InternetGateway"]
-    )["InternetGatewayId"]
-    if not gateways:
-        _once_visible(ec2.attach_internet_gateway, InternetGatewayId=gateway, VpcId=vpc)
+    if gateways:
+        gateway = gateways[0]["InternetGatewayId"]
+    else:
+        reply = ec2.create_internet_gateway(TagSpecifications=_name_tag("internet-gateway"))
+        gateway = reply["InternetGateway"]["InternetGatewayId"]
+        _call_once_visible(ec2.attach_internet_gateway, InternetGatewayId=gateway, VpcId=vpc)
     table = ec2.describe_route_tables(Filters=filters(vpc_id=vpc, **{"association.main": "true"}))["RouteTables"][0]
-    with _unless("RouteAlreadyExists"):
-        _once_visible(
+    with _ignoring("RouteAlreadyExists"):
+        _call_once_visible(
             ec2.create_route, RouteTableId=table["RouteTableId"], DestinationCidrBlock="0.0.0.0/0", GatewayId=gateway
         )
-    subnets = {each["AvailabilityZone"]: each for each in ec2.describe_subnets(Filters=filters(vpc_id=vpc))["Subnets"]}
-    blocks = (
-        block
-        for index in range(256)
-        if (block := f"10.77.{index}.0/24") not in {each["CidrBlock"] for each in subnets.values()}
-    )
+
+
+def _set_up_subnets(ec2: Any, vpc: str) -> None:
+    """Give each zone a subnet whose instances get a public address."""
+    subnets = ec2.describe_subnets(Filters=filters(vpc_id=vpc))["Subnets"]
+    by_zone = {subnet["AvailabilityZone"]: subnet for subnet in subnets}
+    taken_blocks = {subnet["CidrBlock"] for subnet in by_zone.values()}
+    all_blocks = (f"10.77.{index}.0/24" for index in range(256))
+    free_blocks = (block for block in all_blocks if block not in taken_blocks)
     zones = ec2.describe_availability_zones(Filters=filters(zone_type="availability-zone"))["AvailabilityZones"]
-    for zone in sorted(each["ZoneName"] for each in zones):
-        subnet = (
-            subnets.get(zone)
-            or ec2.create_subnet(
-                VpcId=vpc, AvailabilityZone=zone, CidrBlock=next(blocks), TagSpecifications=_named("subnet")
+    for zone_name in sorted(zone["ZoneName"] for zone in zones):
+        subnet = by_zone.get(zone_name)
+        if not subnet:
+            subnet = ec2.create_subnet(
+                VpcId=vpc,
+                AvailabilityZone=zone_name,
+                CidrBlock=next(free_blocks),
+                TagSpecifications=_name_tag("subnet"),
             )["Subnet"]
+        _call_once_visible(
+            ec2.modify_subnet_attribute, SubnetId=subnet["SubnetId"], MapPublicIpOnLaunch={"Value": True}
         )
-        _once_visible(ec2.modify_subnet_attribute, SubnetId=subnet["SubnetId"], MapPublicIpOnLaunch={"Value": True})
 
 
-def _once_visible(call: Callable[..., Any], **arguments: Any) -> None:
-    """EC2 may not know for some seconds of what it has just created."""
+def _call_once_visible(call: Callable[..., Any], **arguments: Any) -> None:
+    """Make a call, and repeat it while EC2 does not yet know of what it has just created."""
     from botocore.exceptions import ClientError
 
     for seconds_left in range(30, -1, -2):
@@ -165,5 +176,5 @@ def _once_visible(call: Callable[..., Any], **arguments: Any) -> None:
         time.sleep(2)
 
 
-def _named(kind: str) -> list[dict[str, Any]]:
+def _name_tag(kind: str) -> list[dict[str, Any]]:
     return [{"ResourceType": kind, "Tags": [{"Key": "Name", "Value": NAME}]}]

@@ -35,6 +35,8 @@ _LOCKING = threading.Lock()
 
 
 class Local(Provider):
+    """Offers this computer, for nothing."""
+
     variables = ("CUDA_VISIBLE_DEVICES", NODE_IPS)
     poll_s = 0.4
     visible_within_s = 0.0
@@ -46,7 +48,7 @@ class Local(Provider):
         return self.offers()
 
     def launch(self, request: LaunchRequest) -> None:
-        folder = _machines() / request.name
+        folder = _machines_folder() / request.name
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with _LOCKING, (folder / "alive.lock").open("ab") as lock:
@@ -57,7 +59,7 @@ class Local(Provider):
 
     def machines(self) -> list[Machine]:
         found = []
-        for folder in sorted(_machines().glob("*")):
+        for folder in sorted(_machines_folder().glob("*")):
             with suppress(FileNotFoundError, NotADirectoryError), _LOCKING, (folder / "alive.lock").open("rb") as lock:
                 if not try_lock(lock):
                     found.append(Machine(folder.name, "running"))
@@ -66,14 +68,14 @@ class Local(Provider):
         return found
 
     def inspect(self, name: str) -> Machine | None:
-        found = (machine for machine in self.machines() if machine.name == name)
-        return next(
-            (replace(each, log=(_machines() / name / "agent.log").read_text("utf-8", "replace")) for each in found),
-            None,
-        )
+        for machine in self.machines():
+            if machine.name == name:
+                log = (_machines_folder() / name / "agent.log").read_text("utf-8", "replace")
+                return replace(machine, log=log)
+        return None
 
     def terminate(self, name: str) -> None:
-        folder = _machines() / name
+        folder = _machines_folder() / name
         for process in processes_of(folder):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -87,27 +89,26 @@ class Local(Provider):
 
 
 def processes_of(folder: Path) -> list[psutil.Process]:
-    """The live processes that were started for a machine, at any depth."""
-    mine = (
-        each for each in psutil.process_iter(["uids"]) if each.info["uids"] and each.info["uids"].real == os.getuid()
-    )
+    """Find the live processes that were started for a machine, at any depth."""
     found = []
-    for process in mine:
+    for process in psutil.process_iter(["uids"]):
+        uids = process.info["uids"]
+        if not uids or uids.real != os.getuid():
+            continue
         with suppress(psutil.Error, OSError):
             if process.environ().get(MARKER) == str(folder):
                 found.append(process)
     return found
 
 
-def _machines() -> Path:
+def _machines_folder() -> Path:
     return home() / "machines"
 
 
 def _start_agent(request: LaunchRequest, folder: Path, lock: BinaryIO) -> None:
     # The machine runs the code that was bundled at launch, so an upgrade can't change a run halfway.
-    with zipfile.ZipFile(
-        io.BytesIO(open_store(request.store_url, request.caller_environment).get(CODE) or b"")
-    ) as code:
+    zipped = open_store(request.store_url, request.caller_environment).get(CODE) or b""
+    with zipfile.ZipFile(io.BytesIO(zipped)) as code:
         code.extractall(folder / "code")
     environment = {**request.caller_environment, **request.secrets, MARKER: str(folder)}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(folder / "code"), environment.get("PYTHONPATH"))))
@@ -115,9 +116,11 @@ def _start_agent(request: LaunchRequest, folder: Path, lock: BinaryIO) -> None:
     environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     # The other nodes of a real cluster join by themselves. Node 0 comes last, so that its process id stays.
     cluster = node_addresses(environment)
-    for node in reversed(range(1 if cluster else request.nodes)):
+    nodes_here = 1 if cluster else request.nodes
+    for node in reversed(range(nodes_here)):
         arguments = [request.store_url, str(request.attempt), str(folder / f"work{node or ''}"), f"--node={node}"]
-        arguments += [f"--first-node={first}" for first in cluster[:1]]
+        if cluster:
+            arguments.append(f"--first-node={cluster[0]}")
         with (folder / "agent.log").open("ab") as log:
             agent = subprocess.Popen(
                 [sys.executable, "-P", "-m", "orchestrator_training.agent", *arguments],

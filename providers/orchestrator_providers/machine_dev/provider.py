@@ -1,7 +1,5 @@
 """Starts, follows and cancels the workflow runs that are our machines."""
 
-import base64
-import gzip
 import math
 import re
 import time
@@ -25,7 +23,7 @@ from orchestrator.market.provider import (
     ProviderError,
     SetupOptions,
 )
-from orchestrator_providers.booting import ends_at, host_script, packed_secrets
+from orchestrator_providers.booting import compressed, ends_at, host_script, packed_secrets
 from orchestrator_providers.machine_dev import setup
 from orchestrator_providers.machine_dev.github import (
     GET_A_TOKEN,
@@ -43,6 +41,8 @@ _INTERRUPTION = re.compile(
 
 
 class MachineDev(Provider):
+    """Rents runners. A machine is a run of our workflow, known by the owner's mark in its title."""
+
     variables = ("GITHUB_TOKEN", "GH_TOKEN")
     secret_variables = ("GH_TOKEN",)
     # The disk's rate is assumed to be AWS's. machine.dev does not pass on the free hour of a reclaimed instance.
@@ -55,6 +55,7 @@ class MachineDev(Provider):
         self._settings = account.settings.of("machine.dev", MachineDevSettings)
         self._prefix = f"orchestrate-{account.owner}-"
         self._dispatched: dict[str, int | None] = {}
+        """The run's id for each machine that this instance has launched, if GitHub gave one."""
         self._cancelled: set[int] = set()
         self.poll_s = self._settings.poll_s
 
@@ -76,14 +77,16 @@ class MachineDev(Provider):
 
     def launch(self, request: LaunchRequest) -> None:
         # Listing and deleting work without the extra, so that no runner is ever out of reach for want of it.
-        if fix := setup.missing_extra():
-            raise ProviderError(Fault.CREDENTIALS, f"{setup.NO_EXTRA}; {fix}")
+        if not setup.has_extra():
+            raise ProviderError(Fault.CREDENTIALS, setup.NO_EXTRA.problem, setup.NO_EXTRA.fix)
         repository = self._repository
-        ref = self._settings.ref or repository.about()["default_branch"]
-        if problem := setup.workflow_problem(repository, ref):
-            raise ProviderError(Fault.CREDENTIALS, f"{problem}; {setup.PUSH}")
-        for problem, fix in setup.exposures(repository, self._settings):
-            raise ProviderError(Fault.CREDENTIALS, f"{problem}; {fix}")
+        ref = self._settings.ref or repository.details()["default_branch"]
+        problem = setup.workflow_problem(repository, ref)
+        if problem:
+            raise ProviderError(Fault.CREDENTIALS, problem, setup.PUSH)
+        exposure = next(setup.exposures(repository, self._settings), None)
+        if exposure:
+            raise ProviderError(Fault.CREDENTIALS, exposure.problem, exposure.fix)
         # A dispatch has no idempotency key. The run's title is all that tells one whose reply was lost.
         if request.name in self._dispatched or self._runs_named(request.name):
             return
@@ -111,23 +114,29 @@ class MachineDev(Provider):
     def machines(self) -> list[Machine]:
         # Should two runs ever share a name, the one that is still alive is the one that matters.
         found = sorted(map(self._machine, self._runs()), key=lambda machine: machine.state != "deleted")
-        # Jobs above the team's number of runners wait their turn, and nothing says that this is why.
-        if any(machine.state == "running" for machine in found):
-            why = "your other jobs may hold all the runners that you can have"
-            found = [replace(job, refusal=Fault.BUSY, evidence=why) if job.state == "queued" else job for job in found]
-        return list({machine.name: machine for machine in found}.values())
+        is_any_running = any(machine.state == "running" for machine in found)
+        by_name = {}
+        for machine in found:
+            # Jobs above the team's number of runners wait their turn, and nothing says that this is why.
+            if machine.state == "queued" and is_any_running:
+                evidence = "your other jobs may hold all the runners that you can have"
+                machine = replace(machine, refusal=Fault.BUSY, evidence=evidence)
+            by_name[machine.name] = machine
+        return list(by_name.values())
 
     def inspect(self, name: str) -> Machine | None:
         for run in self._runs_named(name):
             machine = self._machine(run)
             if machine.state != "deleted":
                 return machine  # GitHub gives a log only once the job is over.
-            notes, log = self._repository.last_words(run["id"])
-            if interruption := _INTERRUPTION.search(f"{notes}\n{log[-5000:]}"):
+            annotations, log = self._repository.job_output(run["id"])
+            interruption = _INTERRUPTION.search(f"{annotations}\n{log[-5000:]}")
+            if interruption:
                 return replace(machine, evidence=interruption[0].strip()[:300], interrupted=True, log=log)
-            # Without a log, nothing shows that it was not taken away.
-            failed = BOOT_FAILED in log or run["conclusion"] in {"cancelled", "timed_out", "success"}
-            return replace(machine, interrupted=False if failed else None, log=log or notes)
+            if BOOT_FAILED in log or run["conclusion"] in {"cancelled", "timed_out", "success"}:
+                return replace(machine, interrupted=False, log=log or annotations)
+            # Nothing shows that it was not taken away.
+            return replace(machine, log=log or annotations)
         return None
 
     def terminate(self, name: str) -> None:
@@ -142,8 +151,9 @@ class MachineDev(Provider):
         return self._repository.skew_s
 
     def leftovers(self) -> set[str]:
-        ours = (name for name in self._repository.secret_names() if name.startswith(self._secret_name("")))
-        return {name.removeprefix(self._secret_name("")).lower().replace("_", "-") for name in ours}
+        prefix = self._secret_name("")
+        ours = [name for name in self._repository.secret_names() if name.startswith(prefix)]
+        return {name.removeprefix(prefix).lower().replace("_", "-") for name in ours}
 
     def checks(self) -> Iterator[Check]:
         return setup.checks(self._repository, self._settings)
@@ -153,12 +163,13 @@ class MachineDev(Provider):
 
     def _dispatch_body(self, request: LaunchRequest, ref: str, skew_s: float = 0) -> dict[str, Any]:
         script = host_script(request, metadata=self._settings.metadata_url) + 'exit "$status"\n'
+        left_s = ends_at(request) - time.time() - skew_s
         inputs = {
             "name": self._prefix + request.name,
             "label": runner_label(request, f"{self.account.owner}-{request.name}"),
-            "minutes": str(max(math.ceil((ends_at(request) - time.time() - skew_s) / 60), 1)),
+            "minutes": str(max(math.ceil(left_s / 60), 1)),
             "secret": self._secret_name(request.name).removeprefix(SECRET_PREFIX),
-            "boot": base64.b64encode(gzip.compress(script.encode(), mtime=0)).decode(),
+            "boot": compressed(script),
         }
         return {"ref": ref, "inputs": inputs}
 
@@ -178,13 +189,15 @@ class MachineDev(Provider):
         found = {run["id"]: run for run in self._runs() if run["display_title"] == self._prefix + name}
         # A new run can be asked for by its id before any list has it, or has its title.
         run_id = self._dispatched.get(name)
-        if run_id and run_id not in found and (run := self._repository.run(run_id)):
-            found[run_id] = {**run, "display_title": self._prefix + name}
+        if run_id and run_id not in found:
+            run = self._repository.run(run_id)
+            if run:
+                found[run_id] = {**run, "display_title": self._prefix + name}
         return list(found.values())
 
     @cached_property
     def _repository(self) -> Repository:
         token = github_token(self.account.environment)
         if not token or not self._settings.repository:
-            raise ProviderError(Fault.CREDENTIALS, f"machine.dev is not set up; {self.missing()}")
+            raise ProviderError(Fault.CREDENTIALS, "machine.dev is not set up", self.missing() or "")
         return Repository(self._settings.endpoint, self._settings.repository, token)

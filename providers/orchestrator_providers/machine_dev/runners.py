@@ -2,7 +2,7 @@
 
 import re
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -24,17 +24,23 @@ _RAM_GIB_PER_CPU = {"T4": 4, "L4": 4, "A10G": 4, "L40S": 8}
 _AWS_REGION = re.compile(r"[a-z]{2}-(central|(north|south)?(east|west)|north|south)-\d")
 
 
+def _digits_as_number(value: Any) -> Any:
+    return int(value) if str(value).isdecimal() else value
+
+
 class Rate(Section):
+    """What the user says that one kind of runner costs."""
+
     gpu: Annotated[Runner, one_of(Runner)]
     market: Annotated[Market, one_of(Market)]
     usd_per_hour: DollarsPerHour
-    cpus: Annotated[
-        Literal[4, 8, 16], BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
-    ] = 4
+    cpus: Annotated[Literal[4, 8, 16], BeforeValidator(_digits_as_number)] = 4
     as_of: date | None = None
 
 
 class MachineDevSettings(Section):
+    """providers.machine.dev in config.yaml."""
+
     repository: str | None = Field(None, pattern=REPOSITORY)
     ref: Line | None = None
     """Default: the repository's default branch."""
@@ -49,7 +55,7 @@ class MachineDevSettings(Section):
 
 
 def runner_offers(rates: tuple[Rate, ...]) -> Offers:
-    """The user's rates, and the one that is published. A runner with neither is not offered."""
+    """Offer the runners that have a rate of the user's, or a published one. A note names the others."""
     offers = {offer.id: offer for offer in snapshot_offers(__package__)}
     for rate in rates:
         ram_gib = rate.cpus * _RAM_GIB_PER_CPU[rate.gpu]
@@ -64,21 +70,19 @@ def runner_offers(rates: tuple[Rate, ...]) -> Offers:
             market=rate.market,
             usd_per_hour=rate.usd_per_hour,
             price_source="configured",
-            price_as_of=rate.as_of and rate.as_of.isoformat(),
+            price_as_of=rate.as_of.isoformat() if rate.as_of else None,
             price_reference="config.yaml",
         )
         offers[offer.id] = offer
     unpriced = [gpu for gpu in _RAM_GIB_PER_CPU if all(offer.gpu != gpu for offer in offers.values())]
-    notes = (
-        [f"machine.dev also sells the {listed(unpriced, 'and')}, at rates that you can add to config.yaml."]
-        if unpriced
-        else []
-    )
+    notes = []
+    if unpriced:
+        notes.append(f"machine.dev also sells the {listed(unpriced, 'and')}, at rates that you can add to config.yaml.")
     return Offers(offers=tuple(offers.values()), notes=tuple(notes))
 
 
 def runner_label(request: LaunchRequest, runner_id: str) -> str:
-    """The id keeps a job from taking a runner that was started for another."""
+    """Write the label that asks for a runner. The id keeps a job from taking one that was started for another."""
     parts = [
         f"id={runner_id}",
         *request.offer.instance.split("/"),
@@ -87,7 +91,8 @@ def runner_label(request: LaunchRequest, runner_id: str) -> str:
     ]
     if request.regions:
         # The job's list may also name other providers' places. A zone stands for its region.
-        regions = dict.fromkeys(match[0] for each in request.regions if (match := _AWS_REGION.match(each.lower())))
+        matches = [_AWS_REGION.match(place.lower()) for place in request.regions]
+        regions = dict.fromkeys(match[0] for match in matches if match)
         if not regions:
             raise ProviderError(Fault.UNSUPPORTED, "machine.dev runs in AWS regions, and resources.regions names none")
         parts.append(f"regions={','.join(regions)}")

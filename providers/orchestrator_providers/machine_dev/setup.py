@@ -21,97 +21,119 @@ from orchestrator_providers.machine_dev.github import (
 )
 from orchestrator_providers.machine_dev.runners import REPOSITORY, MachineDevSettings
 
-PUBLIC = "is public: anyone can read its runs' inputs and logs, and a pull request could start paid runners"
 GO_PRIVATE = "use a private repository that holds nothing else"
-NO_EXTRA = "machine.dev needs the machine-dev extra, to encrypt secrets for GitHub"
+NO_EXTRA = Mistake(
+    "machine.dev needs the machine-dev extra, to encrypt secrets for GitHub", install_extra("machine-dev")
+)
 PUSH = "run `orchestrate setup machine.dev --push`"
 
 
-def missing_extra() -> str | None:
-    return None if find_spec("nacl") else install_extra("machine-dev")
+def has_extra() -> bool:
+    """Tell whether the package that encrypts secrets for GitHub is installed."""
+    return find_spec("nacl") is not None
 
 
 def set_up(account: Account, settings: MachineDevSettings, options: SetupOptions) -> Iterator[str]:
-    if fix := missing_extra():
-        raise BadInput(Mistake(NO_EXTRA, fix))
-    name = re.sub(r"^.*github\.com[:/]|(\.git)?/?$", "", options.repository or settings.repository or _origin())
-    if not re.fullmatch(REPOSITORY, name, flags=re.ASCII):
-        problem = f"{quoted(name)} is not a GitHub repository" if name else "no GitHub repository is named"
-        raise BadInput(Mistake(problem, "pass --repo OWNER/NAME"))
+    """Put the workflow into the repository, or into the current folder, and say what is done as it happens."""
+    if not has_extra():
+        raise BadInput(NO_EXTRA)
+    name = _repository_name(options.repository or settings.repository or _origin())
     token = github_token(account.environment)
-    if token is None and options.push:
-        raise BadInput(
-            Mistake("--push needs a GitHub token", f"{GET_A_TOKEN}; for --push also write Contents and Workflows")
-        )
-    repository = Repository(settings.endpoint, name, token) if token else None
-    about = repository.about() if repository else {}
-    if not about:
-        yield f"Warning: {name} should be private, which can't be checked yet. Next, {GET_A_TOKEN}."
-    for problem, fix in exposures(repository, settings) if repository else ():
-        yield f"Warning: {problem}. Nothing is launched until you {fix}."
-    if repository and options.push:
-        ref = settings.ref or about["default_branch"]
-        text, sha = repository.workflow(ref) or ("", None)
-        _refuse_foreign(text, f"{name}/{WORKFLOW_PATH}")
-        if text != workflow_text():
-            repository.commit_workflow(ref, sha)
-        yield f"{WORKFLOW_PATH} is on the branch {ref} of {name}."
+    if token:
+        repository = Repository(settings.endpoint, name, token)
+        details = repository.details()
+        for exposure in exposures(repository, settings):
+            yield f"Warning: {exposure.problem}. Nothing is launched until you {exposure.fix}."
+        if options.push:
+            ref = settings.ref or details["default_branch"]
+            _push_workflow(repository, ref)
+            yield f"{WORKFLOW_PATH} is on the branch {ref} of {name}."
+    elif options.push:
+        fix = f"{GET_A_TOKEN}; for --push also write Contents and Workflows"
+        raise BadInput(Mistake("--push needs a GitHub token", fix))
     else:
-        path = Path(WORKFLOW_PATH)
-        try:
-            _refuse_foreign(path.read_text("utf-8", "replace") if path.exists() else "", str(path))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(workflow_text(), "utf-8")
-        except OSError as error:
-            raise BadInput(Mistake(f"can't be written: {error.strerror}", "pass --push instead", str(path))) from None
-        yield f"Wrote {path}. Commit it to the default branch of {name}, or run this again with --push."
+        yield f"Warning: {name} should be private, which can't be checked yet. Next, {GET_A_TOKEN}."
+    if not options.push:
+        _write_workflow(Path(WORKFLOW_PATH))
+        yield f"Wrote {WORKFLOW_PATH}. Commit it to the default branch of {name}, or run this again with --push."
     save_provider_settings("machine.dev", {"repository": name})
     yield f"Install machine.dev's GitHub App on {name}, allow self-hosted runners, then run `orchestrate doctor`."
 
 
 def workflow_problem(repository: Repository, ref: str) -> str | None:
-    found = repository.workflow(ref)
-    if found is None:
+    """Say what is wrong with the workflow on a branch, if anything is."""
+    workflow = repository.workflow(ref)
+    if workflow is None:
         return f"{repository.name} has no {WORKFLOW_PATH} on {ref}"
-    if workflow_version(found[0]) != workflow_version(workflow_text()):
+    if workflow_version(workflow.text) != workflow_version(workflow_text()):
         return f"the workflow in {repository.name} is from another release"
     return None
 
 
 def checks(repository: Repository, settings: MachineDevSettings) -> Iterator[Check]:
-    if fix := missing_extra():
-        yield Check(subject="packages", result="failed", detail=NO_EXTRA, fix=fix)
-    about = repository.about()
+    """Check the packages, the repository, the workflow and the token, for `doctor`."""
+    if not has_extra():
+        yield Check(subject="packages", result="failed", detail=NO_EXTRA.problem, fix=NO_EXTRA.fix)
+    details = repository.details()
     exposed = list(exposures(repository, settings))
-    yield from (Check(subject="repository", result="failed", detail=problem, fix=fix) for problem, fix in exposed)
+    for exposure in exposed:
+        yield Check(subject="repository", result="failed", detail=exposure.problem, fix=exposure.fix)
     if not exposed:
-        yield Check(
-            subject="repository", result="ok", detail=f"{repository.name} shows nothing that you have not allowed"
-        )
-    if problem := workflow_problem(repository, settings.ref or about["default_branch"]):
+        detail = f"{repository.name} shows nothing that you have not allowed"
+        yield Check(subject="repository", result="ok", detail=detail)
+    problem = workflow_problem(repository, settings.ref or details["default_branch"])
+    if problem:
         yield Check(subject="workflow", result="failed", detail=problem, fix=PUSH)
     else:
-        next(repository.runs(), None)
-        yield Check(
-            subject="workflow",
-            result="ok",
-            detail="it is current; whether machine.dev's app is installed shows only in a run",
-        )
+        next(repository.runs(), None)  # This raises if the token may not list them.
+        detail = "it is current; whether machine.dev's app is installed shows only in a run"
+        yield Check(subject="workflow", result="ok", detail=detail)
     repository.public_key()
     yield Check(subject="token", result="ok", detail="it can reach the repository's secrets")
 
 
-def exposures(repository: Repository, settings: MachineDevSettings) -> Iterator[tuple[str, str]]:
-    """What a launch would show to others, each with its fix."""
-    if not (settings.public or repository.about()["private"]):
-        yield f"{repository.name} {PUBLIC}", f"{GO_PRIVATE}, or set providers.machine.dev.public in config.yaml"
+def exposures(repository: Repository, settings: MachineDevSettings) -> Iterator[Mistake]:
+    """Find what a launch would show to others, and the user has not allowed."""
+    if not (settings.public or repository.details()["private"]):
+        risk = "anyone can read its runs' inputs and logs, and a pull request could start paid runners"
+        fix = f"{GO_PRIVATE}, or set providers.machine.dev.public in config.yaml"
+        yield Mistake(f"{repository.name} is public: {risk}", fix)
     # A workflow that picks a secret by a name from its inputs is sent all of them.
     names = repository.secret_names()
     with suppress(ProviderError):  # A personal repository has no organization.
         names += repository.secret_names("organization-secrets")
-    if others := [name for name in names if not name.startswith(SECRET_PREFIX) and name not in settings.shared_secrets]:
+    others = [name for name in names if not name.startswith(SECRET_PREFIX) and name not in settings.shared_secrets]
+    if others:
         fix = f"{GO_PRIVATE}, or list them under providers.machine.dev.shared_secrets in config.yaml"
-        yield f"GitHub will also send these secrets to the runners: {', '.join(others)}", fix
+        yield Mistake(f"GitHub will also send these secrets to the runners: {', '.join(others)}", fix)
+
+
+def _repository_name(typed: str) -> str:
+    """Read OWNER/NAME from a repository's name or URL."""
+    name = re.sub(r"^.*github\.com[:/]|(\.git)?/?$", "", typed)
+    if not re.fullmatch(REPOSITORY, name, flags=re.ASCII):
+        problem = f"{quoted(name)} is not a GitHub repository" if name else "no GitHub repository is named"
+        raise BadInput(Mistake(problem, "pass --repo OWNER/NAME"))
+    return name
+
+
+def _push_workflow(repository: Repository, ref: str) -> None:
+    present = repository.workflow(ref)
+    if present is None:
+        repository.commit_workflow(ref, replaces=None)
+    elif present.text != workflow_text():
+        _refuse_foreign(present.text, f"{repository.name}/{WORKFLOW_PATH}")
+        repository.commit_workflow(ref, replaces=present.sha)
+
+
+def _write_workflow(path: Path) -> None:
+    try:
+        if path.exists():
+            _refuse_foreign(path.read_text("utf-8", "replace"), str(path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(workflow_text(), "utf-8")
+    except OSError as error:
+        raise BadInput(Mistake(f"can't be written: {error.strerror}", "pass --push instead", str(path))) from None
 
 
 def _refuse_foreign(text: str, where: str) -> None:
@@ -120,9 +142,10 @@ def _refuse_foreign(text: str, where: str) -> None:
 
 
 def _origin() -> str:
+    """Find the URL of the current folder's repository. It is empty unless that is on GitHub."""
+    command = ["git", "remote", "get-url", "origin"]
     with suppress(OSError, subprocess.SubprocessError):
-        url = subprocess.check_output(
-            ["git", "remote", "get-url", "origin"], text=True, stderr=subprocess.DEVNULL
-        ).strip()
-        return url if "github.com" in url else ""
+        url = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+        if "github.com" in url:
+            return url
     return ""

@@ -26,33 +26,49 @@ _VARIANTS = {
 
 
 def catalog_offers(catalog: dict[str, Any], tier: str) -> Iterator[Offer]:
-    """The catalog prices one GPU. A tier's price stands in the catalog even if that tier does not have the GPU."""
+    """Turn one tier's catalog, which prices single GPUs, into an offer for each place and size of pod."""
     for entry in catalog["gpus"]:
+        # A tier's price stands in the catalog even if that tier does not have the GPU.
         if entry["id"] not in _VARIANTS or not entry.get(tier):
             continue
-        # Only a secure pod can be placed in a data center.
-        centers = entry.get("dataCenters") if tier == "secure" else None
-        for place in centers or [{"availability": entry.get("availability")}]:
-            stock = str(place.get("availability")).lower()
-            single = Offer.of(
-                gpu_table()[_VARIANTS[entry["id"]]],
-                provider="runpod",
-                instance=entry["id"],
-                gpu_count=1,
-                region=place.get("id"),
-                tier=tier,
-                market="on_demand",
-                usd_per_hour=(entry.get("price") or {}).get(tier) or 0,
-                price_source="live",
-                price_as_of=utc_now().isoformat(timespec="seconds"),
-                stock=stock if stock in {"none", "low", "medium", "high"} else None,
-            )
+        most_gpus = (entry.get("maxCount") or {}).get(tier) or 1
+        for place in _places(entry, tier):
+            single = _one_gpu(entry, tier, place)
             yield single
-            for count in (each for each in POD_SIZES if each <= ((entry.get("maxCount") or {}).get(tier) or 1)):
-                # The stock is known for one GPU only.
-                yield single.but(
-                    id=f"{single.id}:{count}x",
-                    gpu_count=count,
-                    usd_per_hour=round(count * single.usd_per_hour, 4),
-                    stock="none" if single.stock == "none" else None,
-                )
+            for count in POD_SIZES:
+                if count <= most_gpus:
+                    yield _several_gpus(single, count)
+
+
+def _places(entry: dict[str, Any], tier: str) -> list[dict[str, Any]]:
+    # Only a secure pod can be placed in a data center.
+    if tier == "secure" and entry.get("dataCenters"):
+        return list(entry["dataCenters"])
+    return [{"availability": entry.get("availability")}]
+
+
+def _one_gpu(entry: dict[str, Any], tier: str, place: dict[str, Any]) -> Offer:
+    stock = str(place.get("availability")).lower()
+    return Offer.of(
+        gpu_table()[_VARIANTS[entry["id"]]],
+        provider="runpod",
+        instance=entry["id"],
+        gpu_count=1,
+        region=place.get("id"),
+        tier=tier,
+        market="on_demand",
+        usd_per_hour=(entry.get("price") or {}).get(tier) or 0,
+        price_source="live",
+        price_as_of=utc_now().isoformat(timespec="seconds"),
+        stock=stock if stock in {"none", "low", "medium", "high"} else None,
+    )
+
+
+def _several_gpus(single: Offer, count: int) -> Offer:
+    # The stock is known for one GPU only.
+    return single.but(
+        id=f"{single.id}:{count}x",
+        gpu_count=count,
+        usd_per_hour=round(count * single.usd_per_hour, 4),
+        stock="none" if single.stock == "none" else None,
+    )

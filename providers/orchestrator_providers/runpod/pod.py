@@ -6,7 +6,6 @@ never ends.
 """
 
 import base64
-import gzip
 import math
 import time
 from collections.abc import Iterator
@@ -15,7 +14,15 @@ from typing import Any
 
 from orchestrator.market.provider import BOOT_FAILED, LaunchRequest
 from orchestrator.planning.placement.fees import GB_IN_GIB
-from orchestrator_providers.booting import BASE_IMAGE, SECRETS, boot_program, boot_spec, ends_at, packed_secrets
+from orchestrator_providers.booting import (
+    BASE_IMAGE,
+    SECRETS,
+    boot_program,
+    boot_spec,
+    compressed,
+    ends_at,
+    packed_secrets,
+)
 from orchestrator_providers.http import USER_AGENT
 
 SOONEST_STOP_S = 300
@@ -49,43 +56,50 @@ web.urlopen(web.Request(url, body[0].encode() if body else None, headers, method
 
 
 def pod_request(request: LaunchRequest, name: str, endpoint: str, min_cuda: str, linger_s: int) -> dict[str, Any]:
-    offer, call = request.offer, base64.b64encode(_CALL_WITHOUT_CURL.encode())
+    """Make the body of the request that creates a pod."""
+    offer = request.offer
+    call_without_curl = base64.b64encode(_CALL_WITHOUT_CURL.encode())
     command = _COMMAND.format(agent=USER_AGENT, ends_at=ends_at(request), failed=BOOT_FAILED, linger_s=linger_s)
-    least = {
-        "minVcpuCountPerGpu": request.least_cpus,
-        "minRamPerGpu": request.least_ram_gib and GB_IN_GIB * request.least_ram_gib,
-    }
-    host = {key: math.ceil(total / offer.gpu_count) for key, total in least.items() if total}
+    gpu = {"id": offer.instance, "count": offer.gpu_count, "minCudaVersion": min_cuda}
+    if request.least_cpus:
+        gpu["minVcpuCountPerGpu"] = math.ceil(request.least_cpus / offer.gpu_count)
+    if request.least_ram_gib:
+        gpu["minRamPerGpu"] = math.ceil(GB_IN_GIB * request.least_ram_gib / offer.gpu_count)
     # A time that has passed is refused.
     stop_at = datetime.fromtimestamp(max(ends_at(request), int(time.time()) + SOONEST_STOP_S), UTC)
-    return {
+    body = {
         "name": name,
         "stopAt": stop_at.isoformat(),
         "image": request.image or BASE_IMAGE,
         "cloud": "COMMUNITY" if offer.tier == "community" else "SECURE",
-        "gpu": {"id": offer.instance, "count": offer.gpu_count, "minCudaVersion": min_cuda, **host},
+        "gpu": gpu,
         "disk": request.disk_gib,
         "entrypoint": ["/bin/sh"],
         "cmd": ["-c", command],
         "env": {
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
             "ORCHESTRATE_API": endpoint,
-            "ORCHESTRATE_BOOT": base64.b64encode(gzip.compress(boot_program().encode(), mtime=0)).decode(),
-            "ORCHESTRATE_CALL": f"import base64; exec(base64.b64decode({call!r}))",
+            "ORCHESTRATE_BOOT": compressed(boot_program()),
+            "ORCHESTRATE_CALL": f"import base64; exec(base64.b64decode({call_without_curl!r}))",
             "ORCHESTRATE_SPEC": boot_spec(request),
             "ORCHESTRATE_STOP": '{"action":"stop"}',
             SECRETS: packed_secrets(request.secrets),
         },
-        **({"dataCenterIds": [offer.region]} if offer.region else {}),
     }
+    if offer.region:
+        body["dataCenterIds"] = [offer.region]
+    return body
 
 
-def for_ever_older_apis(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The request, and then the same without the fields that came last. Unknown ones are refused with a 422."""
+def with_fallbacks(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Give the request, and then its forms for ever older APIs, which refuse a field that they don't know with 422."""
     yield body
-    yield (body := {key: value for key, value in body.items() if key != "stopAt"})
-    if len(gpu := {key: body["gpu"][key] for key in ("id", "count", "minCudaVersion")}) < len(body["gpu"]):
-        yield (body := body | {"gpu": gpu})
+    body = {key: value for key, value in body.items() if key != "stopAt"}
+    yield body
+    plain_gpu = {key: body["gpu"][key] for key in ("id", "count", "minCudaVersion")}
+    if plain_gpu != body["gpu"]:
+        body = body | {"gpu": plain_gpu}
+        yield body
     # This works if the image has no entrypoint.
     rest = {key: value for key, value in body.items() if key not in {"entrypoint", "cmd"}}
     yield {**rest, "args": f"sh -c '{body['cmd'][1]}'"}

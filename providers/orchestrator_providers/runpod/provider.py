@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
@@ -33,9 +33,9 @@ from orchestrator.market.provider import (
     SetupOptions,
 )
 from orchestrator_providers.booting import LINGER_S, SECRETS
-from orchestrator_providers.http import Service, said
+from orchestrator_providers.http import Service, error_text
 from orchestrator_providers.runpod.catalog import catalog_offers
-from orchestrator_providers.runpod.pod import for_ever_older_apis, pod_request
+from orchestrator_providers.runpod.pod import pod_request, with_fallbacks
 from orchestrator_providers.snapshot import snapshot_offers
 
 if TYPE_CHECKING:
@@ -43,13 +43,24 @@ if TYPE_CHECKING:
 
 NO_SPOT = "RunPod sells on-demand machines only."
 GET_A_KEY = "export RUNPOD_API_KEY, from Settings > API Keys in RunPod's console"
-CREATE_S = 90
+CREATE_TIMEOUT_S = 90
 LOG_READ_S = 2.0
 
 _STATES: dict[str, MachineState] = {"EXITED": "ended", "ERROR": "ended", "TERMINATED": "deleted"}
 
 
+class _Pod(NamedTuple):
+    """The little that is kept of a listed pod. The reply also echoes its environment, with the secrets."""
+
+    id: str
+    name: str
+    status: str
+    usd_per_hour: float | None
+
+
 class RunPodSettings(Section):
+    """providers.runpod in config.yaml."""
+
     endpoint: Url = "https://api.runpod.io/v2"
     min_cuda: str = Field("13.0", pattern=r"^\d+\.\d+$")
     """The pinned torch is built for CUDA 13."""
@@ -58,6 +69,8 @@ class RunPodSettings(Section):
 
 
 class RunPod(Provider):
+    """Rents pods, which are known by the owner's mark in their names."""
+
     variables = ("RUNPOD_",)
     secret_variables = ("RUNPOD_API_KEY",)
     rates = CloudRates(disk_usd_per_gib_month=0.10)
@@ -68,6 +81,7 @@ class RunPod(Provider):
         self._settings = account.settings.of("runpod", RunPodSettings)
         self._prefix = f"orchestrate-{account.owner}-"
         self._created: dict[str, str] = {}
+        """The pod's id for each machine that this instance has launched, which a list may not have yet."""
         self.poll_s = self._settings.poll_s
 
     def missing(self) -> str | None:
@@ -81,30 +95,29 @@ class RunPod(Provider):
             return self.bundled_offers()
         query = {"include": "AVAILABILITY", "product": "POD", "count": 1, "minCudaVersion": self._settings.min_cuda}
         # Stock is given for one tier at a time.
-        catalog = partial(self._api.json, "GET", "/catalog/gpus")
-        catalogs = all_at_once(
-            {tier: partial(catalog, params={**query, "cloud": tier.upper()}) for tier in ("secure", "community")}
-        )
-        return Offers(
-            offers=tuple(offer for tier, each in catalogs.items() for offer in catalog_offers(each, tier)),
-            notes=(NO_SPOT,),
-        )
+        calls = {
+            tier: partial(self._api.json, "GET", "/catalog/gpus", params={**query, "cloud": tier.upper()})
+            for tier in ("secure", "community")
+        }
+        catalogs = all_at_once(calls)
+        offers = [offer for tier, catalog in catalogs.items() for offer in catalog_offers(catalog, tier)]
+        return Offers(offers=tuple(offers), notes=(NO_SPOT,))
 
     def launch(self, request: LaunchRequest) -> None:
         # There is no idempotency key. The name is all that tells a pod whose reply was lost from a new one.
         if request.name in self._created or self._pods_named(request.name):
             return
-        for body in for_ever_older_apis(self._body(request)):
-            reply = self._api.call("POST", "/pods", json=body, also={400, 403, 422}, timeout=CREATE_S)
+        for body in with_fallbacks(self._body(request)):
+            reply = self._api.call("POST", "/pods", json=body, also={400, 403, 422}, timeout=CREATE_TIMEOUT_S)
             if reply.status_code != 422:
                 break
         else:
-            raise _fault(reply)
+            raise _error_for(reply)
         if reply.status_code == 400:
             # Nothing tells a lack of capacity from a broken rule, so its words are passed on.
-            raise ProviderError(Fault.NO_CAPACITY, f"RunPod could not place the pod: {said(reply, 'detail')}")
+            raise ProviderError(Fault.NO_CAPACITY, f"RunPod could not place the pod: {error_text(reply, 'detail')}")
         if reply.status_code == 403:
-            raise ProviderError(Fault.UNSUPPORTED, f"RunPod does not allow this pod: {said(reply, 'detail')}")
+            raise ProviderError(Fault.UNSUPPORTED, f"RunPod does not allow this pod: {error_text(reply, 'detail')}")
         with suppress(ValueError, LookupError):
             self._created[request.name] = reply.json()["id"]
 
@@ -117,21 +130,21 @@ class RunPod(Provider):
         pods = self._pods()
         self.poll_s = max(self._settings.poll_s, self._api.pace_s)
         # Should two pods ever share a name, the one that still runs is the one that matters.
-        found = sorted(
-            map(self._machine, pods), key=lambda machine: ("deleted", "ended", "running").index(machine.state)
-        )
+        running_last = ("deleted", "ended", "running")
+        found = sorted(map(self._machine, pods), key=lambda machine: running_last.index(machine.state))
         return list({machine.name: machine for machine in found}.values())
 
     def inspect(self, name: str) -> Machine | None:
         for pod in self._pods_named(name):
             machine = self._machine(pod)
-            return Machine(name, machine.state, machine.evidence, log=self._log(pod["id"]))
+            return Machine(name, machine.state, machine.evidence, log=self._read_log(pod.id))
         return None
 
     def terminate(self, name: str) -> None:
-        for pod_id in {pod["id"] for pod in self._pods_named(name, is_urgent=True)} | set(
-            filter(None, [self._created.get(name)])
-        ):
+        pod_ids = {pod.id for pod in self._pods_named(name, is_urgent=True)}
+        if created := self._created.get(name):
+            pod_ids.add(created)
+        for pod_id in pod_ids:
             self._api.call("DELETE", f"/pods/{pod_id}", also={404}, is_urgent=True)
         self._created.pop(name, None)
 
@@ -139,7 +152,8 @@ class RunPod(Provider):
         query = {"bucketSize": "hour", "startTime": f"{since.astimezone(UTC):%Y-%m-%dT%H:00:00Z}"}
         bills: dict[str, Bill] = {}
         for record in self._api.json("GET", "/billing/pods", params=query)["records"]:
-            earlier, until = bills.get(record["podId"], Bill(0, since)), datetime.fromisoformat(record["endTime"])
+            earlier = bills.get(record["podId"], Bill(0, since))
+            until = datetime.fromisoformat(record["endTime"])
             bills[record["podId"]] = Bill(earlier.usd + float(record["totalAmount"]), max(earlier.until, until))
         return bills
 
@@ -154,10 +168,12 @@ class RunPod(Provider):
             detail="it is accepted; a launch also needs an hour's credit, which the API does not show",
         )
         in_stock = sum(offer.stock != "none" for offer in self.offers().offers)
-        fix = "" if in_stock else "try again later, or lower providers.runpod.min_cuda in config.yaml"
-        yield Check(
-            subject="stock", result="ok" if in_stock else "warning", detail=f"{in_stock} offers are in stock", fix=fix
-        )
+        detail = f"{in_stock} offers are in stock"
+        if in_stock:
+            yield Check(subject="stock", result="ok", detail=detail)
+        else:
+            fix = "try again later, or lower providers.runpod.min_cuda in config.yaml"
+            yield Check(subject="stock", result="warning", detail=detail, fix=fix)
 
     def setup(self, options: SetupOptions) -> Iterator[str]:
         if not self._key:
@@ -171,37 +187,36 @@ class RunPod(Provider):
             request, self._prefix + request.name, settings.endpoint, settings.min_cuda, settings.linger_s
         )
 
-    def _machine(self, pod: dict[str, Any]) -> Machine:
+    def _machine(self, pod: _Pod) -> Machine:
+        name = pod.name.removeprefix(self._prefix)
         # A status that we don't know is taken to cost money.
-        state = _STATES.get(pod["status"], "running")
-        name, cost = pod["name"].removeprefix(self._prefix), pod["cost"]
+        state = _STATES.get(pod.status, "running")
         if state != "running":
-            return Machine(name, state, f"its pod is {pod['status']}", id=pod["id"])
-        rate = cost if isinstance(cost, int | float) and 0 < cost < math.inf else None
-        return Machine(name, state, usd_per_hour=rate, id=pod["id"])
+            return Machine(name, state, f"its pod is {pod.status}", id=pod.id)
+        return Machine(name, state, usd_per_hour=pod.usd_per_hour, id=pod.id)
 
-    def _pods_named(self, name: str, *, is_urgent: bool = False) -> list[dict[str, Any]]:
+    def _pods_named(self, name: str, *, is_urgent: bool = False) -> list[_Pod]:
         pods = self._pods(is_urgent=is_urgent)
-        return [pod for pod in pods if pod["name"] == self._prefix + name and pod["status"] != "TERMINATED"]
+        return [pod for pod in pods if pod.name == self._prefix + name and pod.status != "TERMINATED"]
 
-    def _pods(self, *, is_urgent: bool = False) -> list[dict[str, Any]]:
-        """Our pods. A reply echoes each pod's environment, so only what is needed is kept."""
-        pods: list[dict[str, Any]] = []
+    def _pods(self, *, is_urgent: bool = False) -> list[_Pod]:
+        """List our pods, from every page."""
+        pods: list[_Pod] = []
         query: dict[str, str] = {}
         while True:
             page = self._api.json("GET", "/pods", params=query, is_urgent=is_urgent)
-            ours = (pod for pod in page["pods"] if str(pod.get("name")).startswith(self._prefix))
-            pods += [{key: pod[key] for key in ("id", "name", "status")} | {"cost": pod.get("cost")} for pod in ours]
+            pods += [_read_pod(pod) for pod in page["pods"] if str(pod.get("name")).startswith(self._prefix)]
             paging = page.get("pagination") or {}
             if not paging.get("hasNextPage"):
                 return pods
             query = {"cursor": paging["nextCursor"]}
 
-    def _log(self, pod_id: str) -> str:
-        """The log is a stream of events that never ends, so it is read for a moment."""
+    def _read_log(self, pod_id: str) -> str:
+        """Read a pod's log for a moment. It is a stream of events that never ends."""
         import httpx2
 
-        lines, stop_at = [], time.monotonic() + LOG_READ_S
+        lines = []
+        stop_at = time.monotonic() + LOG_READ_S
         with (
             suppress(httpx2.HTTPError),
             self._api.client.stream("GET", f"/pods/{pod_id}/logs", params={"tail": 100}, timeout=LOG_READ_S) as events,
@@ -215,27 +230,36 @@ class RunPod(Provider):
 
     @property
     def _key(self) -> str | None:
-        """From the environment, or from the file that the SDK and runpodctl keep it in."""
+        """The API key, from the environment or from the file that the SDK and runpodctl keep it in."""
         environment = self.account.environment
-        if key := environment.get("RUNPOD_API_KEY", "").strip():
+        key = environment.get("RUNPOD_API_KEY", "").strip()
+        if key:
             return key
         with suppress(OSError, ValueError, AttributeError):
-            file = tomllib.loads(Path(environment.get("HOME", ""), ".runpod", "config.toml").read_text("utf-8"))
-            return str(file.get("default", {}).get("api_key") or file.get("apikey") or file.get("apiKey") or "") or None
+            path = Path(environment.get("HOME", ""), ".runpod", "config.toml")
+            config = tomllib.loads(path.read_text("utf-8"))
+            saved = config.get("default", {}).get("api_key") or config.get("apikey") or config.get("apiKey")
+            if saved:
+                return str(saved)
         return None
 
     @cached_property
     def _api(self) -> Service:
         if not self._key:
-            raise ProviderError(Fault.CREDENTIALS, f"there is no RunPod key; {GET_A_KEY}")
-        return Service("RunPod", self._settings.endpoint, {"Authorization": f"Bearer {self._key}"}, _fault)
+            raise ProviderError(Fault.CREDENTIALS, "there is no RunPod key", GET_A_KEY)
+        return Service("RunPod", self._settings.endpoint, {"Authorization": f"Bearer {self._key}"}, _error_for)
 
 
-def _fault(reply: "httpx2.Response") -> ProviderError:
+def _read_pod(listed: dict[str, Any]) -> _Pod:
+    cost = listed.get("cost")
+    usd_per_hour = cost if isinstance(cost, int | float) and 0 < cost < math.inf else None
+    return _Pod(listed["id"], listed["name"], listed["status"], usd_per_hour)
+
+
+def _error_for(reply: "httpx2.Response") -> ProviderError:
     if reply.status_code == 402:
-        return ProviderError(
-            Fault.BALANCE, "the RunPod balance is too low; add credit for at least an hour of this pod"
-        )
+        fix = "add credit for at least an hour of this pod"
+        return ProviderError(Fault.BALANCE, "the RunPod balance is too low", fix)
     if reply.status_code in {401, 403}:
-        return ProviderError(Fault.CREDENTIALS, f"RunPod refused the key: {said(reply, 'detail')}; {GET_A_KEY}")
-    return ProviderError(Fault.OUR_BUG, f"RunPod rejected our request: {said(reply, 'detail', 'errors')}")
+        return ProviderError(Fault.CREDENTIALS, f"RunPod refused the key: {error_text(reply, 'detail')}", GET_A_KEY)
+    return ProviderError(Fault.OUR_BUG, f"RunPod rejected our request: {error_text(reply, 'detail', 'errors')}")

@@ -31,7 +31,7 @@ NAME_HASH_LENGTH = 10
 
 
 def check(clouds: list[str]) -> list[str]:
-    """Those whose credentials work for machines."""
+    """List the clouds whose credentials work for machines."""
     from sky import check as checking
 
     found = checking.check(clouds=clouds or None).values()
@@ -39,7 +39,7 @@ def check(clouds: list[str]) -> list[str]:
 
 
 def catalog(clouds: list[str]) -> dict[str, dict[str, Any]]:
-    """A reply for each cloud, so that one whose catalog can't be read does not hide the others."""
+    """Read the clouds' catalogs, with a reply for each, so that one which can't be read does not hide the others."""
     return {name: _reply(partial(_catalog, name)) for name in clouds}
 
 
@@ -55,7 +55,7 @@ def _catalog(name: str) -> dict[str, Any]:
         return False
 
     cloud = sky.CLOUD_REGISTRY.from_str(name)
-    rows = [row._asdict() for listing in _listings(name) for each in listing.values() for row in each]
+    rows = [row._asdict() for listing in _listings(name) for gpu_rows in listing.values() for row in gpu_rows]
     file = Path(common.get_catalog_path(f"{name}/vms.csv"))
     return {
         "rows": rows,
@@ -83,16 +83,16 @@ def _listings(cloud: str) -> Iterator[dict[str, list[Any]]]:
 def launch(
     task: dict[str, Any], name: str, node_key: str | None = None, scratch: str | None = None, dry_run: bool = False
 ) -> None:
-    """`scratch` is a folder that goes with the cluster, even if this process is killed."""
+    """Launch a cluster that ends itself. `scratch` is a folder that goes with it, even if this process is killed."""
     import sky
     from sky import execution
     from sky.utils import command_runner, common_utils
 
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         cloud_name = task["resources"]["infra"].partition("/")[0]
-        parsed = sky.Task.from_yaml_config(
-            _with_secrets_in_a_file(task, Path(folder)) if cloud_name == "slurm" else task
-        )
+        if cloud_name == "slurm":
+            task = _with_secrets_in_a_file(task, Path(folder))
+        parsed = sky.Task.from_yaml_config(task)
         _keep_credentials_home(next(iter(parsed.resources)).cloud, node_key)
         if cloud_name == "azure" and not node_key:
             _sign_in_as_the_machine()
@@ -115,54 +115,68 @@ def launch(
 
 
 def _with_secrets_in_a_file(task: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """SkyPilot would put them in srun's arguments, which a node's other users can list.
+    """Move a task's secrets to a file. SkyPilot would put them in srun's arguments, which other users can list.
 
     The file lies in the cluster's own home folder, which goes with the cluster.
     """
-    (file := folder.resolve() / "secrets").touch(0o600)
+    file = folder.resolve() / "secrets"
+    file.touch(0o600)
     file.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in task["secrets"].items()))
     mounts = {**task.get("file_mounts", {}), SECRETS_FILE: str(file)}
     return {**task, "secrets": {}, "file_mounts": mounts, "run": f". {SECRETS_FILE}\n{task['run']}"}
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
+    """Patch one of SkyPilot's attributes, which must exist."""
     if not hasattr(owner, name):
         raise RuntimeError(f"this SkyPilot has no {name}, so it can't be used safely")
     setattr(owner, name, value)
 
 
 def _keep_credentials_home(cloud: Any, node_key: str | None) -> None:
-    """SkyPilot would send a node the keys of every cloud, and the Hub's token, which no setting holds back.
+    """Keep SkyPilot from sending a node the keys of every cloud and the Hub's token, which no setting holds back.
 
     A node gets only `node_key`, a file or a folder of files that the user has made for it, in place of the cloud's own.
     """
     from sky import check as checking
 
-    files = {}
-    for there, here in cloud.get_credential_file_mounts().items() if node_key else ():
-        named, own = Path(node_key or ""), Path(here).expanduser()
-        named = named / own.name if named.is_dir() else named
-        if named.is_file():
-            files[there] = str(named), own.is_file() and own.read_bytes() == named.read_bytes()
-    if node_key and all(is_own for _, is_own in files.values()):
+    mounts = _node_key_mounts(cloud, node_key) if node_key else {}
+    _replace(checking, "get_cloud_credential_file_mounts", lambda *_: dict(mounts))
+
+
+def _node_key_mounts(cloud: Any, node_key: str) -> dict[str, str]:
+    """Map each of the cloud's credential paths on a node to the user's file for it. The account's key is refused."""
+    mounts = {}
+    has_another_key = False
+    for remote_path, local_path in cloud.get_credential_file_mounts().items():
+        account_key = Path(local_path).expanduser()
+        key = Path(node_key)
+        if key.is_dir():
+            key = key / account_key.name
+        if key.is_file():
+            mounts[remote_path] = str(key)
+            if not account_key.is_file() or account_key.read_bytes() != key.read_bytes():
+                has_another_key = True
+    if not has_another_key:
         raise ValueError(f"{node_key} is missing, or is the account's own key; give the nodes one of their own")
-    _replace(
-        checking, "get_cloud_credential_file_mounts", lambda *_: {there: here for there, (here, _) in files.items()}
-    )
+    return mounts
 
 
 def _narrow_profile(iam: Any) -> dict[str, str]:
-    """SkyPilot's own instance profile has full access to EC2 and S3. This one can end our clusters, and no more."""
-    client, name = iam.meta.client, AWS_PROFILE
+    """Make an instance profile that can end our clusters, and no more. SkyPilot's has full access to EC2 and S3."""
+    client = iam.meta.client
+    name = AWS_PROFILE
     trust = {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}
     ours = {"StringLike": {"aws:ResourceTag/ray-cluster-name": "orchestrate-*"}}
     rights = [
         {"Effect": "Allow", "Action": "ec2:Describe*", "Resource": "*"},
         {"Effect": "Allow", "Action": "ec2:TerminateInstances", "Resource": "*", "Condition": ours},
     ]
-    trust_policy, policy = (json.dumps({"Version": "2012-10-17", "Statement": part}) for part in ([trust], rights))
+    trust_policy = json.dumps({"Version": "2012-10-17", "Statement": [trust]})
+    policy = json.dumps({"Version": "2012-10-17", "Statement": rights})
     with suppress(client.exceptions.NoSuchEntityException):
-        if (profile := client.get_instance_profile(InstanceProfileName=name)["InstanceProfile"])["Roles"]:
+        profile = client.get_instance_profile(InstanceProfileName=name)["InstanceProfile"]
+        if profile["Roles"]:
             return {"Arn": profile["Arn"]}
     # Another launch may be making the same.
     with suppress(client.exceptions.EntityAlreadyExistsException):
@@ -177,7 +191,7 @@ def _narrow_profile(iam: Any) -> dict[str, str]:
 
 
 def _sign_in_as_the_machine() -> None:
-    """On Azure, SkyPilot ends a node with the login of the `az` command. This gives that the cluster's own identity.
+    """Log an Azure node's `az` command in as the cluster's own identity, since SkyPilot ends the node with it.
 
     It is part of the provisioning, so a node that could not end itself fails its launch, and is deleted.
     """
@@ -190,7 +204,7 @@ def _sign_in_as_the_machine() -> None:
 
 
 def _delete_on_eviction() -> None:
-    """SkyPilot names no policy, and Azure's default keeps an evicted machine with its disk."""
+    """Have Azure delete an evicted machine. SkyPilot names no policy, and the default keeps it with its disk."""
     from sky.adaptors import azure
 
     class Models:
@@ -206,7 +220,7 @@ def _delete_on_eviction() -> None:
 
 
 def status(names: list[str]) -> dict[str, str | None]:
-    """Without a forced refresh, a cluster that has gone would still read UP.
+    """Ask the clouds for each cluster's state. Without a forced refresh, one that has gone would still read UP.
 
     `sky.core.status` is no use here: it leaves out a cluster whose record it dislikes, just like one that has gone.
     """
@@ -220,18 +234,20 @@ def status(names: list[str]) -> dict[str, str | None]:
     with ThreadPoolExecutor(8) as pool:
         asked = {name: pool.submit(state, name) for name in names}
     # One cloud that does not answer must not hide the clusters of the others.
-    if all(each.exception() for each in asked.values()):
-        return {name: each.result() for name, each in asked.items()}
-    return {name: "UNKNOWN" if each.exception() else each.result() for name, each in asked.items()}
+    if all(future.exception() for future in asked.values()):
+        return {name: future.result() for name, future in asked.items()}  # This raises the first error.
+    return {name: "UNKNOWN" if future.exception() else future.result() for name, future in asked.items()}
 
 
 def print_log(name: str, lines: int) -> None:
+    """Print the last lines of the log of a cluster's job."""
     from sky import core
 
     core.tail_logs(name, None, follow=False, tail=lines)
 
 
 def down(name: str) -> None:
+    """Delete a cluster. One that is gone is no error."""
     import sky
     from sky import core
 
@@ -240,6 +256,7 @@ def down(name: str) -> None:
 
 
 def version() -> str:
+    """Give SkyPilot's version. Raises `ImportError` unless it is of the series that this file is written for."""
     import sky
 
     if not sky.__version__.startswith(SERIES):
@@ -249,7 +266,7 @@ def version() -> str:
 
 def _carry_out(call: str, **arguments: Any) -> Any:
     version()
-    calls = {each.__name__: each for each in (check, catalog, launch, status, print_log, down, version)}
+    calls = {function.__name__: function for function in (check, catalog, launch, status, print_log, down, version)}
     return calls[call](**arguments)
 
 
@@ -258,7 +275,7 @@ def _reply(work: Callable[[], Any]) -> dict[str, Any]:
         return {"result": work()}
     except Exception as error:
         traceback.print_exc()
-        causes = [str(each) for each in getattr(error, "failover_history", None) or ()]
+        causes = [str(cause) for cause in getattr(error, "failover_history", None) or ()]
         return {"error": type(error).__name__, "message": "\n".join([*causes, str(error)])}
 
 

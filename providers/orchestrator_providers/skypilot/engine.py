@@ -33,20 +33,28 @@ _OF_THE_USERS_SERVER = ("SKYPILOT_API_SERVER_", "SKYPILOT_DB_", "IS_SKYPILOT_SER
 
 
 class Reply(NamedTuple):
+    """What a call of the bridge returned, and what it printed."""
+
     result: Any
     output: str
 
 
 def state_folder() -> Path:
-    (folder := home() / "skypilot").mkdir(mode=0o700, exist_ok=True)
+    """Give the folder for our SkyPilot's state, and make it if need be."""
+    folder = home() / "skypilot"
+    folder.mkdir(mode=0o700, exist_ok=True)
     return folder
 
 
 class Engine:
+    """Calls the bridge, each time as a new process of SkyPilot's Python."""
+
     def __init__(self, python: Path, environment: Mapping[str, str]) -> None:
-        self.python, self._environment = python, environment
+        self.python = python
+        self._environment = environment
 
     def call(self, call: str, **arguments: Any) -> Reply:
+        """Call one of the bridge's functions, and wait for its reply."""
         process = self.start(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         try:
             reply, output = process.communicate(json.dumps({"call": call, **arguments}).encode(), TIME_LIMIT_S)
@@ -54,10 +62,11 @@ class Engine:
             with process, suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise ProviderError(Fault.TRANSIENT, f"SkyPilot did not answer `{call}` in time") from None
-        return Reply(self.result_of(reply, said := self.readable(output)), said)
+        printed = self.readable(output)
+        return Reply(self.result_of(reply, printed), printed)
 
-    def start(self, stdout: int | IO[bytes], stderr: int | IO[bytes], *kept: int) -> "subprocess.Popen[bytes]":
-        """In a session of its own, so that it outlives this process."""
+    def start(self, stdout: int | IO[bytes], stderr: int | IO[bytes], *inherited_fds: int) -> "subprocess.Popen[bytes]":
+        """Start the bridge in a session of its own, so that it outlives this process."""
         environment = {
             name: value for name, value in self._environment.items() if not name.startswith(_OF_THE_USERS_SERVER)
         }
@@ -72,27 +81,33 @@ class Engine:
                 stderr=stderr,
                 cwd=state_folder(),
                 env=environment,
-                pass_fds=kept,
+                pass_fds=inherited_fds,
                 start_new_session=True,
             )
         except OSError as error:
             fix = "run `orchestrate setup skypilot`"
-            raise ProviderError(Fault.CREDENTIALS, f"{self.python} can't be run: {error.strerror}; {fix}") from None
+            raise ProviderError(Fault.CREDENTIALS, f"{self.python} can't be run: {error.strerror}", fix) from None
 
     def result_of(self, reply: bytes, output: str) -> Any:
+        """Read the result from the bridge's reply, or raise the error that it holds."""
         try:
             fields = json.loads(reply)
         except ValueError:
             raise ProviderError(Fault.TRANSIENT, f"SkyPilot ended without an answer: {output[-300:].strip()}") from None
-        if error := self.error_in(fields):
+        error = self.error_in(fields)
+        if error:
             raise error
         return fields["result"]
 
     def error_in(self, reply: Mapping[str, Any]) -> ProviderError | None:
+        """Find the error that a reply reports, if it reports one."""
         if "error" not in reply:
             return None
-        said = " ".join(self.readable(reply["message"].encode(errors="replace")).split())[:600]
-        return ProviderError(_FAULTS.get(reply["error"], Fault.TRANSIENT), f"SkyPilot says: {said}")
+        message = self.readable(reply["message"].encode(errors="replace"))
+        one_line = " ".join(message.split())[:600]
+        return ProviderError(_FAULTS.get(reply["error"], Fault.TRANSIENT), f"SkyPilot says: {one_line}")
 
     def readable(self, output: bytes) -> str:
-        return Masker(self._environment)(printable(_SPINNER.sub("", output.decode(errors="replace"))))
+        """Clear SkyPilot's output of spinners, control characters and secrets."""
+        text = _SPINNER.sub("", output.decode(errors="replace"))
+        return Masker(self._environment)(printable(text))

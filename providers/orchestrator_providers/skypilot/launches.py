@@ -21,20 +21,28 @@ SETTLE_S = 10
 
 
 class Launch:
+    """The launch of one cluster, as its folder records it: the process's lock, id, reply and log."""
+
     def __init__(self, engine: Engine, cluster: str) -> None:
-        self.cluster, self._engine, self._folder = cluster, engine, _launches() / cluster
+        self.cluster = cluster
+        self._engine = engine
+        self._folder = _launches_folder() / cluster
 
     @classmethod
     def all(cls, engine: Engine, prefix: str) -> list["Launch"]:
-        clusters = {folder.name for folder in _launches().iterdir()} | _recorded()
+        """List the launches whose clusters' names start with `prefix`."""
+        clusters = {folder.name for folder in _launches_folder().iterdir()} | _recorded_clusters()
         return [cls(engine, cluster) for cluster in sorted(clusters) if cluster.startswith(prefix)]
 
     def exists(self) -> bool:
-        return self._folder.exists() or self.cluster in _recorded()
+        return self._folder.exists() or self.cluster in _recorded_clusters()
 
     def begin(self, task: dict[str, Any], node_key: str | None, *, queues: bool) -> None:
-        """The folder gets its name once the process is there, and the process its task once the folder has its name."""
-        draft = Path(tempfile.mkdtemp(prefix=".", dir=_launches()))
+        """Start the process that launches the cluster.
+
+        The folder gets its name once the process is there, and the process its task once the folder has its name.
+        """
+        draft = Path(tempfile.mkdtemp(prefix=".", dir=_launches_folder()))
         if queues:
             (draft / "queues").touch()
         try:
@@ -62,6 +70,7 @@ class Launch:
 
     @property
     def queues(self) -> bool:
+        """Whether the cluster waits in a queue, at no cost, while the launch is under way."""
         return (self._folder / "queues").exists()
 
     @property
@@ -69,7 +78,7 @@ class Launch:
         return self._engine.readable(self._read("log"))
 
     def failure(self) -> ProviderError | None:
-        """Of one that is no longer under way. Without its folder, only the cluster's state can tell."""
+        """Tell why a launch that has ended failed, if it did. Without its folder, only the cluster's state can tell."""
         try:
             self._engine.result_of(self._read("reply"), self.log)
         except ProviderError as error:
@@ -77,12 +86,14 @@ class Launch:
         return None
 
     def cut_off(self) -> None:
+        """Kill the launch's process, if it is under way."""
         if self.is_under_way:
             with suppress(ProcessLookupError, ValueError):
                 os.killpg(int(self._read("pid")), signal.SIGKILL)
             time.sleep(SETTLE_S)
 
     def forget(self) -> None:
+        """Delete the launch's folder."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _read(self, name: str) -> bytes:
@@ -91,14 +102,15 @@ class Launch:
         return b""
 
 
-def _recorded() -> set[str]:
-    """The clusters that SkyPilot knows of. One whose folder has been lost is still billed."""
+def _recorded_clusters() -> set[str]:
+    """List the clusters that SkyPilot knows of. One whose folder has been lost is still billed."""
     address = f"{(state_folder() / '.sky' / 'state.db').absolute().as_uri()}?mode=ro"
     with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as database:
         return {name for (name,) in database.execute("SELECT name FROM clusters")}
     return set()
 
 
-def _launches() -> Path:
-    (folder := state_folder() / "launches").mkdir(exist_ok=True)
+def _launches_folder() -> Path:
+    folder = state_folder() / "launches"
+    folder.mkdir(exist_ok=True)
     return folder

@@ -5,25 +5,36 @@ from datetime import UTC, datetime
 from typing import Any
 
 from orchestrator.catalog.gpus import Gpu, gpu_table, is_gpu
-from orchestrator.catalog.offer import CPU, Market, Offer
+from orchestrator.catalog.offer import Market, Offer, cpu_as_gpu
 from orchestrator.convert.skypilot.names import our_gpu
 from orchestrator_providers.skypilot.settings import OwnMachine, SkyPilotSettings
 
 PROVIDER = "skypilot"
-ON_BOARDS = {"aws", "gcp"}
+SXM_CLOUDS = {"aws", "gcp"}
 """All their A100s and H100s are SXM. Elsewhere, one that does not say so is taken for the slower PCIe card."""
 
 
 def catalog_offers(cloud: str, catalog: Mapping[str, Any], settings: SkyPilotSettings) -> Iterator[Offer]:
-    """Memory comes from our own table, since some of the catalogs give it in the wrong unit."""
-    fetched_at = catalog["fetched_at"] and datetime.fromtimestamp(catalog["fetched_at"], UTC)
+    """Turn one cloud's catalog into offers. GPU memory comes from our table, since some catalogs' unit is wrong."""
+    price_as_of = None
+    if catalog["fetched_at"]:
+        price_as_of = datetime.fromtimestamp(catalog["fetched_at"], UTC).isoformat(timespec="seconds")
     for row in catalog["rows"]:
-        count, instance, name = float(row["accelerator_count"]), row["instance_type"], row["accelerator_name"]
-        is_on_a_board = cloud in ON_BOARDS or "sxm" in str(instance).lower() or str(instance).startswith("Standard_ND")
-        if not ((gpu := _gpu(name, is_on_a_board)) and isinstance(instance, str) and count.is_integer()):
+        count = float(row["accelerator_count"])
+        instance = row["instance_type"]
+        name = row["accelerator_name"]
+        if not isinstance(instance, str) or not count.is_integer():
             continue
-        prices: dict[Market, float] = {"on_demand": row["price"], "spot": catalog["has_spot"] and row["spot_price"]}
-        for market in (market for market, usd in prices.items() if (usd or 0) > 0):
+        is_sxm = cloud in SXM_CLOUDS or "sxm" in instance.lower() or instance.startswith("Standard_ND")
+        gpu = _find_gpu(name, is_sxm=is_sxm)
+        if gpu is None:
+            continue
+        prices: dict[Market, float] = {"on_demand": row["price"]}
+        if catalog["has_spot"]:
+            prices["spot"] = row["spot_price"]
+        for market, usd_per_hour in prices.items():
+            if not _is_positive(usd_per_hour):
+                continue
             yield Offer.of(
                 gpu,
                 provider=PROVIDER,
@@ -32,28 +43,32 @@ def catalog_offers(cloud: str, catalog: Mapping[str, Any], settings: SkyPilotSet
                 gpu_count=int(count),
                 most_nodes=None if catalog["has_clusters"] else 1,
                 network_gbit_s=settings.network_gbit_s.get(cloud),
-                vcpus=int(row["cpu_count"]) if (row["cpu_count"] or 0) > 0 else None,
-                ram_gib=row["memory"] if (row["memory"] or 0) > 0 else None,
+                vcpus=int(row["cpu_count"]) if _is_positive(row["cpu_count"]) else None,
+                ram_gib=row["memory"] if _is_positive(row["memory"]) else None,
                 region=row["region"],
                 market=market,
-                usd_per_hour=prices[market],
+                usd_per_hour=usd_per_hour,
                 price_source="cached",
-                price_as_of=fetched_at.isoformat(timespec="seconds") if fetched_at else None,
+                price_as_of=price_as_of,
                 price_reference="SkyPilot's catalog",
             )
 
 
 def own_offer(machine: OwnMachine, settings: SkyPilotSettings) -> Offer:
-    from orchestrator_providers.local.this_machine import cpu_as_gpu
-
+    """Turn a machine that config.yaml describes into an offer."""
     cloud, _, place = machine.infra.partition("/")
-    gpu = _gpu(machine.gpu, is_on_a_board=False) or cpu_as_gpu(machine.cpus, machine.ram)
+    instance = f"{machine.cpus}CPU-{machine.ram:g}GiB"
+    gpu = _find_gpu(machine.gpu, is_sxm=False)
+    gpu_count = 0
+    if gpu:
+        instance += f"+{machine.gpu}:{machine.gpu_count}"
+        gpu_count = machine.gpu_count
     return Offer.of(
-        gpu,
+        gpu or cpu_as_gpu(machine.cpus, machine.ram),
         provider=PROVIDER,
         cloud=cloud,
-        instance=f"{machine.cpus}CPU-{machine.ram:g}GiB" + f"+{machine.gpu}:{machine.gpu_count}" * (gpu.name != CPU),
-        gpu_count=0 if gpu.name == CPU else machine.gpu_count,
+        instance=instance,
+        gpu_count=gpu_count,
         most_nodes=machine.nodes,
         network_gbit_s=settings.network_gbit_s.get(cloud),
         vcpus=machine.cpus,
@@ -65,6 +80,15 @@ def own_offer(machine: OwnMachine, settings: SkyPilotSettings) -> Offer:
     )
 
 
-def _gpu(name: str, is_on_a_board: bool) -> Gpu | None:
-    variants = [gpu for gpu in gpu_table().values() if (known := our_gpu(name)) and is_gpu(known, gpu.variant)]
-    return variants[-1 if is_on_a_board else 0] if variants else None
+def _find_gpu(their_name: str, *, is_sxm: bool) -> Gpu | None:
+    name = our_gpu(their_name)
+    variants = [gpu for gpu in gpu_table().values() if name and is_gpu(name, gpu.variant)]
+    if not variants:
+        return None
+    # The table lists a GPU's PCIe card before its SXM module.
+    return variants[-1] if is_sxm else variants[0]
+
+
+def _is_positive(figure: float | None) -> bool:
+    """A catalog gives null, 0 or NaN for a figure that it does not know."""
+    return figure is not None and figure > 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.masking import MASK
-from orchestrator.catalog.offer import Offers
+from orchestrator.catalog.offer import Offer, Offers
 from orchestrator.convert.skypilot.names import SKYPILOT_IMAGE_GIB
 from orchestrator.job.paths import resolve
 from orchestrator.market.provider import (
@@ -35,6 +35,8 @@ LOG_LINES = 100
 
 
 class SkyPilot(Provider):
+    """Rents through SkyPilot. A machine is a cluster, known by the owner's mark in its name."""
+
     variables = ("AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_", "KUBECONFIG", "SKYPILOT_")
     rates_by_cloud = RATES_BY_CLOUD
     extra_disk_gib = SKYPILOT_IMAGE_GIB
@@ -52,17 +54,20 @@ class SkyPilot(Provider):
         return None if self._settings.clouds and self._engine.python.exists() else "run `orchestrate setup skypilot`"
 
     def bundled_offers(self) -> Offers:
-        return Offers(offers=tuple(own_offer(each, self._settings) for each in self._settings.machines))
+        return Offers(offers=tuple(own_offer(machine, self._settings) for machine in self._settings.machines))
 
     def offers(self) -> Offers:
         offers = list(self.bundled_offers().offers)
         obstacles = {name: self._settings.obstacle(name) for name in self._settings.clouds if name != "runpod"}
         notes = [f"{obstacle}." for obstacle in obstacles.values() if obstacle]
         priced = [name for name, obstacle in obstacles.items() if name not in OWN_CLUSTERS and not obstacle]
-        replies = self._engine.call("catalog", clouds=priced).result if priced and not self.missing() else {}
+        replies = {}
+        if priced and not self.missing():
+            replies = self._engine.call("catalog", clouds=priced).result
         errors = []
         for cloud, reply in replies.items():
-            if error := self._engine.error_in(reply):
+            error = self._engine.error_in(reply)
+            if error:
                 errors.append(error)
                 notes.append(f"{PROVIDER} gave no prices for {cloud}: {error}")
             elif reply["result"]["ends_itself"]:
@@ -71,17 +76,21 @@ class SkyPilot(Provider):
                 notes.append(f"{cloud} is left out, because SkyPilot's machines there can't end themselves.")
         if errors and not offers:
             raise errors[0]
-        distinct = tuple({each.id: each for each in offers}.values())
+        distinct = tuple({offer.id: offer for offer in offers}.values())
         return Offers(offers=distinct, notes=tuple(notes), unreachable=(PROVIDER,) if errors else ())
 
     def launch(self, request: LaunchRequest) -> None:
         cloud = request.offer.cloud or ""
-        if obstacle := self._settings.obstacle(cloud):
-            raise ProviderError(Fault.UNSUPPORTED, obstacle)
-        if not (launch := self._launch(request.name)).exists():
-            typed = self._settings.node_keys.get(cloud)
-            node_key = typed and str(resolve(typed, settings_path().parent))
-            launch.begin(self._task(request), node_key, queues=cloud in OWN_CLUSTERS)
+        obstacle = self._settings.obstacle(cloud)
+        if obstacle:
+            raise ProviderError(Fault.UNSUPPORTED, obstacle.problem, obstacle.fix)
+        launch = self._launch(request.name)
+        if launch.exists():
+            return
+        node_key = self._settings.node_keys.get(cloud)
+        if node_key:
+            node_key = str(resolve(node_key, settings_path().parent))
+        launch.begin(self._task(request), node_key, queues=cloud in OWN_CLUSTERS)
 
     def preview(self, request: LaunchRequest) -> list[dict[str, Any]]:
         task = self._task(request) | {"secrets": {SECRETS: dict.fromkeys(request.secrets, MASK)}}
@@ -89,24 +98,26 @@ class SkyPilot(Provider):
 
     def machines(self) -> list[Machine]:
         launches = Launch.all(self._engine, self._prefix)
-        known = {each.cluster: self._by_its_launch(each) for each in launches}
+        known = {launch.cluster: self._machine_from_launch(launch) for launch in launches}
         started = [cluster for cluster, machine in known.items() if machine is None]
         states = self._engine.call("status", names=started).result if started else {}
-        return [machine or self._by_its_state(cluster, states[cluster]) for cluster, machine in known.items()]
+        return [machine or self._machine_from_state(cluster, states[cluster]) for cluster, machine in known.items()]
 
     def inspect(self, name: str) -> Machine | None:
-        if not (launch := self._launch(name)).exists():
+        launch = self._launch(name)
+        if not launch.exists():
             return None
-        if machine := self._by_its_launch(launch):
+        machine = self._machine_from_launch(launch)
+        if machine:
             return replace(machine, log=launch.log)
         with suppress(ProviderError):
-            return Machine(
-                name, "running", log=self._engine.call("print_log", name=launch.cluster, lines=LOG_LINES).output
-            )
+            reply = self._engine.call("print_log", name=launch.cluster, lines=LOG_LINES)
+            return Machine(name, "running", log=reply.output)
         return None
 
     def terminate(self, name: str) -> None:
-        if (launch := self._launch(name)).exists():
+        launch = self._launch(name)
+        if launch.exists():
             launch.cut_off()
             self._engine.call("down", name=launch.cluster)
             launch.forget()
@@ -114,9 +125,9 @@ class SkyPilot(Provider):
     def checks(self) -> Iterator[Check]:
         usable = self._engine.call("check", clouds=self._settings.clouds).result
         for cloud in self._settings.clouds:
-            if obstacle := self._settings.obstacle(cloud):
-                detail, _, fix = obstacle.partition("; ")
-                yield Check(subject=cloud, result="warning", detail=detail, fix=fix)
+            obstacle = self._settings.obstacle(cloud)
+            if obstacle:
+                yield Check(subject=cloud, result="warning", detail=obstacle.problem, fix=obstacle.fix)
             elif cloud in usable:
                 yield Check(subject=cloud, result="ok", detail="SkyPilot accepts its credentials")
             else:
@@ -130,27 +141,33 @@ class SkyPilot(Provider):
         return Launch(self._engine, self._prefix + name)
 
     def _task(self, request: LaunchRequest) -> dict[str, Any]:
-        own = (
-            each.python for each in self._settings.machines if own_offer(each, self._settings).id == request.offer.id
-        )
-        return task_for(request, next(own, "python3"), self._settings.linger_s)
+        return task_for(request, self._python_on(request.offer), self._settings.linger_s)
 
-    def _by_its_launch(self, launch: Launch) -> Machine | None:
-        """None once the launch has succeeded."""
+    def _python_on(self, offer: Offer) -> str:
+        for machine in self._settings.machines:
+            if own_offer(machine, self._settings).id == offer.id:
+                return machine.python
+        return "python3"
+
+    def _machine_from_launch(self, launch: Launch) -> Machine | None:
+        """Describe a machine by how its launch stands. Returns None once the launch has succeeded."""
         name = launch.cluster.removeprefix(self._prefix)
         if launch.is_under_way:
             return Machine(name, "queued" if launch.queues else "running")
-        if (error := launch.failure()) is None:
+        error = launch.failure()
+        if error is None:
             return None
-        return Machine(name, "ended", str(error), refusal=None if error.fault is Fault.TRANSIENT else error.fault)
+        refusal = None if error.fault is Fault.TRANSIENT else error.fault
+        return Machine(name, "ended", str(error), refusal=refusal)
 
-    def _by_its_state(self, cluster: str, state: str | None) -> Machine:
-        """INIT is also what a slip of our own network looks like, so there the heartbeat decides."""
+    def _machine_from_state(self, cluster: str, state: str | None) -> Machine:
+        """Describe a machine by SkyPilot's state of its cluster."""
         name = cluster.removeprefix(self._prefix)
         if state is None:
             return Machine(name, "ended", "SkyPilot no longer finds its cluster")
         if state == "STOPPED":
             return Machine(name, "ended", "its cluster is stopped", keeps_its_disk=True)
+        # INIT is also what a slip of our own network looks like, so there the heartbeat decides.
         return Machine(name, "running")
 
     @cached_property

@@ -35,26 +35,36 @@ exit "$status"
 
 
 def task_for(request: LaunchRequest, python: str, linger_s: int) -> dict[str, Any]:
-    offer = request.offer
-    instance, _, accelerators = offer.instance.partition("+")
-    resources: dict[str, Any] = {"infra": offer.place, **({"accelerators": accelerators} if accelerators else {})}
-    if offer.cloud in OWN_CLUSTERS:
-        resources |= {"cpus": offer.vcpus, "memory": f"{offer.ram_gib:g}"}
-    else:
-        disk_gib = request.disk_gib + SKYPILOT_IMAGE_GIB
-        resources |= {"instance_type": instance, "use_spot": offer.market == "spot", "disk_size": disk_gib}
+    """Write the task for a launch, with the keys of SkyPilot's YAML. `python` is the command on the nodes."""
+    more = {"metadata": METADATA_URL} if request.offer.cloud == "aws" else {}
     run = _RUN.format(
         program=boot_program(),
         ends_at=ends_at(request),
         python=shlex.quote(python),
-        spec=boot_spec(request, **({"metadata": METADATA_URL} if offer.cloud == "aws" else {})),
+        spec=boot_spec(request, **more),
         failed=BOOT_FAILED,
         linger_s=linger_s,
         leave_it_to_aws=LEAVE_IT_TO_AWS,
     )
     return {
         "num_nodes": request.nodes,
-        "resources": resources | ({"image_id": f"docker:{request.image}"} if request.image else {}),
+        "resources": _resources(request),
         "secrets": {SECRETS: packed_secrets(request.secrets)},
         "run": run,
     }
+
+
+def _resources(request: LaunchRequest) -> dict[str, Any]:
+    offer = request.offer
+    instance, _, accelerators = offer.instance.partition("+")
+    resources: dict[str, Any] = {"infra": offer.place}
+    if accelerators:
+        resources["accelerators"] = accelerators
+    if offer.cloud in OWN_CLUSTERS:
+        resources |= {"cpus": offer.vcpus, "memory": f"{offer.ram_gib:g}"}
+    else:
+        disk_gib = request.disk_gib + SKYPILOT_IMAGE_GIB
+        resources |= {"instance_type": instance, "use_spot": offer.market == "spot", "disk_size": disk_gib}
+    if request.image:
+        resources["image_id"] = f"docker:{request.image}"
+    return resources
