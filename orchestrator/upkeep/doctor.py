@@ -1,7 +1,7 @@
 """Setting accounts up, and checking them."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from orchestrator.base.concurrency import at_once
@@ -14,9 +14,9 @@ from orchestrator.catalog.registry import cloud_names, provider_names
 from orchestrator.control.process.alerts import deliver
 from orchestrator.job.load import read_resources
 from orchestrator.market.accounts import Accounts
-from orchestrator.market.provider import Check, Provider, SetupOptions
+from orchestrator.market.provider import Check, Provider, ProviderError, SetupOptions
 from orchestrator.state.database import Alert
-from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.base import StoreError, StoreUnavailable
 from orchestrator.store.opening import below
 from orchestrator.submit.store_choice import NO_STORE, default_stores, hub_user, pair_refusals
 
@@ -24,6 +24,8 @@ TIME_LIMIT_S = 120
 
 
 class Diagnosis(Frozen):
+    """What `doctor` found."""
+
     ready: bool
     """Whether a job could be launched on a cloud, and nothing that is set up is broken."""
     checks: tuple[Check, ...]
@@ -41,9 +43,10 @@ def setup(
 ) -> None:
     """Prepare an account. `say` is told what is done as it happens."""
     wanted = read_resources({"providers": provider, "regions": ",".join(regions)})
+    options = SetupOptions(wanted.regions, repository, push, clouds, python)
     accounts = Accounts()
     for name in wanted.providers:
-        for line in accounts.provider(name).setup(SetupOptions(wanted.regions, repository, push, clouds, python)):
+        for line in accounts.provider(name).setup(options):
             say(line)
 
 
@@ -54,34 +57,40 @@ def doctor(*, notify: bool = False) -> Diagnosis:
     """
     accounts = Accounts()
     providers = accounts.providers(cloud_names())
-    checks = [
-        Check(
-            subject="config.yaml",
-            result="failed",
-            detail=f"no provider is called {name}",
-            fix=f"did you mean {closest(name, provider_names()) or 'another'}?",
-        )
-        for name in accounts.settings.providers
-        if name not in provider_names()
-    ]
-    ready = [name for name, provider in providers.items() if not provider.missing()]
-    found = at_once({name: partial(_provider_checks, providers[name]) for name in ready}, TIME_LIMIT_S)
-    for name, provider in providers.items():
-        result = found.get(
-            name, [Check(subject="account", result="warning", detail="not set up", fix=provider.missing() or "")]
-        )
-        if isinstance(result, Exception):
-            result = [_failure("account", result)]
-        checks += [each.but(subject=f"{name} {each.subject}") for each in result]
-    if ready:
-        checks += [*_hub_checks(accounts), *_store_checks(accounts, ready)]
-    checks += _notification_checks(accounts, sending=notify)
+    set_up = [name for name, provider in providers.items() if not provider.missing()]
+    checks = [*_check_provider_names(accounts), *_check_providers(providers, set_up)]
+    if set_up:
+        checks += _check_hub_token(accounts)
+        checks += _check_stores(accounts, set_up)
+    checks += _check_notifications(accounts, sending=notify)
     mask = Masker(accounts.environment)
-    checks = [each.but(detail=mask(each.detail)) for each in checks]
-    return Diagnosis(ready=bool(ready) and all(each.result != "failed" for each in checks), checks=tuple(checks))
+    masked = tuple(check.but(detail=mask(check.detail)) for check in checks)
+    has_failed = any(check.result == "failed" for check in checks)
+    return Diagnosis(ready=bool(set_up) and not has_failed, checks=masked)
 
 
-def _provider_checks(provider: Provider) -> list[Check]:
+def _check_provider_names(accounts: Accounts) -> Iterator[Check]:
+    for name in accounts.settings.providers:
+        if name not in provider_names():
+            fix = f"did you mean {closest(name, provider_names()) or 'another'}?"
+            yield Check(subject="config.yaml", result="failed", detail=f"no provider is called {name}", fix=fix)
+
+
+def _check_providers(providers: Mapping[str, Provider], set_up: Sequence[str]) -> Iterator[Check]:
+    """Check those that are set up, all at once, and say what the others need."""
+    answers = at_once({name: partial(_check_provider, providers[name]) for name in set_up}, TIME_LIMIT_S)
+    for name, provider in providers.items():
+        checks = answers.get(name)
+        if checks is None:
+            checks = [Check(subject="account", result="warning", detail="not set up", fix=provider.missing() or "")]
+        elif isinstance(checks, Exception):
+            checks = [_failure("account", checks)]
+        for check in checks:
+            yield check.but(subject=f"{name} {check.subject}")
+
+
+def _check_provider(provider: Provider) -> list[Check]:
+    """Run a provider's checks. If one raises an error, the earlier ones are kept."""
     checks: list[Check] = []
     try:
         for check in provider.checks():
@@ -92,32 +101,31 @@ def _provider_checks(provider: Provider) -> list[Check]:
 
 
 def _failure(subject: str, error: Exception) -> Check:
-    """Our errors give their fix after a semicolon."""
     if isinstance(error, BadInput):
-        return Check(subject=subject, result="failed", detail=error.mistakes[0].problem, fix=error.mistakes[0].fix)
-    detail, _, fix = str(error).rpartition("; ")
-    return Check(
-        subject=subject,
-        result="failed",
-        detail=detail or fix,
-        fix=fix if detail else "check the credentials and the connection",
-    )
+        mistake = error.mistakes[0]
+        return Check(subject=subject, result="failed", detail=mistake.problem, fix=mistake.fix)
+    if isinstance(error, ProviderError | StoreError) and error.fix:
+        return Check(subject=subject, result="failed", detail=error.problem, fix=error.fix)
+    return Check(subject=subject, result="failed", detail=str(error), fix="check the credentials and the connection")
 
 
-def _notification_checks(accounts: Accounts, *, sending: bool) -> Iterator[Check]:
-    alert = Alert(key="test", kind="test", title="orchestrate", body="Notifications reach you here.")
+def _check_notifications(accounts: Accounts, *, sending: bool) -> Iterator[Check]:
+    alert = None
+    detail = "`--notify` tries it"
+    if sending:
+        alert = Alert(key="test", kind="test", title="orchestrate", body="Notifications reach you here.")
+        detail = "it took a message"
     for number, target in enumerate(accounts.settings.notify):
-        subject, fix = (
-            f"notify[{number}]",
-            "correct it in config.yaml; the documentation of Apprise gives the URL for each service",
-        )
-        if why := deliver(alert if sending else None, target, accounts.environment):
-            yield Check(subject=subject, result="warning", detail=why, fix=fix)
+        subject = f"notify[{number}]"
+        problem = deliver(alert, target, accounts.environment)
+        if problem:
+            fix = "correct it in config.yaml; the documentation of Apprise gives the URL for each service"
+            yield Check(subject=subject, result="warning", detail=problem, fix=fix)
         else:
-            yield Check(subject=subject, result="ok", detail="it took a message" if sending else "`--notify` tries it")
+            yield Check(subject=subject, result="ok", detail=detail)
 
 
-def _hub_checks(accounts: Accounts) -> Iterator[Check]:
+def _check_hub_token(accounts: Accounts) -> Iterator[Check]:
     from orchestrator.store.hub import hub_token
 
     try:
@@ -127,7 +135,8 @@ def _hub_checks(accounts: Accounts) -> Iterator[Check]:
         yield _failure("Hugging Face token", error)
 
 
-def _store_checks(accounts: Accounts, providers: Sequence[str]) -> Iterator[Check]:
+def _check_stores(accounts: Accounts, providers: Sequence[str]) -> Iterator[Check]:
+    """Try the default stores in their order, until each provider has one that its machines can reach."""
     try:
         urls = list(default_stores(accounts))
         if not urls:
@@ -135,26 +144,33 @@ def _store_checks(accounts: Accounts, providers: Sequence[str]) -> Iterator[Chec
     except BadInput as error:
         yield _failure("store", error)
         return
-    unserved = set(providers) - {LOCAL}
-    problems = []
+    without_a_store = set(providers) - {LOCAL}
+    all_refusals = []
     for url in urls:
-        if not unserved:
+        if not without_a_store:
             break
-        name, probe = url.partition("?")[0], accounts.store(below(url, f"doctor-{secrets.token_hex(4)}"))
-        try:
-            probe.create()
-            probe.put("probe/key", b"1")
-            works = probe.get("probe/key") == b"1" and list(probe.list("probe/")) == ["probe/key"]
-            probe.delete("probe/key")
-            if not works:
-                raise StoreUnavailable(f"{name} did not give back what was written")
-        except StoreUnavailable as error:
-            yield _failure("store", error)
-            continue
-        yield Check(subject="store", result="ok", detail=f"{name} can be written, read and listed")
-        refusals = pair_refusals(url, sorted(unserved), accounts)
-        unserved &= set(refusals)
-        problems += list(refusals.items())
-    for provider, why in problems:
-        if provider in unserved:
-            yield Check(subject=f"{provider} with the store", result="failed", detail=why.problem, fix=why.fix)
+        check = _probe_store(accounts, url)
+        yield check
+        if check.result == "ok":
+            refusals = pair_refusals(url, sorted(without_a_store), accounts)
+            without_a_store &= set(refusals)
+            all_refusals += list(refusals.items())
+    for provider, refusal in all_refusals:
+        if provider in without_a_store:
+            yield _failure(f"{provider} with the store", refusal)
+
+
+def _probe_store(accounts: Accounts, url: str) -> Check:
+    """Write, read, list and delete one key, in a folder of its own."""
+    name = url.partition("?")[0]
+    store = accounts.store(below(url, f"doctor-{secrets.token_hex(4)}"))
+    try:
+        store.create()
+        store.put("probe/key", b"1")
+        works = store.get("probe/key") == b"1" and list(store.list("probe/")) == ["probe/key"]
+        store.delete("probe/key")
+        if not works:
+            raise StoreUnavailable(f"{name} did not give back what was written")
+    except StoreUnavailable as error:
+        return _failure("store", error)
+    return Check(subject="store", result="ok", detail=f"{name} can be written, read and listed")

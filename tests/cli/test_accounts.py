@@ -7,6 +7,7 @@ import pytest
 
 import orchestrator
 from orchestrator.catalog.registry import cloud_names
+from orchestrator.market.provider import Fault, ProviderError
 from tests.cli.test_commands import run
 from tests.fakes.aws import ACCOUNT
 from tests.fakes.fixtures import provider_of, request_to
@@ -108,6 +109,18 @@ def test_doctor_gives_the_fix_for_each_thing_that_is_wrong(aws, runpod, github):
     ):
         assert fix in said
     assert "planted" not in said
+
+
+@pytest.mark.parametrize(
+    ("fix", "shown"), [("sign in; then wait", "sign in; then wait"), ("", "check the credentials and the connection")]
+)
+def test_doctor_keeps_a_problem_and_its_fix_apart_whatever_their_words(runpod, monkeypatch, no_aws_keys, fix, shown):
+    def refuse(_):
+        raise ProviderError(Fault.CREDENTIALS, "locked; since Monday", fix)
+
+    monkeypatch.setattr("orchestrator_providers.runpod.RunPod.checks", refuse)
+    (check,) = (check for check in orchestrator.doctor().checks if check.subject == "runpod account")
+    assert (check.detail, check.fix) == ("locked; since Monday", shown)
 
 
 def test_a_hub_token_that_is_refused_is_named_by_doctor_and_by_launch(job, runpod, hub, monkeypatch):
