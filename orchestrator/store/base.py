@@ -16,7 +16,7 @@ PART_BYTES = 16 * 2**20
 class StoreError(OrchestrateError):
     """Something is wrong with a store. `fix` is what the user can do about it, if that is known."""
 
-    def __init__(self, problem: str, fix: str = "") -> None:
+    def __init__(self, problem: str = "", fix: str = "") -> None:
         super().__init__(f"{problem}; {fix}" if fix else problem)
         self.problem = problem
         self.fix = fix
