@@ -18,6 +18,8 @@ BOOT_FAILED = "ORCHESTRATE BOOT FAILED"
 
 
 class Fault(StrEnum):
+    """Why a call to a provider failed, in the terms that decide what the controller does next."""
+
     NO_CAPACITY = "no_capacity"
     UNSUPPORTED = "unsupported"
     """This offer can't be had by this account, now or later."""
@@ -32,9 +34,13 @@ class Fault(StrEnum):
 
 
 class ProviderError(OrchestrateError):
-    def __init__(self, fault: Fault, message: str) -> None:
-        super().__init__(message)
+    """A call to a provider failed. `fix` is what the user can do about it, if that is known."""
+
+    def __init__(self, fault: Fault, message: str, fix: str = "") -> None:
+        super().__init__(f"{message}; {fix}" if fix else message)
         self.fault = fault
+        self.problem = message
+        self.fix = fix
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,28 @@ class Account:
 
 
 @dataclass(frozen=True)
+class CloudRates:
+    """What a cloud charges beside a machine's hourly price. By default that is nothing."""
+
+    disk_usd_per_gib_month: float = 0
+    disk_base_usd_per_month: float = 0
+    """For each disk, whatever its size."""
+    disk_sizes_are_powers_of_two: bool = False
+    """Whether a disk is billed as the next larger such size."""
+    address_usd_per_hour: float = 0
+    egress_usd_per_gb: float = 0
+    runs_inside_aws: bool = False
+    """Whether its machines are in AWS's regions, where downloads from S3 cost less."""
+    is_billed_by_aws: bool = False
+    """Whether they are in the user's own AWS account, where uploads to S3 cost less too."""
+    reclaimed_first_hour_is_free: bool = False
+    """Whether a spot machine costs nothing if the cloud ends it in its first hour. It is then not deleted."""
+
+
+@dataclass(frozen=True)
 class LaunchRequest:
+    """All that a provider needs to start the machine for one attempt."""
+
     name: str
     """Unique to the attempt, and made of lower-case letters, digits and hyphens."""
     offer: Offer
@@ -69,7 +96,7 @@ class LaunchRequest:
     """For a provider whose price may rise while the machine runs."""
     least_cpus: int | None = None
     least_ram_gib: float | None = None
-    """This and the last are for a provider whose offers leave the host open."""
+    """This and `least_cpus` are for a provider whose offers leave the host open."""
     nodes: int = 1
     """Above 1 only for an offer whose `most_nodes` allows it. Each runs the agent, with `--node` and `--first-node`."""
 
@@ -80,6 +107,8 @@ MachineState = Literal["queued", "running", "ended", "deleted"]
 
 @dataclass(frozen=True)
 class Machine:
+    """One machine, as its provider reports it."""
+
     name: str
     state: MachineState
     evidence: str = ""
@@ -100,6 +129,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Bill:
+    """What a provider has charged for one machine."""
+
     usd: float
     until: datetime
     """The end of the last period that it covers."""
@@ -116,6 +147,8 @@ class Check(Frozen):
 
 @dataclass(frozen=True)
 class SetupOptions:
+    """The options of `orchestrate setup`. A provider reads those that apply to it."""
+
     regions: Sequence[str] = ()
     repository: str | None = None
     push: bool = False
@@ -124,10 +157,28 @@ class SetupOptions:
 
 
 class Provider(ABC):
-    """Four methods make a provider, and the rest are optional. Calls fail with `ProviderError`."""
+    """Rents machines from one service.
+
+    Four methods make a provider, and all else is optional. Calls fail with `ProviderError`. The class attributes and
+    class methods are read without an account, so importing the class must be quick.
+    """
 
     variables: ClassVar[tuple[str, ...]] = ()
     """Prefixes of the environment variables that it reads. Runs that agree on them share one instance."""
+    secret_variables: ClassVar[tuple[str, ...]] = ()
+    """The variables that hold its login, which an exported schedule needs as secrets."""
+    rates: ClassVar[CloudRates] = CloudRates()
+    """The rates for its offers that name no `cloud`."""
+    rates_by_cloud: ClassVar[Mapping[str, CloudRates]] = {}
+    """The rates for each `cloud` that its offers name, if it is a go-between."""
+    extra_disk_gib: ClassVar[float] = 0
+    """The disk that is billed beyond the job's: room for the system's image, or less what the price includes."""
+    why_no_spot: ClassVar[str | None] = None
+    """What a job that asks for spot machines is told, if it sells none."""
+    cluster_advice: ClassVar[str | None] = None
+    """The sentence that tells a job which finds no cluster how to rent one here."""
+    network_setting: ClassVar[str | None] = None
+    """The key in config.yaml that gives the speed between its nodes."""
     poll_s = 3.0
     """How often `machines` may be called."""
     visible_within_s = 60.0
@@ -140,7 +191,7 @@ class Provider(ABC):
 
     @abstractmethod
     def offers(self) -> Offers:
-        """What is for sale now."""
+        """List what is for sale now."""
 
     @abstractmethod
     def launch(self, request: LaunchRequest) -> None:
@@ -148,50 +199,60 @@ class Provider(ABC):
 
     @abstractmethod
     def machines(self) -> list[Machine]:
-        """The account owner's machines and nobody else's. One that is deleted may be left out."""
+        """List the account owner's machines and nobody else's. One that is deleted may be left out."""
 
     @abstractmethod
     def terminate(self, name: str) -> None:
         """Delete a machine and the secrets that were made for it. One that is already gone is no error."""
 
+    @classmethod
+    def billed_s(cls, held_s: float) -> float:
+        """Round the time for which a machine is held to the time that is billed."""
+        return held_s
+
+    @classmethod
+    def quota_family(cls, instance: str, market: str) -> str:
+        """Name the group of instance types that share a quota with this one, in one region and market."""
+        return instance
+
     def missing(self) -> str | None:
-        """What the user must do before a launch can work. It contacts nothing."""
+        """Say what the user must do before a launch can work. It contacts nothing."""
         return None
 
     def bundled_offers(self) -> Offers:
-        """The prices that are known without asking."""
+        """List the offers whose prices are known without asking."""
         return Offers()
 
     def inspect(self, name: str) -> Machine | None:
-        """One machine, with the details that are too costly to list."""
+        """Look up one machine, with the details that are too costly to list."""
         return None
 
     def bills(self, since: datetime) -> dict[str, Bill]:
-        """What each machine has been charged from then on, with its disk, by its `id`."""
+        """Fetch what each machine has been charged from then on, with its disk, by its `id`."""
         return {}
 
     def clock_skew_s(self) -> float | None:
-        """How far its clock was ahead of this computer's in its latest reply."""
+        """Tell how far its clock was ahead of this computer's in its latest reply."""
         return None
 
     def leftovers(self) -> set[str]:
-        """The names of our machines whose secrets are still stored, whether or not they exist."""
+        """List the names of our machines whose secrets are still stored, whether or not they exist."""
         return set()
 
     def own_store(self) -> str | None:
-        """The URL of a store that its `setup` has made."""
+        """Give the URL of a store that its `setup` has made."""
         return None
 
     def reaches(self, store_url: str) -> bool:
-        """Whether its `launch` gives a machine access to this store, so that the store need grant none."""
+        """Tell whether its `launch` gives a machine access to this store, so that the store need grant none."""
         return False
 
     def preview(self, request: LaunchRequest) -> list[dict[str, Any]]:
-        """The calls that `launch` would make, without any secret. It contacts nothing."""
+        """List the calls that `launch` would make, without any secret. It contacts nothing."""
         return []
 
     def checks(self) -> Iterator[Check]:
-        """Whatever would keep a launch from working. It is asked only if nothing is `missing`."""
+        """Check whatever would keep a launch from working. It is asked only if nothing is `missing`."""
         yield Check(subject="account", result="ok", detail=f"{len(self.machines())} of our machines are listed")
 
     def setup(self, options: SetupOptions) -> Iterator[str]:

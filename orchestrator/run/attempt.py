@@ -7,6 +7,7 @@ from pydantic import Field
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import Offer
+from orchestrator.market.facts import cloud_rates
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.shortfall import Footprint
 from orchestrator.run.rental import BILLING_UNIT, Rental
@@ -169,8 +170,10 @@ class Attempt(Frozen):
     @property
     def spared_until(self) -> datetime | None:
         """Until when its provider is left to end the machine, because that makes it free."""
-        is_on_aws = (self.offer.cloud or self.rental.host) == "aws"
-        return self.heartbeat.reclaimed_by if self.heartbeat and is_on_aws else None
+        if not (self.heartbeat and self.heartbeat.reclaimed_by):
+            return None
+        rates = cloud_rates(self.rental.host, self.offer.cloud)
+        return self.heartbeat.reclaimed_by if rates.reclaimed_first_hour_is_free else None
 
     @property
     def delete_due_at(self) -> datetime | None:

@@ -13,7 +13,6 @@ from orchestrator.control.decisions.refusals import FRUITLESS_LIMIT, fruitless
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.parameters import GIB
-from orchestrator.planning.memory.terms import Step
 from orchestrator.planning.placement.duration import Forecaster, save_terms, tariff_for
 from orchestrator.planning.placement.fit import Fit, NoFit, fit
 from orchestrator.planning.placement.rank import Candidate
@@ -138,5 +137,5 @@ def _assignment(
 
 def _predicted_peak_gib(job: Job, shape: Shape, fitted: Fit) -> float:
     job = job.changed("train.activation_checkpointing", fitted.activation_checkpointing)
-    step = Step(job, shape, fitted.micro_batch, fitted.precision, fitted.gpus_used, fitted.sharded)
+    step = fitted.as_step(job, shape)
     return round(step.peak() / GIB, 3)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
-from orchestrator.catalog.offer import Offer, quota_family
+from orchestrator.catalog.offer import Offer
+from orchestrator.market.facts import quota_of
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.rank import Candidate
 from orchestrator.run.attempt import Attempt
@@ -81,7 +82,7 @@ def bars(refused: Attempt, offer: Offer, served: set[str]) -> bool:
         case Fault.UNSUPPORTED:
             return theirs.id == offer.id
         case Fault.QUOTA:
-            return _quota_of(theirs) == _quota_of(offer) and (offer.vcpus or 0) >= (theirs.vcpus or 0)
+            return quota_of(theirs) == quota_of(offer) and (offer.vcpus or 0) >= (theirs.vcpus or 0)
         case Fault.CREDENTIALS | Fault.BALANCE:
             # An account that has worked is waited for, since a login can be renewed and a balance topped up.
             return theirs.seller == offer.seller and (offer.provider not in served or offer.cloud is not None)
@@ -113,7 +114,3 @@ def coolest(run: Run, candidates: Sequence[Candidate], now: datetime) -> Candida
     losses = (attempt for attempt in run.attempts if attempt.end_reason in MACHINES_FAULT and not attempt.refusal)
     lost_at = {lost.offer.pool: lost.ended_at for lost in losses if lost.ended_at and now - lost.ended_at < COOL_DOWN}
     return min(candidates, key=lambda candidate: lost_at.get(candidate.pool, now - COOL_DOWN))
-
-
-def _quota_of(offer: Offer) -> tuple[object, ...]:
-    return offer.seller, offer.region, offer.market, quota_family(offer.instance, offer.market)

@@ -18,6 +18,7 @@ from orchestrator.convert.skypilot.names import (
     NATIVE_CLOUDS,
     NODE_IPS,
     ORCHESTRATE_VARIABLES,
+    SKYPILOT_IMAGE_GIB,
     TORCHRUN_VARIABLES,
     export_lines,
     skypilot_gpu,
@@ -26,7 +27,6 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Job
 from orchestrator.planning.memory.host import disk_gib
-from orchestrator.planning.placement.fees import SKYPILOT_IMAGE_GIB
 from orchestrator.planning.placement.fit import Fit, fit
 from orchestrator.planning.placement.workload import Workload
 
