@@ -1,3 +1,5 @@
+"""Records whose names, tags and logs would do harm if they were not escaped."""
+
 import pytest
 
 import orchestrator
