@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperGroup
 
-from orchestrator.cli.output import reporting
+from orchestrator.cli.output import handle_errors
 
 
 class _Group(NamedTuple):
@@ -100,7 +100,7 @@ def _paragraphs(function: Callable[..., None]) -> list[str]:
 
 
 def _function(module: str, name: str) -> Callable[..., None]:
-    return reporting(getattr(import_module(f"orchestrator.cli.commands.{module}"), name))
+    return handle_errors(getattr(import_module(f"orchestrator.cli.commands.{module}"), name))
 
 
 def _show_version(asked: bool) -> None:

@@ -44,7 +44,7 @@ QUIET_S, FRAME_S = 0.7, 0.1
 WIDTH = 24
 
 
-def chosen_format(format: str | None, output: str | None, as_json: bool) -> str | None:
+def choose_format(format: str | None, output: str | None, as_json: bool) -> str | None:
     """None is the terminal's."""
     if not (format or output):
         return "json" if as_json else None
@@ -77,7 +77,7 @@ def print_error(error: OrchestrateError) -> None:
         print(f"{counted(len(error.mistakes), 'mistake')}.", file=sys.stderr)
 
 
-def reporting(command: Callable[..., None]) -> Callable[..., None]:
+def handle_errors(command: Callable[..., None]) -> Callable[..., None]:
     """Turn our errors into a message and an exit code."""
 
     @wraps(command)

@@ -63,7 +63,7 @@ def render(document: Report | Plan, format: str, *, everything: bool = False) ->
         database = ControllerClient().database
         newest = (run.id for run in reversed(document.runs) if run.attempts and database.has(run.id))
         drawn = [database.get(each) for each in islice(newest, RUNS_LISTED if everything else RUNS_DRAWN)]
-        for run, metrics in zip(drawn, metrics_of(drawn), strict=True):
+        for run, metrics in zip(drawn, read_metrics(drawn), strict=True):
             page.blocks.extend((Heading(f"Run {run.id}: {run.name}"), *run_blocks(run, metrics, document.made_at)))
     return as_html(page)
 
@@ -72,7 +72,7 @@ def read_format(typed: str) -> str:
     return option("--format", lambda name: pick({"md": "markdown"}.get(name.lower(), name), get_args(Format)), typed)
 
 
-def metrics_of(runs: Sequence[Run]) -> list[Metrics | str]:
+def read_metrics(runs: Sequence[Run]) -> list[Metrics | str]:
     """For a run whose store can't be read, the reason."""
     found = at_once({run.id: partial(_metrics, run) for run in runs}, STORE_WAIT_S)
     mask = Masker(os.environ)

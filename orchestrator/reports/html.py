@@ -17,10 +17,12 @@ from orchestrator.reports.page import Cell, Page
 def as_html(page: Page, navigation: Sequence[Cell] = ()) -> str:
     """With `navigation` it is a page of the dashboard: its links work, and it keeps itself up to date."""
     script = Markup(_file("live.js")) if navigation else ""
-    return _template().render(page=page, navigation=navigation, script=script, policy=policy(bool(navigation)))
+    return _template().render(
+        page=page, navigation=navigation, script=script, policy=content_security_policy(bool(navigation))
+    )
 
 
-def policy(is_live: bool) -> str:
+def content_security_policy(is_live: bool) -> str:
     """Should some text ever get through unescaped, the browser still runs and fetches nothing for it."""
     live = f"; script-src {_digest('live.js')}; connect-src 'self'" if is_live else ""
     return (

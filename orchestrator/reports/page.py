@@ -136,5 +136,5 @@ def run_cell(run_id: str) -> Cell:
     return Cell(run_id, link=f"/{'sweeps' if '-' in run_id else 'runs'}/{run_id}")
 
 
-def score(value: float | None) -> str:
+def format_score(value: float | None) -> str:
     return "" if value is None else f"{value:.4g}"

@@ -17,8 +17,8 @@ from orchestrator.reports.page import (
     Table,
     Text,
     Timeline,
+    format_score,
     run_cell,
-    score,
     state_cell,
 )
 from orchestrator.run.attempt import Attempt
@@ -72,8 +72,8 @@ def run_page(run: Run, metrics: Metrics | str, now: datetime) -> Page:
         ),
     ]
     if metric in after:
-        base = f"{score(before[metric])} before training" if metric in before else ""
-        figures.append(Figure(f"Held-out {metric.replace('_', ' ')}", score(after[metric]), base))
+        base = f"{format_score(before[metric])} before training" if metric in before else ""
+        figures.append(Figure(f"Held-out {metric.replace('_', ' ')}", format_score(after[metric]), base))
     page.blocks.extend([Figures(figures), *[Text(run.message, state.tone)] * bool(run.message)])
     page.blocks.extend((*run_blocks(run, metrics, now), Heading("Where the dollars went"), split_table(costs)))
     events = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from orchestrator.base.wording import dollars, span
 from orchestrator.job.times import read_duration
-from orchestrator.reports.page import Block, Cell, Page, Table, Text, run_cell, score, state_cell
+from orchestrator.reports.page import Block, Cell, Page, Table, Text, format_score, run_cell, state_cell
 from orchestrator.workflows.schedules.digest import WORDS
 from orchestrator.workflows.schedules.status import ScheduleStatus
 from orchestrator.workflows.schedules.workflow import NightStatus
@@ -59,7 +59,7 @@ def _nights(nights: Sequence[NightStatus]) -> Iterator[Block]:
             f"{each.due:%a %Y-%m-%d %H:%M}" + " by hand" * each.by_hand,
             state_cell(each.state, WORDS.get(each.state)),
             run_cell(what) if (what := each.sweep or each.run) else "",
-            score(each.score),
+            format_score(each.score),
             dollars(each.usd) if each.runs else "",
             " ".join((*each.reason.split(), *filter(None, [each.url]))),
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from orchestrator.base.wording import counted, dollars
-from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, score, state_cell
+from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, format_score, run_cell, state_cell
 from orchestrator.workflows.sweeps.comparison import Comparison
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
@@ -48,8 +48,8 @@ def _comparison(compared: Comparison) -> Iterator[Block]:
             run_cell(run.id),
             *[run.name] * is_named,
             *(value or "-" for value in run.settings.values()),
-            Cell(score(run.score), "" if run.rank else "dim"),
-            score(run.base_score),
+            Cell(format_score(run.score), "" if run.rank else "dim"),
+            format_score(run.base_score),
             dollars(run.usd),
             state_cell(run.outcome, _outcome(run.outcome, run.step, run.id == compared.best, run.best_value)),
         )
@@ -60,7 +60,13 @@ def _comparison(compared: Comparison) -> Iterator[Block]:
     if compared.over_seeds:
         keys = list(compared.over_seeds[0].settings)
         means = [
-            (*each.settings.values(), str(len(each.runs)), score(each.mean), score(each.deviation), dollars(each.usd))
+            (
+                *each.settings.values(),
+                str(len(each.runs)),
+                format_score(each.mean),
+                format_score(each.deviation),
+                dollars(each.usd),
+            )
             for each in compared.over_seeds
         ]
         yield Heading("Over seeds")

@@ -8,7 +8,7 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.values import option
 from orchestrator.reports.cost_pages import cost_page
-from orchestrator.reports.documents import metrics_of, report_of
+from orchestrator.reports.documents import read_metrics, report_of
 from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.run_pages import run_page, runs_table
@@ -67,7 +67,7 @@ def _page(database: Database, parts: list[str], query: Query) -> Page:
             runs = database.newest(RUNS)
             return Page("Runs", "The newest first.", [runs_table(runs, now) if runs else Text("There are none yet.")])
         case ["runs", run_id] if database.has(run_id):
-            page = run_page(run := database.get(run_id), metrics_of([run])[0], now)
+            page = run_page(run := database.get(run_id), read_metrics([run])[0], now)
             links = [Cell("Logs", link=f"/runs/{run.id}/logs")]
             page.blocks.insert(0, Links(links + [Cell("Its sweep", link=f"/sweeps/{run.sweep}")] * bool(run.sweep)))
             return page

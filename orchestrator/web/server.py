@@ -18,7 +18,7 @@ from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
 from orchestrator.control.client import ControllerClient
 from orchestrator.reports.documents import render
-from orchestrator.reports.html import as_html, policy
+from orchestrator.reports.html import as_html, content_security_policy
 from orchestrator.reports.page import Page, Text
 from orchestrator.web.routes import NAVIGATION, NotFound, page_at, report_at
 
@@ -136,7 +136,7 @@ class _Handler(BaseHTTPRequestHandler):
             "Content-Length": str(len(body)),
             "Allow": "GET, HEAD",
             "Cache-Control": "no-store",
-            "Content-Security-Policy": f"{policy(is_live=True)}; frame-ancestors 'none'",
+            "Content-Security-Policy": f"{content_security_policy(is_live=True)}; frame-ancestors 'none'",
             "Cross-Origin-Resource-Policy": "same-origin",
             "Referrer-Policy": "no-referrer",
             "X-Content-Type-Options": "nosniff",

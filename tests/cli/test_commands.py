@@ -6,7 +6,7 @@ import json
 import pytest
 from rich.console import Console
 
-from orchestrator.cli.views.tables import table
+from orchestrator.cli.views.tables import print_table
 from orchestrator.submit import preflight
 from tests.support.command import run
 from tests.support.jobs import write_job
@@ -56,7 +56,7 @@ def test_a_plan_shows_rejections_savings_and_where_prices_came_from(tmp_path):
 def test_a_table_splits_no_word_however_narrow_the_terminal(width):
     screen = Console(file=io.StringIO(), width=width)
     rows = [("machine.dev", "A100-80GB-PCIe", "ap-south-1", "on-demand", "$0.1998/h", "snapshot, 6 months old")] * 2
-    table(screen, rows, right=[4])
+    print_table(screen, rows, right=[4])
     text = screen.file.getvalue()
     assert text.replace(",", "").split() == " ".join(rows[0] * 2).replace(",", "").split()
     assert max(map(len, text.splitlines())) <= width

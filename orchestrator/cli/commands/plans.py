@@ -13,7 +13,7 @@ from orchestrator.cli.output import (
     JobArgument,
     OutputOption,
     Settings,
-    chosen_format,
+    choose_format,
     console,
     print_error,
     print_json,
@@ -72,7 +72,7 @@ def plan(
     """
     # Nothing here multiplies matrices, and numpy would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    chosen, made = chosen_format(format, output, as_json), orchestrator.plan(job, settings or ())
+    chosen, made = choose_format(format, output, as_json), orchestrator.plan(job, settings or ())
     if chosen == "json" and not output:
         print_json(made)
     elif chosen:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.output import AsJson, FormatOption, OutputOption, chosen_format, console
+from orchestrator.cli.output import AsJson, FormatOption, OutputOption, choose_format, console
 
 RUNS_SHOWN = 10
 
@@ -29,7 +29,7 @@ def report(
     from orchestrator.cli.views.pages import show_page, write_document
     from orchestrator.reports.cost_pages import cost_page
 
-    chosen = chosen_format(format, output, as_json)
+    chosen = choose_format(format, output, as_json)
     made = orchestrator.report(runs or (), since=since, until=until, by=by, rehearsals=rehearsals)
     if chosen:
         write_document(orchestrator.render(made, chosen, everything=everything), chosen, output)

@@ -41,7 +41,7 @@ def metrics(
 
     Example: orchestrate metrics quickstart --tensorboard boards
     """
-    from orchestrator.cli.views.tables import table
+    from orchestrator.cli.views.tables import print_table
 
     entries = orchestrator.metrics(run)
     if tensorboard and entries:
@@ -61,7 +61,7 @@ def metrics(
             for entry in entries
             if entry["step"] % stride == 0 or entry is entries[-1] or entry.keys() & scores
         ]
-        table(console(), rows, ["step", *columns], right=range(len(columns) + 1))
+        print_table(console(), rows, ["step", *columns], right=range(len(columns) + 1))
 
 
 def publish(

@@ -192,11 +192,11 @@ def _review(plan: "Plan", *, ask: bool, as_json: bool) -> None:
 
 
 def follow_run(run: "RunStatus", as_json: bool, *, detach: bool = False, events_told: int = 0) -> "RunStatus":
-    from orchestrator.cli.views.live import LiveView
+    from orchestrator.cli.views.live import RunView
 
     screen = console(as_json)
     try:
-        with LiveView(screen, run, events_told) as view:
+        with RunView(screen, run, events_told) as view:
             for run in orchestrator.watch(run.id):  # noqa: B020 - the last status is kept for Ctrl-C
                 view.show(run)
                 if detach and run.phase not in {"placing", "booting", None}:

@@ -137,7 +137,7 @@ def run(
     """
     from orchestrator.cli.commands.runs import follow_run
     from orchestrator.cli.views.review import review
-    from orchestrator.cli.views.tables import sentence
+    from orchestrator.cli.views.tables import print_text
     from orchestrator.workflows.schedules.digest import night_in_words
 
     night = orchestrator.schedule_run(name, review=partial(review, ask=not yes, as_json=as_json))
@@ -150,7 +150,7 @@ def run(
             night = orchestrator.schedule_wait(name, night.due)
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
-    sentence(console(as_json), f"\nThe night: {night_in_words(night)}", "bold")
+    print_text(console(as_json), f"\nThe night: {night_in_words(night)}", "bold")
     if as_json:
         print_json(night)
     if not detach and not night.published:

@@ -75,7 +75,7 @@ def gc(
 
     Example: orchestrate gc --yes
     """
-    from orchestrator.cli.views.tables import sentence, table
+    from orchestrator.cli.views.tables import print_table, print_text
 
     def agree(leaked: "Sequence[FoundMachine]") -> bool:
         names = ", ".join(f"{each.name} on {each.provider}" for each in leaked)
@@ -86,11 +86,11 @@ def gc(
     rows += [(name, "", "unknown", why) for name, why in inventory.unknown.items()]
     left = sum(each.verdict in {"leaked", "delete_failed"} for each in inventory.machines)
     if rows:
-        table(screen, rows, ("provider", "machine", "verdict", ""))
+        print_table(screen, rows, ("provider", "machine", "verdict", ""))
     else:
-        sentence(screen, "No machine of ours exists.")
+        print_text(screen, "No machine of ours exists.")
     if left:
-        sentence(
+        print_text(
             screen, f"{counted(left, 'machine')} may still cost money. `orchestrate gc --yes` deletes what is leaked."
         )
     if as_json:
@@ -107,17 +107,17 @@ def recover(
 
     Example: orchestrate recover
     """
-    from orchestrator.cli.views.tables import sentence
+    from orchestrator.cli.views.tables import print_text
 
     recovery, screen = orchestrator.recover(store or ()), console(as_json)
     found = f"{counted(len(recovery.runs), 'run')} and {counted(len(recovery.schedules), 'schedule')}"
-    sentence(screen, f"Recovered {found}." + (f" The damaged file is now {recovery.kept}." if recovery.kept else ""))
+    print_text(screen, f"Recovered {found}." + (f" The damaged file is now {recovery.kept}." if recovery.kept else ""))
     for url, why in recovery.unread.items():
-        sentence(screen, f"{url} could not be read: {why}. Run this again once it can.", "yellow")
+        print_text(screen, f"{url} could not be read: {why}. Run this again once it can.", "yellow")
     for provider, why in recovery.inventory.unknown.items():
-        sentence(screen, f"{provider} could not be asked for its machines: {why}", "yellow")
+        print_text(screen, f"{provider} could not be asked for its machines: {why}", "yellow")
     for machine in recovery.inventory.machines:
-        sentence(screen, f"{machine.name} on {machine.provider}: {machine.detail}.")
+        print_text(screen, f"{machine.name} on {machine.provider}: {machine.detail}.")
     if as_json:
         print_json(recovery)
     if recovery.unread:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from orchestrator.base.wording import counted, printable
-from orchestrator.cli.views.tables import heading, sentence, table
+from orchestrator.cli.views.tables import print_heading, print_table, print_text
 from orchestrator.planning.checks.data import Overlap, PreviewedRow
 from orchestrator.planning.checks.job import Check, DataReport
 
@@ -16,22 +16,22 @@ _STYLES = {"trained": "green", "context": "dim", "cut": "red"}
 def show_check(screen: Console, check: Check) -> None:
     if check.data:
         overlaps = [(f"Overlap with {each.name}", str(each)) for each in (*check.benchmarks, *check.held_out)]
-        table(screen, [*_facts(check.data), *overlaps])
+        print_table(screen, [*_facts(check.data), *overlaps])
         screen.print()
     for finding in check.fixed:
-        sentence(screen, f"mended: {finding.file}:{finding.line}: {finding.key}", "green")
+        print_text(screen, f"mended: {finding.file}:{finding.line}: {finding.key}", "green")
     for finding in check.findings:
-        sentence(screen, str(finding), "red" if finding.severity == "error" else "yellow")
+        print_text(screen, str(finding), "red" if finding.severity == "error" else "yellow")
     for note in check.notes:
-        sentence(screen, note, "dim")
+        print_text(screen, note, "dim")
     errors, warnings = len(check.errors), len(check.findings) - len(check.errors)
-    sentence(screen, f"{counted(errors, 'error')}, {counted(warnings, 'warning')}.", "bold")
+    print_text(screen, f"{counted(errors, 'error')}, {counted(warnings, 'warning')}.", "bold")
 
 
 def show_preview(screen: Console, rows: Sequence[PreviewedRow]) -> None:
     for row in rows:
         for number, spans in enumerate(row.sequences):
-            heading(screen, f"{row.file}:{row.line}{_which(row, number)}")
+            print_heading(screen, f"{row.file}:{row.line}{_which(row, number)}")
             for span in spans:
                 text = printable(span.text.replace("\n", "\\n"))
                 screen.print(f"  {span.use:<7} {span.tokens:>5}  {text}", style=_STYLES[span.use], soft_wrap=True)
@@ -46,13 +46,13 @@ def _which(row: PreviewedRow, number: int) -> str:
 def show_overlap(screen: Console, found: Overlap) -> None:
     a, b = found.a, found.b
     share = f"{b.overlapping:,} of the {b.rows:,} questions of {b.name} ({b.overlapping / b.rows:.2%})"
-    sentence(screen, f"{share} overlap {a.overlapping:,} of the {a.rows:,} rows of {a.name}.")
+    print_text(screen, f"{share} overlap {a.overlapping:,} of the {a.rows:,} rows of {a.name}.")
     for row, question in found.pairs[:PAIRS_SHOWN]:
         screen.print()
         for place in (question, row):
-            sentence(screen, f"  {place.file}:{place.line}: {place.text!r}")
+            print_text(screen, f"  {place.file}:{place.line}: {place.text!r}")
     if hidden := found.pairs[PAIRS_SHOWN:]:
-        sentence(screen, f"\n--json lists {len(hidden):,} more.", "dim")
+        print_text(screen, f"\n--json lists {len(hidden):,} more.", "dim")
 
 
 def _facts(data: DataReport) -> list[tuple[str, str]]:

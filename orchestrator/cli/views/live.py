@@ -13,7 +13,7 @@ from rich.text import Text
 
 from orchestrator.base.wording import span
 from orchestrator.cli.views.runs import cost, progress
-from orchestrator.cli.views.tables import sentence
+from orchestrator.cli.views.tables import print_text
 from orchestrator.run.status import RunStatus
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
@@ -22,7 +22,7 @@ LINES_PER_RUN = 50
 _PASSING = {"placing", "booting", "starting", "restoring", "saving", "uploading", "fetching", None}
 
 
-class LiveView:
+class RunView:
     def __init__(self, screen: Console, run: RunStatus, events_told: int = 0) -> None:
         self._screen = screen
         self._greeting = f"Following run {run.id}. Ctrl-C detaches, and the run goes on."
@@ -36,7 +36,7 @@ class LiveView:
 
     def __enter__(self) -> Self:
         if self._greets:
-            sentence(self._screen, self._greeting, "dim")
+            print_text(self._screen, self._greeting, "dim")
         if self._live:
             self._live.start()
         return self
@@ -61,7 +61,7 @@ class LiveView:
         return run.phase != self._told_phase or steps * LINES_PER_RUN >= max(run.total_steps, 1) or overdue
 
     def _say(self, text: str, at: datetime) -> None:
-        sentence(self._screen, f"{at.astimezone():%H:%M:%S} {text}")
+        print_text(self._screen, f"{at.astimezone():%H:%M:%S} {text}")
 
     def _panel(self, run: RunStatus) -> RenderableType:
         where = next((f" on {each.label}" for each in run.attempts if not each.ended_at), "")
@@ -84,7 +84,7 @@ class SweepView:
 
     def __enter__(self) -> Self:
         if not self._sweep.ended_at:
-            sentence(self._screen, f"Following {self._sweep.id}. Ctrl-C detaches, and the sweep goes on.", "dim")
+            print_text(self._screen, f"Following {self._sweep.id}. Ctrl-C detaches, and the sweep goes on.", "dim")
         if self._live:
             self._live.start()
         return self
@@ -98,7 +98,7 @@ class SweepView:
             self._told[run.id] = run.outcome
             settings = " ".join(f"{key}={value}" for key, value in run.settings.items())
             score = "" if run.score is None else f", {sweep.metric} {run.score:.4g}"
-            sentence(
+            print_text(
                 self._screen, f"{datetime.now(UTC).astimezone():%H:%M:%S} {run.id} {settings}: {run.outcome}{score}"
             )
         if self._live:

@@ -8,29 +8,31 @@ from rich.console import Console
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import printable
-from orchestrator.cli.views.tables import heading, sentence, table
+from orchestrator.cli.views.tables import print_heading, print_table, print_text
 from orchestrator.reports.page import Figures, Heading, Page, Table, Text
 
 _STYLES = {"": "", "good": "green", "bad": "bold red", "warning": "yellow", "dim": "dim"}
 
 
 def show_page(screen: Console, page: Page) -> None:
-    sentence(screen, page.title, "bold")
+    print_text(screen, page.title, "bold")
     if page.subtitle:
-        sentence(screen, page.subtitle)
+        print_text(screen, page.subtitle)
     before: object = None
     for block in (each for each in page.blocks if isinstance(each, Heading | Text | Figures | Table)):
         if not isinstance(block, Heading) and before is not Heading and (type(block), before) != (Text, Text):
             screen.print()
         match block:
             case Heading(text):
-                heading(screen, text)
+                print_heading(screen, text)
             case Text(text, tone):
-                sentence(screen, text, _STYLES[tone])
+                print_text(screen, text, _STYLES[tone])
             case Figures(figures):
-                table(screen, [(each.label, each.value, each.hint) for each in figures], right=[1])
+                print_table(screen, [(each.label, each.value, each.hint) for each in figures], right=[1])
             case Table(header, rows, right) if rows:
-                table(screen, [[" ".join(str(cell).split()) for cell in row] for row in rows], header, right=right)
+                print_table(
+                    screen, [[" ".join(str(cell).split()) for cell in row] for row in rows], header, right=right
+                )
         before = type(block)
 
 

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from orchestrator.base.wording import counted, dollars, rate, span
 from orchestrator.catalog.offer import Offer, Offers
-from orchestrator.cli.views.tables import heading, sentence, table
+from orchestrator.cli.views.tables import print_heading, print_table, print_text
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import Sent
@@ -32,8 +32,8 @@ _WHY_NOT = {"credentials": "credentials", "secret": "holds a secret", "link": "a
 
 
 def show_ledger(screen: Console, ledger: Ledger) -> None:
-    sentence(screen, f"{ledger.parameters:,} parameters, of which {ledger.trainable_parameters:,} are trained")
-    heading(
+    print_text(screen, f"{ledger.parameters:,} parameters, of which {ledger.trainable_parameters:,} are trained")
+    print_heading(
         screen,
         f"Predicted memory at micro-batch {ledger.micro_batch}, {ledger.max_length:,} tokens, {ledger.precision}"
         + _on_each(ledger),
@@ -50,20 +50,22 @@ def show_ledger(screen: Console, ledger: Ledger) -> None:
     )
     rows += [(name, f"{gib:.2f} GiB", why) for name, gib, why in extras if gib >= 0.005]
     rows.append(("required", f"{ledger.required_gib:.2f} GiB", ""))
-    table(screen, rows, right=[1])
+    print_table(screen, rows, right=[1])
     screen.print()
     phases = ", ".join(f"{phase} {gib:.1f} GiB" for phase, gib in ledger.phases_gib.items())
-    sentence(screen, f"Tensor peaks: {phases}.")
+    print_text(screen, f"Tensor peaks: {phases}.")
     host = f"About {ledger.host_ram_gib:.0f} GiB of host memory and {ledger.disk_gib} GiB of disk"
-    sentence(screen, f"{host}; a checkpoint is {ledger.checkpoint_gib:.2f} GiB.")
+    print_text(screen, f"{host}; a checkpoint is {ledger.checkpoint_gib:.2f} GiB.")
 
     def priced(offer: Offer) -> str:
         return f"{offer.label} at {rate(offer.usd_per_hour)}"
 
     if ledger.nodes > 1:
-        sentence(screen, f"Each of {ledger.nodes} nodes needs that, and sends {ledger.network_gib:.2f} GiB in a step.")
+        print_text(
+            screen, f"Each of {ledger.nodes} nodes needs that, and sends {ledger.network_gib:.2f} GiB in a step."
+        )
     cheapest = ledger.cheapest
-    sentence(screen, f"Cheapest by the hour: {priced(cheapest)}." if cheapest else "No known offer fits.")
+    print_text(screen, f"Cheapest by the hour: {priced(cheapest)}." if cheapest else "No known offer fits.")
     for moves, title in (
         (True, f"To lower the {ledger.dominant.replace('_', ' ')}"),
         (False, "To need less elsewhere"),
@@ -74,8 +76,8 @@ def show_ledger(screen: Console, ledger: Ledger) -> None:
             effects += [CHANGES_RESULT] * each.changes_result
             lines.append((f"--set {each.setting}", f"saves {each.saves_gib:.1f} GiB", "; ".join(effects)))
         if lines:
-            heading(screen, title)
-            table(screen, lines)
+            print_heading(screen, title)
+            print_table(screen, lines)
     source = {each.price_source for each in (cheapest, *(remedy.unlocks for remedy in ledger.remedies)) if each}
     stale = ["Prices are bundled or cached ones. `orchestrate plan` ranks offers by the cost to finish."]
     show_notes(screen, [*ledger.notes, *(stale if source & {"snapshot", "cached"} else [])])
@@ -91,7 +93,7 @@ def show_offers(screen: Console, found: Offers, *, everything: bool) -> None:
         ]
         header = [*TERMS, "usable", title, "instance"]
         columns = slice(None if everything else -1)
-        table(screen, [row[columns] for row in rows], header[columns], right=[4, 5])
+        print_table(screen, [row[columns] for row in rows], header[columns], right=[4, 5])
     hidden = len(found.offers) - len(shown)
     show_notes(
         screen,
@@ -105,40 +107,40 @@ def show_offers(screen: Console, found: Offers, *, everything: bool) -> None:
 
 def show_plan(screen: Console, plan: Plan, *, everything: bool = False) -> None:
     if ledger := plan.ledger:
-        sentence(screen, f"{plan.name}: {plan.method.upper()} of {plan.model}, tuning {plan.tuning}", "bold")
+        print_text(screen, f"{plan.name}: {plan.method.upper()} of {plan.model}, tuning {plan.tuning}", "bold")
         held_out = f", {plan.eval_rows:,} more held out" if plan.eval_rows else ""
         held_out += f", {plan.dropped_rows:,} dropped (see `orchestrate data dropped`)" if plan.dropped_rows else ""
         held_out += f", {plan.left_out_rows:,} left out as too long" if plan.left_out_rows else ""
         rows = f" on {counted(plan.train_rows - plan.left_out_rows, 'row')}{held_out}" if plan.train_rows else ""
-        sentence(screen, f"{counted(plan.total_steps, 'step')} of {plan.batch_size}{rows}")
-        sentence(screen, _recipe(plan.settings))
+        print_text(screen, f"{counted(plan.total_steps, 'step')} of {plan.batch_size}{rows}")
+        print_text(screen, _recipe(plan.settings))
         needs = f"Needs {ledger.required_gib:.1f} GiB{_on_each(ledger)} at micro-batch {ledger.micro_batch}"
-        sentence(
+        print_text(
             screen, f"{needs}, and {plan.disk_gib} GiB of disk; the largest part is {ledger.dominant.replace('_', ' ')}"
         )
     else:
-        sentence(screen, f"{plan.name}: {plan.model}", "bold")
+        print_text(screen, f"{plan.name}: {plan.model}", "bold")
     if plan.sent:
         _show_sent(screen, plan.sent)
     if plan.candidates:
         _candidates(screen, plan, plan.candidates if everything else _sample(plan.candidates))
     if rejections := [(each.label, each.reason) for each in plan.rejected] if everything else rejections_by_gpu(plan):
-        heading(screen, "Rejected")
-        table(screen, rejections)
+        print_heading(screen, "Rejected")
+        print_table(screen, rejections)
     if plan.candidates and plan.relaxations:
-        heading(screen, "To pay less")
-        table(screen, [(each.flags, saving_of(each)) for each in plan.relaxations])
+        print_heading(screen, "To pay less")
+        print_table(screen, [(each.flags, saving_of(each)) for each in plan.relaxations])
     show_notes(screen, [*footnotes(plan.candidates), *plan.notes])
     for warning in plan.warnings:
-        sentence(screen, f"\n{warning}", "yellow")
+        print_text(screen, f"\n{warning}", "yellow")
 
 
 def _show_sent(screen: Console, sent: Sent) -> None:
     names = ", ".join(sent.names[:NAMES_SHOWN]) + " and more" * (len(sent.names) > NAMES_SHOWN)
-    sentence(screen, f"Sends {counted(sent.files, 'file')} of yours, {sent.size_mib:g} MiB: {names}")
+    print_text(screen, f"Sends {counted(sent.files, 'file')} of yours, {sent.size_mib:g} MiB: {names}")
     if sent.left_out:
         left_out = ", ".join(f"{name} ({_WHY_NOT[why]})" for name, why in sent.left_out.items())
-        sentence(screen, f"Leaves out {left_out}. `include` names one that is needed.", "yellow")
+        print_text(screen, f"Leaves out {left_out}. `include` names one that is needed.", "yellow")
 
 
 def _recipe(job: Job) -> str:
@@ -160,21 +162,21 @@ def _recipe(job: Job) -> str:
 
 def _candidates(screen: Console, plan: Plan, shown: Sequence[Candidate]) -> None:
     fit = "1 offer fits" if len(plan.candidates) == 1 else f"{len(plan.candidates):,} offers fit"
-    heading(screen, f"{fit}, {OBJECTIVES[plan.objective]} first (time and cost are predicted)")
+    print_heading(screen, f"{fit}, {OBJECTIVES[plan.objective]} first (time and cost are predicted)")
     title, *ages = provenance(shown)
     rows = [
         (*terms_of(each), span(each.hours * 3600), dollars(each.usd_to_finish), age)
         for each, age in zip(shown, ages, strict=True)
     ]
-    table(screen, rows, (*TERMS, "time", "cost", title), right=[4, 5, 6], first_style="green")
+    print_table(screen, rows, (*TERMS, "time", "cost", title), right=[4, 5, 6], first_style="green")
     if plan.ledger:
-        sentence(screen, _range(shown[0]))
+        print_text(screen, _range(shown[0]))
     if (traffic_usd := shown[0].transfer_usd + shown[0].fees_usd) or shown[0].disk_usd:
         parts = f"{dollars(shown[0].disk_usd)} of disk and {dollars(traffic_usd)} of data transfer and fees"
-        sentence(screen, f"The first one's cost includes {parts}.")
+        print_text(screen, f"The first one's cost includes {parts}.")
     if (best := shown[0]).gpu_count * best.nodes > 1 and plan.ledger:
         how = "" if best.gpus_used == 1 else " with FSDP" if best.sharded else " with DDP"
-        sentence(screen, f"The first trains on {counted(best.gpus_used, 'GPU')}{how}.")
+        print_text(screen, f"The first trains on {counted(best.gpus_used, 'GPU')}{how}.")
 
 
 def _range(best: Candidate) -> str:
@@ -199,17 +201,19 @@ def show_notes(screen: Console, notes: Sequence[str]) -> None:
     if notes:
         screen.print()
     for note in notes:
-        sentence(screen, note, "dim")
+        print_text(screen, note, "dim")
 
 
 def show_simulation(screen: Console, played: Simulation) -> None:
     runs = counted(len(played.runs), "run")
-    sentence(screen, f"SIMULATION of {played.scenario}: {runs}, each with {span(played.deadline_s)} to finish", "bold")
+    print_text(
+        screen, f"SIMULATION of {played.scenario}: {runs}, each with {span(played.deadline_s)} to finish", "bold"
+    )
     screen.print()
-    table(screen, map(_row, played.runs), ("starts at", "machines", "lost", "took", "cost", ""), right=range(5))
+    print_table(screen, map(_row, played.runs), ("starts at", "machines", "lost", "took", "cost", ""), right=range(5))
     on_demand = f", against {dollars(played.on_demand_usd)} on demand" if played.on_demand_usd else ""
-    sentence(screen, f"\nA run costs {dollars(played.mean_usd)} on average{on_demand}. Late: {played.late}.")
-    sentence(
+    print_text(screen, f"\nA run costs {dollars(played.mean_usd)} on average{on_demand}. Late: {played.late}.")
+    print_text(
         screen, "Here no progress is lost with a machine, and refusals and moves take no time beyond start-up.", "dim"
     )
 

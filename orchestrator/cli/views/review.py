@@ -9,7 +9,7 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.cli.output import console
 from orchestrator.cli.views.plans import show_notes, show_plan
-from orchestrator.cli.views.tables import sentence, table
+from orchestrator.cli.views.tables import print_table, print_text
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.workflows.sweeps.draft import SweepPlan
 
@@ -36,13 +36,13 @@ def review(plan: Plan | SweepPlan, *, ask: bool, as_json: bool) -> None:
 
 def _show_sweep_plan(screen: Console, plan: SweepPlan) -> None:
     total = f"about {dollars(plan.total_usd)} in all ({dollars(plan.usd_low)} to {dollars(plan.usd_high)})"
-    sentence(screen, f"{plan.name}: {counted(len(plan.trials), 'trial')}, {total}", "bold")
+    print_text(screen, f"{plan.name}: {counted(len(plan.trials), 'trial')}, {total}", "bold")
     budget = f"a budget of {dollars(plan.budget)}" if plan.budget else "no budget"
-    sentence(
+    print_text(
         screen, f"{plan.parallel} at a time, about {span(plan.hours * 3600)}, with {budget}; ranked by {plan.metric}"
     )
     if plan.rehearsal:
-        sentence(screen, "REHEARSAL: the trials train on this machine, and nothing is rented.", "yellow")
+        print_text(screen, "REHEARSAL: the trials train on this machine, and nothing is rented.", "yellow")
     screen.print()
     rows = [
         (
@@ -53,7 +53,7 @@ def _show_sweep_plan(screen: Console, plan: SweepPlan) -> None:
         for each in plan.trials
     ]
     keys = list(plan.trials[0].settings)
-    table(screen, rows, (*keys, "offer", "time", "cost", ""), right=(len(keys) + 1, len(keys) + 2))
+    print_table(screen, rows, (*keys, "offer", "time", "cost", ""), right=(len(keys) + 1, len(keys) + 2))
     show_notes(screen, plan.notes)
     for warning in plan.warnings:
-        sentence(screen, f"\n{warning}", "yellow")
+        print_text(screen, f"\n{warning}", "yellow")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from rich.console import Console
 
 from orchestrator.base.wording import dollars, printable, rate, span
-from orchestrator.cli.views.tables import sentence, table
+from orchestrator.cli.views.tables import print_table, print_text
 from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, RunStatus
 
@@ -17,7 +17,7 @@ _STYLES = {"succeeded": "bold green", "failed": "bold red", "stopped": "bold yel
 
 def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
     if not runs:
-        sentence(screen, "No runs yet. `orchestrate init` writes a job to start from.")
+        print_text(screen, "No runs yet. `orchestrate init` writes a job to start from.")
         return
     for run in runs:
         _warn_of_machines(screen, run)
@@ -32,23 +32,23 @@ def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
         )
         for run in runs
     ]
-    table(screen, rows, ("run", "name", "state", "step", "cost", "started"), right=[3])
+    print_table(screen, rows, ("run", "name", "state", "step", "cost", "started"), right=[3])
 
 
 def show_run(screen: Console, run: RunStatus) -> None:
     _warn_of_machines(screen, run)
     took = span(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
     state = run.state if run.at_rest else f"is {run.phase}"
-    sentence(
+    print_text(
         screen,
         f"Run {run.id} ({run.name}) {state} at step {progress(run)}, after {took}",
         _style(run),
     )
     if run.message:
-        sentence(screen, run.message)
+        print_text(screen, run.message)
     if run.attempts:
         screen.print()
-        table(
+        print_table(
             screen,
             map(_attempt_row, run.attempts),
             ("#", "offer", "price", "steps", "time", "cost", "ended"),
@@ -81,32 +81,32 @@ def show_run(screen: Console, run: RunStatus) -> None:
     facts.append(("Cost", _spent(run)))
     if not run.delivered:
         facts.append(("Store", run.store))
-    table(screen, facts)
+    print_table(screen, facts)
     if run.delivered and run.has_result:
-        sentence(screen, f"\nThe result is in {run.output_dir}")
+        print_text(screen, f"\nThe result is in {run.output_dir}")
         if run.publication and run.publication.url:
-            sentence(screen, f"It is on the Hub at {run.publication.url}")
+            print_text(screen, f"It is on the Hub at {run.publication.url}")
             for name in run.publication.withheld:
-                sentence(screen, f"{name} holds a secret, so it is not there.", "yellow")
+                print_text(screen, f"{name} holds a secret, so it is not there.", "yellow")
     elif run.replaced_by:
         replaced = f"Run {run.replaced_by} has replaced its result in {run.output_dir}."
-        sentence(screen, f"\n{replaced} `orchestrate fetch {run.id} --to FOLDER` gets it.")
+        print_text(screen, f"\n{replaced} `orchestrate fetch {run.id} --to FOLDER` gets it.")
     elif run.held_back and run.state == "succeeded":
-        sentence(screen, f"\n`orchestrate fetch {run.id} --to FOLDER` gets its result.")
+        print_text(screen, f"\n`orchestrate fetch {run.id} --to FOLDER` gets its result.")
     elif run.state == "cancelled":
-        sentence(screen, f"\n`orchestrate resume {run.id}` continues it.")
+        print_text(screen, f"\n`orchestrate resume {run.id}` continues it.")
     elif run.at_rest and run.state != "succeeded":
-        sentence(screen, f"\n`orchestrate why {run.id}` says what mends it.")
+        print_text(screen, f"\n`orchestrate why {run.id}` says what mends it.")
     if run.cause != "adopted" and not run.undeleted and any(each.cleanup == "terminating" for each in run.attempts):
-        sentence(screen, "Its machine is being deleted.", "yellow")
+        print_text(screen, "Its machine is being deleted.", "yellow")
 
 
 def show_explanation(screen: Console, why: Explanation) -> None:
     _warn_of_machines(screen, why)
     verdict = f"{why.state} ({why.cause.replace('_', ' ')})" if why.cause and why.cause != why.state else why.state
-    sentence(screen, f"Run {why.id} {verdict if why.cause else 'is going'}. {why.summary}", _style(why))
+    print_text(screen, f"Run {why.id} {verdict if why.cause else 'is going'}. {why.summary}", _style(why))
     if why.evidence:
-        sentence(screen, why.evidence)
+        print_text(screen, why.evidence)
     ended = [each for each in why.attempts if each.end_reason and each.end_reason != "succeeded"]
     if ended:
         screen.print()
@@ -114,12 +114,12 @@ def show_explanation(screen: Console, why: Explanation) -> None:
             (str(each.number), each.label, dollars(each.usd), _ending(each), each.evidence.partition("\n")[0])
             for each in ended[-ATTEMPTS_EXPLAINED:]
         ]
-        table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
+        print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
     screen.print()
     facts = [("Cost", _spent(why))]
     facts += [("Lost", f"{dollars(why.lost_usd)} on attempts that saved nothing")] * bool(why.lost_usd)
-    table(screen, [*facts, ("Saved", f"step {why.saved_step}" if why.saved_step else "nothing")])
-    sentence(screen, f"\n{why.advice}")
+    print_table(screen, [*facts, ("Saved", f"step {why.saved_step}" if why.saved_step else "nothing")])
+    print_text(screen, f"\n{why.advice}")
     if why.command:
         screen.print(printable(f"  {why.command}"), soft_wrap=True)
 
@@ -165,7 +165,7 @@ def _attempt_row(attempt: AttemptStatus) -> tuple[str, ...]:
 
 def _warn_of_machines(screen: Console, run: RunStatus | Explanation) -> None:
     for warning in run.undeleted:
-        sentence(screen, warning, "bold red")
+        print_text(screen, warning, "bold red")
 
 
 def _style(run: RunStatus | Explanation) -> str:

@@ -11,12 +11,12 @@ from orchestrator.base.wording import printable
 INDENT = "  "
 
 
-def heading(screen: Console, text: str) -> None:
+def print_heading(screen: Console, text: str) -> None:
     screen.print()
-    sentence(screen, text, "bold")
+    print_text(screen, text, "bold")
 
 
-def sentence(screen: Console, text: str, style: str = "") -> None:
+def print_text(screen: Console, text: str, style: str = "") -> None:
     """Lines break between words, and a long path stays whole."""
     lines = (
         _wrap(line, screen.width, "", "") if len(line) > screen.width else [line]
@@ -25,7 +25,7 @@ def sentence(screen: Console, text: str, style: str = "") -> None:
     screen.print("\n".join(part for line in lines for part in line), style=style, soft_wrap=True)
 
 
-def table(
+def print_table(
     screen: Console,
     rows: Iterable[Sequence[str]],
     header: Sequence[str] = (),
@@ -47,7 +47,7 @@ def table(
             padded = [_pad(cell, widths[index], index in right) for index, cell in enumerate(row)]
             start = INDENT + "".join(cell + gap for cell in padded[:-1])
             lines = _wrap(padded[-1], screen.width, start, " " * last_starts_at) or [start.rstrip()]
-        sentence(screen, "\n".join(lines), style)
+        print_text(screen, "\n".join(lines), style)
 
 
 def _pad(cell: str, width: int, right: bool) -> str:
