@@ -1,4 +1,4 @@
-"""The commands, in the order in which a user meets them."""
+"""The entry point: it builds the Typer app from the table of commands, and runs it."""
 
 import gc
 import sys
@@ -13,18 +13,21 @@ from orchestrator.cli.output import handle_errors
 
 
 class _Group(NamedTuple):
+    """A command that has subcommands."""
+
     module: str
-    commands: str
+    functions: tuple[str, ...]
+    """A trailing underscore is not part of the subcommand's name."""
     help: str | None = None
     """Without one, the group is a command too: the function of its name."""
 
 
-# Each is a function in the module that is named. A process builds only the command that it runs.
+# In the order in which a user meets them. Each is the function of its name, in the module of commands/ that is named.
 COMMANDS: dict[str, str | _Group] = {
     "init": "jobs",
     "schema": "jobs",
     "check": "checks",
-    "data": _Group("checks", "preview dropped overlap", "Look at training data."),
+    "data": _Group("checks", ("preview", "dropped", "overlap"), "Look at training data."),
     "ledger": "plans",
     "offers": "plans",
     "plan": "plans",
@@ -42,25 +45,28 @@ COMMANDS: dict[str, str | _Group] = {
     "sweep": "sweeps",
     "compare": "sweeps",
     "schedule": _Group(
-        "schedules", "add list_ next_ pause resume remove run history export visit", "Run jobs at set times."
+        "schedules",
+        ("add", "list_", "next_", "pause", "resume", "remove", "run", "history", "export", "visit"),
+        "Run jobs at set times.",
     ),
-    "export": _Group("jobs", "skypilot", "Write a job for another tool."),
+    "export": _Group("jobs", ("skypilot",), "Write a job for another tool."),
     "setup": "upkeep",
     "doctor": "upkeep",
     "gc": "upkeep",
     "recover": "upkeep",
-    "controller": _Group("controller", "install uninstall"),
+    "controller": _Group("controller", ("install", "uninstall")),
     "simulate": "plans",
 }
 
 
 class _InOrder(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
-        """Typer would put the groups last."""
+        """List the commands in the order of `COMMANDS`. Typer would put the groups last."""
         return [name for name in COMMANDS if name in self.commands]
 
 
 def build_app(only: str | None = None) -> typer.Typer:
+    """Build the app with every command, or with `only` the one that is about to run, which is faster."""
     app = typer.Typer(
         cls=_InOrder,
         help="Fine-tune language models on the cheapest GPU that fits, and survive losing it.\n\n"
@@ -73,34 +79,41 @@ def build_app(only: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    for name, entry in {only: COMMANDS[only]}.items() if only else COMMANDS.items():
-        if isinstance(entry, str):
-            _add(app, name, _function(entry, name))
-            continue
-        functions = {each.rstrip("_"): _function(entry.module, each) for each in entry.commands.split()}
-        group = typer.Typer(no_args_is_help=bool(entry.help), rich_markup_mode=None)
-        for command, function in functions.items():
-            _add(group, command, function)
-        if entry.help:
-            text = f"{entry.help}\n\n{_paragraphs(next(iter(functions.values())))[-1]}"
+    for name in [only] if only else COMMANDS:
+        entry = COMMANDS[name]
+        if isinstance(entry, _Group):
+            _add_group(app, name, entry)
         else:
-            group.callback(invoke_without_command=True)(own := _function(entry.module, name))
-            text = "\n\n".join(_paragraphs(own))
-        app.add_typer(group, name=name, help=text, short_help=text.partition("\n")[0])
+            _add_command(app, name, _load_command(entry, name))
     return app
 
 
-def _add(app: typer.Typer, name: str, function: Callable[..., None]) -> None:
-    app.command(name, short_help=_paragraphs(function)[0])(function)
+def _add_group(app: typer.Typer, name: str, group: _Group) -> None:
+    subcommands = typer.Typer(no_args_is_help=bool(group.help), rich_markup_mode=None)
+    commands = [_load_command(group.module, function) for function in group.functions]
+    for command in commands:
+        _add_command(subcommands, command.__name__.rstrip("_"), command)
+    if group.help:
+        first_example = _help_paragraphs(commands[0])[-1]
+        paragraphs = [group.help, first_example]
+    else:
+        own_command = _load_command(group.module, name)
+        subcommands.callback(invoke_without_command=True)(own_command)
+        paragraphs = _help_paragraphs(own_command)
+    app.add_typer(subcommands, name=name, help="\n\n".join(paragraphs), short_help=paragraphs[0])
 
 
-def _paragraphs(function: Callable[..., None]) -> list[str]:
-    """The first is the summary, and the last the example."""
-    return [" ".join(each.split()) for each in (function.__doc__ or "").split("\n\n")]
+def _add_command(app: typer.Typer, name: str, command: Callable[..., None]) -> None:
+    app.command(name, short_help=_help_paragraphs(command)[0])(command)
 
 
-def _function(module: str, name: str) -> Callable[..., None]:
-    return handle_errors(getattr(import_module(f"orchestrator.cli.commands.{module}"), name))
+def _help_paragraphs(command: Callable[..., None]) -> list[str]:
+    """Split a command's docstring into paragraphs. The first is the summary, and the last the example."""
+    return [" ".join(paragraph.split()) for paragraph in (command.__doc__ or "").split("\n\n")]
+
+
+def _load_command(module: str, function: str) -> Callable[..., None]:
+    return handle_errors(getattr(import_module(f"orchestrator.cli.commands.{module}"), function))
 
 
 def _show_version(asked: bool) -> None:
@@ -120,12 +133,17 @@ def _options(
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names."""
     for stream in (sys.stdout, sys.stderr):
         # A name that the terminal can't show is no reason to fail.
         stream.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     # Most of a short command is imports, which leave no garbage to look for, then or at the exit.
     gc.set_threshold(200_000)
+    named = None
+    if len(sys.argv) > 1 and sys.argv[1] in COMMANDS:
+        named = sys.argv[1]
     try:
-        build_app(next((word for word in sys.argv[1:2] if word in COMMANDS), None))(prog_name="orchestrate")
+        app = build_app(only=named)
+        app(prog_name="orchestrate")
     finally:
         gc.freeze()

@@ -1,17 +1,18 @@
-"""Where output goes. With `--json`, stdout gets one document and everything else goes to stderr."""
+"""Where output, errors and the progress bar go. With `--json`, stdout gets one document and stderr all the rest."""
 
 import json
+import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
+from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.base.progress import METER
 from orchestrator.base.wording import counted, printable
 
@@ -20,55 +21,40 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 INTERRUPTED = 130
+"""The exit code after Ctrl-C."""
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="The job file.")]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a job key, such as train.steps=10. Repeatable."),
-]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask before spending.")]
-Rehearse = Annotated[
-    bool, typer.Option("--rehearse", help="Rank the clouds' offers, but train on this machine at no cost.")
-]
-FormatOption = Annotated[str | None, typer.Option("--format", metavar="FORMAT", help="html, markdown, csv or json.")]
-OutputOption = Annotated[
-    str | None, typer.Option("--output", "-o", metavar="FILE", help="Write it there, in the format of its ending.")
-]
-
-if TYPE_CHECKING:
-    pass
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, the start of it, or a job name.")]
-
-QUIET_S, FRAME_S = 0.7, 0.1
-WIDTH = 24
-
-
-def choose_format(format: str | None, output: str | None, as_json: bool) -> str | None:
-    """None is the terminal's."""
-    if not (format or output):
-        return "json" if as_json else None
-    from orchestrator.reports.documents import read_format
-
-    ending = (output or "").rpartition(".")[2].lower()
-    if not (format or as_json or ending in {"html", "md", "markdown", "csv", "json"}):
-        raise BadInput(Mistake("its ending names no format", "pass --format html, markdown, csv or json", "--output"))
-    chosen = read_format(format or ("json" if as_json else ending))
-    if as_json and chosen != "json":
-        raise BadInput(Mistake(f"asks for {chosen}, and --json for JSON", "keep one of them", "--format"))
-    return chosen
+BAR_DELAY_S = 0.7
+"""Work that is done sooner gets no progress bar."""
+BAR_FRAME_S = 0.1
+BAR_WIDTH = 24
+_CLEAR_LINE = "\x1b[K"
 
 
 def console(as_json: bool = False) -> "Console":
-    """Markup is off, so that users' text stays text. Off a terminal, no line is wrapped or cut."""
+    """Open the console that views print on: stdout, or stderr with `--json`.
+
+    Markup is off, so that users' text stays text. Off a terminal, no line is wrapped or cut.
+    """
     from rich.console import Console
 
     stream = sys.stderr if as_json else sys.stdout
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 10_000)
 
 
+def print_line(line: str) -> None:
+    """Print text on stdout, without anything that a terminal would obey."""
+    print(printable(line))
+
+
 def print_json(document: "BaseModel | dict[str, Any]") -> None:
-    print(json.dumps(document if isinstance(document, dict) else document.model_dump(mode="json"), indent=2))
+    if not isinstance(document, dict):
+        document = document.model_dump(mode="json")
+    print(json.dumps(document, indent=2))
+
+
+def print_json_list(key: str, models: "Iterable[BaseModel]") -> None:
+    """Print a JSON object whose one key holds the models."""
+    print_json({key: [model.model_dump(mode="json") for model in models]})
 
 
 def print_error(error: OrchestrateError) -> None:
@@ -77,13 +63,18 @@ def print_error(error: OrchestrateError) -> None:
         print(f"{counted(len(error.mistakes), 'mistake')}.", file=sys.stderr)
 
 
+def log_to_stderr() -> None:
+    """Show the warnings of a controller that runs in this process, each with its time."""
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+
+
 def handle_errors(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn our errors into a message and an exit code."""
+    """Wrap a command so that it has a progress bar, and our errors become a message and an exit code."""
 
     @wraps(command)
     def run(**options: Any) -> None:
         try:
-            with progress_bar():
+            with _progress_bar():
                 command(**options)
         except OrchestrateError as error:
             print_error(error)
@@ -96,17 +87,18 @@ def handle_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def progress_bar() -> Iterator[None]:
-    """It is drawn on stderr with the cursor left at its start, and wiped when the work is done."""
-    due_at = time.monotonic() + QUIET_S
+def _progress_bar() -> Iterator[None]:
+    """Draw the progress of long work on stderr. The cursor stays at the bar's start, and a full bar is wiped."""
+    due_at = time.monotonic() + BAR_DELAY_S
 
     def draw(work: str, share: float) -> None:
         nonlocal due_at
         if share >= 1:
-            sys.stderr.write("\x1b[K")
+            sys.stderr.write(_CLEAR_LINE)
         elif time.monotonic() >= due_at:
-            due_at, done = time.monotonic() + FRAME_S, round(share * WIDTH)
-            sys.stderr.write(f"{'━' * done}{'·' * (WIDTH - done)} {share:4.0%} {printable(work)[:45]}\x1b[K\r")
+            due_at = time.monotonic() + BAR_FRAME_S
+            bar = ("━" * round(share * BAR_WIDTH)).ljust(BAR_WIDTH, "·")
+            sys.stderr.write(f"{bar} {share:4.0%} {printable(work)[:45]}{_CLEAR_LINE}\r")
         else:
             return
         sys.stderr.flush()

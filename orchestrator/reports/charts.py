@@ -1,220 +1,277 @@
 """Charts as SVG, drawn by pygal. They hold no script and no style: page.css colours them by series."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, get_args
 
 import pygal
 from pygal.style import Style
 
 from orchestrator.base.wording import dollars, printable, span
-from orchestrator.reports.page import Bars, Chart, Point, Timeline, TradeOff
+from orchestrator.reports.page import Bars, Chart, Point, StretchKind, Timeline, TradeOff
 
-WIDE, NARROW = 1000, 400
+WIDE_PX = 1000
+NARROW_PX = 400
 MOST_LANES = 6
+"""A timeline has a lane for each attempt. Any more attempts take turns in these."""
 
-_KINDS = ("training", "start-up", "redone", "failed")
-_NO_INK = {"defs", "desc", "script"}
-_SECONDS = (
-    1,
-    2,
-    5,
-    10,
-    15,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
+_STRETCH_KINDS = get_args(StretchKind)
+_UNUSED_TAGS = {"defs", "desc", "script"}
+_ROUND_SECONDS = (
+    *(1, 2, 5, 10, 15, 30),
+    *(60 * minutes for minutes in (1, 2, 5, 10, 15, 30)),
     *(3600 * hours for hours in (1, 2, 3, 6, 12, 24, 48, 168)),
 )
+_ROUND_DOLLARS = [digit * 10.0**power for power in range(-5, 7) for digit in (1, 2, 5)]
+_LINE_BREAK = (None, None)
+
+AxisLabel = dict[str, Any]
+"""As pygal takes it: a `value` and its `label`."""
 
 
 class Drawing(NamedTuple):
+    """A chart as the page's template takes it."""
+
     svg: str
     legend: dict[int, str]
     """By the number of the series."""
-    kind: str
+    css_class: str
 
 
 def draw(chart: Chart, width: int) -> Drawing:
-    if isinstance(chart, Bars):
-        return (_columns if chart.over_time else _bars)(chart, width)
-    return _trade_off(chart, width) if isinstance(chart, TradeOff) else _timeline(chart, width)
+    """Draw a chart that is `width` pixels wide."""
+    if isinstance(chart, TradeOff):
+        return _draw_trade_off(chart, width)
+    if isinstance(chart, Timeline):
+        return _draw_timeline(chart, width)
+    if chart.over_time:
+        return _draw_columns(chart, width)
+    return _draw_bars(chart, width)
 
 
-def _columns(bars: Bars, width: int) -> Drawing:
-    totals = [sum(each) for each in zip(*bars.series.values(), strict=True)]
-    ticks, every = _ticks(0, max(totals), 5), math.ceil(len(bars.labels) * 70 / width)
-    # A few days would fill the width with a few slabs.
-    gap = [""] * max((8 - len(bars.labels)) // 2, 0)
-    graph = _graph(pygal.StackedBar, width, 260, y_labels=_labels(ticks, _short_dollars), range=(0, ticks[-1]))
-    graph.x_labels = [*gap, *(label * (number % every == 0) for number, label in enumerate(bars.labels)), *gap]
-    for name, values in bars.series.items():
-        told = [_told(usd, f"{label}, {name}: {dollars(usd)}") for label, usd in zip(bars.labels, values, strict=True)]
-        graph.add(name, [*(None for _ in gap), *told, *(None for _ in gap)])
-    return Drawing(_svg(graph), dict(enumerate(bars.series)), "parts")
+def _draw_columns(bars: Bars, width: int) -> Drawing:
+    totals = [sum(column) for column in zip(*bars.series.values(), strict=True)]
+    ticks = _ticks(0, max(totals), 5)
+    graph = _new_graph(pygal.StackedBar, width, 260, y_labels=_labels(ticks, _short_dollars), range=(0, ticks[-1]))
+    label_every = math.ceil(len(bars.labels) * 70 / width)
+    x_labels = [label if index % label_every == 0 else "" for index, label in enumerate(bars.labels)]
+    # Without empty columns on both sides, a few days would fill the width with a few slabs.
+    padding = max((8 - len(bars.labels)) // 2, 0)
+    graph.x_labels = [""] * padding + x_labels + [""] * padding
+    for name in bars.series:
+        graph.add(name, [None] * padding + _bar_values(bars, name, dollars) + [None] * padding)
+    return Drawing(_render(graph), dict(enumerate(bars.series)), "parts")
 
 
-def _bars(bars: Bars, width: int) -> Drawing:
-    words = dollars if bars.unit == "usd" else lambda gib: f"{gib:.2f} GiB"
+def _draw_bars(bars: Bars, width: int) -> Drawing:
     ticks = _ticks(0, max(max(values) for values in bars.series.values()), width // 130)
-    labels = _labels(ticks, _short_dollars if bars.unit == "usd" else lambda gib: f"{gib:g}")
+    format_value: Callable[[float], str]
+    if bars.unit == "usd":
+        format_value = dollars
+        labels = _labels(ticks, _short_dollars)
+    else:
+        format_value = "{:.2f} GiB".format
+        labels = _labels(ticks, "{:g}".format)
     height = 50 + len(bars.labels) * (10 + 18 * len(bars.series))
-    graph = _graph(pygal.HorizontalBar, width, height, y_labels=labels, range=(0, ticks[-1]))
+    graph = _new_graph(pygal.HorizontalBar, width, height, y_labels=labels, range=(0, ticks[-1]))
+    # pygal draws from the bottom up.
     graph.x_labels = [printable(label) for label in reversed(bars.labels)]
-    for name, values in bars.series.items():
-        told = [_told(each, f"{label}, {name}: {words(each)}") for label, each in zip(bars.labels, values, strict=True)]
-        graph.add(name, told[::-1])
-    return Drawing(_svg(graph), dict(enumerate(bars.series)), "bars")
+    for name in bars.series:
+        graph.add(name, _bar_values(bars, name, format_value)[::-1])
+    return Drawing(_render(graph), dict(enumerate(bars.series)), "bars")
 
 
-def _trade_off(chart: TradeOff, width: int) -> Drawing:
-    """Both axes are logarithmic, since offers differ by factors."""
-    points = [point for each in chart.series.values() for point in each]
-    least_usd = min((each.y for each in points if each.y), default=1) / (1 if all(each.y for each in points) else 4)
+def _bar_values(bars: Bars, series: str, format_value: Callable[[float], str]) -> list[Any]:
+    return [
+        _with_tooltip(value, f"{label}, {series}: {format_value(value)}")
+        for label, value in zip(bars.labels, bars.series[series], strict=True)
+    ]
 
-    def place(point: Point) -> tuple[float, float]:
+
+def _draw_trade_off(chart: TradeOff, width: int) -> Drawing:
+    """Draw offers by time and cost. Both axes are logarithmic, since offers differ by factors."""
+    points = [point for series in chart.series.values() for point in series]
+    least_usd = min((point.y for point in points if point.y), default=1)
+    if not all(point.y for point in points):
+        # Zero has no logarithm, so what is free is drawn well below the cheapest price.
+        least_usd /= 4
+
+    def position(point: Point) -> tuple[float, float]:
         return math.log(3600 * point.x), math.log(max(point.y, least_usd))
 
-    xs, ys = zip(*map(place, points), strict=True)
-    pad_x, pad_y = (0.08 * (max(each) - min(each)) + 0.01 for each in (xs, ys))
-    xrange, yrange = (min(xs) - pad_x, max(xs) + 2 * pad_x), (min(ys) - pad_y, max(ys) + pad_y)
-    amounts = [digit * 10.0**power for power in range(-5, 7) for digit in (1, 2, 5)]
-    graph = _graph(
+    xs, ys = zip(*map(position, points), strict=True)
+    x_range = (min(xs) - _margin(xs), max(xs) + 2 * _margin(xs))
+    y_range = (min(ys) - _margin(ys), max(ys) + _margin(ys))
+    graph = _new_graph(
         pygal.XY,
         width,
         380,
-        xrange=xrange,
-        range=yrange,
-        x_labels=_log_labels(_SECONDS, xrange, width // 90, _short_span),
-        y_labels=_log_labels(amounts, yrange, 8, _short_dollars),
+        xrange=x_range,
+        range=y_range,
+        x_labels=_log_labels(_ROUND_SECONDS, x_range, width // 90, _short_span),
+        y_labels=_log_labels(_ROUND_DOLLARS, y_range, 8, _short_dollars),
         x_title="time to finish",
         dots_size=5,
     )
-    graph.add("frontier", [place(each) for each in chart.frontier], show_dots=False)
-    for name, each in chart.series.items():
-        graph.add(name, [_told(place(point), point.about) for point in each], stroke=False)
-    named = {printable(point.about): point.label for point in points if point.label}
-    graph.add_xml_filter(lambda root: _name_dots(graph, root, named))
+    graph.add("frontier", [position(point) for point in chart.frontier], show_dots=False)
+    for name, series in chart.series.items():
+        graph.add(name, [_with_tooltip(position(point), point.description) for point in series], stroke=False)
+    labels_by_tooltip = {printable(point.description): point.label for point in points if point.label}
+    graph.add_xml_filter(lambda root: _label_dots(graph, root, labels_by_tooltip))
     legend = {**dict(enumerate(chart.series, 1)), 0: "no offer is both faster and cheaper"}
-    return Drawing(_svg(graph), legend, "offers")
+    return Drawing(_render(graph), legend, "offers")
 
 
-def _timeline(chart: Timeline, width: int) -> Drawing:
-    """One plot holds both, so that they share their axis. The attempts' pools lie below the curve's lowest value."""
+def _margin(values: Sequence[float]) -> float:
+    return 0.08 * (max(values) - min(values)) + 0.01
+
+
+def _draw_timeline(chart: Timeline, width: int) -> Drawing:
+    """Draw the curves and the attempts in one plot, so that they share their axis. The lanes lie below the curves."""
     values = [point.y for curve in (*chart.curves, chart.held_out) for point in curve]
-    ticks = _ticks(min(values), max(values), 5) if values else [0.0]
-    numbers = list(dict.fromkeys(each.attempt for each in chart.stretches))
-    pools, pool = min(len(numbers), MOST_LANES), (ticks[-1] - ticks[0]) / 10 or 1
-    heights = {number: ticks[0] - pool * (1.3 + place % pools) for place, number in enumerate(numbers)}
-    end_s = max(each.until_s for each in chart.stretches)
-    step_s = next((each for each in _SECONDS if end_s / each <= width // 100), end_s / 3)
-    y_labels = _labels(ticks, lambda value: f"{value:.4g}") if values else []
-    y_labels += [
-        {"value": heights[number], "label": f"#{number}" * (len(numbers) == pools) or " "} for number in numbers[:pools]
-    ]
-    graph = _graph(
+    ticks = [0.0]
+    y_labels = []
+    height = 80
+    if values:
+        ticks = _ticks(min(values), max(values), 5)
+        y_labels = _labels(ticks, "{:.4g}".format)
+        height += 220
+
+    attempts = list(dict.fromkeys(stretch.attempt for stretch in chart.stretches))
+    lanes = min(len(attempts), MOST_LANES)
+    lane_height = (ticks[-1] - ticks[0]) / 10 or 1
+    lane_y = {attempt: ticks[0] - lane_height * (1.3 + index % lanes) for index, attempt in enumerate(attempts)}
+    for attempt in attempts[:lanes]:
+        label = f"#{attempt}" if len(attempts) == lanes else " "
+        y_labels.append({"value": lane_y[attempt], "label": label})
+
+    end_s = max(stretch.until_s for stretch in chart.stretches)
+    tick_s = next((seconds for seconds in _ROUND_SECONDS if end_s / seconds <= width // 100), end_s / 3)
+    graph = _new_graph(
         pygal.XY,
         width,
-        80 + 22 * pools + 220 * bool(values),
+        height + 22 * lanes,
         xrange=(0, end_s),
-        range=(ticks[0] - pool * (pools + 0.9), ticks[-1]),
-        x_labels=_labels([n * step_s for n in range(int(end_s / step_s) + 1)], _short_span),
+        range=(ticks[0] - lane_height * (lanes + 0.9), ticks[-1]),
+        x_labels=_labels([index * tick_s for index in range(int(end_s / tick_s) + 1)], _short_span),
         y_labels=y_labels,
         x_title="time since the launch",
         allow_interruptions=True,
         dots_size=4,
     )
-    for kind in _KINDS:
-        pieces = (
-            [(each.from_s, y), _told(((each.from_s + each.until_s) / 2, y), each.about), (each.until_s, y)]
-            for each in chart.stretches
-            if each.kind == kind
-            for y in [heights[each.attempt]]
-        )
-        graph.add(kind, [point for piece in pieces for point in (*piece, (None, None))])
-    curves = ([(point.x, point.y) for point in curve] for curve in chart.curves)
-    graph.add(chart.metric, [point for curve in curves for point in (*curve, (None, None))], show_dots=False)
-    graph.add("held-out", [_told((point.x, point.y), point.about) for point in chart.held_out], stroke=False)
-    legend = {4: f"training {chart.metric}"} if chart.curves else {}
-    legend |= {5: f"held-out {chart.metric}"} if chart.held_out else {}
-    legend |= {number: kind for number, kind in enumerate(_KINDS) if any(each.kind == kind for each in chart.stretches)}
-    return Drawing(_svg(graph), legend, "timeline")
+    for kind in _STRETCH_KINDS:
+        graph.add(kind, _stretch_lines(chart, kind, lane_y))
+    graph.add(chart.metric, _curve_lines(chart.curves), show_dots=False)
+    held_out = [_with_tooltip((point.x, point.y), point.description) for point in chart.held_out]
+    graph.add("held-out", held_out, stroke=False)
+    return Drawing(_render(graph), _timeline_legend(chart), "timeline")
 
 
-def _graph(kind: Any, width: int, height: int, **settings: Any) -> Any:
+def _stretch_lines(chart: Timeline, kind: StretchKind, lane_y: dict[int, float]) -> list[Any]:
+    """Give a line for each stretch of a kind, with a tooltip at its middle."""
+    points = []
+    for stretch in chart.stretches:
+        if stretch.kind == kind:
+            y = lane_y[stretch.attempt]
+            middle = _with_tooltip(((stretch.from_s + stretch.until_s) / 2, y), stretch.description)
+            points += [(stretch.from_s, y), middle, (stretch.until_s, y), _LINE_BREAK]
+    return points
+
+
+def _curve_lines(curves: Iterable[Sequence[Point]]) -> list[Any]:
+    points: list[Any] = []
+    for curve in curves:
+        points += [(point.x, point.y) for point in curve]
+        points.append(_LINE_BREAK)
+    return points
+
+
+def _timeline_legend(chart: Timeline) -> dict[int, str]:
+    legend = {}
+    if chart.curves:
+        legend[len(_STRETCH_KINDS)] = f"training {chart.metric}"
+    if chart.held_out:
+        legend[len(_STRETCH_KINDS) + 1] = f"held-out {chart.metric}"
+    drawn_kinds = {stretch.kind for stretch in chart.stretches}
+    return legend | {number: kind for number, kind in enumerate(_STRETCH_KINDS) if kind in drawn_kinds}
+
+
+def _new_graph(graph_class: Any, width: int, height: int, **settings: Any) -> Any:
     style = Style(label_font_size=12, major_label_font_size=12, title_font_size=12)
     plain = {"css": (), "js": (), "show_legend": False, "disable_xml_declaration": True, "truncate_label": -1}
-    return kind(width=width, height=height, style=style, margin=8, margin_right=20, **plain, **settings)
+    return graph_class(width=width, height=height, style=style, margin=8, margin_right=20, **plain, **settings)
 
 
-def _told(value: Any, about: str) -> Any:
-    """A browser shows the label when the pointer rests on it."""
-    return {"value": value, "label": printable(about)} if value else None
+def _with_tooltip(value: Any, tooltip: str) -> Any:
+    """Attach the text that a browser shows when the pointer rests on a value. A bar of zero is not drawn."""
+    return {"value": value, "label": printable(tooltip)} if value else None
 
 
-def _svg(graph: Any) -> str:
-    graph.xml_filters.insert(0, _bare)
+def _render(graph: Any) -> str:
+    graph.xml_filters.insert(0, _strip_svg)
     return str(graph.render(is_unicode=True))
 
 
-def _bare(root: Any) -> Any:
+def _strip_svg(root: Any) -> Any:
+    """Remove pygal's scripts, styles and comments, and turn its labels into the browser's own tooltips."""
     root.attrib.pop("id", None)
     for parent in list(root.iter()):
         for child in list(parent):
             if child.tag == "desc" and child.get("class") == "label":
                 child.tag = "title"
-            if not isinstance(child.tag, str) or child.tag in _NO_INK or "tooltip" in child.get("class", "").split():
+            is_comment = not isinstance(child.tag, str)
+            if is_comment or child.tag in _UNUSED_TAGS or "tooltip" in child.get("class", "").split():
                 parent.remove(child)
     return root
 
 
-def _name_dots(graph: Any, root: Any, names: dict[str, str]) -> Any:
-    """A name that would run into another is left to the dot's tooltip."""
+def _label_dots(graph: Any, root: Any, labels_by_tooltip: dict[str, str]) -> Any:
+    """Write labels beside their dots. One that would run into another is left to the dot's tooltip."""
     taken: list[tuple[float, float]] = []
     for group in list(root.iter("g")):
-        if (name := names.get(group.findtext("title") or "")) and (dot := group.find("circle")) is not None:
-            x, y = float(dot.get("cx")), float(dot.get("cy"))
-            if all(abs(x - other_x) > 90 or abs(y - other_y) > 14 for other_x, other_y in taken):
-                graph.svg.node(group, "text", x=x - 6, y=y + 19, class_="name").text = printable(name)
-                taken.append((x, y))
+        label = labels_by_tooltip.get(group.findtext("title") or "")
+        dot = group.find("circle")
+        if not label or dot is None:
+            continue
+        x = float(dot.get("cx"))
+        y = float(dot.get("cy"))
+        if all(abs(x - other_x) > 90 or abs(y - other_y) > 14 for other_x, other_y in taken):
+            graph.svg.node(group, "text", x=x - 6, y=y + 19, class_="name").text = printable(label)
+            taken.append((x, y))
     return root
 
 
 def _ticks(low: float, high: float, most: int) -> list[float]:
-    """Round values, of which the first and the last enclose the range."""
-    high = low + (abs(low) / 10 or 1) if math.isclose(low, high) else high
+    """Choose round values for an axis, of which the first and the last enclose the range."""
+    if math.isclose(low, high):
+        high = low + (abs(low) / 10 or 1)
     power = 10.0 ** math.floor(math.log10((high - low) / most))
     step = next(digit * power for digit in (1, 2, 5, 10) if (high - low) / (digit * power) <= most)
-    return [round(n * step, 12) for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    return [round(index * step, 12) for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def _labels(values: Sequence[float], words: Callable[[float], str]) -> list[dict[str, Any]]:
-    return [{"value": value, "label": words(value)} for value in values]
+def _labels(values: Sequence[float], format_value: Callable[[float], str]) -> list[AxisLabel]:
+    return [{"value": value, "label": format_value(value)} for value in values]
 
 
 def _log_labels(
-    values: Sequence[float], within: tuple[float, float], most: int, words: Callable[[float], str]
-) -> list[dict[str, Any]]:
-    low, high = map(math.exp, within)
-    if len(inside := [value for value in values if low <= value <= high]) < 2:
-        inside = [value for value in _ticks(low, high, 4) if low <= value <= high]
-    return [
-        {"value": math.log(value), "label": words(value)} for value in inside[:: math.ceil(len(inside) / most) or 1]
-    ]
+    round_values: Sequence[float], log_range: tuple[float, float], most: int, format_value: Callable[[float], str]
+) -> list[AxisLabel]:
+    """Label a logarithmic axis with the round values on it, or with even steps if it has fewer than two."""
+    low, high = map(math.exp, log_range)
+    values = [value for value in round_values if low <= value <= high]
+    if len(values) < 2:
+        values = [value for value in _ticks(low, high, 4) if low <= value <= high]
+    stride = math.ceil(len(values) / most) or 1
+    return [{"value": math.log(value), "label": format_value(value)} for value in values[::stride]]
 
 
 def _short_dollars(usd: float) -> str:
-    return (
-        f"${usd:,.0f}"
-        if usd == int(usd)
-        else f"${usd:.2f}"
-        if round(usd, 2) == round(usd, 9)
-        else f"${usd:.6f}".rstrip("0")
-    )
+    if usd == int(usd):
+        return f"${usd:,.0f}"
+    if round(usd, 2) == round(usd, 9):
+        return f"${usd:.2f}"
+    return f"${usd:.6f}".rstrip("0")
 
 
 def _short_span(seconds: float) -> str:

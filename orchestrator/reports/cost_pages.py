@@ -1,9 +1,9 @@
-"""The report of what was spent."""
+"""The page of the cost report: what was spent, on what, and what it would have cost elsewhere."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import date, datetime, timedelta
+from datetime import date, timedelta
+from typing import Literal
 
 from orchestrator.base.wording import counted, dollars
 from orchestrator.reports.page import (
@@ -20,25 +20,39 @@ from orchestrator.reports.page import (
     state_cell,
 )
 from orchestrator.reports.summary import Elsewhere, Group, Report
+from orchestrator.reports.wording import format_time
 from orchestrator.run.attempt import ON_DEMAND
 from orchestrator.run.costs import PARTS, RunCosts, Split, total_of
 
-PART_NAMES = dict(zip(PARTS, ("training", "start-up", "redone", "failed", "storage"), strict=True))
-MOST_BARS = 62
+MOST_DAILY_BARS = 62
+MOST_WEEKLY_BARS = 50
 MOST_GROUPS = 400
 
-_MEANINGS = ("Useful training", "Start-up and shutdown", "Redone work", "Failed attempts", "Storage and transfer")
+_SHORT_PART_NAMES = dict(zip(PARTS, ("training", "start-up", "redone", "failed", "storage"), strict=True))
+_LONG_PART_NAMES = (
+    "Useful training",
+    "Start-up and shutdown",
+    "Redone work",
+    "Failed attempts",
+    "Storage and transfer",
+)
+
+BarUnit = Literal["day", "week", "month"]
 
 
 def cost_page(report: Report, most_runs: int) -> Page:
-    page = Page("Cost report", f"{_period(report)}. Made on {_time(report.made_at)}.")
+    """Lay out a report, with a table of the newest `most_runs` of its runs."""
+    page = Page("Cost report", f"{_describe_period(report)}. Made on {format_time(report.made_at)}.")
     page.blocks.extend(Text(warning, "bad") for warning in report.undeleted)
     if any(run.rehearsal for run in report.runs):
-        said = f"REHEARSAL: {dollars(report.rehearsed_usd)} of this was not spent. It is local time at cloud prices."
-        page.blocks.append(Text(said, "warning"))
+        notice = f"REHEARSAL: {dollars(report.rehearsed_usd)} of this was not spent. It is local time at cloud prices."
+        page.blocks.append(Text(notice, "warning"))
     if report.runs:
-        page.blocks.extend((_figures(report), *_spending(report), *_elsewhere(report), *_groups(report)))
-        page.blocks.extend(_runs(report.runs, most_runs))
+        page.blocks.append(_figures(report))
+        page.blocks.extend(_spending_blocks(report))
+        page.blocks.extend(_elsewhere_blocks(report))
+        page.blocks.extend(_group_blocks(report))
+        page.blocks.extend(_run_list_blocks(report.runs, most_runs))
     else:
         page.blocks.append(Text("There are no runs in this period."))
     page.blocks.extend(Text(note, "dim") for note in report.notes)
@@ -46,108 +60,143 @@ def cost_page(report: Report, most_runs: int) -> Page:
 
 
 def split_table(split: Split) -> Table:
-    parts = [getattr(split, part) for part in PARTS]
-    shown = zip(_MEANINGS, _shared_out(parts, split.usd, _digits(split.usd)), parts, strict=True)
-    return Table(
-        ("", "cost", "share"), [(name, text, _share(usd, split.usd)) for name, text, usd in shown], right=(1, 2)
-    )
+    """Make the table of what an amount paid for."""
+    parts = _parts(split)
+    amounts = _format_parts(parts, split.usd, _digits(split.usd))
+    rows = [
+        (name, amount, _percent(usd, split.usd))
+        for name, amount, usd in zip(_LONG_PART_NAMES, amounts, parts, strict=True)
+    ]
+    return Table(("", "cost", "share"), rows, right=(1, 2))
+
+
+def _parts(split: Split) -> list[float]:
+    return [getattr(split, part) for part in PARTS]
 
 
 def _digits(total_usd: float) -> int:
-    """All amounts of a page have as many as its total."""
+    """Count the decimals that a total is shown with. All amounts of its page have as many."""
     return len(dollars(total_usd).rpartition(".")[2])
 
 
-def _amount(usd: float, digits: int) -> str:
+def _format_usd(usd: float, digits: int) -> str:
     return f"${usd:,.{digits}f}"
 
 
-def _shared_out(parts: Sequence[float], total: float, digits: int) -> list[str]:
-    return [_amount(each, digits) for each in _rounded(parts, total, digits)]
+def _format_parts(parts: Sequence[float], total: float, digits: int) -> list[str]:
+    return [_format_usd(usd, digits) for usd in _round_to_total(parts, total, digits)]
 
 
-def _rounded(parts: Sequence[float], total: float, digits: int) -> list[float]:
-    """So that they add up to the total as it is shown. Those that lose most by being cut get the rest."""
-    exact = [each * 10**digits for each in parts]
-    missing = round(round(total, digits) * 10**digits) - sum(map(math.floor, exact))
-    raised = set(sorted(range(len(exact)), key=lambda number: -(exact[number] % 1))[: max(missing, 0)])
-    return [(math.floor(each) + (number in raised)) / 10**digits for number, each in enumerate(exact)]
+def _round_to_total(parts: Sequence[float], total: float, digits: int) -> list[float]:
+    """Round the parts so that they add up to the total as it is shown, by the largest remainder method."""
+    scale = 10**digits
+    exact = [usd * scale for usd in parts]
+    units = [math.floor(amount) for amount in exact]
+    missing = round(round(total, digits) * scale) - sum(units)
+    by_remainder = sorted(range(len(exact)), key=lambda index: -(exact[index] % 1))
+    for index in by_remainder[: max(missing, 0)]:
+        units[index] += 1
+    return [amount / scale for amount in units]
 
 
-def _period(report: Report) -> str:
+def _percent(usd: float, total_usd: float) -> str:
+    return f"{usd / total_usd:.0%}" if total_usd else ""
+
+
+def _describe_period(report: Report) -> str:
     if report.since and report.until:
-        return f"From {_time(report.since)} until {_time(report.until)}"
+        return f"From {format_time(report.since)} until {format_time(report.until)}"
     if report.since:
-        return f"Since {_time(report.since)}"
-    return f"Until {_time(report.until)}" if report.until else "All runs"
-
-
-def _time(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
-
-
-def _share(usd: float, of: float) -> str:
-    return f"{usd / of:.0%}" if of else ""
+        return f"Since {format_time(report.since)}"
+    if report.until:
+        return f"Until {format_time(report.until)}"
+    return "All runs"
 
 
 def _figures(report: Report) -> Figures:
-    attempts, split, digits = sum(len(run.attempts) for run in report.runs), report.split, _digits(report.total_usd)
-    confirmed, estimated = _shared_out((report.confirmed_usd, report.estimated_usd), split.usd, digits)
+    split = report.split
+    digits = _digits(report.total_usd)
+    attempts = sum(len(run.attempts) for run in report.runs)
+    confirmed, estimated = _format_parts((report.confirmed_usd, report.estimated_usd), split.usd, digits)
     figures = [
         Figure("Total", dollars(split.usd), f"{counted(len(report.runs), 'run')}, {counted(attempts, 'attempt')}"),
         Figure("Confirmed by bills", confirmed, f"{estimated} is estimated"),
     ]
     if split.usd:
-        training, *_ = _shared_out([getattr(split, part) for part in PARTS], split.usd, digits)
-        figures.append(Figure("Useful training", _share(split.training_usd, split.usd), training))
-    for each in (each for each in report.elsewhere if each.where == ON_DEMAND and each.usd):
-        said, hint = _difference(each, digits), f"it would be {_amount(each.usd, digits)}"
-        figures.append(Figure("Against on-demand", said.text.partition(" (")[0], hint, said.tone))
+        training, *_ = _format_parts(_parts(split), split.usd, digits)
+        figures.append(Figure("Useful training", _percent(split.training_usd, split.usd), training))
+    for elsewhere in report.elsewhere:
+        if elsewhere.where == ON_DEMAND and elsewhere.usd:
+            difference = _difference(elsewhere, digits, with_percent=False)
+            hint = f"it would be {_format_usd(elsewhere.usd, digits)}"
+            figures.append(Figure("Against on-demand", difference.text, hint, difference.tone))
     return Figures(figures)
 
 
-def _spending(report: Report) -> Iterator[Block]:
+def _spending_blocks(report: Report) -> Iterator[Block]:
     yield Heading("Where it went")
     if report.total_usd:
-        unit, bars = _buckets(report.days)
-        totals = [total_of(days) for days in bars.values()]
-        series: dict[str, Sequence[float]] = {
-            name: [each[part] for each in totals] for part, name in PART_NAMES.items()
-        }
-        yield Bars(f"Dollars for each {unit}", list(bars), series, over_time=True)
+        yield _spending_chart(report.days)
     yield split_table(report.split)
 
 
-def _buckets(days: Sequence[Group]) -> tuple[str, dict[str, list[Group]]]:
-    """Days without spending keep their place."""
-    known = {date.fromisoformat(each.key): each for each in days}
-    first, count = min(known), (max(known) - min(known)).days + 1
-    unit = "day" if count <= MOST_BARS else "week" if count <= 50 * 7 else "month"
-    bars: dict[str, list[Group]] = defaultdict(list)
-    for day in (first + timedelta(days=number) for number in range(count)):
-        start = day - timedelta(days=day.weekday() * (unit == "week"))
-        bars[f"{day:%b %Y}" if unit == "month" else f"{start.day} {start:%b}"] += filter(None, [known.get(day)])
-    return unit, bars
+def _spending_chart(days: Sequence[Group]) -> Bars:
+    """Chart the spending by day, week or month. Days without spending keep their place."""
+    spending = {date.fromisoformat(day.key): day for day in days}
+    first_day = min(spending)
+    day_count = (max(spending) - first_day).days + 1
+    unit = _bar_unit(day_count)
+    bars: dict[str, list[Group]] = {}
+    for offset in range(day_count):
+        day = first_day + timedelta(days=offset)
+        bar = bars.setdefault(_bar_label(day, unit), [])
+        if day in spending:
+            bar.append(spending[day])
+    totals = [total_of(bar) for bar in bars.values()]
+    series: dict[str, Sequence[float]] = {
+        name: [total[part] for total in totals] for part, name in _SHORT_PART_NAMES.items()
+    }
+    return Bars(f"Dollars for each {unit}", list(bars), series, over_time=True)
 
 
-def _elsewhere(report: Report) -> Iterator[Block]:
-    if not (priced := [each for each in report.elsewhere if each.usd or each.paid_usd]):
+def _bar_unit(day_count: int) -> BarUnit:
+    if day_count <= MOST_DAILY_BARS:
+        return "day"
+    if day_count <= MOST_WEEKLY_BARS * 7:
+        return "week"
+    return "month"
+
+
+def _bar_label(day: date, unit: BarUnit) -> str:
+    if unit == "month":
+        return f"{day:%b %Y}"
+    if unit == "week":
+        day -= timedelta(days=day.weekday())
+    return f"{day.day} {day:%b}"
+
+
+def _elsewhere_blocks(report: Report) -> Iterator[Block]:
+    priced = [elsewhere for elsewhere in report.elsewhere if elsewhere.usd or elsewhere.paid_usd]
+    if not priced:
         return
-    names = ["on demand" if each.where == ON_DEMAND else each.where for each in priced]
+    names = ["on demand" if elsewhere.where == ON_DEMAND else elsewhere.where for elsewhere in priced]
     yield Heading("The same work elsewhere")
-    series = {"we paid": [each.paid_usd for each in priced], "it would have cost": [each.usd for each in priced]}
-    yield Bars("What we paid, and what the same work would have cost", names, dict(series))
+    series: dict[str, Sequence[float]] = {
+        "we paid": [elsewhere.paid_usd for elsewhere in priced],
+        "it would have cost": [elsewhere.usd for elsewhere in priced],
+    }
+    yield Bars("What we paid, and what the same work would have cost", names, series)
     digits = _digits(report.total_usd)
     rows = [
         (
             name,
-            _difference(each, digits),
-            _amount(each.paid_usd, digits),
-            _amount(each.usd, digits),
-            _share(each.paid_usd, report.total_usd),
-            _prices(each),
+            _difference(elsewhere, digits, with_percent=True),
+            _format_usd(elsewhere.paid_usd, digits),
+            _format_usd(elsewhere.usd, digits),
+            _percent(elsewhere.paid_usd, report.total_usd),
+            _price_source(elsewhere),
         )
-        for name, each in zip(names, priced, strict=True)
+        for name, elsewhere in zip(names, priced, strict=True)
     ]
     yield Table(("against", "we paid", "here", "there", "of the total", "prices"), rows, right=(1, 2, 3, 4))
     yield Text(
@@ -155,57 +204,56 @@ def _elsewhere(report: Report) -> Iterator[Block]:
     )
 
 
-def _difference(elsewhere: Elsewhere, digits: int) -> Cell:
-    saved = round(elsewhere.usd, digits) - round(elsewhere.paid_usd, digits)
-    if not saved:
+def _difference(elsewhere: Elsewhere, digits: int, *, with_percent: bool) -> Cell:
+    """Say how much less or more we paid, going by the amounts as they are shown."""
+    saved_usd = round(elsewhere.usd, digits) - round(elsewhere.paid_usd, digits)
+    if not saved_usd:
         return Cell("the same")
-    share = f" ({_share(abs(elsewhere.saved_usd), elsewhere.usd)})" if elsewhere.usd else ""
-    words = "less" if saved > 0 else "more"
-    return Cell(f"{_amount(abs(saved), digits)} {words}{share}", "good" if saved > 0 else "bad")
+    amount = _format_usd(abs(saved_usd), digits)
+    percent = ""
+    if with_percent and elsewhere.usd:
+        percent = f" ({_percent(abs(elsewhere.saved_usd), elsewhere.usd)})"
+    if saved_usd > 0:
+        return Cell(f"{amount} less{percent}", "good")
+    return Cell(f"{amount} more{percent}", "bad")
 
 
-def _prices(elsewhere: Elsewhere) -> str:
+def _price_source(elsewhere: Elsewhere) -> str:
     if not elsewhere.bundled_usd:
         return "of that time"
-    return (
-        "snapshot"
-        if elsewhere.bundled_usd == elsewhere.usd
-        else f"{_share(elsewhere.bundled_usd, elsewhere.usd)} snapshot"
-    )
+    if elsewhere.bundled_usd == elsewhere.usd:
+        return "snapshot"
+    return f"{_percent(elsewhere.bundled_usd, elsewhere.usd)} snapshot"
 
 
-def _groups(report: Report) -> Iterator[Block]:
-    what = "GPU" if report.by == "gpu" else report.by.replace("tag:", "tag ", 1)
+def _group_blocks(report: Report) -> Iterator[Block]:
+    grouping = "GPU" if report.by == "gpu" else report.by.replace("tag:", "tag ", 1)
     digits = _digits(report.total_usd)
-    totals = _rounded([each.usd for each in report.groups], report.total_usd, digits)
+    totals = _round_to_total([group.usd for group in report.groups], report.total_usd, digits)
     rows = [
-        (
-            each.key,
-            _amount(total, digits),
-            *_shared_out([getattr(each, part) for part in PARTS], total, digits),
-            f"{each.runs:,}",
-        )
-        for each, total in zip(report.groups, totals, strict=True)
+        (group.key, _format_usd(total, digits), *_format_parts(_parts(group), total, digits), f"{group.runs:,}")
+        for group, total in zip(report.groups, totals, strict=True)
     ]
     if rows:
-        yield Heading(f"By {what}")
+        yield Heading(f"By {grouping}")
+        # The latest days, or else the dearest groups.
         shown = rows[-MOST_GROUPS:] if report.by == "day" else rows[:MOST_GROUPS]
-        yield Table((what, "total", *PART_NAMES.values(), "runs"), shown, right=range(1, 8))
+        yield Table((grouping, "total", *_SHORT_PART_NAMES.values(), "runs"), shown, right=range(1, 8))
     if len(rows) > MOST_GROUPS:
         yield Text(f"{len(rows) - MOST_GROUPS:,} more are in the JSON.", "dim")
 
 
-def _runs(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
+def _run_list_blocks(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
     yield Heading("Runs" if len(runs) <= most else f"The newest {most} of {len(runs):,} runs")
     rows = [
         (
             run_cell(run.id),
             run.name,
             state_cell(run.state),
-            _time(run.created_at),
+            format_time(run.created_at),
             f"{len(run.attempts):,}",
             dollars(run.usd),
-            _basis(run),
+            _cost_basis(run),
             ", ".join(f"{key}={value}" for key, value in run.tags.items()),
         )
         for run in reversed(runs[-most:])
@@ -213,8 +261,10 @@ def _runs(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
     yield Table(("run", "name", "state", "started", "attempts", "cost", "basis", "tags"), rows, right=(4, 5))
 
 
-def _basis(run: RunCosts) -> str:
-    confirmed = {each.confirmed for each in run.attempts if each.usd}
-    if run.rehearsal or True not in confirmed:
-        return "rehearsal" if run.rehearsal else "estimated"
-    return "partly confirmed" if False in confirmed else "confirmed"
+def _cost_basis(run: RunCosts) -> str:
+    if run.rehearsal:
+        return "rehearsal"
+    confirmed = [attempt.confirmed for attempt in run.attempts if attempt.usd]
+    if not any(confirmed):
+        return "estimated"
+    return "confirmed" if all(confirmed) else "partly confirmed"

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
@@ -15,9 +15,9 @@ from orchestrator.job.values import option, pick
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.markdown import as_markdown
-from orchestrator.reports.page import Heading, Page
+from orchestrator.reports.page import Block, Heading, Page
 from orchestrator.reports.plan_pages import plan_page
-from orchestrator.reports.run_pages import Metrics, run_blocks
+from orchestrator.reports.run_pages import Metrics, RunMetrics, run_blocks
 from orchestrator.reports.spreadsheets import plan_csv, report_csv
 from orchestrator.reports.summary import Report, make_report
 from orchestrator.run.costs import costs_of
@@ -30,25 +30,32 @@ from orchestrator.store.streams import StreamReader
 from orchestrator.workflows.sweeps.record import Sweeps, runs_named
 
 Format = Literal["html", "markdown", "csv", "json"]
-RUNS_LISTED, RUNS_DRAWN = 100, 3
+RUNS_LISTED = 100
+RUNS_DRAWN = 3
+"""How many of the newest runs get their own chart in an HTML report."""
 STORE_WAIT_S = 15
 
 
 def report_of(
     database: Database, runs: Sequence[str], since: datetime | None, until: datetime | None, by: str, rehearsals: bool
 ) -> Report:
-    """It changes nothing, and asks nobody."""
+    """Make the report of the named runs, or of all, from the database alone. It changes nothing."""
     now = utc_now()
     if runs:
         costs = [costs_of(run, now) for run in runs_named(Sweeps(database), runs)]
     else:
-        costs = database.costs(since.timestamp() if since else 0, (until or now + timedelta(days=366)).timestamp(), now)
+        since_s = since.timestamp() if since else 0
+        end = until or now + timedelta(days=366)
+        costs = database.costs(since_s, end.timestamp(), now)
     report = make_report(costs, since, until, by, rehearsals, now)
     return report.but(undeleted=warnings_of_machines(database.unsettled(), now))
 
 
 def render(document: Report | Plan, format: str, *, everything: bool = False) -> str:
-    """As `html`, `markdown`, `csv` or `json`. With `everything`, the first two list every run or offer."""
+    """Write a report or a plan as `html`, `markdown`, `csv` or `json`.
+
+    With `everything`, the first two list every run or offer.
+    """
     match read_format(format):
         case "json":
             return document.model_dump_json(indent=2, ensure_ascii=True) + "\n"
@@ -60,29 +67,48 @@ def render(document: Report | Plan, format: str, *, everything: bool = False) ->
 
     page = _page(document, everything)
     if isinstance(document, Report):
-        database = ControllerClient().database
-        newest = (run.id for run in reversed(document.runs) if run.attempts and database.has(run.id))
-        drawn = [database.get(each) for each in islice(newest, RUNS_LISTED if everything else RUNS_DRAWN)]
-        for run, metrics in zip(drawn, read_metrics(drawn), strict=True):
-            page.blocks.extend((Heading(f"Run {run.id}: {run.name}"), *run_blocks(run, metrics, document.made_at)))
+        page.blocks.extend(_newest_runs(document, RUNS_LISTED if everything else RUNS_DRAWN))
     return as_html(page)
 
 
 def read_format(typed: str) -> str:
-    return option("--format", lambda name: pick({"md": "markdown"}.get(name.lower(), name), get_args(Format)), typed)
+    """Read the value of `--format`, where `md` is short for `markdown`."""
+    if typed.lower() == "md":
+        return "markdown"
+    return option("--format", lambda name: pick(name, get_args(Format)), typed)
 
 
-def read_metrics(runs: Sequence[Run]) -> list[Metrics | str]:
-    """For a run whose store can't be read, the reason."""
-    found = at_once({run.id: partial(_metrics, run) for run in runs}, STORE_WAIT_S)
+def read_metrics(runs: Sequence[Run]) -> list[RunMetrics]:
+    """Read the runs' metrics from their stores, all at once. A store that fails or is slow gives an error instead."""
+    answers = at_once({run.id: partial(_metrics_in_store, run) for run in runs}, STORE_WAIT_S)
     mask = Masker(os.environ)
-    return [mask(str(each)) if isinstance(each, Exception) else each for each in found.values()]
+    metrics = []
+    for answer in answers.values():
+        if isinstance(answer, Exception):
+            metrics.append(RunMetrics({}, error=mask(str(answer))))
+        else:
+            metrics.append(RunMetrics(answer))
+    return metrics
 
 
-def _metrics(run: Run) -> Metrics:
+def _metrics_in_store(run: Run) -> Metrics:
     store = open_store(run.store_url)
-    readers = {each.number: StreamReader(store, each.number, "metrics") for each in run.attempts if each.heartbeat}
-    return {number: list(map(json.loads, reader.new_lines())) for number, reader in readers.items()}
+    metrics = {}
+    for attempt in run.attempts:
+        if attempt.heartbeat:
+            lines = StreamReader(store, attempt.number, "metrics").new_lines()
+            metrics[attempt.number] = [json.loads(line) for line in lines]
+    return metrics
+
+
+def _newest_runs(report: Report, count: int) -> Iterator[Block]:
+    """Give the chart and the attempts of the newest runs that have any."""
+    database = ControllerClient().database
+    run_ids = (run.id for run in reversed(report.runs) if run.attempts and database.has(run.id))
+    runs = [database.get(run_id) for run_id in islice(run_ids, count)]
+    for run, metrics in zip(runs, read_metrics(runs), strict=True):
+        yield Heading(f"Run {run.id}: {run.name}")
+        yield from run_blocks(run, metrics, report.made_at)
 
 
 def _page(document: Report | Plan, everything: bool) -> Page:

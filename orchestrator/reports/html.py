@@ -10,24 +10,27 @@ from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
 from orchestrator.base.wording import printable
-from orchestrator.reports.charts import NARROW, WIDE, draw
+from orchestrator.reports.charts import NARROW_PX, WIDE_PX, draw
 from orchestrator.reports.page import Cell, Page
 
 
 def as_html(page: Page, navigation: Sequence[Cell] = ()) -> str:
-    """With `navigation` it is a page of the dashboard: its links work, and it keeps itself up to date."""
-    script = Markup(_file("live.js")) if navigation else ""
-    return _template().render(
-        page=page, navigation=navigation, script=script, policy=content_security_policy(bool(navigation))
-    )
+    """Write a page as HTML. With `navigation` it is the dashboard's: its links work, and it keeps itself up to date."""
+    is_live = bool(navigation)
+    script = Markup(_file("live.js")) if is_live else ""
+    return _template().render(page=page, navigation=navigation, script=script, policy=content_security_policy(is_live))
 
 
 def content_security_policy(is_live: bool) -> str:
-    """Should some text ever get through unescaped, the browser still runs and fetches nothing for it."""
-    live = f"; script-src {_digest('live.js')}; connect-src 'self'" if is_live else ""
-    return (
-        f"default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'; style-src {_digest('page.css')}{live}"
-    )
+    """Allow only our own style, and on a live page our own script.
+
+    Should some text ever get through unescaped, the browser still runs and fetches nothing for it.
+    """
+    rules = ["default-src 'none'", "img-src data:", "base-uri 'none'", "form-action 'none'"]
+    rules.append(f"style-src {_digest('page.css')}")
+    if is_live:
+        rules += [f"script-src {_digest('live.js')}", "connect-src 'self'"]
+    return "; ".join(rules)
 
 
 @cache
@@ -38,7 +41,9 @@ def _template() -> Template:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=finalize
     )
-    environment.globals.update(style=Markup(_file("page.css")), draw=draw, widths={"wide": WIDE, "narrow": NARROW})
+    environment.globals.update(
+        style=Markup(_file("page.css")), draw=draw, widths={"wide": WIDE_PX, "narrow": NARROW_PX}
+    )
     environment.filters.update(kind=lambda block: type(block).__name__, trusted=Markup)
     return environment.from_string(_file("page.html"))
 
@@ -49,4 +54,5 @@ def _file(name: str) -> str:
 
 
 def _digest(name: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(_file(name).encode()).digest()).decode()}'"
+    sha256 = hashlib.sha256(_file(name).encode()).digest()
+    return f"'sha256-{base64.b64encode(sha256).decode()}'"

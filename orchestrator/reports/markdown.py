@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from orchestrator.base.wording import printable
-from orchestrator.reports.page import Block, Figures, Heading, Page, Table, Text
+from orchestrator.reports.page import Block, Figure, Figures, Heading, Page, Table, Text
 
 # A dollar sign opens a formula unless a digit follows. The last three make a mention, an emoji and a link.
 _SPECIAL = re.compile(r"[\\`*\[\]|~#!]|(?<![^\W_])_|_(?![^\W_])|\$(?!\d)|@|:(?=[\w+-]+:|//)(?!\d)|(?<=www)\.")
@@ -13,33 +13,41 @@ _OPENS_A_BLOCK = re.compile(r"^(\d*)((?<=\d)[.)](?= |$)|(?<!\d)[-+=])")
 
 
 def as_markdown(page: Page) -> str:
-    parts = [f"# {_escaped(page.title)}", _paragraph(page.subtitle), *map(_block, page.blocks)]
+    """Write a page as Markdown, without its charts, links and logs."""
+    parts = [f"# {_escape(page.title)}", _paragraph(page.subtitle), *map(_block, page.blocks)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _block(block: Block) -> str:
     match block:
         case Heading(text):
-            return f"## {_escaped(text)}"
+            return f"## {_escape(text)}"
         case Text(text, tone):
-            return f"**{_escaped(text)}**" if tone in {"warning", "bad"} else _paragraph(text)
+            return f"**{_escape(text)}**" if tone in {"warning", "bad"} else _paragraph(text)
         case Figures(figures):
-            lines = (f"- {_escaped(each.label)}: **{_escaped(each.value)}**" for each in figures)
-            hints = (f" ({_escaped(each.hint)})" if each.hint else "" for each in figures)
-            return "\n".join(line + hint for line, hint in zip(lines, hints, strict=True))
+            return "\n".join(map(_figure, figures))
         case Table(header, rows, right) if rows:
-            rule = " | ".join("---:" if number in right else "---" for number in range(len(rows[0])))
-            return "\n".join((_row(header or [""] * len(rows[0])), f"| {rule} |", *map(_row, rows)))
+            columns = len(rows[0])
+            rule = " | ".join("---:" if column in right else "---" for column in range(columns))
+            return "\n".join((_row(header or [""] * columns), f"| {rule} |", *map(_row, rows)))
     return ""
 
 
+def _figure(figure: Figure) -> str:
+    line = f"- {_escape(figure.label)}: **{_escape(figure.value)}**"
+    if figure.hint:
+        line += f" ({_escape(figure.hint)})"
+    return line
+
+
 def _row(cells: Iterable[object]) -> str:
-    return f"| {' | '.join(_escaped(str(cell)) for cell in cells)} |"
+    return f"| {' | '.join(_escape(str(cell)) for cell in cells)} |"
 
 
 def _paragraph(text: str) -> str:
-    return _OPENS_A_BLOCK.sub(r"\1\\\2", _escaped(text))
+    return _OPENS_A_BLOCK.sub(r"\1\\\2", _escape(text))
 
 
-def _escaped(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", html.escape(" ".join(printable(text).split()), quote=False))
+def _escape(text: str) -> str:
+    one_line = " ".join(printable(text).split())
+    return _SPECIAL.sub(r"\\\g<0>", html.escape(one_line, quote=False))

@@ -1,9 +1,9 @@
-"""Which of many offers to show, and what to say of their prices."""
+"""Which of many offers to show, and what to say of them, on pages and on the terminal alike."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from orchestrator.base.wording import counted, dollars, rate, span
 from orchestrator.catalog.offer import Offer
@@ -12,64 +12,106 @@ from orchestrator.planning.placement.rank import Rejected
 from orchestrator.planning.placement.relax import Relaxation
 
 OBJECTIVES = {"cost": "cheapest to finish", "hourly": "lowest hourly price", "time": "fastest"}
-TERMS = ("provider", "GPU", "where", "market", "price")
+OFFER_HEADER = ("provider", "GPU", "where", "market", "price")
+"""The titles of `OfferCells`."""
 CHANGES_RESULT = "changes what is learned"
+SMALLEST_TERM_GIB = 0.005
+"""A term of the ledger that is smaller would be shown as 0.00 GiB."""
 
 AnOffer = TypeVar("AnOffer", bound=Offer)
 
 
-def saving_of(relaxation: Relaxation) -> str:
-    caveat = f"; {CHANGES_RESULT}" if relaxation.changes_result else ""
-    return f"saves {dollars(relaxation.saves_usd or 0)} on {relaxation.offer.label}{caveat}"
+class OfferCells(NamedTuple):
+    """What every table of offers says of one."""
+
+    provider: str
+    gpu: str
+    where: str
+    market: str
+    price: str
+
+
+class Column(NamedTuple):
+    """A column of a table, with a cell for each row."""
+
+    title: str
+    cells: list[str]
+
+
+def describe_saving(relaxation: Relaxation) -> str:
+    text = f"saves {dollars(relaxation.saves_usd or 0)} on {relaxation.offer.label}"
+    if relaxation.changes_result:
+        text += f"; {CHANGES_RESULT}"
+    return text
 
 
 def best_of_each_kind(offers: Iterable[AnOffer]) -> list[AnOffer]:
+    """Keep the first of the ranked offers for each seller, GPU, tier and market."""
     best: dict[tuple[object, ...], AnOffer] = {}
     for offer in offers:
         best.setdefault((offer.seller, offer.gpu_variant, offer.tier, offer.market), offer)
     return list(best.values())
 
 
-def rejections_by_gpu(plan: Plan) -> list[tuple[str, str]]:
-    """Each GPU that has no candidate, or none alone, with the reason of its offer that came nearest."""
-    offers: dict[str, list[Rejected]] = defaultdict(list)
-    for offer in sorted(plan.rejected, key=lambda each: each.vram_gib):
-        offers[offer.gpu].append(offer)
-    for gpu in {candidate.gpu for candidate in plan.candidates} & offers.keys():
-        alone = [each for each in offers.pop(gpu) if each.gpu_count * each.nodes == 1 and each.key is None]
-        if alone and all(each.gpus_used > 1 for each in plan.candidates if each.gpu == gpu):
-            offers = {f"one {gpu}": alone, **offers}
-    gpus: dict[str, list[str]] = defaultdict(list)
-    for gpu, rejected in offers.items():
-        if nearest := nearest_miss(rejected):
-            gpus[nearest.reason].append(gpu)
-    return [(", ".join(names), reason) for reason, names in gpus.items()]
+def rejection_rows(plan: Plan, *, everything: bool) -> list[tuple[str, str]]:
+    """List what was rejected and why: GPUs that share a reason, or with `everything` each offer.
+
+    A GPU is listed if it has no candidate, or none alone. Its reason is that of its offer that came nearest.
+    """
+    if everything:
+        return [(offer.label, offer.reason) for offer in plan.rejected]
+    offers_by_gpu: dict[str, list[Rejected]] = defaultdict(list)
+    for offer in sorted(plan.rejected, key=lambda offer: offer.vram_gib):
+        offers_by_gpu[offer.gpu].append(offer)
+    for gpu in {candidate.gpu for candidate in plan.candidates} & offers_by_gpu.keys():
+        rejected = offers_by_gpu.pop(gpu)
+        single = [offer for offer in rejected if offer.gpu_count * offer.nodes == 1 and offer.key is None]
+        needs_several = all(candidate.gpus_used > 1 for candidate in plan.candidates if candidate.gpu == gpu)
+        if single and needs_several:
+            offers_by_gpu = {f"one {gpu}": single, **offers_by_gpu}
+    gpus_by_reason: dict[str, list[str]] = defaultdict(list)
+    for gpu, rejected in offers_by_gpu.items():
+        nearest = nearest_miss(rejected)
+        if nearest:
+            gpus_by_reason[nearest.reason].append(gpu)
+    return [(", ".join(gpus), reason) for reason, gpus in gpus_by_reason.items()]
 
 
-def terms_of(offer: Offer) -> tuple[str, ...]:
+def offer_cells(offer: Offer) -> OfferCells:
+    """Describe an offer for a table. A star after its provider refers to `footnotes`."""
+    provider = f"{offer.provider}*" if offer.needs else offer.provider
     market = offer.market.replace("_", "-") if offer.rented else ""
-    return offer.provider + "*" * bool(offer.needs), offer.hardware, offer.place, market, rate(offer.usd_per_hour)
+    return OfferCells(provider, offer.hardware, offer.place, market, rate(offer.usd_per_hour))
 
 
-def provenance(offers: Sequence[Offer]) -> list[str]:
-    """A column that says where each price is from, with its heading first. A source that all share goes there."""
-    sources = {offer.price_source for offer in offers}
-    if sources == {"snapshot"}:
-        return ["snapshot age", *map(_age, offers)]
-    return [
-        "price is",
-        *(each.price_source + ("" if each.price_source in {"live", "free"} else f", {_age(each)}") for each in offers),
-    ]
+def price_source_column(offers: Sequence[Offer]) -> Column:
+    """Say where each price is from, and how old it is. If all are from the snapshot, the title says so."""
+    if {offer.price_source for offer in offers} == {"snapshot"}:
+        return Column("snapshot age", [_price_age(offer) for offer in offers])
+    return Column("price is", [_price_source(offer) for offer in offers])
 
 
-def _age(offer: Offer) -> str:
+def _price_source(offer: Offer) -> str:
+    if offer.price_source in {"live", "free"}:
+        return offer.price_source
+    return f"{offer.price_source}, {_price_age(offer)}"
+
+
+def _price_age(offer: Offer) -> str:
+    """Say how old a price is. It is dated with a moment, a day or a month."""
     if offer.price_as_of is None:
         return "undated"
+    now = datetime.now(UTC)
     if "T" in offer.price_as_of:
-        return span((datetime.now(UTC) - datetime.fromisoformat(offer.price_as_of)).total_seconds())
-    days = (datetime.now(UTC).date() - date.fromisoformat(f"{offer.price_as_of}-01"[:10])).days
-    return counted(days // 30, "month") if days >= 60 else counted(max(days, 0), "day")
+        return span((now - datetime.fromisoformat(offer.price_as_of)).total_seconds())
+    # A month counts from its first day.
+    day = date.fromisoformat(f"{offer.price_as_of}-01"[:10])
+    days = (now.date() - day).days
+    if days >= 60:
+        return counted(days // 30, "month")
+    return counted(max(days, 0), "day")
 
 
 def footnotes(offers: Iterable[Offer]) -> list[str]:
+    """Say which providers can't be rented yet, and what each needs."""
     return sorted({f"* {offer.provider} can only be rehearsed now: {offer.needs}." for offer in offers if offer.needs})

@@ -6,9 +6,12 @@ from typing import Literal, NamedTuple
 
 Tone = Literal["", "good", "bad", "warning", "dim"]
 Unit = Literal["usd", "gib"]
+StretchKind = Literal["training", "start-up", "redone", "failed"]
 
 
 class Cell(NamedTuple):
+    """Text in a table or a row of links, with a colour or a link."""
+
     text: str
     tone: Tone = ""
     link: str = ""
@@ -23,16 +26,22 @@ Row = Sequence[str | Cell]
 
 @dataclass(frozen=True)
 class Heading:
+    """The title of the blocks that follow."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph."""
+
     text: str
     tone: Tone = ""
 
 
 class Figure(NamedTuple):
+    """A headline number, with a remark in small print."""
+
     label: str
     value: str
     hint: str = ""
@@ -41,11 +50,15 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Figures:
+    """Headline numbers, side by side."""
+
     figures: Sequence[Figure]
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells, under a header that may be empty."""
+
     header: Sequence[str]
     rows: Sequence[Row]
     right: Collection[int] = ()
@@ -54,19 +67,23 @@ class Table:
 
 @dataclass(frozen=True)
 class Links:
+    """A row of links. Only the dashboard shows it."""
+
     links: Sequence[Cell]
 
 
 @dataclass(frozen=True)
 class Log:
+    """A machine's output, as it was printed. Only HTML shows it."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Bars:
-    """Like the two below, it is drawn in HTML only, so a table beside it has its figures."""
+    """A bar chart. Like every chart it is drawn in HTML only, so a table beside it has its figures."""
 
-    about: str
+    description: str
     labels: Sequence[str]
     series: dict[str, Sequence[float]]
     unit: Unit = "usd"
@@ -75,34 +92,40 @@ class Bars:
 
 
 class Point(NamedTuple):
+    """A point of a chart."""
+
     x: float
     y: float
-    about: str = ""
+    description: str = ""
+    """Shown when the pointer rests on it."""
     label: str = ""
+    """Written beside it."""
 
 
 @dataclass(frozen=True)
 class TradeOff:
-    """Hours against dollars."""
+    """A chart of offers: hours against dollars."""
 
-    about: str
+    description: str
     series: dict[str, list[Point]]
     frontier: Sequence[Point]
 
 
 class Stretch(NamedTuple):
+    """A part of an attempt's time, in seconds since the launch."""
+
     attempt: int
-    kind: str
+    kind: StretchKind
     from_s: float
     until_s: float
-    about: str
+    description: str
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """A curve over the seconds since the launch, with a piece for each attempt, and the attempts under it."""
+    """A chart of a metric since the launch, with a curve for each attempt, and the attempts under it."""
 
-    about: str
+    description: str
     metric: str
     stretches: Sequence[Stretch]
     curves: Sequence[Sequence[Point]]
@@ -115,6 +138,8 @@ Block = Heading | Text | Figures | Table | Links | Log | Chart
 
 @dataclass(frozen=True)
 class Page:
+    """A document that can be shown on a terminal, as HTML or as Markdown."""
+
     title: str
     subtitle: str = ""
     blocks: list[Block] = field(default_factory=list)
@@ -129,12 +154,11 @@ _TONES: dict[str, Tone] = {
 
 
 def state_cell(state: str, words: str | None = None) -> Cell:
+    """Make a cell in the colour of a state. It reads `words`, or else the state's name."""
     return Cell(words or state.replace("_", " "), _TONES.get(state, ""))
 
 
 def run_cell(run_id: str) -> Cell:
-    return Cell(run_id, link=f"/{'sweeps' if '-' in run_id else 'runs'}/{run_id}")
-
-
-def format_score(value: float | None) -> str:
-    return "" if value is None else f"{value:.4g}"
+    """Make a cell that links to a run, or to a sweep. Only a sweep's id has a hyphen."""
+    section = "sweeps" if "-" in run_id else "runs"
+    return Cell(run_id, link=f"/{section}/{run_id}")

@@ -1,4 +1,4 @@
-"""The comparison of offers before a run."""
+"""The page of a plan: the offers that fit a job, by cost and time, and the job's memory."""
 
 import math
 from collections import defaultdict
@@ -11,12 +11,13 @@ from orchestrator.planning.placement.plan import Plan
 from orchestrator.planning.placement.rank import Candidate
 from orchestrator.reports.offers import (
     OBJECTIVES,
+    SMALLEST_TERM_GIB,
     best_of_each_kind,
+    describe_saving,
     footnotes,
-    provenance,
-    rejections_by_gpu,
-    saving_of,
-    terms_of,
+    offer_cells,
+    price_source_column,
+    rejection_rows,
 )
 from orchestrator.reports.page import (
     Bars,
@@ -32,91 +33,125 @@ from orchestrator.reports.page import (
     Text,
     TradeOff,
 )
+from orchestrator.reports.wording import format_time
 
 
 def plan_page(plan: Plan, now: datetime, *, everything: bool = False) -> Page:
-    what = f"{plan.method.upper()} of {plan.model}, tuning {plan.tuning}" if plan.ledger else plan.model
-    steps = f", {counted(plan.total_steps, 'step')} of {plan.batch_size}" if plan.ledger else ""
-    page = Page(f"Plan for {plan.name}", f"{what}{steps}. Predicted on {now.astimezone():%Y-%m-%d %H:%M}.")
-    page.blocks.extend(_candidates(plan, everything) if plan.candidates else [Text("No offer fits this job.", "bad")])
-    if plan.relaxations:
-        rows = [(each.flags, saving_of(each) if plan.candidates else each.offer.label) for each in plan.relaxations]
-        page.blocks.extend(
-            (Heading("To pay less" if plan.candidates else "To make it fit"), Table(("setting", "effect"), rows))
-        )
+    """Lay out a plan, with the best offer of each kind or with `everything`."""
+    subject = plan.model
     if plan.ledger:
-        page.blocks.extend(_ledger(plan.ledger))
-    if rejections := [(each.label, each.reason) for each in plan.rejected] if everything else rejections_by_gpu(plan):
+        steps = f"{counted(plan.total_steps, 'step')} of {plan.batch_size}"
+        subject = f"{plan.method.upper()} of {plan.model}, tuning {plan.tuning}, {steps}"
+    page = Page(f"Plan for {plan.name}", f"{subject}. Predicted on {format_time(now)}.")
+    if plan.candidates:
+        page.blocks.extend(_candidate_blocks(plan, everything))
+    else:
+        page.blocks.append(Text("No offer fits this job.", "bad"))
+    if plan.relaxations:
+        page.blocks.extend(_relaxation_blocks(plan))
+    if plan.ledger:
+        page.blocks.extend(_ledger_blocks(plan.ledger))
+    rejections = rejection_rows(plan, everything=everything)
+    if rejections:
         page.blocks.extend((Heading("Rejected"), Table(("offers", "reason"), rejections)))
     page.blocks.extend(Text(note, "dim") for note in (*footnotes(plan.candidates), *plan.notes))
     return page
 
 
-def frontier_of(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those for which no other is both faster and cheaper, fastest first."""
-    frontier, least = [], math.inf
-    for each in sorted(candidates, key=lambda each: (each.hours, each.usd_to_finish)):
-        if each.usd_to_finish < least:
-            frontier.append(each)
-            least = each.usd_to_finish
+def _pareto_frontier(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Find the candidates for which no other is both faster and cheaper, fastest first."""
+    frontier = []
+    least_usd = math.inf
+    for candidate in sorted(candidates, key=lambda candidate: (candidate.hours, candidate.usd_to_finish)):
+        if candidate.usd_to_finish < least_usd:
+            frontier.append(candidate)
+            least_usd = candidate.usd_to_finish
     return frontier
 
 
-def _candidates(plan: Plan, everything: bool) -> Iterator[Block]:
-    frontier, best = frontier_of(plan.candidates), plan.candidates[0]
-    on_it = {each.id for each in frontier}
-    kept = on_it | {each.id for each in best_of_each_kind(plan.candidates)}
-    shown = [each for each in plan.candidates if everything or each.id in kept]
-    steady = min((each for each in shown if each.market == "on_demand"), key=lambda c: c.usd_to_finish, default=None)
-    figures = [
-        Figure("First choice", dollars(best.usd_to_finish), f"in {span(best.hours * 3600)}, on {best.label}"),
-        Figure(
-            "Fastest", span((fast := frontier[0]).hours * 3600), f"for {dollars(fast.usd_to_finish)}, on {fast.label}"
-        ),
-    ]
-    if steady and steady.rented:
-        where = f"in {span(steady.hours * 3600)}, on {steady.label}"
-        figures.append(Figure("Cheapest on demand", dollars(steady.usd_to_finish), where))
-    if ledger := plan.ledger:
-        figures.append(Figure("GPU memory", f"{ledger.required_gib:.1f} GiB", f"at micro-batch {ledger.micro_batch}"))
-    yield Figures(figures)
+def _candidate_blocks(plan: Plan, everything: bool) -> Iterator[Block]:
+    frontier = _pareto_frontier(plan.candidates)
+    frontier_ids = {candidate.id for candidate in frontier}
+    kept_ids = frontier_ids | {candidate.id for candidate in best_of_each_kind(plan.candidates)}
+    shown = [candidate for candidate in plan.candidates if everything or candidate.id in kept_ids]
+    yield _figures(plan, shown, fastest=frontier[0])
+
     yield Heading("Cost against time")
     series: dict[str, list[Point]] = defaultdict(list)
-    for each in shown:
-        series[each.provider].append(_point(each, each.hardware * (each.id in on_it)))
-    yield TradeOff(
-        "Each offer's cost to finish against its time", dict(series), [_point(each, "") for each in frontier]
-    )
-    title, *ages = provenance(shown)
-    rows: list[Row] = [
-        (
-            gpu,
-            Cell(dollars(each.usd_to_finish), "good" if each.id in on_it else ""),
-            span(each.hours * 3600),
-            *(provider, market, where, price),
-            f"{dollars(each.usd_low)} to {dollars(each.usd_high)}",
-            age,
-        )
-        for each, age in zip(shown, ages, strict=True)
-        for provider, gpu, where, market, price in [terms_of(each)]
+    for candidate in shown:
+        label = candidate.hardware if candidate.id in frontier_ids else ""
+        series[candidate.provider].append(_point(candidate, label))
+    frontier_points = [_point(candidate) for candidate in frontier]
+    yield TradeOff("Each offer's cost to finish against its time", dict(series), frontier_points)
+
+    sources = price_source_column(shown)
+    rows = [
+        _candidate_row(candidate, source, is_on_frontier=candidate.id in frontier_ids)
+        for candidate, source in zip(shown, sources.cells, strict=True)
     ]
-    yield Table(
-        ("GPU", "cost", "time", "provider", "market", "where", "price", "range", title), rows, right=(1, 2, 6, 7)
-    )
+    header = ("GPU", "cost", "time", "provider", "market", "where", "price", "range", sources.title)
+    yield Table(header, rows, right=(1, 2, 6, 7))
     which = "All offers that fit" if everything else "The best offer of each provider, GPU and market"
     yield Text(f"{which}, {OBJECTIVES[plan.objective]} first. {len(plan.candidates):,} fit in all.", "dim")
 
 
-def _point(offer: Candidate, label: str) -> Point:
-    about = f"{offer.label}: {dollars(offer.usd_to_finish)} in {span(offer.hours * 3600)}"
-    return Point(offer.hours, offer.usd_to_finish, about, label)
+def _figures(plan: Plan, shown: Sequence[Candidate], fastest: Candidate) -> Figures:
+    figures = [
+        _cost_figure("First choice", plan.candidates[0]),
+        Figure("Fastest", span(fastest.hours * 3600), f"for {dollars(fastest.usd_to_finish)}, on {fastest.label}"),
+    ]
+    on_demand = [candidate for candidate in shown if candidate.market == "on_demand"]
+    cheapest = min(on_demand, key=lambda candidate: candidate.usd_to_finish, default=None)
+    if cheapest and cheapest.rented:
+        figures.append(_cost_figure("Cheapest on demand", cheapest))
+    ledger = plan.ledger
+    if ledger:
+        figures.append(Figure("GPU memory", f"{ledger.required_gib:.1f} GiB", f"at micro-batch {ledger.micro_batch}"))
+    return Figures(figures)
 
 
-def _ledger(ledger: Ledger) -> Iterator[Block]:
+def _cost_figure(label: str, candidate: Candidate) -> Figure:
+    return Figure(label, dollars(candidate.usd_to_finish), f"in {span(candidate.hours * 3600)}, on {candidate.label}")
+
+
+def _point(candidate: Candidate, label: str = "") -> Point:
+    description = f"{candidate.label}: {dollars(candidate.usd_to_finish)} in {span(candidate.hours * 3600)}"
+    return Point(candidate.hours, candidate.usd_to_finish, description, label)
+
+
+def _candidate_row(candidate: Candidate, price_source: str, *, is_on_frontier: bool) -> Row:
+    cells = offer_cells(candidate)
+    return (
+        cells.gpu,
+        Cell(dollars(candidate.usd_to_finish), "good" if is_on_frontier else ""),
+        span(candidate.hours * 3600),
+        cells.provider,
+        cells.market,
+        cells.where,
+        cells.price,
+        f"{dollars(candidate.usd_low)} to {dollars(candidate.usd_high)}",
+        price_source,
+    )
+
+
+def _relaxation_blocks(plan: Plan) -> Iterator[Block]:
+    if plan.candidates:
+        yield Heading("To pay less")
+        rows = [(relaxation.flags, describe_saving(relaxation)) for relaxation in plan.relaxations]
+    else:
+        yield Heading("To make it fit")
+        rows = [(relaxation.flags, relaxation.offer.label) for relaxation in plan.relaxations]
+    yield Table(("setting", "effect"), rows)
+
+
+def _ledger_blocks(ledger: Ledger) -> Iterator[Block]:
     terms = {name.replace("_", " "): gib for name, gib in ledger.terms_gib.items()}
-    terms |= {"padding": ledger.padded_peak_gib - ledger.tensor_peak_gib, "CUDA and margin": ledger.overhead_gib}
-    terms = {name: gib for name, gib in (terms | {"vLLM": ledger.vllm_gib}).items() if gib >= 0.005}
+    terms["padding"] = ledger.padded_peak_gib - ledger.tensor_peak_gib
+    terms["CUDA and margin"] = ledger.overhead_gib
+    terms["vLLM"] = ledger.vllm_gib
+    shown = {name: gib for name, gib in terms.items() if gib >= SMALLEST_TERM_GIB}
     yield Heading(f"Memory at micro-batch {ledger.micro_batch}, {ledger.max_length:,} tokens, {ledger.precision}")
-    yield Bars("The terms of the ledger", list(terms), {"GiB": list(terms.values())}, unit="gib")
-    rows = [(name, f"{gib:.2f} GiB") for name, gib in (terms | {"required": ledger.required_gib}).items()]
+    yield Bars("The terms of the ledger", list(shown), {"GiB": list(shown.values())}, unit="gib")
+    rows = [(name, f"{gib:.2f} GiB") for name, gib in shown.items()]
+    rows.append(("required", f"{ledger.required_gib:.2f} GiB"))
     yield Table(("term", "on each GPU"), rows, right=(1,))

@@ -1,8 +1,9 @@
-"""Runs: a list of them, and one with its curve and its attempts."""
+"""The pages of runs: a list of them, and one run with its curve and its attempts."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from orchestrator.base.wording import dollars, rate, span
 from orchestrator.reports.cost_pages import split_table
@@ -13,19 +14,21 @@ from orchestrator.reports.page import (
     Heading,
     Page,
     Point,
+    Row,
     Stretch,
+    StretchKind,
     Table,
     Text,
     Timeline,
-    format_score,
     run_cell,
     state_cell,
 )
+from orchestrator.reports.wording import format_cost, format_progress, format_score, format_steps, format_time
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.costs import Stretches, costs_of, stretches_of
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, scores_of
-from orchestrator.run.status import status_of
+from orchestrator.run.status import RunStatus, status_of
 
 MOST_POINTS = 400
 LARGEST_DRAWN = 1e100
@@ -33,114 +36,151 @@ LARGEST_DRAWN = 1e100
 MOST_ROWS = 200
 
 Metrics = Mapping[int, Sequence[Mapping[str, float]]]
-"""By attempt."""
+"""For each attempt's number, an entry for each step that it logged."""
+
+
+class RunMetrics(NamedTuple):
+    """What was read of a run's metrics."""
+
+    by_attempt: Metrics
+    error: str | None = None
+    """Why its store could not be read."""
 
 
 def runs_table(runs: Sequence[Run], now: datetime) -> Table:
-    rows = [
-        (
-            run_cell(run.id),
-            run.name,
-            state_cell(each.phase or each.state),
-            f"{each.step}/{each.total_steps}" if each.total_steps else str(each.step),
-            dollars(each.usd) + " (rehearsal)" * run.rehearsal,
-            f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
-            run.latest.offer.label if run.latest else "",
-        )
-        for run in reversed(runs)
-        for each in [status_of(run, now)]
-    ]
+    """Make a table of runs, the last one first."""
+    rows = [_run_row(run, status_of(run, now)) for run in reversed(runs)]
     return Table(("run", "name", "state", "step", "cost", "started", "machine"), rows, right=(3, 4))
 
 
-def run_page(run: Run, metrics: Metrics | str, now: datetime) -> Page:
-    """In place of its metrics, it may be told why they can't be read."""
-    status, costs, metric = status_of(run, now), costs_of(run, now), default_metric(run.job)
+def _run_row(run: Run, status: RunStatus) -> Row:
+    return (
+        run_cell(run.id),
+        run.name,
+        state_cell(status.phase or status.state),
+        format_progress(status),
+        format_cost(status),
+        format_time(run.created_at),
+        run.latest.offer.label if run.latest else "",
+    )
+
+
+def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
+    """Lay out one run: its figures, curve, attempts, costs and events."""
+    status = status_of(run, now)
+    costs = costs_of(run, now)
+    state = state_cell(status.phase or run.state)
     page = Page(f"Run {run.id}: {run.name}", run.workload.subject)
     if run.rehearsal:
-        page.blocks.append(
-            Text("REHEARSAL: nothing was rented. Dollars are this computer's time at cloud prices.", "warning")
-        )
-    state, (before, after, _) = state_cell(status.phase or run.state), scores_of(run)
+        notice = "REHEARSAL: nothing was rented. Dollars are this computer's time at cloud prices."
+        page.blocks.append(Text(notice, "warning"))
+
+    took = (run.ended_at or now) - run.created_at
+    budget = run.job.limits.budget
     figures = [
-        Figure(
-            "State", state.text, f"after {span(((run.ended_at or now) - run.created_at).total_seconds())}", state.tone
-        ),
+        Figure("State", state.text, f"after {span(took.total_seconds())}", state.tone),
         Figure("Step", f"{status.step:,}", f"of {status.total_steps:,}" if status.total_steps else ""),
-        Figure(
-            "Cost", dollars(costs.usd), f"of a budget of {dollars(budget)}" if (budget := run.job.limits.budget) else ""
-        ),
+        Figure("Cost", dollars(costs.usd), f"of a budget of {dollars(budget)}" if budget else ""),
     ]
-    if metric in after:
-        base = f"{format_score(before[metric])} before training" if metric in before else ""
-        figures.append(Figure(f"Held-out {metric.replace('_', ' ')}", format_score(after[metric]), base))
-    page.blocks.extend([Figures(figures), *[Text(run.message, state.tone)] * bool(run.message)])
-    page.blocks.extend((*run_blocks(run, metrics, now), Heading("Where the dollars went"), split_table(costs)))
-    events = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]
-    page.blocks.extend((Heading("Events"), Table(("time", "event"), events)) if events else ())
+    metric = default_metric(run.job)
+    scores = scores_of(run)
+    if metric in scores.after:
+        hint = f"{format_score(scores.before[metric])} before training" if metric in scores.before else ""
+        figures.append(Figure(f"Held-out {metric.replace('_', ' ')}", format_score(scores.after[metric]), hint))
+    page.blocks.append(Figures(figures))
+
+    if run.message:
+        page.blocks.append(Text(run.message, state.tone))
+    page.blocks.extend(run_blocks(run, metrics, now))
+    page.blocks.extend((Heading("Where the dollars went"), split_table(costs)))
+    if run.events:
+        rows = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]
+        page.blocks.extend((Heading("Events"), Table(("time", "event"), rows)))
     return page
 
 
-def run_blocks(run: Run, metrics: Metrics | str, now: datetime) -> Iterator[Block]:
+def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
+    """Give a run's timeline and the table of its attempts."""
     timed = list(zip(run.attempts, stretches_of(run, now), strict=True))
-    if held := [(attempt, times) for attempt, times in timed if sum(times[:4])]:
-        yield _timeline(run, held, {} if isinstance(metrics, str) else metrics)
-    if isinstance(metrics, str):
-        yield Text(f"Its curve is missing: {metrics}", "dim")
+    drawn = [(attempt, times) for attempt, times in timed if _total_s(times)]
+    if drawn:
+        yield _timeline(run, drawn, metrics.by_attempt)
+    if metrics.error is not None:
+        yield Text(f"Its curve is missing: {metrics.error}", "dim")
     rows = [
         (
             str(attempt.number),
             attempt.offer.label,
             rate(attempt.offer.usd_per_hour),
-            f"{attempt.resumed_from + 1}-{attempt.last_step}" if attempt.last_step > attempt.resumed_from else "none",
+            format_steps(attempt.resumed_from, attempt.last_step),
             f"{times.kept_steps:,}",
-            span(sum(times[:4])),
+            span(_total_s(times)),
             dollars(costs.usd),
             state_cell(attempt.end_reason or "running"),
         )
         for (attempt, times), costs in zip(timed, costs_of(run, now).attempts, strict=True)
     ]
     if rows:
-        yield Table(
-            ("#", "offer", "price", "steps", "kept", "time", "cost", "ended"), rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6)
-        )
+        header = ("#", "offer", "price", "steps", "kept", "time", "cost", "ended")
+        yield Table(header, rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6))
+
+
+def _total_s(times: Stretches) -> float:
+    return times.starting_s + times.kept_s + times.lost_s + times.ending_s
 
 
 def _timeline(run: Run, timed: Sequence[tuple[Attempt, Stretches]], metrics: Metrics) -> Timeline:
-    metric = "reward" if any("reward" in entry for each in metrics.values() for entry in each) else "loss"
+    has_reward = any("reward" in entry for entries in metrics.values() for entry in entries)
+    metric = "reward" if has_reward else "loss"
     stride = math.ceil(sum(map(len, metrics.values())) / MOST_POINTS) or 1
-    stretches, curves, held_out = [], [], []
+    stretches: list[Stretch] = []
+    curves = []
+    held_out = []
     for attempt, times in timed:
-        at_s = (attempt.started_at - run.created_at).total_seconds()
-        began_s, steps = at_s + times.starting_s, max(attempt.last_step - attempt.resumed_from, 1)
-        ending = f", {attempt.end_reason.replace('_', ' ')}" if attempt.end_reason else ""
-        for kind, seconds in zip(("start-up", "training", "redone", "start-up"), times, strict=False):
-            if seconds > 0:
-                about = f"Attempt {attempt.number} on {attempt.offer.label}{ending}: {span(seconds)} of {kind}"
-                stretches.append(
-                    Stretch(attempt.number, "failed" if times.is_failure else kind, at_s, at_s + seconds, about)
-                )
-            at_s += seconds
-        # Metrics carry no time, so an attempt's steps are spread evenly over its training.
-        step_s, entries = (times.kept_s + times.lost_s) / steps, metrics.get(attempt.number, ())
-        found = {
-            name: [
-                Point(
-                    began_s + step_s * min(entry["step"] - attempt.resumed_from, steps),
-                    value,
-                    f"Step {entry['step']:.0f}: {value:.4g}",
-                )
-                for entry in entries
-                if abs(value := entry.get(name, math.nan)) < LARGEST_DRAWN
-            ]
-            for name in (metric, f"eval_{metric}")
-        }
-        curves.append([_mean(found[metric][n : n + stride]) for n in range(0, len(found[metric]), stride)])
-        held_out += found[f"eval_{metric}"][::stride]
-    return Timeline(
-        f"The {metric} of run {run.id}, over its attempts", metric, stretches, list(filter(None, curves)), held_out
-    )
+        start_s = (attempt.started_at - run.created_at).total_seconds()
+        stretches += _stretches(attempt, times, start_s)
+        entries = metrics.get(attempt.number, ())
+        points = _points(attempt, times, start_s, entries, metric)
+        if points:
+            curves.append([_mean(points[index : index + stride]) for index in range(0, len(points), stride)])
+        held_out += _points(attempt, times, start_s, entries, f"eval_{metric}")[::stride]
+    return Timeline(f"The {metric} of run {run.id}, over its attempts", metric, stretches, curves, held_out)
+
+
+def _stretches(attempt: Attempt, times: Stretches, start_s: float) -> Iterator[Stretch]:
+    """Lay the parts of an attempt's time end to end, from `start_s` after the launch."""
+    subject = f"Attempt {attempt.number} on {attempt.offer.label}"
+    if attempt.end_reason:
+        subject += f", {attempt.end_reason.replace('_', ' ')}"
+    parts: list[tuple[StretchKind, float]] = [
+        ("start-up", times.starting_s),
+        ("training", times.kept_s),
+        ("redone", times.lost_s),
+        ("start-up", times.ending_s),
+    ]
+    at_s = start_s
+    for kind, seconds in parts:
+        if seconds > 0:
+            description = f"{subject}: {span(seconds)} of {kind}"
+            yield Stretch(attempt.number, "failed" if times.is_failure else kind, at_s, at_s + seconds, description)
+        at_s += seconds
+
+
+def _points(
+    attempt: Attempt, times: Stretches, start_s: float, entries: Sequence[Mapping[str, float]], metric: str
+) -> list[Point]:
+    """Place a metric's values in time. Entries carry none, so the steps are spread evenly over the training."""
+    steps = max(attempt.last_step - attempt.resumed_from, 1)
+    step_s = (times.kept_s + times.lost_s) / steps
+    training_from_s = start_s + times.starting_s
+    points = []
+    for entry in entries:
+        value = entry.get(metric, math.nan)
+        if abs(value) < LARGEST_DRAWN:
+            at_s = training_from_s + step_s * min(entry["step"] - attempt.resumed_from, steps)
+            points.append(Point(at_s, value, f"Step {entry['step']:.0f}: {value:.4g}"))
+    return points
 
 
 def _mean(points: Sequence[Point]) -> Point:
-    return Point(points[-1].x, sum(each.y for each in points) / len(points))
+    return Point(points[-1].x, sum(point.y for point in points) / len(points))

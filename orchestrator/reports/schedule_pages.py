@@ -1,77 +1,111 @@
-"""Schedules, and the nights of one."""
+"""The pages of schedules: a list of them, and one schedule with its nights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from datetime import datetime
 from urllib.parse import quote
 
 from orchestrator.base.wording import dollars, span
 from orchestrator.job.times import read_duration
-from orchestrator.reports.page import Block, Cell, Page, Table, Text, format_score, run_cell, state_cell
+from orchestrator.reports.page import (
+    Cell,
+    Page,
+    Row,
+    Table,
+    Text,
+    run_cell,
+    state_cell,
+)
+from orchestrator.reports.wording import format_score
 from orchestrator.workflows.schedules.digest import WORDS
 from orchestrator.workflows.schedules.status import ScheduleStatus
 from orchestrator.workflows.schedules.workflow import NightStatus
 
 
 def schedules_page(schedules: Sequence[ScheduleStatus]) -> Page:
+    """Lay out a table of schedules, and each of their warnings once."""
     if not schedules:
         return Page("No schedules", "`orchestrate schedule add` adds one.")
-    rows = [
-        (
-            Cell(each.name, link=f"/schedules/one?name={quote(each.name, safe='')}"),
-            f"{each.cron} {each.tz}",
-            f"{each.next[0]:%a %Y-%m-%d %H:%M}" if each.next else state_cell("paused"),
-            _month(each),
-            state_cell(each.last.state, WORDS.get(each.last.state)) if each.last else "",
-        )
-        for each in schedules
-    ]
-    warnings = dict.fromkeys(warning for each in schedules for warning in each.warnings)
+    rows = [_schedule_row(schedule) for schedule in schedules]
     table = Table(("schedule", "when", "next", "this month", "last night"), rows, right=(3,))
-    return Page("Schedules", blocks=[table, *(Text(each, "warning") for each in warnings)])
+    warnings = dict.fromkeys(warning for schedule in schedules for warning in schedule.warnings)
+    return Page("Schedules", blocks=[table, *(Text(warning, "warning") for warning in warnings)])
 
 
 def schedule_page(schedule: ScheduleStatus) -> Page:
-    following = ", ".join(f"{due:%a %Y-%m-%d %H:%M}" for due in schedule.next)
-    gate = f"better than the base model, and within {100 * schedule.tolerance:g}% of the last good run"
-    finish_by = schedule.finish_by
-    facts = {
-        "Job": schedule.job_file + " (rehearsed)" * schedule.rehearse,
-        "Next": following or "none, while it is paused",
-        "Finish by": finish_by and (finish_by if ":" in finish_by else span(read_duration(finish_by).total_seconds())),
-        "This month": _month(schedule),
-        "Gate": gate if schedule.gate else "none",
-        "Policies": f"overlap {schedule.overlap}, missed {schedule.missed}"
-        + ", skip unchanged" * schedule.skip_unchanged,
-    }
-    blocks: list[Block] = [Table((), [(name, fact) for name, fact in facts.items() if fact])]
-    blocks += [*(Text(each, "dim") for each in schedule.notes), *(Text(each, "warning") for each in schedule.warnings)]
-    return Page(f"Schedule {schedule.name}", f"{schedule.when}, {schedule.tz}", blocks)
+    """Lay out one schedule's settings, next times and spending."""
+    job = f"{schedule.job_file} (rehearsed)" if schedule.rehearse else schedule.job_file
+    next_times = ", ".join(map(_format_due, schedule.next))
+    gate = "none"
+    if schedule.gate:
+        gate = f"better than the base model, and within {100 * schedule.tolerance:g}% of the last good run"
+    policies = f"overlap {schedule.overlap}, missed {schedule.missed}"
+    if schedule.skip_unchanged:
+        policies += ", skip unchanged"
 
-
-def history_page(schedule: ScheduleStatus, nights: Sequence[NightStatus]) -> Page:
-    page = schedule_page(schedule)
-    page.blocks.extend(_nights(nights))
+    rows = [("Job", job), ("Next", next_times or "none, while it is paused")]
+    if schedule.finish_by:
+        rows.append(("Finish by", _format_deadline(schedule.finish_by)))
+    rows += [("This month", _format_spending(schedule)), ("Gate", gate), ("Policies", policies)]
+    page = Page(f"Schedule {schedule.name}", f"{schedule.when}, {schedule.tz}", [Table((), rows)])
+    page.blocks.extend(Text(note, "dim") for note in schedule.notes)
+    page.blocks.extend(Text(warning, "warning") for warning in schedule.warnings)
     return page
 
 
-def _nights(nights: Sequence[NightStatus]) -> Iterator[Block]:
-    rows = [
-        (
-            f"{each.due:%a %Y-%m-%d %H:%M}" + " by hand" * each.by_hand,
-            state_cell(each.state, WORDS.get(each.state)),
-            run_cell(what) if (what := each.sweep or each.run) else "",
-            format_score(each.score),
-            dollars(each.usd) if each.runs else "",
-            " ".join((*each.reason.split(), *filter(None, [each.url]))),
-        )
-        for each in nights
-    ]
-    yield (
-        Table(("due", "outcome", "run", "score", "cost", "why"), rows, right=(3, 4))
-        if rows
-        else Text("It has not been due yet.")
+def history_page(schedule: ScheduleStatus, nights: Sequence[NightStatus]) -> Page:
+    """Lay out a schedule, and below it what became of its nights."""
+    page = schedule_page(schedule)
+    if nights:
+        rows = [_night_row(night) for night in nights]
+        page.blocks.append(Table(("due", "outcome", "run", "score", "cost", "why"), rows, right=(3, 4)))
+    else:
+        page.blocks.append(Text("It has not been due yet."))
+    return page
+
+
+def _schedule_row(schedule: ScheduleStatus) -> Row:
+    return (
+        Cell(schedule.name, link=f"/schedules/one?name={quote(schedule.name, safe='')}"),
+        f"{schedule.cron} {schedule.tz}",
+        _format_due(schedule.next[0]) if schedule.next else state_cell("paused"),
+        _format_spending(schedule),
+        state_cell(schedule.last.state, WORDS.get(schedule.last.state)) if schedule.last else "",
     )
 
 
-def _month(schedule: ScheduleStatus) -> str:
-    budget = f" of {dollars(schedule.monthly_budget)}" if schedule.monthly_budget else ""
-    return dollars(schedule.month_usd) + budget + " (rehearsal)" * schedule.rehearse
+def _night_row(night: NightStatus) -> Row:
+    due = _format_due(night.due)
+    if night.by_hand:
+        due += " by hand"
+    sweep_or_run = night.sweep or night.run
+    reason_words = night.reason.split()
+    if night.url:
+        reason_words.append(night.url)
+    return (
+        due,
+        state_cell(night.state, WORDS.get(night.state)),
+        run_cell(sweep_or_run) if sweep_or_run else "",
+        format_score(night.score),
+        dollars(night.usd) if night.runs else "",
+        " ".join(reason_words),
+    )
+
+
+def _format_due(due: datetime) -> str:
+    return f"{due:%a %Y-%m-%d %H:%M}"
+
+
+def _format_deadline(finish_by: str) -> str:
+    is_time_of_day = ":" in finish_by
+    if is_time_of_day:
+        return finish_by
+    return span(read_duration(finish_by).total_seconds())
+
+
+def _format_spending(schedule: ScheduleStatus) -> str:
+    text = dollars(schedule.month_usd)
+    if schedule.monthly_budget:
+        text += f" of {dollars(schedule.monthly_budget)}"
+    if schedule.rehearse:
+        text += " (rehearsal)"
+    return text

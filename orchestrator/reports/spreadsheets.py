@@ -10,17 +10,17 @@ from functools import lru_cache
 from orchestrator.base.wording import printable
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.reports.summary import Report
-from orchestrator.run.costs import DIGITS, PARTS
+from orchestrator.run.costs import DIGITS, PARTS, AttemptCosts, RunCosts
 
-_OF_AN_ATTEMPT = (
+_ATTEMPT_FIELDS = (
     *("provider", "instance", "gpu", "gpu_count", "region", "market", "usd_per_hour", "started_at", "billed_until"),
     *("resumed_from", "last_step", "kept_steps", "end_reason", "usd", *PARTS),
 )
-_OF_AN_OFFER = (
+_OFFER_FIELDS = (
     *("id", "provider", "instance", "gpu", "gpu_count", "region", "zone", "tier", "market", "usd_per_hour"),
     *("price_source", "price_as_of"),
 )
-_OF_A_CANDIDATE = (
+_CANDIDATE_FIELDS = (
     "micro_batch",
     "hours",
     "hours_low",
@@ -30,19 +30,22 @@ _OF_A_CANDIDATE = (
     "usd_high",
     "estimate",
 )
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+"""The last four are the full-width forms of the first."""
 
 
 def report_csv(report: Report) -> str:
-    """One row for each attempt, and none for a total, so that a column can be summed."""
+    """Write a row for each attempt, and none for a total, so that a column can be summed."""
     tags = sorted({key for run in report.runs for key in run.tags})
-    places = [each.where for each in report.elsewhere]
-    header = ["run", "name", "state", "attempt", *_OF_AN_ATTEMPT, "basis"]
-    header += [*(f"usd_if_{each}" for each in places), *(f"tag:{key}" for key in tags)]
+    places = [elsewhere.where for elsewhere in report.elsewhere]
+    header = ["run", "name", "state", "attempt", *_ATTEMPT_FIELDS, "basis"]
+    header += [f"usd_if_{place}" for place in places]
+    header += [f"tag:{key}" for key in tags]
     rows = (
         (
             *(run.id, run.name, run.state, attempt.number),
-            *map(vars(attempt).get, _OF_AN_ATTEMPT),
-            "rehearsal" if run.rehearsal else "confirmed" if attempt.confirmed else "estimated",
+            *map(vars(attempt).get, _ATTEMPT_FIELDS),
+            _cost_basis(run, attempt),
             *map(attempt.elsewhere_usd.get, places),
             *map(run.tags.get, tags),
         )
@@ -52,17 +55,26 @@ def report_csv(report: Report) -> str:
     return _csv(header, rows)
 
 
+def _cost_basis(run: RunCosts, attempt: AttemptCosts) -> str:
+    if run.rehearsal:
+        return "rehearsal"
+    return "confirmed" if attempt.confirmed else "estimated"
+
+
 def plan_csv(plan: Plan) -> str:
-    """The candidates, best first, and then the offers that were rejected."""
-    keys = (*_OF_AN_OFFER, *_OF_A_CANDIDATE)
-    fitting = [(rank, *(getattr(each, key) for key in keys), None) for rank, each in enumerate(plan.candidates, 1)]
-    blanks = [None] * len(_OF_A_CANDIDATE)
-    rejected = [(None, *(getattr(each, key) for key in _OF_AN_OFFER), *blanks, each.reason) for each in plan.rejected]
-    return _csv(("rank", *keys, "rejected_because"), [*fitting, *rejected])
+    """Write the candidates, best first, and then the offers that were rejected."""
+    fields = (*_OFFER_FIELDS, *_CANDIDATE_FIELDS)
+    rows: list[Sequence[object]] = []
+    for rank, candidate in enumerate(plan.candidates, 1):
+        rows.append((rank, *(getattr(candidate, field) for field in fields), None))
+    blanks = [None] * len(_CANDIDATE_FIELDS)
+    for offer in plan.rejected:
+        rows.append((None, *(getattr(offer, field) for field in _OFFER_FIELDS), *blanks, offer.reason))
+    return _csv(("rank", *fields, "rejected_because"), rows)
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """All text is quoted, or a spreadsheet that splits at semicolons could find a formula inside a name."""
+    """Write CSV with all text quoted, or a spreadsheet that splits at semicolons could find a formula in a name."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(map(_cell, header))
@@ -78,6 +90,6 @@ def _cell(value: object) -> object:
         return value.astimezone().isoformat(timespec="seconds")
     if not isinstance(value, str):
         return value
-    # A spreadsheet runs a cell that starts like this, also in quotes. An apostrophe before it makes it text.
+    # A spreadsheet runs a formula even in quotes. An apostrophe before it makes it text.
     text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", *"\uff1d\uff0b\uff0d\uff20")) else text
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import cache
 
@@ -16,16 +16,19 @@ from orchestrator.run.costs import DIGITS, PARTS, AttemptCosts, RunCosts, Split,
 
 UNTAGGED = "(none)"
 
-Line = tuple[RunCosts, AttemptCosts]
+Charge = tuple[RunCosts, Split]
+"""A run, and what one of its attempts or a part of one has cost."""
 
 
 class Group(Split):
+    """The costs that share a provider, GPU, job, day or tag."""
+
     key: str
     runs: int
 
 
 class Elsewhere(Frozen):
-    """The work of the attempts for which that choice had a price."""
+    """What our work would have cost in another place. It covers the attempts for which that place had a price."""
 
     where: str
     """A provider, or `on_demand`."""
@@ -39,6 +42,8 @@ class Elsewhere(Frozen):
 
 
 class Report(Frozen):
+    """What runs have cost in a period: in all, by what it paid for, by group, by day and by run."""
+
     total_usd: float
     confirmed_usd: float
     """From providers' bills."""
@@ -61,6 +66,7 @@ class Report(Frozen):
 
 
 def read_grouping(by: str) -> str:
+    """Read what to group by: `provider`, `gpu`, `job`, `day` or `tag:KEY`."""
     kind, colon, key = by.partition(":")
     if kind.strip().lower() != "tag":
         return pick(by, ("provider", "gpu", "job", "day", "tag:KEY"))
@@ -73,27 +79,31 @@ def read_grouping(by: str) -> str:
 def make_report(
     costs: Iterable[RunCosts], since: datetime | None, until: datetime | None, by: str, rehearsals: bool, now: datetime
 ) -> Report:
-    first, last = since.timestamp() if since else -math.inf, until.timestamp() if until else math.inf
-    within = [clipped for run in costs if (clipped := _run_within(run, first, last))]
-    runs = [run for run in within if rehearsals or not run.rehearsal]
-    lines = [(run, attempt) for run in runs for attempt in run.attempts]
-    split, days = Split(**total_of(runs)), _by_day(lines, first, last)
-    confirmed = _sum(attempt.usd for _, attempt in lines if attempt.confirmed)
+    """Add up the part of the runs' costs that lies in a period. Rehearsals count only if asked for."""
+    since_s = since.timestamp() if since else -math.inf
+    until_s = until.timestamp() if until else math.inf
+    clipped = (_clip_run(run, since_s, until_s) for run in costs)
+    in_period = [run for run in clipped if run]
+    runs = [run for run in in_period if rehearsals or not run.rehearsal]
+    attempts = [attempt for run in runs for attempt in run.attempts]
+    split = Split(**total_of(runs))
+    days = _group_by_day(runs, since_s, until_s)
+    confirmed_usd = _sum(attempt.usd for attempt in attempts if attempt.confirmed)
     return Report(
         total_usd=split.usd,
-        confirmed_usd=confirmed,
-        estimated_usd=round(split.usd - confirmed, DIGITS),
+        confirmed_usd=confirmed_usd,
+        estimated_usd=round(split.usd - confirmed_usd, DIGITS),
         split=split,
         since=since,
         until=until,
         made_at=now,
         rehearsed_usd=_sum(run.usd for run in runs if run.rehearsal),
         by=by,
-        groups=days if by == "day" else _grouped(lines, _key_of(by)),
+        groups=days if by == "day" else _group_by(by, runs),
         days=days,
-        elsewhere=_elsewhere([attempt for _, attempt in lines]),
+        elsewhere=_compare_elsewhere(attempts),
         runs=tuple(runs),
-        notes=tuple(_notes(runs, len(within) - len(runs))),
+        notes=tuple(_notes(runs, rehearsals_left_out=len(in_period) - len(runs))),
     )
 
 
@@ -101,84 +111,115 @@ def _sum(amounts: Iterable[float]) -> float:
     return round(math.fsum(amounts), DIGITS)
 
 
-def _run_within(run: RunCosts, first: float, last: float) -> RunCosts | None:
-    attempts = tuple(clipped for each in run.attempts if (clipped := _attempt_within(each, first, last)))
-    if not attempts and not first <= run.created_at.timestamp() < last:
+def _clip_run(run: RunCosts, since_s: float, until_s: float) -> RunCosts | None:
+    """Cut a run's costs down to a period. It is None if the run neither began nor had an attempt in it."""
+    attempts = []
+    is_whole = True
+    for attempt in run.attempts:
+        clipped = _clip_attempt(attempt, since_s, until_s)
+        if clipped is not attempt:
+            is_whole = False
+        if clipped:
+            attempts.append(clipped)
+    if not attempts and not since_s <= run.created_at.timestamp() < until_s:
         return None
-    is_whole = len(attempts) == len(run.attempts) and all(a is b for a, b in zip(attempts, run.attempts, strict=True))
-    return run if is_whole else run.but(attempts=attempts, **total_of(attempts))
+    if is_whole:
+        return run
+    return run.but(attempts=tuple(attempts), **total_of(attempts))
 
 
-def _attempt_within(attempt: AttemptCosts, first: float, last: float) -> AttemptCosts | None:
-    """One that crosses an end is shared out by time, so that periods which meet add up exactly."""
-    start, end = attempt.started_at.timestamp(), attempt.billed_until.timestamp()
-    if first <= start < last and end <= last:
+def _clip_attempt(attempt: AttemptCosts, since_s: float, until_s: float) -> AttemptCosts | None:
+    """Cut an attempt's costs down to a period, by time, so that periods which meet add up exactly."""
+    start_s = attempt.started_at.timestamp()
+    end_s = attempt.billed_until.timestamp()
+    if since_s <= start_s < until_s and end_s <= until_s:
         return attempt
-    if start >= last or end <= first:
+    if start_s >= until_s or end_s <= since_s:
         return None
-    before, through = max(first - start, 0) / (end - start), min((last - start) / (end - start), 1)
+    share_at_since = max(since_s - start_s, 0) / (end_s - start_s)
+    share_at_until = min((until_s - start_s) / (end_s - start_s), 1)
 
-    def part(usd: float) -> float:
-        return round(round(usd * through, DIGITS) - round(usd * before, DIGITS), DIGITS)
+    def clip(usd: float) -> float:
+        return round(round(usd * share_at_until, DIGITS) - round(usd * share_at_since, DIGITS), DIGITS)
 
-    elsewhere = {name: part(usd) for name, usd in attempt.elsewhere_usd.items()}
-    return attempt.but(elsewhere_usd=elsewhere, **split_of(part(getattr(attempt, name)) for name in PARTS))
+    elsewhere_usd = {place: clip(usd) for place, usd in attempt.elsewhere_usd.items()}
+    return attempt.but(elsewhere_usd=elsewhere_usd, **split_of(clip(getattr(attempt, part)) for part in PARTS))
 
 
-def _key_of(by: str) -> Callable[[Line], str]:
+def _group_key(by: str, run: RunCosts, attempt: AttemptCosts) -> str:
     match by:
         case "provider":
-            return lambda line: line[1].provider
+            return attempt.provider
         case "gpu":
-            return lambda line: line[1].gpu
+            return attempt.gpu
         case "job":
-            return lambda line: line[0].name
-    return lambda line: line[0].tags.get(by.removeprefix("tag:"), UNTAGGED)
+            return run.name
+    return run.tags.get(by.removeprefix("tag:"), UNTAGGED)
 
 
-def _grouped(lines: Sequence[Line], key_of: Callable[[Line], str]) -> tuple[Group, ...]:
-    groups: dict[str, list[Line]] = defaultdict(list)
-    for line in lines:
-        groups[key_of(line)].append(line)
-    return tuple(sorted((_group(key, each) for key, each in groups.items()), key=lambda each: (-each.usd, each.key)))
+def _group_by(by: str, runs: Sequence[RunCosts]) -> tuple[Group, ...]:
+    """Add up the attempts of each provider, GPU, job or tag, dearest first."""
+    charges: dict[str, list[Charge]] = defaultdict(list)
+    for run in runs:
+        for attempt in run.attempts:
+            charges[_group_key(by, run, attempt)].append((run, attempt))
+    groups = [_add_up(key, charges[key]) for key in charges]
+    return tuple(sorted(groups, key=lambda group: (-group.usd, group.key)))
 
 
-def _group(key: str, lines: Sequence[tuple[RunCosts, Split]]) -> Group:
-    return Group(key=key, runs=len({run.id for run, _ in lines}), **total_of(split for _, split in lines))
+def _group_by_day(runs: Sequence[RunCosts], since_s: float, until_s: float) -> tuple[Group, ...]:
+    """Add up each of this computer's days. An attempt that runs past midnight is shared out by time."""
+
+    @cache
+    def end_of(day: date) -> float:
+        return midnight(day + timedelta(days=1)).timestamp()
+
+    charges: dict[date, list[Charge]] = defaultdict(list)
+    for run in runs:
+        for attempt in run.attempts:
+            start_s = max(attempt.started_at.timestamp(), since_s)
+            end_s = min(attempt.billed_until.timestamp(), until_s)
+            day = date.fromtimestamp(start_s)  # noqa: DTZ012 - the local day is meant
+            rest = attempt
+            while end_of(day) < end_s:
+                share = (end_of(day) - start_s) / (end_s - start_s)
+                piece = Split(**split_of(getattr(rest, part) * share for part in PARTS))
+                charges[day].append((run, piece))
+                rest = rest.but(**split_of(getattr(rest, part) - getattr(piece, part) for part in PARTS))
+                start_s = end_of(day)
+                day += timedelta(days=1)
+            charges[day].append((run, rest))
+    return tuple(_add_up(str(day), charges[day]) for day in sorted(charges))
 
 
-def _by_day(lines: Sequence[Line], first: float, last: float) -> tuple[Group, ...]:
-    """This computer's days. An attempt that runs past midnight is shared out by time."""
-    ends_at = cache(lambda day: midnight(day + timedelta(days=1)).timestamp())
-    days: dict[date, list[tuple[RunCosts, Split]]] = defaultdict(list)
-    for run, attempt in lines:
-        start, end = max(attempt.started_at.timestamp(), first), min(attempt.billed_until.timestamp(), last)
-        day, left = date.fromtimestamp(start), attempt  # noqa: DTZ012 - the local day is meant
-        while ends_at(day) < end:
-            share = (ends_at(day) - start) / (end - start)
-            piece = Split(**split_of(getattr(left, name) * share for name in PARTS))
-            days[day].append((run, piece))
-            left = left.but(**split_of(getattr(left, name) - getattr(piece, name) for name in PARTS))
-            start, day = ends_at(day), day + timedelta(days=1)
-        days[day].append((run, left))
-    return tuple(_group(str(day), days[day]) for day in sorted(days))
+def _add_up(key: str, charges: Sequence[Charge]) -> Group:
+    return Group(key=key, runs=len({run.id for run, _ in charges}), **total_of(split for _, split in charges))
 
 
-def _elsewhere(attempts: Sequence[AttemptCosts]) -> tuple[Elsewhere, ...]:
-    found = []
-    for where in sorted({name for each in attempts for name in each.elsewhere_usd}, key=lambda n: (n != ON_DEMAND, n)):
-        priced = [each for each in attempts if where in each.elsewhere_usd]
-        usd, paid = _sum(each.elsewhere_usd[where] for each in priced), _sum(each.usd for each in priced)
-        bundled = _sum(each.elsewhere_usd[where] for each in priced if where in each.bundled_prices)
-        saved = round(usd - paid, DIGITS)
-        found.append(
-            Elsewhere(where=where, usd=usd, paid_usd=paid, saved_usd=saved, attempts=len(priced), bundled_usd=bundled)
+def _compare_elsewhere(attempts: Sequence[AttemptCosts]) -> tuple[Elsewhere, ...]:
+    """Compare what was paid with on demand, and then with each provider."""
+    places = {place for attempt in attempts for place in attempt.elsewhere_usd}
+    comparisons = []
+    for place in sorted(places, key=lambda place: (place != ON_DEMAND, place)):
+        priced = [attempt for attempt in attempts if place in attempt.elsewhere_usd]
+        usd = _sum(attempt.elsewhere_usd[place] for attempt in priced)
+        paid_usd = _sum(attempt.usd for attempt in priced)
+        comparisons.append(
+            Elsewhere(
+                where=place,
+                usd=usd,
+                paid_usd=paid_usd,
+                saved_usd=round(usd - paid_usd, DIGITS),
+                attempts=len(priced),
+                bundled_usd=_sum(attempt.elsewhere_usd[place] for attempt in priced if place in attempt.bundled_prices),
+            )
         )
-    return tuple(found)
+    return tuple(comparisons)
 
 
-def _notes(runs: Sequence[RunCosts], left_out: int) -> Iterator[str]:
-    if left_out:
-        yield f"{counted(left_out, 'rehearsal')} left out. --rehearsals counts them too."
-    if going := sum(run.state in {"pending", "running"} for run in runs):
+def _notes(runs: Sequence[RunCosts], rehearsals_left_out: int) -> Iterator[str]:
+    if rehearsals_left_out:
+        yield f"{counted(rehearsals_left_out, 'rehearsal')} left out. --rehearsals counts them too."
+    going = sum(run.state in {"pending", "running"} for run in runs)
+    if going:
         yield f"{counted(going, 'run')} still going, and counted up to now."

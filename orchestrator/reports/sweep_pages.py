@@ -1,22 +1,36 @@
-"""Comparisons of runs, and sweeps."""
+"""The pages of sweeps: a list of them, one sweep, and a comparison of any runs."""
 
 from collections.abc import Iterator, Sequence
 
 from orchestrator.base.wording import counted, dollars
-from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, format_score, run_cell, state_cell
-from orchestrator.workflows.sweeps.comparison import Comparison
+from orchestrator.reports.page import (
+    Block,
+    Cell,
+    Heading,
+    Page,
+    Table,
+    Text,
+    run_cell,
+    state_cell,
+)
+from orchestrator.reports.wording import format_score, format_time
+from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
 
 def comparison_page(comparison: Comparison) -> Page:
+    """Lay out runs by rank, with the settings in which they differ."""
     direction = "higher" if comparison.higher_is_better else "lower"
-    title = f"{counted(len(comparison.runs), 'run')} by held-out {comparison.metric}, {direction} is better"
-    return Page(title, blocks=list(_comparison(comparison)) if comparison.runs else [])
+    page = Page(f"{counted(len(comparison.runs), 'run')} by held-out {comparison.metric}, {direction} is better")
+    if comparison.runs:
+        page.blocks.extend(_comparison_blocks(comparison))
+    return page
 
 
 def sweep_page(sweep: SweepStatus) -> Page:
+    """Lay out a sweep's trials by rank, and where its result is."""
     state = "is running" if sweep.state == "running" else sweep.state
-    page = Page(f"Sweep {sweep.id} ({sweep.name}) {state}", sweep.summary, list(_comparison(sweep)))
+    page = Page(f"Sweep {sweep.id} ({sweep.name}) {state}", sweep.summary, list(_comparison_blocks(sweep)))
     if sweep.reused:
         page.blocks.append(Text(f"An earlier sweep paid for {counted(len(sweep.reused), 'trial')}.", "dim"))
     if sweep.message:
@@ -27,56 +41,71 @@ def sweep_page(sweep: SweepStatus) -> Page:
 
 
 def sweeps_table(sweeps: Sequence[SweepStatus]) -> Table:
-    rows = [
-        (
-            run_cell(each.id),
-            each.name,
-            state_cell(each.state),
-            f"{each.created_at.astimezone():%Y-%m-%d %H:%M}",
-            each.summary + " It is a rehearsal." * each.rehearsal,
-        )
-        for each in reversed(sweeps)
-    ]
+    """Make a table of sweeps, the last one first."""
+    rows = []
+    for sweep in reversed(sweeps):
+        summary = sweep.summary
+        if sweep.rehearsal:
+            summary += " It is a rehearsal."
+        rows.append((run_cell(sweep.id), sweep.name, state_cell(sweep.state), format_time(sweep.created_at), summary))
     return Table(("sweep", "name", "state", "started", "trials"), rows)
 
 
-def _comparison(compared: Comparison) -> Iterator[Block]:
-    is_named = len({run.name for run in compared.runs}) > 1
-    rows: list[Row] = [
-        (
-            str(run.rank or ""),
-            run_cell(run.id),
-            *[run.name] * is_named,
-            *(value or "-" for value in run.settings.values()),
+def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
+    yield _ranking_table(comparison)
+    if comparison.over_seeds:
+        yield Heading("Over seeds")
+        yield _seeds_table(comparison.over_seeds)
+    if len(comparison.runs) > 1 and not comparison.differing:
+        yield Text("Their settings, data and code are the same.", "dim")
+    for note in comparison.notes:
+        yield Text(note, "dim")
+
+
+def _ranking_table(comparison: Comparison) -> Table:
+    names_differ = len({run.name for run in comparison.runs}) > 1
+    header = ["#", "run"]
+    if names_differ:
+        header.append("name")
+    header += comparison.differing
+    score_column = len(header)
+    header += [comparison.metric, "base", "cost", ""]
+    rows = []
+    for run in comparison.runs:
+        row: list[str | Cell] = [str(run.rank or ""), run_cell(run.id)]
+        if names_differ:
+            row.append(run.name)
+        row += [value or "-" for value in run.settings.values()]
+        row += [
             Cell(format_score(run.score), "" if run.rank else "dim"),
             format_score(run.base_score),
             dollars(run.usd),
-            state_cell(run.outcome, _outcome(run.outcome, run.step, run.id == compared.best, run.best_value)),
-        )
-        for run in compared.runs
-    ]
-    header = ("#", "run", *["name"] * is_named, *compared.differing, compared.metric, "base", "cost", "")
-    yield Table(header, rows, right=(0, *range(len(header) - 4, len(header) - 1)))
-    if compared.over_seeds:
-        keys = list(compared.over_seeds[0].settings)
-        means = [
-            (
-                *each.settings.values(),
-                str(len(each.runs)),
-                format_score(each.mean),
-                format_score(each.deviation),
-                dollars(each.usd),
-            )
-            for each in compared.over_seeds
+            state_cell(run.outcome, _describe_outcome(run, is_best=run.id == comparison.best)),
         ]
-        yield Heading("Over seeds")
-        yield Table((*keys, "seeds", "mean", "deviation", "cost"), means, right=range(len(keys), len(keys) + 4))
-    if len(compared.runs) > 1 and not compared.differing:
-        yield Text("Their settings, data and code are the same.", "dim")
-    yield from (Text(note, "dim") for note in compared.notes)
+        rows.append(row)
+    return Table(header, rows, right=(0, *range(score_column, score_column + 3)))
 
 
-def _outcome(outcome: str, step: int, is_best: bool, best_value: bool) -> str:
-    if outcome == "succeeded":
-        return "best" if is_best else "best for its cost" if best_value else outcome
-    return f"{outcome} at step {step:,}" if step else outcome
+def _seeds_table(averages: Sequence[Averaged]) -> Table:
+    keys = list(averages[0].settings)
+    rows = [
+        (
+            *average.settings.values(),
+            str(len(average.runs)),
+            format_score(average.mean),
+            format_score(average.deviation),
+            dollars(average.usd),
+        )
+        for average in averages
+    ]
+    return Table((*keys, "seeds", "mean", "deviation", "cost"), rows, right=range(len(keys), len(keys) + 4))
+
+
+def _describe_outcome(run: ComparedRun, *, is_best: bool) -> str:
+    if run.outcome != "succeeded":
+        return f"{run.outcome} at step {run.step:,}" if run.step else run.outcome
+    if is_best:
+        return "best"
+    if run.best_value:
+        return "best for its cost"
+    return run.outcome

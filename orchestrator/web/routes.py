@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from urllib.parse import urlencode
 
 from orchestrator.base.errors import BadInput, Mistake
@@ -16,6 +17,7 @@ from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page, sweeps_table
 from orchestrator.results.logs import log_lines
+from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
@@ -26,87 +28,145 @@ from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in ("Costs", "Runs", "Sweeps", "Schedules"))
-RUNS, SWEEPS, NIGHTS, LOG_LINES = 200, 20, 100, 2000
+MOST_RUNS = 200
+MOST_RUNS_WITH_COSTS = 20
+MOST_SWEEPS = 20
+MOST_NIGHTS = 100
+MOST_LOG_LINES = 2000
+MOST_TAGS = 8
 DEFAULT_SINCE = "30d"
 
 Query = Mapping[str, str]
 
 
 class NotFound(BadInput):
+    """An address at which the dashboard has no page."""
+
     def __init__(self) -> None:
         super().__init__(Mistake("there is nothing at this address", "follow a link at the top"))
 
 
 def page_at(database: Database, path: str, query: Query) -> Page:
-    page = _page(database, path.strip("/").split("/"), query)
-    if database.unsettled() and not ControllerClient().is_listening():
-        said = "No controller is running, so this may be out of date. `orchestrate status` starts one."
-        page.blocks.insert(0, Text(said, "warning"))
-    first = [Text(warning, "bad") for warning in warnings_of_machines(database.unsettled(), utc_now())]
-    page.blocks[:] = [*first, *(block for block in page.blocks if block not in first)]
+    """Make the page at an address. Warnings of undeleted machines and of a missing controller come first."""
+    page = _route(database, path.strip("/").split("/"), query)
+    unsettled = database.unsettled()
+    warnings = [Text(warning, "bad") for warning in warnings_of_machines(unsettled, utc_now())]
+    if unsettled and not ControllerClient().is_listening():
+        stale = "No controller is running, so this may be out of date. `orchestrate status` starts one."
+        warnings.append(Text(stale, "warning"))
+    page.blocks[:0] = warnings
     return page
 
 
 def report_at(database: Database, query: Query) -> Report:
-    since = query.get("since", DEFAULT_SINCE)
-    period = read_period(None if since == "all" else since, query.get("until"), utc_now())
+    """Make the cost report that an address's query asks for."""
+    typed_since = query.get("since", DEFAULT_SINCE)
+    since, until = read_period(None if typed_since == "all" else typed_since, query.get("until"), utc_now())
     by = option("by", read_grouping, query.get("by", "provider"))
-    return report_of(database, (), *period, by, query.get("rehearsals") == "1")
+    return report_of(database, (), since, until, by, query.get("rehearsals") == "1")
 
 
-def _page(database: Database, parts: list[str], query: Query) -> Page:
-    now, sweeps, schedules = utc_now(), Sweeps(database), Schedules(database)
+def _route(database: Database, parts: list[str], query: Query) -> Page:
+    now = utc_now()
     match parts:
         case [""] | ["costs"]:
-            page = cost_page(report := report_at(database, query), 20)
-            going = [run for run in database.unsettled() if not run.at_rest][-RUNS:]
-            page.blocks[:0] = _choices(report, query)
-            page.blocks.extend((Heading("Going now"), runs_table(going, now)) if going else ())
-            return page
+            return _costs(database, query, now)
         case ["runs"]:
-            runs = database.newest(RUNS)
-            return Page("Runs", "The newest first.", [runs_table(runs, now) if runs else Text("There are none yet.")])
+            return _runs(database, now)
         case ["runs", run_id] if database.has(run_id):
-            page = run_page(run := database.get(run_id), read_metrics([run])[0], now)
-            links = [Cell("Logs", link=f"/runs/{run.id}/logs")]
-            page.blocks.insert(0, Links(links + [Cell("Its sweep", link=f"/sweeps/{run.sweep}")] * bool(run.sweep)))
-            return page
+            return _run(database.get(run_id), now)
         case ["runs", run_id, "logs"] if database.has(run_id):
-            lines = deque(log_lines([run := database.get(run_id)], run.store_url, tail=LOG_LINES), LOG_LINES)
-            text = "\n".join(f"#{line.attempt}  {line.text}" for line in lines) or "Nothing has been printed yet."
-            back = Links([Cell("The run", link=f"/runs/{run.id}")])
-            return Page(f"Logs of {run.id}: {run.name}", f"The last {LOG_LINES:,} lines.", [back, Log(text)])
+            return _logs(database.get(run_id))
         case ["sweeps"]:
-            found = [SweepWorkflow(database, sweep).status(now) for sweep in sweeps.newest(SWEEPS)]
-            return Page("Sweeps", "The newest first.", [sweeps_table(found) if found else Text("There are none yet.")])
-        case ["sweeps", sweep_id] if sweep := sweeps.find(sweep_id):
-            return sweep_page(SweepWorkflow(database, sweep).status(now))
+            return _sweeps(database, now)
+        case ["sweeps", sweep_id]:
+            return _sweep(database, sweep_id, now)
         case ["schedules"]:
-            page = schedules_page([schedule_status_of(schedules, each, now) for each in schedules.all()])
-            if any(not each.paused for each in schedules.all()) and (warning := who_fires()):
-                page.blocks.append(Text(warning, "warning"))
-            return page
-        case ["schedules", "one"] if schedule := schedules.get(query.get("name", "")):
-            nights = history_of(schedules, schedule, NIGHTS, now)
-            return history_page(schedule_status_of(schedules, schedule, now), nights[::-1])
+            return _schedules(Schedules(database), now)
+        case ["schedules", "one"]:
+            return _schedule(Schedules(database), query.get("name", ""), now)
     raise NotFound
 
 
-def _choices(report: Report, query: Query) -> Iterator[Block]:
+def _costs(database: Database, query: Query, now: datetime) -> Page:
+    report = report_at(database, query)
+    # `page_at` puts the undeleted machines at the top of every page.
+    page = cost_page(report.but(undeleted=()), MOST_RUNS_WITH_COSTS)
+    page.blocks[:0] = _report_links(report, query)
+    going = [run for run in database.unsettled() if not run.at_rest]
+    if going:
+        page.blocks.extend((Heading("Going now"), runs_table(going[-MOST_RUNS:], now)))
+    return page
+
+
+def _runs(database: Database, now: datetime) -> Page:
+    runs = database.newest(MOST_RUNS)
+    return Page("Runs", "The newest first.", [runs_table(runs, now) if runs else Text("There are none yet.")])
+
+
+def _run(run: Run, now: datetime) -> Page:
+    (metrics,) = read_metrics([run])
+    page = run_page(run, metrics, now)
+    links = [Cell("Logs", link=f"/runs/{run.id}/logs")]
+    if run.sweep:
+        links.append(Cell("Its sweep", link=f"/sweeps/{run.sweep}"))
+    page.blocks.insert(0, Links(links))
+    return page
+
+
+def _logs(run: Run) -> Page:
+    lines = deque(log_lines([run], run.store_url, tail=MOST_LOG_LINES), MOST_LOG_LINES)
+    text = "\n".join(f"#{line.attempt}  {line.text}" for line in lines) or "Nothing has been printed yet."
+    back = Links([Cell("The run", link=f"/runs/{run.id}")])
+    return Page(f"Logs of {run.id}: {run.name}", f"The last {MOST_LOG_LINES:,} lines.", [back, Log(text)])
+
+
+def _sweeps(database: Database, now: datetime) -> Page:
+    sweeps = [SweepWorkflow(database, sweep).status(now) for sweep in Sweeps(database).newest(MOST_SWEEPS)]
+    return Page("Sweeps", "The newest first.", [sweeps_table(sweeps) if sweeps else Text("There are none yet.")])
+
+
+def _sweep(database: Database, sweep_id: str, now: datetime) -> Page:
+    sweep = Sweeps(database).find(sweep_id)
+    if not sweep:
+        raise NotFound
+    return sweep_page(SweepWorkflow(database, sweep).status(now))
+
+
+def _schedules(schedules: Schedules, now: datetime) -> Page:
+    page = schedules_page([schedule_status_of(schedules, schedule, now) for schedule in schedules.all()])
+    if any(not schedule.paused for schedule in schedules.all()):
+        warning = who_fires()
+        if warning:
+            page.blocks.append(Text(warning, "warning"))
+    return page
+
+
+def _schedule(schedules: Schedules, name: str, now: datetime) -> Page:
+    schedule = schedules.get(name)
+    if not schedule:
+        raise NotFound
+    nights = history_of(schedules, schedule, MOST_NIGHTS, now)
+    return history_page(schedule_status_of(schedules, schedule, now), nights[::-1])
+
+
+def _report_links(report: Report, query: Query) -> Iterator[Block]:
+    """Give the links that change a report's period and grouping. What is chosen already is plain text."""
+
     def choice(text: str, key: str, value: str, default: str) -> Cell:
-        is_chosen = query.get(key, default) == value
-        return Cell(text) if is_chosen else Cell(text, link=f"/costs?{urlencode({**query, key: value})}")
+        if query.get(key, default) == value:
+            return Cell(text)
+        return Cell(text, link=f"/costs?{urlencode({**query, key: value})}")
 
     periods = {"7 days": "7d", "30 days": "30d", "this month": f"{report.made_at.astimezone():%Y-%m}", "all": "all"}
-    tags = sorted({key for run in report.runs for key in run.tags})[:8]
+    period_links = [choice(text, "since", since, DEFAULT_SINCE) for text, since in periods.items()]
+    if query.get("rehearsals") == "1":
+        rehearsals_link = choice("without rehearsals", "rehearsals", "0", "0")
+    else:
+        rehearsals_link = choice("with rehearsals", "rehearsals", "1", "0")
+    csv_link = Cell("CSV", link=f"/report.csv?{urlencode(query)}")
+    yield Links([Cell("Period", "dim"), *period_links, rehearsals_link, csv_link])
+
+    tags = sorted({key for run in report.runs for key in run.tags})[:MOST_TAGS]
     groupings = ("provider", "gpu", "job", "day", *(f"tag:{key}" for key in tags))
-    has_them = query.get("rehearsals") == "1"
-    yield Links(
-        [
-            Cell("Period", "dim"),
-            *(choice(text, "since", value, DEFAULT_SINCE) for text, value in periods.items()),
-            choice("without rehearsals" if has_them else "with rehearsals", "rehearsals", str(int(not has_them)), "0"),
-            Cell("CSV", link=f"/report.csv?{urlencode(query)}"),
-        ]
-    )
-    yield Links([Cell("By", "dim"), *(choice(each, "by", each, "provider") for each in groupings)])
+    yield Links([Cell("By", "dim"), *(choice(grouping, "by", grouping, "provider") for grouping in groupings)])

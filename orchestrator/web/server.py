@@ -20,17 +20,17 @@ from orchestrator.control.client import ControllerClient
 from orchestrator.reports.documents import render
 from orchestrator.reports.html import as_html, content_security_policy
 from orchestrator.reports.page import Page, Text
-from orchestrator.web.routes import NAVIGATION, NotFound, page_at, report_at
+from orchestrator.web.routes import NAVIGATION, NotFound, Query, page_at, report_at
 
 DEFAULT_PORT = 8765
 
 # Any port is taken, for a tunnel's sake. A name that an attacker's DNS points at loopback is not.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.IGNORECASE)
-_FILES = {"/report.csv": ("csv", "text/csv"), "/report.json": ("json", "application/json")}
+_DOWNLOADS = {"/report.csv": ("csv", "text/csv"), "/report.json": ("json", "application/json")}
 
 
 class Dashboard:
-    """It serves on a thread of its own, until it is closed."""
+    """A running dashboard at `url`. It serves on a thread of its own, until it is closed."""
 
     def __init__(self, port: int) -> None:
         self._server = _Server(("127.0.0.1", port), _Handler)
@@ -39,13 +39,17 @@ class Dashboard:
         self._thread.start()
 
     def opening_page(self) -> Path:
-        """A file that leads a browser to `url`. On a browser's command line, every user could read the token."""
+        """Write a private file that leads a browser to `url`, and return its path.
+
+        On a browser's command line, every user of the computer could read the token.
+        """
         path = home() / "dashboard.html"
         with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(f'<meta http-equiv="refresh" content="0;url={html.escape(self.url)}">')
         return path
 
     def wait(self) -> None:
+        """Block until the dashboard is closed."""
         self._thread.join()
 
     def close(self) -> None:
@@ -70,13 +74,13 @@ def dashboard(port: int = DEFAULT_PORT) -> Dashboard:
 
 class _Server(ThreadingHTTPServer):
     def server_bind(self) -> None:
-        """The standard one looks up the host's name, which takes half a minute on some Macs."""
+        """Bind without looking up the host's name, which takes half a minute on some Macs."""
         self.database = ControllerClient().database
         self.token = secrets.token_urlsafe(24)
         socketserver.TCPServer.server_bind(self)
 
     def handle_error(self, *_: Any) -> None:
-        """A browser that has gone away is no news."""
+        """Stay silent: a browser that has gone away is no news."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -90,29 +94,34 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", "Open the dashboard as 127.0.0.1 or localhost.\n")
             return
         path, _, query_text = self.path.partition("?")
-        database, query = self.server.database, dict(parse_qsl(query_text))
-        given = (query.pop("token", ""), self._token_in_the_cookie())
-        self._is_admitted = any(secrets.compare_digest(text.encode(), self.server.token.encode()) for text in given)
+        query = dict(parse_qsl(query_text))
+        tokens = (query.pop("token", ""), self._token_in_the_cookie())
+        self._is_admitted = any(secrets.compare_digest(token.encode(), self.server.token.encode()) for token in tokens)
         if not self._is_admitted:
             self._send(HTTPStatus.FORBIDDEN, "text/plain", "Open the address that `orchestrate dashboard` printed.\n")
             return
         try:
-            if path in _FILES:
-                self._send(HTTPStatus.OK, _FILES[path][1], render(report_at(database, query), _FILES[path][0]))
-            else:
-                self._send(HTTPStatus.OK, "text/html", as_html(page_at(database, path, query), NAVIGATION))
+            self._answer(path, query)
         except OrchestrateError as error:
-            wrong = HTTPStatus.BAD_REQUEST if isinstance(error, BadInput) else HTTPStatus.SERVICE_UNAVAILABLE
-            self._refuse(HTTPStatus.NOT_FOUND if isinstance(error, NotFound) else wrong, Masker(os.environ)(str(error)))
+            mask = Masker(os.environ)
+            self._refuse(_status_for(error), mask(str(error)))
         except ConnectionError:
             pass
         except Exception:
             logging.getLogger(__name__).exception("the dashboard could not make a page")
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, "The terminal that runs the dashboard has the error.")
 
+    def _answer(self, path: str, query: Query) -> None:
+        database = self.server.database
+        if path in _DOWNLOADS:
+            format, content_type = _DOWNLOADS[path]
+            self._send(HTTPStatus.OK, content_type, render(report_at(database, query), format))
+        else:
+            self._send(HTTPStatus.OK, "text/html", as_html(page_at(database, path, query), NAVIGATION))
+
     @property
     def _cookie_name(self) -> str:
-        """A host's cookies are shared by all its ports."""
+        """Name the cookie after the port, since a host's cookies are shared by all its ports."""
         return f"orchestrate-{self.server.server_address[1]}"
 
     def _token_in_the_cookie(self) -> str:
@@ -128,11 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, status: HTTPStatus, why: str) -> None:
         self._send(status, "text/html", as_html(Page(status.phrase, blocks=[Text(why)]), NAVIGATION))
 
-    def _send(self, status: HTTPStatus, kind: str, text: str) -> None:
+    def _send(self, status: HTTPStatus, content_type: str, text: str) -> None:
         body = text.encode(errors="replace")
         self.send_response(status)
-        for name, value in {
-            "Content-Type": f"{kind}; charset=utf-8",
+        headers = {
+            "Content-Type": f"{content_type}; charset=utf-8",
             "Content-Length": str(len(body)),
             "Allow": "GET, HEAD",
             "Cache-Control": "no-store",
@@ -140,15 +149,22 @@ class _Handler(BaseHTTPRequestHandler):
             "Cross-Origin-Resource-Policy": "same-origin",
             "Referrer-Policy": "no-referrer",
             "X-Content-Type-Options": "nosniff",
-        }.items():
-            self.send_header(name, value)
+        }
         if self._is_admitted:
-            self.send_header(
-                "Set-Cookie", f"{self._cookie_name}={self.server.token}; Path=/; HttpOnly; SameSite=Strict"
-            )
+            headers["Set-Cookie"] = f"{self._cookie_name}={self.server.token}; Path=/; HttpOnly; SameSite=Strict"
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Every open page asks again each few seconds."""
+        """Log no requests, since every open page asks again every few seconds."""
+
+
+def _status_for(error: OrchestrateError) -> HTTPStatus:
+    if isinstance(error, NotFound):
+        return HTTPStatus.NOT_FOUND
+    if isinstance(error, BadInput):
+        return HTTPStatus.BAD_REQUEST
+    return HTTPStatus.SERVICE_UNAVAILABLE

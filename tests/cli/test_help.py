@@ -1,4 +1,6 @@
 import shlex
+import subprocess
+import sys
 
 import pytest
 import typer
@@ -10,8 +12,8 @@ from tests.support.processes import orchestrate
 
 def paths(command, path=()):
     yield path
-    for name, each in getattr(command, "commands", {}).items():
-        yield from paths(each, (*path, name))
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from paths(subcommand, (*path, name))
 
 
 @pytest.mark.parametrize("path", list(paths(typer.main.get_command(build_app()))), ids=" ".join)
@@ -28,3 +30,11 @@ def test_the_shell_completes_options(monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("COMP_WORDS", "orchestrate launch --reh")
     assert orchestrate().stdout.split() == ["--rehearse"]
+
+
+def test_help_loads_no_view_and_no_slow_library():
+    program = "import sys; from orchestrator.cli.app import build_app; "
+    program += "build_app()(['--help'], standalone_mode=False); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "Example: " in done.stdout
+    assert not {"orchestrator.cli.views", "pydantic", "rich"} & set(done.stderr.split())

@@ -11,7 +11,7 @@ import orchestrator
 from orchestrator.reports.html import as_html
 from orchestrator.reports.markdown import as_markdown
 from orchestrator.reports.page import Page, Table, Text
-from orchestrator.reports.run_pages import run_page
+from orchestrator.reports.run_pages import RunMetrics, run_page
 from tests.support.command import run
 from tests.support.jobs import write_job
 
@@ -23,7 +23,7 @@ def test_any_text_stays_text_in_markdown(text):
     page = Page(text, blocks=[Text(text), Table([text], [[text]])])
     tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(as_markdown(page))
     inline = [token.children for token in tokens if token.type == "inline"]
-    assert [[(each.type, each.content) for each in children] for children in inline] == [
+    assert [[(child.type, child.content) for child in children] for children in inline] == [
         [("text", " ".join(text.split()))]
     ] * 4
 
@@ -43,12 +43,12 @@ def test_text_stays_text_on_the_terminal_and_in_spreadsheets(nasty):
 def test_a_plan_has_every_provider_gpu_and_market_in_each_format(tmp_path):
     plan = orchestrator.plan(job := write_job(tmp_path, model="meta-llama/Llama-3.1-8B"))
     rows = list(csv.DictReader(io.StringIO(run("plan", job, "--format", "CSV").stdout)))
-    assert [row["id"] for row in rows] == [each.id for each in (*plan.candidates, *plan.rejected)]
+    assert [row["id"] for row in rows] == [offer.id for offer in (*plan.candidates, *plan.rejected)]
     assert float(rows[0]["usd_to_finish"]) == pytest.approx(plan.candidates[0].usd_to_finish, abs=1e-6)
     markdown = run("plan", job, "--format", "md").stdout
-    for each in plan.candidates:
+    for offer in plan.candidates:
         assert any(
-            all(word in line for word in (f"| {each.provider}", each.gpu_variant, each.market.replace("_", "-")))
+            all(word in line for word in (f"| {offer.provider}", offer.gpu_variant, offer.market.replace("_", "-")))
             for line in markdown.splitlines()
         )
     assert f"| required | {plan.ledger.required_gib:.2f} GiB |" in markdown
@@ -83,5 +83,5 @@ def test_the_output_files_ending_names_its_format(office):
 def test_a_run_whose_loss_blew_up_is_still_drawn(office, losses):
     run_id = orchestrator.launch(office.job).id
     office.finish()
-    metrics = {1: [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]}
+    metrics = RunMetrics({1: [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]})
     assert "time since the launch" in as_html(run_page(office.database.get(run_id), metrics, office.now))

@@ -1,14 +1,21 @@
-"""Commands that look at a job, a script or data."""
+"""`check` and `data`: look for mistakes in a job, a script or training data."""
 
-import shlex
 from typing import Annotated
 
 import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput
-from orchestrator.base.wording import counted, printable
-from orchestrator.cli.output import AsJson, JobArgument, Settings, console, print_json
+from orchestrator.cli.options import (
+    AsJson,
+    JobArgument,
+    Settings,
+)
+from orchestrator.cli.output import (
+    console,
+    print_json,
+    print_json_list,
+)
 
 
 def check(
@@ -27,9 +34,7 @@ def check(
     if as_json:
         print_json(checked)
     else:
-        show_check(console(), checked)
-        if checked.fixable:
-            print(printable(f"`orchestrate check {shlex.quote(path)} --fix` mends {checked.fixable} of them."))
+        show_check(console(), checked, path)
     if checked.errors:
         raise typer.Exit(BadInput.exit_code)
 
@@ -48,7 +53,7 @@ def preview(
 
     previewed = orchestrator.data_preview(job, settings or (), rows=rows)
     if as_json:
-        print_json({"rows": [each.model_dump(mode="json") for each in previewed]})
+        print_json_list("rows", previewed)
     else:
         show_preview(console(), previewed)
 
@@ -58,19 +63,13 @@ def dropped(job: JobArgument, settings: Settings = None, as_json: AsJson = False
 
     Example: orchestrate data dropped job.yaml
     """
+    from orchestrator.cli.views.checks import show_dropped_rows
+
     rows = orchestrator.data_dropped(job, settings or ())
     if as_json:
-        print_json({"dropped": [each.model_dump(mode="json") for each in rows]})
-        return
-    count = 0
-    for count, row in enumerate(rows, 1):  # noqa: B007 - the count is for the last line
-        relation = "overlaps" if row.reason == "contaminated" else f"{row.reason.replace('_', ' ')} of"
-        print(
-            printable(
-                f"{row.file}:{row.line}: {relation} {row.because_of.file}:{row.because_of.line}: {row.text[:60]!r}"
-            )
-        )
-    print(f"{counted(count, 'row')} dropped.")
+        print_json_list("dropped", rows)
+    else:
+        show_dropped_rows(rows)
 
 
 def overlap(

@@ -1,16 +1,18 @@
-"""Commands for the controller."""
+"""`controller`: run the controller in the foreground, or install it as a service."""
 
-import logging
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import orchestrator
-from orchestrator.base.wording import printable
-from orchestrator.cli.output import AsJson, print_json
-
-if TYPE_CHECKING:
-    from orchestrator import Service
+from orchestrator.cli.options import (
+    AsJson,
+)
+from orchestrator.cli.output import (
+    log_to_stderr,
+    print_json,
+    print_line,
+)
 
 
 def controller(
@@ -22,8 +24,8 @@ def controller(
     Example: orchestrate controller --once
     """
     if context.invoked_subcommand is None:
-        logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-        orchestrator.controller(once=once, say=lambda line: print(printable(line)))
+        log_to_stderr()
+        orchestrator.controller(once=once, say=print_line)
 
 
 def install(
@@ -34,8 +36,13 @@ def install(
 
     Example: orchestrate controller install
     """
+    from orchestrator.cli.views.controller import show_installed
+
     service = orchestrator.install_controller(start=start)
-    _show(service, f"Wrote {service.file}" + ", and started the controller" * service.running, as_json)
+    if as_json:
+        print_json(service)
+    else:
+        show_installed(service)
     if start and not service.running:
         raise typer.Exit(1)
 
@@ -45,11 +52,10 @@ def uninstall(as_json: AsJson = False) -> None:
 
     Example: orchestrate controller uninstall
     """
-    _show(orchestrator.uninstall_controller(), "The controller is not installed as a service any more", as_json)
+    from orchestrator.cli.views.controller import show_uninstalled
 
-
-def _show(service: "Service", said: str, as_json: bool) -> None:
+    service = orchestrator.uninstall_controller()
     if as_json:
         print_json(service)
     else:
-        print(printable("\n".join((f"{said}.", *service.todo))))
+        show_uninstalled(service)

@@ -1,47 +1,22 @@
-"""Commands that turn a job into another tool's file."""
+"""`init`, `schema` and `export`: write a job file, its schema, or another tool's file for it."""
 
-import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.base.wording import printable
-from orchestrator.cli.output import (
+from orchestrator.cli.options import (
     AsJson,
     JobArgument,
     Settings,
+    SourceOption,
+)
+from orchestrator.cli.output import (
     print_json,
 )
 
-if TYPE_CHECKING:
-    from orchestrator import Converted
-
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
-
-
-def skypilot(
-    job: JobArgument,
-    settings: Settings = None,
-    to: Annotated[str | None, typer.Option(metavar="FILE", help="Default: JOB.sky.yaml.")] = None,
-    source: Annotated[str | None, typer.Option(metavar="URL", help="Where pip gets orchestrate from.")] = None,
-    force: Force = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write a SkyPilot task that asks for the GPUs on which a job fits.
-
-    Example: orchestrate export skypilot job.yaml --to task.yaml
-    """
-    show_converted(orchestrator.export_skypilot(job, settings or (), to=to, source=source, force=force), as_json)
-
-
-def show_converted(converted: "Converted", as_json: bool) -> None:
-    if as_json:
-        print_json(converted)
-        return
-    lost = ["Left out:", *(f"  {each}" for each in converted.left_out)] if converted.left_out else []
-    print(printable("\n".join((f"Wrote {', '.join(converted.files)}.", *lost, *converted.todo))))
 
 
 def init(
@@ -57,17 +32,16 @@ def init(
 
     Example: orchestrate init --model Qwen/Qwen2.5-3B-Instruct --data tickets.jsonl
     """
-    if from_task is not None:
-        if model or data or task:
-            fix = "leave out --model, --data and --task"
-            raise BadInput(Mistake("takes the whole job from the task", fix, "--from"))
-        return show_converted(orchestrator.init_from(from_task, path, force=force), as_json)
-    written = [str(file) for file in orchestrator.init(path, model=model, data=data, force=force, task=task)]
-    if as_json:
-        return print_json({"files": written})
-    job = shlex.quote(written[0])
-    print(f"Wrote {', '.join(written)}. Next:\n  orchestrate plan {job}\n  orchestrate launch {job} --rehearse")
-    return None
+    from orchestrator.cli.views.jobs import show_converted, show_new_job
+
+    if from_task is None:
+        files = orchestrator.init(path, model=model, data=data, force=force, task=task)
+        show_new_job(files, as_json)
+    elif model or data or task:
+        raise BadInput(Mistake("takes the whole job from the task", "leave out --model, --data and --task", "--from"))
+    else:
+        converted = orchestrator.init_from(from_task, path, force=force)
+        show_converted(converted, as_json)
 
 
 def schema() -> None:
@@ -76,3 +50,21 @@ def schema() -> None:
     Example: orchestrate schema > job.schema.json
     """
     print_json(orchestrator.job_schema())
+
+
+def skypilot(
+    job: JobArgument,
+    settings: Settings = None,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Default: JOB.sky.yaml.")] = None,
+    source: SourceOption = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a SkyPilot task that asks for the GPUs on which a job fits.
+
+    Example: orchestrate export skypilot job.yaml --to task.yaml
+    """
+    from orchestrator.cli.views.jobs import show_converted
+
+    converted = orchestrator.export_skypilot(job, settings or (), to=to, source=source, force=force)
+    show_converted(converted, as_json)

@@ -1,4 +1,4 @@
-"""Commands that rent nothing."""
+"""`ledger`, `offers`, `plan` and `simulate`: predict memory, prices and costs. They rent nothing."""
 
 import os
 from typing import Annotated
@@ -7,13 +7,15 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import NoOffer
-from orchestrator.cli.output import (
+from orchestrator.cli.options import (
     AsJson,
     FormatOption,
     JobArgument,
     OutputOption,
     Settings,
     choose_format,
+)
+from orchestrator.cli.output import (
     console,
     print_error,
     print_json,
@@ -72,19 +74,21 @@ def plan(
     """
     # Nothing here multiplies matrices, and numpy would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    chosen, made = choose_format(format, output, as_json), orchestrator.plan(job, settings or ())
-    if chosen == "json" and not output:
-        print_json(made)
-    elif chosen:
+    chosen_format = choose_format(format, output, as_json)
+    job_plan = orchestrator.plan(job, settings or ())
+    if chosen_format == "json" and not output:
+        print_json(job_plan)
+    elif chosen_format:
         from orchestrator.cli.views.pages import write_document
 
-        write_document(orchestrator.render(made, chosen, everything=everything), chosen, output)
+        document = orchestrator.render(job_plan, chosen_format, everything=everything)
+        write_document(document, chosen_format, output)
     else:
         from orchestrator.cli.views.plans import show_plan
 
-        show_plan(console(), made, everything=everything)
+        show_plan(console(), job_plan, everything=everything)
     try:
-        made.require_candidate()
+        job_plan.require_candidate()
     except NoOffer as error:
         print_error(error)
         raise typer.Exit(error.exit_code) from None
@@ -98,10 +102,10 @@ def simulate(
 
     Example: orchestrate simulate scenario.json --json
     """
-    played = orchestrator.simulate(scenario)
+    simulation = orchestrator.simulate(scenario)
     if as_json:
-        print_json(played)
+        print_json(simulation)
     else:
         from orchestrator.cli.views.plans import show_simulation
 
-        show_simulation(console(), played)
+        show_simulation(console(), simulation)

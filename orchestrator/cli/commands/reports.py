@@ -1,4 +1,4 @@
-"""Commands for what runs have cost."""
+"""`report` and `dashboard`: show what runs have cost."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -6,13 +6,20 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.output import AsJson, FormatOption, OutputOption, choose_format, console
-
-RUNS_SHOWN = 10
+from orchestrator.cli.options import (
+    AsJson,
+    FormatOption,
+    OutputOption,
+    RunsArgument,
+    choose_format,
+)
+from orchestrator.cli.output import (
+    console,
+)
 
 
 def report(
-    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs, sweeps or job names.")] = None,
+    runs: RunsArgument = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 2026-11-01, 2026-11 or 7d.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="A day or a month counts whole.")] = None,
     by: Annotated[str, typer.Option(help="provider, gpu, job, day or tag:KEY.")] = "provider",
@@ -26,15 +33,16 @@ def report(
 
     Example: orchestrate report --since 30d --by job --output costs.html
     """
-    from orchestrator.cli.views.pages import show_page, write_document
-    from orchestrator.reports.cost_pages import cost_page
+    from orchestrator.cli.views.pages import write_document
+    from orchestrator.cli.views.reports import show_report
 
-    chosen = choose_format(format, output, as_json)
-    made = orchestrator.report(runs or (), since=since, until=until, by=by, rehearsals=rehearsals)
-    if chosen:
-        write_document(orchestrator.render(made, chosen, everything=everything), chosen, output)
+    chosen_format = choose_format(format, output, as_json)
+    costs = orchestrator.report(runs or (), since=since, until=until, by=by, rehearsals=rehearsals)
+    if chosen_format:
+        document = orchestrator.render(costs, chosen_format, everything=everything)
+        write_document(document, chosen_format, output)
     else:
-        show_page(console(), cost_page(made, len(made.runs) if everything else RUNS_SHOWN))
+        show_report(console(), costs, everything=everything)
 
 
 def dashboard(
@@ -45,8 +53,8 @@ def dashboard(
 
     Example: orchestrate dashboard --open
     """
+    from orchestrator.cli.views.reports import show_dashboard
+
     with orchestrator.dashboard(port) as served, suppress(KeyboardInterrupt):
-        print(f"The dashboard is at {served.url}  Ctrl-C ends it.")
-        if browse:
-            typer.launch(served.opening_page().as_uri())
+        show_dashboard(served, browse=browse)
         served.wait()

@@ -1,16 +1,18 @@
-"""Commands for what a run has produced."""
+"""`fetch`, `metrics` and `publish`: get at what a run has produced."""
 
-import re
-import shlex
 from typing import Annotated
 
 import typer
 
 import orchestrator
-from orchestrator.base.wording import printable
-from orchestrator.cli.output import AsJson, RunArgument, console, print_json
-
-ROWS_SHOWN = 20
+from orchestrator.cli.options import (
+    AsJson,
+    RunArgument,
+)
+from orchestrator.cli.output import (
+    console,
+    print_json,
+)
 
 
 def fetch(
@@ -22,12 +24,13 @@ def fetch(
 
     Example: orchestrate fetch quickstart --to adapter
     """
+    from orchestrator.cli.views.results import show_fetched
+
     fetched = orchestrator.fetch(run, to)
     if as_json:
         print_json(fetched)
     else:
-        what = "The result" if fetched.finished else f"The run is unfinished. What it saved at step {fetched.step}"
-        print(printable(f"{what} is in {fetched.dir}"))
+        show_fetched(fetched)
 
 
 def metrics(
@@ -41,27 +44,16 @@ def metrics(
 
     Example: orchestrate metrics quickstart --tensorboard boards
     """
-    from orchestrator.cli.views.tables import print_table
+    from orchestrator.cli.views.results import show_metrics, show_tensorboard_command
 
     entries = orchestrator.metrics(run)
     if tensorboard and entries:
         folder = orchestrator.write_tensorboard(run, tensorboard)
-        console(as_json).print(printable(f"tensorboard --logdir {shlex.quote(str(folder.parent))}"), soft_wrap=True)
+        show_tensorboard_command(console(as_json), folder)
+    elif not as_json:
+        show_metrics(console(), entries)
     if as_json:
         print_json({"metrics": entries})
-    elif not entries:
-        print("The run has reported no metrics.")
-    elif not tensorboard:
-        names = dict.fromkeys(name for entry in entries for name in entry)
-        scores = [name for name in names if re.fullmatch(r"eval_[^/]*(?<!runtime)(?<!per_second)", name)]
-        columns = [*(name for name in ("loss", "reward", "learning_rate") if name in names), *scores]
-        stride = max(1, len(entries) // ROWS_SHOWN)
-        rows = [
-            [f"{entry['step']:.0f}", *(f"{entry[name]:.4g}" if name in entry else "" for name in columns)]
-            for entry in entries
-            if entry["step"] % stride == 0 or entry is entries[-1] or entry.keys() & scores
-        ]
-        print_table(console(), rows, ["step", *columns], right=range(len(columns) + 1))
 
 
 def publish(
@@ -74,8 +66,10 @@ def publish(
 
     Example: orchestrate publish quickstart --repo acme/support
     """
-    published = orchestrator.publish(run, repo, public=public)
+    from orchestrator.cli.views.results import show_publication
+
+    publication = orchestrator.publish(run, repo, public=public)
     if as_json:
-        print_json(published)
+        print_json(publication)
     else:
-        print(printable(f"The result is at {published.url}" if published.url else "The result is merged."))
+        show_publication(publication)

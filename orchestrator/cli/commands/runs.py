@@ -1,30 +1,25 @@
-"""Commands that start, follow and end runs."""
+"""`launch`, `status`, `logs`, `cancel`, `resume` and `why`: start, follow and end runs."""
 
-import json
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import orchestrator
-from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
-from orchestrator.base.wording import printable
-from orchestrator.cli.commands.sweeps import finish_sweep, follow_sweep, show_sweep
-from orchestrator.cli.output import (
-    INTERRUPTED,
+from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.cli.options import (
     AsJson,
     JobArgument,
     Rehearse,
     RunArgument,
     Settings,
     Yes,
+)
+from orchestrator.cli.output import (
     console,
     print_json,
+    print_json_list,
 )
-
-if TYPE_CHECKING:
-    from orchestrator import DryRun, Plan, RunStatus
-
 
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return at the machine's first heartbeat.")]
 
@@ -51,19 +46,23 @@ def launch(
 
     Example: orchestrate launch job.yaml --rehearse --preempt-at 12
     """
+    from orchestrator.cli.views.live import follow_run
+    from orchestrator.cli.views.review import review_plan, show_dry_run
+    from orchestrator.cli.views.runs import exit_with_run
+
     if dry_run:
-        _show_dry_run(orchestrator.dry_run(job, settings or (), rehearse=rehearse), as_json)
+        show_dry_run(orchestrator.dry_run(job, settings or (), rehearse=rehearse), as_json)
         return
-    review = partial(_review, ask=not yes, as_json=as_json)
     run = orchestrator.launch(
         job,
         settings or (),
         rehearse=rehearse,
         preempt_at=preempt_at or (),
         kill_at=kill_at or (),
-        review=review,
+        review=partial(review_plan, ask=not yes, as_json=as_json),
     )
-    _finish(follow_run(run, as_json, detach=detach), as_json)
+    run = follow_run(run, as_json, detach=detach)
+    exit_with_run(run, as_json)
 
 
 def status(
@@ -77,28 +76,49 @@ def status(
 
     Example: orchestrate status quickstart
     """
-    from orchestrator.cli.views.runs import show_run, show_runs
-
     if run is None:
         if follow:
             raise BadInput(Mistake("needs a run", "write orchestrate status RUN --follow", "--follow"))
-        runs = orchestrator.runs()
-        if as_json:
-            print_json({"runs": [each.model_dump(mode="json") for each in runs]})
-        else:
-            show_runs(console(), runs)
+        _list_runs(as_json)
     elif _is_a_sweep(run):
-        found = orchestrator.sweep_status(run)
-        if follow:
-            finish_sweep(follow_sweep(found, as_json), as_json)
-        else:
-            show_sweep(found, as_json)
-    elif follow:
-        _finish(follow_run(orchestrator.status(run), as_json), as_json)
-    elif as_json:
-        print_json(orchestrator.status(run))
+        _sweep_status(run, follow, as_json)
     else:
-        show_run(console(), orchestrator.status(run))
+        _run_status(run, follow, as_json)
+
+
+def _list_runs(as_json: bool) -> None:
+    from orchestrator.cli.views.runs import show_runs
+
+    runs = orchestrator.runs()
+    if as_json:
+        print_json_list("runs", runs)
+    else:
+        show_runs(console(), runs)
+
+
+def _run_status(reference: str, follow: bool, as_json: bool) -> None:
+    from orchestrator.cli.views.runs import exit_with_run, show_run
+
+    run = orchestrator.status(reference)
+    if follow:
+        from orchestrator.cli.views.live import follow_run
+
+        exit_with_run(follow_run(run, as_json), as_json)
+    elif as_json:
+        print_json(run)
+    else:
+        show_run(console(), run)
+
+
+def _sweep_status(reference: str, follow: bool, as_json: bool) -> None:
+    from orchestrator.cli.views.live import follow_sweep
+    from orchestrator.cli.views.sweeps import exit_with_sweep, report_sweep
+
+    sweep = orchestrator.sweep_status(reference)
+    if follow:
+        exit_with_sweep(follow_sweep(sweep, as_json), as_json)
+    else:
+        report_sweep(sweep, as_json)
 
 
 def logs(
@@ -112,20 +132,13 @@ def logs(
 
     Example: orchestrate logs quickstart -f
     """
+    from orchestrator.cli.views.logs import print_log, print_log_as_json
+
     lines = orchestrator.logs(run, attempt=attempt, follow=follow, tail=tail)
     if as_json:
-        # Line by line, since a log may not fit into memory. The first is read before anything is printed.
-        first = next(lines, None)
-        print('{"lines": [' + (json.dumps(first._asdict()) if first else ""), end="")
-        for line in lines:
-            print(",\n" + json.dumps(line._asdict()), end="")
-        print("]}")
-        return
-    shown = attempt
-    for line in lines:
-        if line.attempt != shown:
-            print(f"--- attempt {(shown := line.attempt)} ---")
-        print(printable(line.text))
+        print_log_as_json(lines)
+    else:
+        print_log(lines, attempt)
 
 
 def cancel(
@@ -137,13 +150,16 @@ def cancel(
 
     Example: orchestrate cancel quickstart
     """
+    from orchestrator.cli.views.live import follow_cancellation, follow_sweep
+    from orchestrator.cli.views.runs import report_run
+    from orchestrator.cli.views.sweeps import report_sweep
+
     if _is_a_sweep(run):
-        show_sweep(follow_sweep(orchestrator.sweep_cancel(run, now=now), as_json), as_json)
-        return
-    asked = orchestrator.cancel(run, now=now)
-    if not asked.at_rest and not now:
-        console(as_json).print(f"Saving first. `orchestrate cancel {asked.id} --now` does not wait for that.")
-    _report(follow_run(asked, as_json, events_told=len(asked.events)), as_json)
+        sweep = orchestrator.sweep_cancel(run, now=now)
+        report_sweep(follow_sweep(sweep, as_json), as_json)
+    else:
+        cancelled = orchestrator.cancel(run, now=now)
+        report_run(follow_cancellation(cancelled, as_json, saves_first=not now), as_json)
 
 
 def resume(
@@ -160,74 +176,14 @@ def resume(
 
     Example: orchestrate resume quickstart --set limits.budget=10
     """
-    review = partial(_review, ask=not yes, as_json=as_json)
+    from orchestrator.cli.views.live import follow_resumed_run
+    from orchestrator.cli.views.review import review_plan
+    from orchestrator.cli.views.runs import exit_with_run
+
+    review = partial(review_plan, ask=not yes, as_json=as_json)
     resumed = orchestrator.resume(run, settings or (), review=review, as_launched=as_launched)
-    told = max(
-        (number for number, event in enumerate(resumed.events) if event.kind == "resumed"), default=len(resumed.events)
-    )
-    _finish(follow_run(resumed, as_json, detach=detach, events_told=told), as_json)
-
-
-def _is_a_sweep(reference: str) -> bool:
-    if not reference.lower().startswith("sweep-"):
-        return False
-    from orchestrator.api.sweeps import is_a_sweep
-
-    return is_a_sweep(reference)
-
-
-def _show_dry_run(dry_run: "DryRun", as_json: bool) -> None:
-    if as_json:
-        print_json(dry_run)
-        return
-    _review(dry_run.plan, ask=False, as_json=False)
-    print(f"Nothing was started. A launch would make these calls to {dry_run.provider}:")
-    print_json({"requests": dry_run.requests})
-
-
-def _review(plan: "Plan", *, ask: bool, as_json: bool) -> None:
-    from orchestrator.cli.views.review import review
-
-    review(plan, ask=ask, as_json=as_json)
-
-
-def follow_run(run: "RunStatus", as_json: bool, *, detach: bool = False, events_told: int = 0) -> "RunStatus":
-    from orchestrator.cli.views.live import RunView
-
-    screen = console(as_json)
-    try:
-        with RunView(screen, run, events_told) as view:
-            for run in orchestrator.watch(run.id):  # noqa: B020 - the last status is kept for Ctrl-C
-                view.show(run)
-                if detach and run.phase not in {"placing", "booting", None}:
-                    break
-    except KeyboardInterrupt:
-        _report(run, as_json)
-        raise typer.Exit(INTERRUPTED) from None
-    return run
-
-
-def _report(run: "RunStatus", as_json: bool) -> None:
-    from orchestrator.cli.views.runs import show_run
-
-    screen = console(as_json)
-    screen.print()
-    if run.at_rest:
-        show_run(screen, run)
-    elif run.phase == "cancelling":
-        screen.print(f"Detached. Run {run.id} is still being cancelled.")
-    else:
-        screen.print(f"Detached. Run {run.id} goes on.")
-        screen.print(f"  orchestrate status {run.id} -f\n  orchestrate logs {run.id} -f\n  orchestrate cancel {run.id}")
-    if as_json:
-        print_json(run)
-
-
-def _finish(run: "RunStatus", as_json: bool) -> None:
-    _report(run, as_json)
-    is_done = run.delivered or run.replaced_by or (run.held_back and run.state == "succeeded")
-    if run.at_rest and (not is_done or (run.publication and run.publication.error)):
-        raise typer.Exit(OrchestrateError.exit_code)
+    resumed = follow_resumed_run(resumed, as_json, detach=detach)
+    exit_with_run(resumed, as_json)
 
 
 def why(run: RunArgument, as_json: AsJson = False) -> None:
@@ -242,3 +198,12 @@ def why(run: RunArgument, as_json: AsJson = False) -> None:
         print_json(explanation)
     else:
         show_explanation(console(), explanation)
+
+
+def _is_a_sweep(reference: str) -> bool:
+    # Most references name a run, and need not load the code of sweeps.
+    if not reference.lower().startswith("sweep-"):
+        return False
+    from orchestrator.api.sweeps import is_a_sweep
+
+    return is_a_sweep(reference)

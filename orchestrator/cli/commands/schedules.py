@@ -1,19 +1,29 @@
-"""Commands for jobs that start by the clock."""
+"""`schedule`: add, inspect and run jobs that start by the clock."""
 
-import logging
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import orchestrator
 from orchestrator.base.errors import OrchestrateError
-from orchestrator.base.wording import printable
-from orchestrator.cli.commands.sweeps import GridOption, MetricOption, follow_sweep, show_sweep
-from orchestrator.cli.output import INTERRUPTED, AsJson, JobArgument, Rehearse, Settings, Yes, console, print_json
-
-if TYPE_CHECKING:
-    from orchestrator import ScheduleStatus
+from orchestrator.cli.options import (
+    AsJson,
+    GridOption,
+    JobArgument,
+    MetricOption,
+    Rehearse,
+    Settings,
+    SourceOption,
+    Yes,
+)
+from orchestrator.cli.output import (
+    console,
+    log_to_stderr,
+    print_json,
+    print_json_list,
+    print_line,
+)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
 
@@ -45,6 +55,8 @@ def add(
 
     Example: orchestrate schedule add nightly job.yaml --cron '0 2 * * *' --tz Europe/Berlin --finish-by 07:00
     """
+    from orchestrator.cli.views.schedules import report_schedule
+
     added = orchestrator.schedule_add(
         name,
         job,
@@ -63,7 +75,7 @@ def add(
         tolerance=tolerance,
         replace=replace,
     )
-    _show(added, as_json)
+    report_schedule(added, as_json)
 
 
 def list_(as_json: AsJson = False) -> None:
@@ -71,14 +83,13 @@ def list_(as_json: AsJson = False) -> None:
 
     Example: orchestrate schedule list
     """
-    from orchestrator.cli.views.pages import show_page
-    from orchestrator.reports.schedule_pages import schedules_page
+    from orchestrator.cli.views.schedules import show_schedules
 
-    found = orchestrator.schedule_list()
+    schedules = orchestrator.schedule_list()
     if as_json:
-        print_json({"schedules": [each.model_dump(mode="json") for each in found]})
+        print_json_list("schedules", schedules)
     else:
-        show_page(console(), schedules_page(found))
+        show_schedules(console(), schedules)
 
 
 def next_(
@@ -91,11 +102,9 @@ def next_(
 
     Example: orchestrate schedule next nightly --after 2027-03-27T12:00 --count 3
     """
-    times = [each.isoformat() for each in orchestrator.schedule_next(name, after=after, count=count)]
-    if as_json:
-        print_json({"next": times})
-    else:
-        print("\n".join(times))
+    from orchestrator.cli.views.schedules import show_due_times
+
+    show_due_times(orchestrator.schedule_next(name, after=after, count=count), as_json)
 
 
 def pause(name: Name, as_json: AsJson = False) -> None:
@@ -103,7 +112,9 @@ def pause(name: Name, as_json: AsJson = False) -> None:
 
     Example: orchestrate schedule pause nightly
     """
-    _show(orchestrator.schedule_pause(name), as_json)
+    from orchestrator.cli.views.schedules import report_schedule
+
+    report_schedule(orchestrator.schedule_pause(name), as_json)
 
 
 def resume(name: Name, as_json: AsJson = False) -> None:
@@ -111,7 +122,9 @@ def resume(name: Name, as_json: AsJson = False) -> None:
 
     Example: orchestrate schedule resume nightly
     """
-    _show(orchestrator.schedule_resume(name), as_json)
+    from orchestrator.cli.views.schedules import report_schedule
+
+    report_schedule(orchestrator.schedule_resume(name), as_json)
 
 
 def remove(name: Name, as_json: AsJson = False) -> None:
@@ -119,8 +132,10 @@ def remove(name: Name, as_json: AsJson = False) -> None:
 
     Example: orchestrate schedule remove nightly
     """
+    from orchestrator.cli.views.schedules import show_removed
+
     removed = orchestrator.schedule_remove(name)
-    console(as_json).print(printable("\n".join((f"Removed {removed.name}.", *removed.notes))))
+    show_removed(console(as_json), removed)
     if as_json:
         print_json(removed)
 
@@ -135,22 +150,14 @@ def run(
 
     Example: orchestrate schedule run nightly
     """
-    from orchestrator.cli.commands.runs import follow_run
-    from orchestrator.cli.views.review import review
-    from orchestrator.cli.views.tables import print_text
-    from orchestrator.workflows.schedules.digest import night_in_words
+    from orchestrator.cli.views.live import follow_night
+    from orchestrator.cli.views.review import review_plan
+    from orchestrator.cli.views.schedules import show_night
 
-    night = orchestrator.schedule_run(name, review=partial(review, ask=not yes, as_json=as_json))
+    night = orchestrator.schedule_run(name, review=partial(review_plan, ask=not yes, as_json=as_json))
     if not detach:
-        if night.sweep:
-            show_sweep(follow_sweep(orchestrator.sweep_status(night.sweep), as_json), as_json, is_last=False)
-        else:
-            follow_run(orchestrator.status(night.runs[0]), as_json)
-        try:
-            night = orchestrator.schedule_wait(name, night.due)
-        except KeyboardInterrupt:
-            raise typer.Exit(INTERRUPTED) from None
-    print_text(console(as_json), f"\nThe night: {night_in_words(night)}", "bold")
+        night = follow_night(name, night, as_json)
+    show_night(console(as_json), night)
     if as_json:
         print_json(night)
     if not detach and not night.published:
@@ -166,15 +173,14 @@ def history(
 
     Example: orchestrate schedule history nightly --count 7
     """
-    from orchestrator.cli.views.pages import show_page
-    from orchestrator.reports.schedule_pages import history_page
+    from orchestrator.cli.views.schedules import show_history
 
     nights = orchestrator.schedule_history(name, count=count)
     if as_json:
-        print_json({"nights": [each.model_dump(mode="json") for each in nights]})
+        print_json_list("nights", nights)
     else:
-        schedule = next(each for each in orchestrator.schedule_list() if each.name == name.strip())
-        show_page(console(), history_page(schedule, nights))
+        schedules = {schedule.name: schedule for schedule in orchestrator.schedule_list()}
+        show_history(console(), schedules[name.strip()], nights)
 
 
 def export(
@@ -182,18 +188,20 @@ def export(
     to: Annotated[str | None, typer.Option(metavar="FILE", help="Default: in the repository's .github.")] = None,
     store: Annotated[str | None, typer.Option(metavar="URL", help="For its state. Default: the job's store.")] = None,
     every: Annotated[int, typer.Option(metavar="MINUTES", help="Between visits.")] = 30,
-    source: Annotated[str | None, typer.Option(metavar="URL", help="Where pip gets orchestrate from.")] = None,
+    source: SourceOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a GitHub Actions workflow that fires a schedule and watches its runs.
 
     Example: orchestrate schedule export nightly --store s3://acme-runs/orchestrate
     """
+    from orchestrator.cli.views.schedules import show_export
+
     exported = orchestrator.schedule_export(name, to=to, store=store, every_minutes=every, source=source)
     if as_json:
         print_json(exported)
     else:
-        print(printable("\n- ".join((f"Wrote {exported.file}", *exported.todo))))
+        show_export(exported)
 
 
 def visit(summary: Annotated[str | None, typer.Option(metavar="FILE", help="Add the history to it.")] = None) -> None:
@@ -201,14 +209,5 @@ def visit(summary: Annotated[str | None, typer.Option(metavar="FILE", help="Add 
 
     Example: orchestrate schedule visit --summary summary.md
     """
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-    orchestrator.schedule_visit(summary=summary, say=lambda line: print(printable(line)))
-
-
-def _show(schedule: "ScheduleStatus", as_json: bool) -> None:
-    from orchestrator.cli.views.pages import show_page
-    from orchestrator.reports.schedule_pages import schedule_page
-
-    show_page(console(as_json), schedule_page(schedule))
-    if as_json:
-        print_json(schedule)
+    log_to_stderr()
+    orchestrator.schedule_visit(summary=summary, say=print_line)

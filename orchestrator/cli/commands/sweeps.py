@@ -1,19 +1,25 @@
-"""Commands for many runs of one job."""
+"""`sweep` and `compare`: train many variants of one job, and rank runs."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import orchestrator
-from orchestrator.base.errors import OrchestrateError
-from orchestrator.cli.output import INTERRUPTED, AsJson, JobArgument, Rehearse, Settings, Yes, console, print_json
-
-if TYPE_CHECKING:
-    from orchestrator import SweepStatus
-
-GridOption = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try for a key. Repeatable.")]
-MetricOption = Annotated[str | None, typer.Option(help="A held-out score. Default: the method's.")]
+from orchestrator.cli.options import (
+    AsJson,
+    GridOption,
+    JobArgument,
+    MetricOption,
+    Rehearse,
+    RunsArgument,
+    Settings,
+    Yes,
+)
+from orchestrator.cli.output import (
+    console,
+    print_json,
+)
 
 
 def sweep(
@@ -37,20 +43,30 @@ def sweep(
 
     Example: orchestrate sweep job.yaml --grid train.learning_rate=1e-4,3e-4 --budget 10
     """
-    from orchestrator.cli.views.review import review
+    from orchestrator.cli.views.live import follow_sweep
+    from orchestrator.cli.views.review import review_plan
+    from orchestrator.cli.views.sweeps import exit_with_sweep, report_sweep
 
     flags = {"seeds": seeds, "budget": budget, "parallel": parallel, "metric": metric, "early_stop": early_stop}
-    overrides = [*(settings or ()), *(f"sweep.{key}={value}" for key, value in flags.items() if value is not None)]
+    overrides = list(settings or ())
+    overrides += [f"sweep.{key}={value}" for key, value in flags.items() if value is not None]
     if dry_run:
         plan = orchestrator.sweep_plan(job, overrides, grid=grid or (), rehearse=rehearse)
-        return print_json(plan) if as_json else review(plan, ask=False, as_json=False)
-    asking = partial(review, ask=not yes, as_json=as_json)
-    started = orchestrator.sweep(job, overrides, grid=grid or (), rehearse=rehearse, review=asking)
-    return show_sweep(started, as_json) if detach else finish_sweep(follow_sweep(started, as_json), as_json)
+        if as_json:
+            print_json(plan)
+        else:
+            review_plan(plan, ask=False, as_json=False)
+        return
+    review = partial(review_plan, ask=not yes, as_json=as_json)
+    started = orchestrator.sweep(job, overrides, grid=grid or (), rehearse=rehearse, review=review)
+    if detach:
+        report_sweep(started, as_json)
+    else:
+        exit_with_sweep(follow_sweep(started, as_json), as_json)
 
 
 def compare(
-    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs, sweeps or job names.")] = None,
+    runs: RunsArgument = None,
     metric: MetricOption = None,
     as_json: AsJson = False,
 ) -> None:
@@ -58,43 +74,10 @@ def compare(
 
     Example: orchestrate compare quickstart --metric loss
     """
-    from orchestrator.cli.views.pages import show_page
-    from orchestrator.reports.sweep_pages import comparison_page
+    from orchestrator.cli.views.sweeps import show_comparison
 
-    compared = orchestrator.compare(runs or (), metric=metric)
+    comparison = orchestrator.compare(runs or (), metric=metric)
     if as_json:
-        print_json(compared)
+        print_json(comparison)
     else:
-        show_page(console(), comparison_page(compared))
-
-
-def follow_sweep(status: "SweepStatus", as_json: bool) -> "SweepStatus":
-    from orchestrator.cli.views.live import SweepView
-
-    try:
-        with SweepView(console(as_json), status) as view:
-            for status in orchestrator.sweep_watch(status.id):  # noqa: B020 - the last status is kept for Ctrl-C
-                view.show(status)
-    except KeyboardInterrupt:
-        show_sweep(status, as_json)
-        raise typer.Exit(INTERRUPTED) from None
-    return status
-
-
-def show_sweep(status: "SweepStatus", as_json: bool, *, is_last: bool = True) -> None:
-    from orchestrator.cli.views.pages import show_page
-    from orchestrator.reports.sweep_pages import sweep_page
-
-    show_page(screen := console(as_json), sweep_page(status))
-    if not status.ended_at:
-        screen.print(f"\nIt goes on.\n  orchestrate status {status.id} -f\n  orchestrate cancel {status.id}")
-    if as_json and is_last:
-        print_json(status)
-
-
-def finish_sweep(status: "SweepStatus", as_json: bool) -> None:
-    console(as_json).print()
-    show_sweep(status, as_json)
-    # A trial that diverges or loses is an answer. One that could not finish is none.
-    if status.state != "succeeded" or status.message or any(run.state == "stopped" for run in status.runs):
-        raise typer.Exit(OrchestrateError.exit_code)
+        show_comparison(console(), comparison)

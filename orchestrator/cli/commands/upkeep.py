@@ -1,19 +1,17 @@
-"""Commands that look after accounts."""
+"""`setup`, `doctor`, `gc` and `recover`: look after accounts, machines and the database."""
 
-import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import orchestrator
-from orchestrator.base.wording import counted, printable
-from orchestrator.cli.output import AsJson, console, print_json
-
-if TYPE_CHECKING:
-    from orchestrator import FoundMachine
-
-_STYLES = {"ok": "green", "warning": "yellow", "failed": "red"}
+from orchestrator.cli.options import (
+    AsJson,
+)
+from orchestrator.cli.output import (
+    console,
+    print_json,
+)
 
 
 def setup(
@@ -29,17 +27,19 @@ def setup(
 
     Example: orchestrate setup aws --region us-east-1 --region us-east-2
     """
-    said: list[str] = []
+    from orchestrator.cli.views.upkeep import show_setup_step
 
-    def say(line: str) -> None:
-        said.append(line)
-        print(printable(line), file=sys.stderr if as_json else sys.stdout)
+    steps: list[str] = []
+
+    def say(step: str) -> None:
+        steps.append(step)
+        show_setup_step(step, as_json)
 
     orchestrator.setup(
         provider, regions=region or (), repository=repo, push=push, clouds=cloud or (), python=python, say=say
     )
     if as_json:
-        print_json({"steps": said})
+        print_json({"steps": steps})
 
 
 def doctor(
@@ -50,17 +50,10 @@ def doctor(
 
     Example: orchestrate doctor
     """
-    diagnosis, screen = orchestrator.doctor(notify=notify), console(as_json)
-    for check in diagnosis.checks:
-        screen.print(f"{check.result:<8}", style=_STYLES[check.result], end="")
-        screen.print(printable(f"{check.subject}: {check.detail}"), soft_wrap=True)
-        if check.fix:
-            screen.print(printable(f"        fix: {check.fix}"), soft_wrap=True)
-    screen.print(
-        "\nReady to launch."
-        if diagnosis.ready
-        else "\nNot ready to launch on a cloud. `launch --rehearse` needs no account."
-    )
+    from orchestrator.cli.views.upkeep import show_diagnosis
+
+    diagnosis = orchestrator.doctor(notify=notify)
+    show_diagnosis(console(as_json), diagnosis)
     if as_json:
         print_json(diagnosis)
     if not diagnosis.ready:
@@ -75,27 +68,13 @@ def gc(
 
     Example: orchestrate gc --yes
     """
-    from orchestrator.cli.views.tables import print_table, print_text
+    from orchestrator.cli.views.upkeep import confirm_deletion, count_leaked, show_inventory
 
-    def agree(leaked: "Sequence[FoundMachine]") -> bool:
-        names = ", ".join(f"{each.name} on {each.provider}" for each in leaked)
-        return yes or (sys.stdin.isatty() and typer.confirm(printable(f"No run is using {names}. Delete?"), err=True))
-
-    inventory, screen = orchestrator.gc(delete=agree), console(as_json)
-    rows = [(each.provider, each.name, each.verdict.replace("_", " "), each.detail) for each in inventory.machines]
-    rows += [(name, "", "unknown", why) for name, why in inventory.unknown.items()]
-    left = sum(each.verdict in {"leaked", "delete_failed"} for each in inventory.machines)
-    if rows:
-        print_table(screen, rows, ("provider", "machine", "verdict", ""))
-    else:
-        print_text(screen, "No machine of ours exists.")
-    if left:
-        print_text(
-            screen, f"{counted(left, 'machine')} may still cost money. `orchestrate gc --yes` deletes what is leaked."
-        )
+    inventory = orchestrator.gc(delete=lambda leaked: yes or confirm_deletion(leaked))
+    show_inventory(console(as_json), inventory)
     if as_json:
         print_json(inventory)
-    if left or inventory.unknown:
+    if count_leaked(inventory) or inventory.unknown:
         raise typer.Exit(1)
 
 
@@ -107,17 +86,10 @@ def recover(
 
     Example: orchestrate recover
     """
-    from orchestrator.cli.views.tables import print_text
+    from orchestrator.cli.views.upkeep import show_recovery
 
-    recovery, screen = orchestrator.recover(store or ()), console(as_json)
-    found = f"{counted(len(recovery.runs), 'run')} and {counted(len(recovery.schedules), 'schedule')}"
-    print_text(screen, f"Recovered {found}." + (f" The damaged file is now {recovery.kept}." if recovery.kept else ""))
-    for url, why in recovery.unread.items():
-        print_text(screen, f"{url} could not be read: {why}. Run this again once it can.", "yellow")
-    for provider, why in recovery.inventory.unknown.items():
-        print_text(screen, f"{provider} could not be asked for its machines: {why}", "yellow")
-    for machine in recovery.inventory.machines:
-        print_text(screen, f"{machine.name} on {machine.provider}: {machine.detail}.")
+    recovery = orchestrator.recover(store or ())
+    show_recovery(console(as_json), recovery)
     if as_json:
         print_json(recovery)
     if recovery.unread:

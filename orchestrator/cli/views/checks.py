@@ -1,22 +1,31 @@
-"""Checks, previews and overlaps as text."""
+"""A check's findings, and previewed, dropped and overlapping rows."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from orchestrator.base.wording import counted, printable
-from orchestrator.cli.views.tables import print_heading, print_table, print_text
-from orchestrator.planning.checks.data import Overlap, PreviewedRow
-from orchestrator.planning.checks.job import Check, DataReport
+from orchestrator.cli.output import print_line
+from orchestrator.cli.views.tables import Fact, print_heading, print_table, print_text
+
+if TYPE_CHECKING:
+    from orchestrator.planning.checks.data import DroppedRow, Overlap, PreviewedRow
+    from orchestrator.planning.checks.job import Check, DataReport
 
 PAIRS_SHOWN = 20
-_STYLES = {"trained": "green", "context": "dim", "cut": "red"}
+_TOKEN_STYLES = {"trained": "green", "context": "dim", "cut": "red"}
 
 
-def show_check(screen: Console, check: Check) -> None:
+def show_check(screen: Console, check: "Check", path: str) -> None:
+    """Show what the check of the job or script at `path` has found and mended."""
     if check.data:
-        overlaps = [(f"Overlap with {each.name}", str(each)) for each in (*check.benchmarks, *check.held_out)]
-        print_table(screen, [*_facts(check.data), *overlaps])
+        facts = _data_facts(check.data)
+        facts += [
+            Fact(f"Overlap with {overlap.name}", str(overlap)) for overlap in (*check.benchmarks, *check.held_out)
+        ]
+        print_table(screen, facts)
         screen.print()
     for finding in check.fixed:
         print_text(screen, f"mended: {finding.file}:{finding.line}: {finding.key}", "green")
@@ -24,47 +33,73 @@ def show_check(screen: Console, check: Check) -> None:
         print_text(screen, str(finding), "red" if finding.severity == "error" else "yellow")
     for note in check.notes:
         print_text(screen, note, "dim")
-    errors, warnings = len(check.errors), len(check.findings) - len(check.errors)
+    errors = len(check.errors)
+    warnings = len(check.findings) - errors
     print_text(screen, f"{counted(errors, 'error')}, {counted(warnings, 'warning')}.", "bold")
+    if check.fixable:
+        print_line(f"`orchestrate check {shlex.quote(path)} --fix` mends {check.fixable} of them.")
 
 
-def show_preview(screen: Console, rows: Sequence[PreviewedRow]) -> None:
+def _data_facts(data: "DataReport") -> list[Fact]:
+    dropped = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in data.dropped.items())
+    facts = [
+        Fact("Rows", f"{data.rows:,} read, {data.train_rows:,} trained on, {data.eval_rows:,} held out"),
+        Fact("Dropped", dropped),
+        Fact("Fingerprint", data.fingerprint),
+    ]
+    lengths = data.lengths
+    if lengths:
+        tokens = ", ".join(f"{name} {count:,}" for name, count in lengths.percentiles.items())
+        if lengths.rows < data.train_rows:
+            tokens += f", in a sample of {lengths.rows:,}"
+        cut = f"{lengths.truncated:,} cut, {lengths.untrained:,} left out"
+        facts.append(Fact("Tokens", tokens))
+        facts.append(Fact(f"At {lengths.max_length:,} tokens", f"{cut}, {lengths.missing_end:,} without an end token"))
+    return facts
+
+
+def show_preview(screen: Console, rows: "Sequence[PreviewedRow]") -> None:
+    """Show each row's text in spans, coloured by whether they are trained, context or cut."""
     for row in rows:
-        for number, spans in enumerate(row.sequences):
-            print_heading(screen, f"{row.file}:{row.line}{_which(row, number)}")
+        for index, spans in enumerate(row.sequences):
+            print_heading(screen, _sequence_title(row, index))
             for span in spans:
                 text = printable(span.text.replace("\n", "\\n"))
-                screen.print(f"  {span.use:<7} {span.tokens:>5}  {text}", style=_STYLES[span.use], soft_wrap=True)
+                screen.print(f"  {span.use:<7} {span.tokens:>5}  {text}", style=_TOKEN_STYLES[span.use], soft_wrap=True)
 
 
-def _which(row: PreviewedRow, number: int) -> str:
+def _sequence_title(row: "PreviewedRow", index: int) -> str:
+    place = f"{row.file}:{row.line}"
     if row.is_pair:
-        return (", chosen", ", rejected")[number]
-    return f", example {number + 1} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
+        side = ("chosen", "rejected")[index]
+        return f"{place}, {side}"
+    if len(row.sequences) > 1:
+        return f"{place}, example {index + 1} of {len(row.sequences)}"
+    return place
 
 
-def show_overlap(screen: Console, found: Overlap) -> None:
-    a, b = found.a, found.b
-    share = f"{b.overlapping:,} of the {b.rows:,} questions of {b.name} ({b.overlapping / b.rows:.2%})"
-    print_text(screen, f"{share} overlap {a.overlapping:,} of the {a.rows:,} rows of {a.name}.")
-    for row, question in found.pairs[:PAIRS_SHOWN]:
+def show_dropped_rows(rows: "Iterable[DroppedRow]") -> None:
+    """List each dropped row with the row that it repeats or overlaps."""
+    count = 0
+    for row in rows:
+        count += 1
+        relation = "overlaps" if row.reason == "contaminated" else f"{row.reason.replace('_', ' ')} of"
+        other = row.because_of
+        print_line(f"{row.file}:{row.line}: {relation} {other.file}:{other.line}: {row.text[:60]!r}")
+    print_line(f"{counted(count, 'row')} dropped.")
+
+
+def show_overlap(screen: Console, overlap: "Overlap") -> None:
+    """Show how many questions overlap a row, and the first pairs of them."""
+    rows = overlap.a
+    questions = overlap.b
+    share = questions.overlapping / questions.rows
+    subject = f"{questions.overlapping:,} of the {questions.rows:,} questions of {questions.name} ({share:.2%})"
+    print_text(screen, f"{subject} overlap {rows.overlapping:,} of the {rows.rows:,} rows of {rows.name}.")
+    for row, question in overlap.pairs[:PAIRS_SHOWN]:
         screen.print()
         for place in (question, row):
             print_text(screen, f"  {place.file}:{place.line}: {place.text!r}")
-    if hidden := found.pairs[PAIRS_SHOWN:]:
-        print_text(screen, f"\n--json lists {len(hidden):,} more.", "dim")
-
-
-def _facts(data: DataReport) -> list[tuple[str, str]]:
-    dropped = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in data.dropped.items())
-    facts = [
-        ("Rows", f"{data.rows:,} read, {data.train_rows:,} trained on, {data.eval_rows:,} held out"),
-        ("Dropped", dropped),
-        ("Fingerprint", data.fingerprint),
-    ]
-    if lengths := data.lengths:
-        sample = f", in a sample of {lengths.rows:,}" if lengths.rows < data.train_rows else ""
-        cut = f"{lengths.truncated:,} cut, {lengths.untrained:,} left out"
-        facts.append(("Tokens", ", ".join(f"{name} {count:,}" for name, count in lengths.percentiles.items()) + sample))
-        facts.append((f"At {lengths.max_length:,} tokens", f"{cut}, {lengths.missing_end:,} without an end token"))
-    return facts
+    hidden = len(overlap.pairs) - PAIRS_SHOWN
+    if hidden > 0:
+        print_text(screen, f"\n--json lists {hidden:,} more.", "dim")

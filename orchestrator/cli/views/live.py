@@ -1,9 +1,15 @@
-"""A run or a sweep as it happens: a bar that is redrawn on a terminal, and plain lines anywhere else."""
+"""Following a run, a sweep or a night as it happens: a line that is redrawn on a terminal, and plain lines elsewhere.
+
+Ctrl-C detaches: the latest status is reported, the command ends, and the work goes on.
+"""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Self
+from typing import TYPE_CHECKING
 
+import typer
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -11,108 +17,172 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+import orchestrator
 from orchestrator.base.wording import span
-from orchestrator.cli.views.runs import cost, progress
+from orchestrator.cli.output import INTERRUPTED, console
+from orchestrator.cli.views.runs import report_run
+from orchestrator.cli.views.sweeps import report_sweep, show_sweep
 from orchestrator.cli.views.tables import print_text
+from orchestrator.reports.wording import format_cost, format_progress
 from orchestrator.run.status import RunStatus
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
+if TYPE_CHECKING:
+    from orchestrator import NightStatus
+
 LINES_PER_RUN = 50
 """Plain output reports about this many steps, and at least one a minute."""
-_PASSING = {"placing", "booting", "starting", "restoring", "saving", "uploading", "fetching", None}
+_BEFORE_FIRST_HEARTBEAT = {"placing", "booting", None}
+_PHASES_WITHOUT_A_LINE = {"placing", "booting", "starting", "restoring", "saving", "uploading", "fetching", None}
 
 
-class RunView:
-    def __init__(self, screen: Console, run: RunStatus, events_told: int = 0) -> None:
+def follow_run(run: RunStatus, as_json: bool, *, detach: bool = False, events_shown: int = 0) -> RunStatus:
+    """Show a run until it is at rest, or with `detach` until its first heartbeat, and return its latest status.
+
+    The first `events_shown` of its events are not shown again.
+    """
+    screen = console(as_json)
+    try:
+        if run.phase not in {None, "cancelling"}:
+            print_text(screen, f"Following run {run.id}. Ctrl-C detaches, and the run goes on.", "dim")
+        with _live_line(screen) as live:
+            view = _RunView(screen, live, events_shown)
+            for run in orchestrator.watch(run.id):  # noqa: B020 - the last status is kept for Ctrl-C
+                view.show(run)
+                if detach and run.phase not in _BEFORE_FIRST_HEARTBEAT:
+                    break
+    except KeyboardInterrupt:
+        report_run(run, as_json)
+        raise typer.Exit(INTERRUPTED) from None
+    return run
+
+
+def follow_resumed_run(run: RunStatus, as_json: bool, *, detach: bool) -> RunStatus:
+    """Follow a run from the event of its latest resumption on."""
+    resumptions = [index for index, event in enumerate(run.events) if event.kind == "resumed"]
+    return follow_run(run, as_json, detach=detach, events_shown=max(resumptions, default=len(run.events)))
+
+
+def follow_cancellation(run: RunStatus, as_json: bool, *, saves_first: bool) -> RunStatus:
+    """Follow a run that has just been cancelled, without its earlier events."""
+    if saves_first and not run.at_rest:
+        console(as_json).print(f"Saving first. `orchestrate cancel {run.id} --now` does not wait for that.")
+    return follow_run(run, as_json, events_shown=len(run.events))
+
+
+def follow_sweep(sweep: SweepStatus, as_json: bool) -> SweepStatus:
+    """Show a sweep until it has ended, and return its latest status."""
+    screen = console(as_json)
+    try:
+        if not sweep.ended_at:
+            print_text(screen, f"Following {sweep.id}. Ctrl-C detaches, and the sweep goes on.", "dim")
+        with _live_line(screen) as live:
+            view = _SweepView(screen, live, sweep)
+            for sweep in orchestrator.sweep_watch(sweep.id):  # noqa: B020 - the last status is kept for Ctrl-C
+                view.show(sweep)
+    except KeyboardInterrupt:
+        report_sweep(sweep, as_json)
+        raise typer.Exit(INTERRUPTED) from None
+    return sweep
+
+
+def follow_night(schedule_name: str, night: "NightStatus", as_json: bool) -> "NightStatus":
+    """Follow a night's run or sweep, wait for its gate, and return what became of the night."""
+    if night.sweep:
+        sweep = follow_sweep(orchestrator.sweep_status(night.sweep), as_json)
+        show_sweep(console(as_json), sweep)
+    else:
+        follow_run(orchestrator.status(night.runs[0]), as_json)
+    try:
+        return orchestrator.schedule_wait(schedule_name, night.due)
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+
+
+@contextmanager
+def _live_line(screen: Console) -> Iterator[Live | None]:
+    """Keep a line below the output that can be redrawn, and wipe it at the end. Only a terminal has one."""
+    if screen.is_interactive:
+        with Live(console=screen, transient=True) as live:
+            yield live
+    else:
+        yield None
+
+
+class _RunView:
+    """Prints a run's events as they come, and its progress as a bar or in occasional lines."""
+
+    def __init__(self, screen: Console, live: Live | None, events_shown: int) -> None:
         self._screen = screen
-        self._greeting = f"Following run {run.id}. Ctrl-C detaches, and the run goes on."
-        self._greets = run.phase not in {None, "cancelling"}
-        self._events_told = events_told
-        self._live = Live(console=screen, transient=True) if screen.is_interactive else None
+        self._live = live
         self._spinner = Spinner("dots")
-        self._told_phase: str | None = None
-        self._told_step = 0
-        self._told_at = time.monotonic()
-
-    def __enter__(self) -> Self:
-        if self._greets:
-            print_text(self._screen, self._greeting, "dim")
-        if self._live:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._live.stop()
+        self._events_shown = events_shown
+        self._shown_phase: str | None = None
+        self._shown_step = 0
+        self._shown_at = time.monotonic()
 
     def show(self, run: RunStatus) -> None:
-        for event in run.events[self._events_told :]:
-            self._say(event.text, event.at)
-        self._events_told = len(run.events)
+        for event in run.events[self._events_shown :]:
+            _print_with_time(self._screen, event.text, event.at)
+        self._events_shown = len(run.events)
         if self._live:
-            self._live.update(self._panel(run))
-        elif run.phase not in _PASSING and self._is_news(run):
-            self._told_phase, self._told_step, self._told_at = run.phase, run.step, time.monotonic()
-            self._say("  ".join((f"{run.phase:<10}", *_figures(run))), datetime.now(UTC))
+            self._live.update(self._progress_bar(run))
+        elif run.phase not in _PHASES_WITHOUT_A_LINE and self._is_line_due(run):
+            self._shown_phase = run.phase
+            self._shown_step = run.step
+            self._shown_at = time.monotonic()
+            _print_with_time(self._screen, f"{run.phase:<10}  {_figures(run)}", datetime.now(UTC))
 
-    def _is_news(self, run: RunStatus) -> bool:
-        steps = abs(run.step - self._told_step)
-        overdue = steps > 0 and time.monotonic() - self._told_at > 60
-        return run.phase != self._told_phase or steps * LINES_PER_RUN >= max(run.total_steps, 1) or overdue
+    def _is_line_due(self, run: RunStatus) -> bool:
+        steps = abs(run.step - self._shown_step)
+        is_overdue = steps > 0 and time.monotonic() - self._shown_at > 60
+        return run.phase != self._shown_phase or steps * LINES_PER_RUN >= max(run.total_steps, 1) or is_overdue
 
-    def _say(self, text: str, at: datetime) -> None:
-        print_text(self._screen, f"{at.astimezone():%H:%M:%S} {text}")
-
-    def _panel(self, run: RunStatus) -> RenderableType:
-        where = next((f" on {each.label}" for each in run.attempts if not each.ended_at), "")
+    def _progress_bar(self, run: RunStatus) -> RenderableType:
+        where = next((f" on {attempt.label}" for attempt in run.attempts if not attempt.ended_at), "")
         self._spinner.update(text=Text(f"{run.phase or run.state}{where}"))
+        bar = ProgressBar(total=run.total_steps or None, completed=run.step, width=20)
         line = Table.grid(padding=(0, 2))
-        line.add_row(
-            ProgressBar(total=run.total_steps or None, completed=run.step, width=20), Text("  ".join(_figures(run)))
-        )
+        line.add_row(bar, Text(_figures(run)))
         return Group(self._spinner, line)
 
 
-class SweepView:
-    """Each trial's turns are told as lines, under which a terminal keeps the sum."""
+class _SweepView:
+    """Prints a line whenever a trial's outcome changes. Below them, a terminal keeps the sweep's summary."""
 
-    def __init__(self, screen: Console, sweep: SweepStatus) -> None:
-        self._screen, self._sweep = screen, sweep
-        self._live = Live(console=screen, transient=True) if screen.is_interactive else None
+    def __init__(self, screen: Console, live: Live | None, sweep: SweepStatus) -> None:
+        self._screen = screen
+        self._live = live
         self._spinner = Spinner("dots")
-        self._told = {run.id: run.outcome for run in sweep.runs if run.outcome not in {"pending", "running"}}
-
-    def __enter__(self) -> Self:
-        if not self._sweep.ended_at:
-            print_text(self._screen, f"Following {self._sweep.id}. Ctrl-C detaches, and the sweep goes on.", "dim")
-        if self._live:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._live.stop()
+        self._shown_outcomes = {run.id: run.outcome for run in sweep.runs if run.outcome not in {"pending", "running"}}
 
     def show(self, sweep: SweepStatus) -> None:
-        for run in (run for run in sweep.runs if run.outcome not in {"pending", self._told.get(run.id)}):
-            self._told[run.id] = run.outcome
+        for run in sweep.runs:
+            if run.outcome in {"pending", self._shown_outcomes.get(run.id)}:
+                continue
+            self._shown_outcomes[run.id] = run.outcome
             settings = " ".join(f"{key}={value}" for key, value in run.settings.items())
-            score = "" if run.score is None else f", {sweep.metric} {run.score:.4g}"
-            print_text(
-                self._screen, f"{datetime.now(UTC).astimezone():%H:%M:%S} {run.id} {settings}: {run.outcome}{score}"
-            )
+            line = f"{run.id} {settings}: {run.outcome}"
+            if run.score is not None:
+                line += f", {sweep.metric} {run.score:.4g}"
+            _print_with_time(self._screen, line, datetime.now(UTC))
         if self._live:
             steps = "".join(f"  {run.id} is at step {run.step}." for run in sweep.runs if run.state == "running")
             self._spinner.update(text=Text(sweep.summary + steps))
             self._live.update(self._spinner)
 
 
-def _figures(run: RunStatus) -> list[str]:
-    figures = [f"step {progress(run)}"]
+def _print_with_time(screen: Console, text: str, at: datetime) -> None:
+    print_text(screen, f"{at.astimezone():%H:%M:%S} {text}")
+
+
+def _figures(run: RunStatus) -> str:
+    figures = [f"step {format_progress(run)}"]
     if run.reward is not None:
         figures.append(f"reward {run.reward:.3f}")
     elif run.loss is not None:
         figures.append(f"loss {run.loss:.3f}")
     if run.seconds_left:
         figures.append(f"{span(run.seconds_left)} left")
-    return [*figures, cost(run)]
+    figures.append(format_cost(run))
+    return "  ".join(figures)

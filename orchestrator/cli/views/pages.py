@@ -1,4 +1,4 @@
-"""Pages on a terminal, or in a file."""
+"""The pages of `orchestrator.reports` on a terminal, and finished documents on stdout or in a file."""
 
 import os
 import sys
@@ -9,41 +9,50 @@ from rich.console import Console
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import printable
 from orchestrator.cli.views.tables import print_heading, print_table, print_text
-from orchestrator.reports.page import Figures, Heading, Page, Table, Text
+from orchestrator.reports.page import Block, Figures, Heading, Page, Table, Text
 
-_STYLES = {"": "", "good": "green", "bad": "bold red", "warning": "yellow", "dim": "dim"}
+_TONE_STYLES = {"": "", "good": "green", "bad": "bold red", "warning": "yellow", "dim": "dim"}
 
 
 def show_page(screen: Console, page: Page) -> None:
+    """Print a page, without the blocks that only a browser can show."""
     print_text(screen, page.title, "bold")
     if page.subtitle:
         print_text(screen, page.subtitle)
-    before: object = None
-    for block in (each for each in page.blocks if isinstance(each, Heading | Text | Figures | Table)):
-        if not isinstance(block, Heading) and before is not Heading and (type(block), before) != (Text, Text):
+    previous: Block | None = None
+    for block in page.blocks:
+        if not isinstance(block, Heading | Text | Figures | Table):
+            continue
+        if _needs_blank_line(previous, block):
             screen.print()
         match block:
             case Heading(text):
                 print_heading(screen, text)
             case Text(text, tone):
-                print_text(screen, text, _STYLES[tone])
+                print_text(screen, text, _TONE_STYLES[tone])
             case Figures(figures):
-                print_table(screen, [(each.label, each.value, each.hint) for each in figures], right=[1])
+                print_table(screen, [(figure.label, figure.value, figure.hint) for figure in figures], right=[1])
             case Table(header, rows, right) if rows:
-                print_table(
-                    screen, [[" ".join(str(cell).split()) for cell in row] for row in rows], header, right=right
-                )
-        before = type(block)
+                one_line_rows = [[" ".join(str(cell).split()) for cell in row] for row in rows]
+                print_table(screen, one_line_rows, header, right=right)
+        previous = block
+
+
+def _needs_blank_line(previous: Block | None, block: Block) -> bool:
+    # A heading brings its own blank line, and has none below it.
+    if isinstance(block, Heading) or isinstance(previous, Heading):
+        return False
+    return not (isinstance(previous, Text) and isinstance(block, Text))
 
 
 def write_document(text: str, format: str, output: str | None) -> None:
-    """In UTF-8, whatever the terminal's encoding is."""
+    """Write a document to the file `output`, or to stdout. It is UTF-8, whatever the terminal's encoding is."""
     if output is None:
         sys.stdout.flush()
         sys.stdout.buffer.write(text.encode(errors="replace"))
         sys.stdout.buffer.flush()
         return
-    # Without the mark, Excel takes a file for its own code page.
+    # Without a byte order mark, Excel takes a file for its own code page.
     encoding = "utf-8-sig" if format == "csv" and not text.isascii() else "utf-8"
     try:
         Path(os.path.expanduser(output)).write_text(text, encoding, "replace")  # noqa: PTH111 - Path's own raises

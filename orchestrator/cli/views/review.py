@@ -1,59 +1,51 @@
-"""Shows a plan, and asks before money is spent."""
+"""What a launch or a sweep would do, and the question before money is spent."""
 
 import sys
+from typing import TYPE_CHECKING
 
 import typer
-from rich.console import Console
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
-from orchestrator.base.wording import counted, dollars, span
-from orchestrator.cli.output import console
-from orchestrator.cli.views.plans import show_notes, show_plan
-from orchestrator.cli.views.tables import print_table, print_text
+from orchestrator.base.wording import dollars
+from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.plans import show_plan
+from orchestrator.cli.views.sweeps import show_sweep_plan
 from orchestrator.planning.placement.plan import Plan
-from orchestrator.workflows.sweeps.draft import SweepPlan
 
-_EARLIER = {"new": "", "resumed": "resumes {}", "finished": "done by {}", "running": "{} is running"}
+if TYPE_CHECKING:
+    from orchestrator import DryRun, SweepPlan
 
 
-def review(plan: Plan | SweepPlan, *, ask: bool, as_json: bool) -> None:
+def review_plan(plan: "Plan | SweepPlan", *, ask: bool, as_json: bool) -> None:
+    """Show a plan. With `ask`, one that spends money raises unless the user agrees to it."""
     screen = console(as_json)
     if isinstance(plan, Plan):
         show_plan(screen, plan)
+        screen.print()
         # A free first choice may still move to a rented machine.
-        spends, best = not plan.rehearsal and any(each.rented for each in plan.candidates), plan.candidates[0]
-        what, question = "run", f"Start on {best.label}, for about {dollars(best.usd_to_finish)}?"
+        may_rent = not plan.rehearsal and any(candidate.rented for candidate in plan.candidates)
+        if ask and may_rent:
+            best = plan.candidates[0]
+            _confirm_spending("run", f"Start on {best.label}, for about {dollars(best.usd_to_finish)}?")
     else:
-        _show_sweep_plan(screen, plan)
-        spends, what, question = plan.rents, "sweep", f"Start, for about {dollars(plan.total_usd)}?"
-    screen.print()
-    if ask and spends:
-        if not sys.stdin.isatty():
-            raise BadInput(Mistake(f"this {what} spends money, and there is no terminal to ask on", "pass --yes"))
-        if not typer.confirm(question, err=True):
-            raise OrchestrateError("Nothing was rented.")
+        show_sweep_plan(screen, plan)
+        screen.print()
+        if ask and plan.rents:
+            _confirm_spending("sweep", f"Start, for about {dollars(plan.total_usd)}?")
 
 
-def _show_sweep_plan(screen: Console, plan: SweepPlan) -> None:
-    total = f"about {dollars(plan.total_usd)} in all ({dollars(plan.usd_low)} to {dollars(plan.usd_high)})"
-    print_text(screen, f"{plan.name}: {counted(len(plan.trials), 'trial')}, {total}", "bold")
-    budget = f"a budget of {dollars(plan.budget)}" if plan.budget else "no budget"
-    print_text(
-        screen, f"{plan.parallel} at a time, about {span(plan.hours * 3600)}, with {budget}; ranked by {plan.metric}"
-    )
-    if plan.rehearsal:
-        print_text(screen, "REHEARSAL: the trials train on this machine, and nothing is rented.", "yellow")
-    screen.print()
-    rows = [
-        (
-            *each.settings.values(),
-            *((each.offer, span(each.hours * 3600), dollars(each.usd)) if each.hours else ("", "", "")),
-            _EARLIER[each.work].format(each.run),
-        )
-        for each in plan.trials
-    ]
-    keys = list(plan.trials[0].settings)
-    print_table(screen, rows, (*keys, "offer", "time", "cost", ""), right=(len(keys) + 1, len(keys) + 2))
-    show_notes(screen, plan.notes)
-    for warning in plan.warnings:
-        print_text(screen, f"\n{warning}", "yellow")
+def show_dry_run(dry_run: "DryRun", as_json: bool) -> None:
+    """Show the plan, and the requests that a launch would send to the provider."""
+    if as_json:
+        print_json(dry_run)
+        return
+    review_plan(dry_run.plan, ask=False, as_json=False)
+    print(f"Nothing was started. A launch would make these calls to {dry_run.provider}:")
+    print_json({"requests": dry_run.requests})
+
+
+def _confirm_spending(subject: str, question: str) -> None:
+    if not sys.stdin.isatty():
+        raise BadInput(Mistake(f"this {subject} spends money, and there is no terminal to ask on", "pass --yes"))
+    if not typer.confirm(question, err=True):
+        raise OrchestrateError("Nothing was rented.")

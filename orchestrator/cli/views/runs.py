@@ -1,18 +1,22 @@
-"""Runs as text."""
+"""A list of runs, one run's status, and why a run ended."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
+import typer
 from rich.console import Console
 
+from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import dollars, printable, rate, span
-from orchestrator.cli.views.tables import print_table, print_text
+from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.tables import Fact, print_table, print_text
+from orchestrator.reports.wording import format_cost, format_progress, format_steps, format_time
 from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, RunStatus
 
 ATTEMPTS_EXPLAINED = 20
 
-_STYLES = {"succeeded": "bold green", "failed": "bold red", "stopped": "bold yellow"}
+_STATE_STYLES = {"succeeded": "bold green", "failed": "bold red", "stopped": "bold yellow"}
 
 
 def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
@@ -22,66 +26,138 @@ def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
     for run in runs:
         _warn_of_machines(screen, run)
     rows = [
-        (
-            run.id,
-            run.name,
-            run.phase or run.state,
-            progress(run),
-            cost(run),
-            f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
-        )
+        (run.id, run.name, run.phase or run.state, format_progress(run), format_cost(run), format_time(run.created_at))
         for run in runs
     ]
     print_table(screen, rows, ("run", "name", "state", "step", "cost", "started"), right=[3])
 
 
 def show_run(screen: Console, run: RunStatus) -> None:
+    """Show a run's state, attempts, scores and cost, and what to type next."""
     _warn_of_machines(screen, run)
-    took = span(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
     state = run.state if run.at_rest else f"is {run.phase}"
-    print_text(
-        screen,
-        f"Run {run.id} ({run.name}) {state} at step {progress(run)}, after {took}",
-        _style(run),
-    )
+    took = _duration(run.created_at, run.ended_at)
+    print_text(screen, f"Run {run.id} ({run.name}) {state} at step {format_progress(run)}, after {took}", _style(run))
     if run.message:
         print_text(screen, run.message)
     if run.attempts:
         screen.print()
-        print_table(
-            screen,
-            map(_attempt_row, run.attempts),
-            ("#", "offer", "price", "steps", "time", "cost", "ended"),
-            right=[2, 3, 4, 5],
-        )
+        header = ("#", "offer", "price", "steps", "time", "cost", "ended")
+        print_table(screen, map(_attempt_row, run.attempts), header, right=[2, 3, 4, 5])
     screen.print()
-    facts = []
+    print_table(screen, _run_facts(run))
+    _show_next_step(screen, run)
+    is_deleting = any(attempt.cleanup == "terminating" for attempt in run.attempts)
+    if is_deleting and run.cause != "adopted" and not run.undeleted:
+        print_text(screen, "Its machine is being deleted.", "yellow")
+
+
+def report_run(run: RunStatus, as_json: bool) -> None:
+    """Show how a run that was followed has ended, or that it goes on. With `--json`, print its document too."""
+    screen = console(as_json)
+    screen.print()
+    if run.at_rest:
+        show_run(screen, run)
+    elif run.phase == "cancelling":
+        screen.print(f"Detached. Run {run.id} is still being cancelled.")
+    else:
+        screen.print(f"Detached. Run {run.id} goes on.")
+        screen.print(f"  orchestrate status {run.id} -f\n  orchestrate logs {run.id} -f\n  orchestrate cancel {run.id}")
+    if as_json:
+        print_json(run)
+
+
+def exit_with_run(run: RunStatus, as_json: bool) -> None:
+    """Report a run that was followed, and make the command fail if it ended without a result or failed to publish."""
+    report_run(run, as_json)
+    is_done = run.delivered or run.replaced_by or (run.held_back and run.state == "succeeded")
+    failed_to_publish = run.publication is not None and bool(run.publication.error)
+    if run.at_rest and (not is_done or failed_to_publish):
+        raise typer.Exit(OrchestrateError.exit_code)
+
+
+def show_explanation(screen: Console, explanation: Explanation) -> None:
+    """Show why a run ended or is held up, which attempts went wrong, and what mends it."""
+    _warn_of_machines(screen, explanation)
+    print_text(screen, f"Run {explanation.id} {_verdict(explanation)}. {explanation.summary}", _style(explanation))
+    if explanation.evidence:
+        print_text(screen, explanation.evidence)
+    ended = [attempt for attempt in explanation.attempts if attempt.end_reason and attempt.end_reason != "succeeded"]
+    if ended:
+        screen.print()
+        rows = map(_evidence_row, ended[-ATTEMPTS_EXPLAINED:])
+        print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
+    screen.print()
+    facts = [Fact("Cost", _describe_cost(explanation))]
+    if explanation.lost_usd:
+        facts.append(Fact("Lost", f"{dollars(explanation.lost_usd)} on attempts that saved nothing"))
+    facts.append(Fact("Saved", f"step {explanation.saved_step}" if explanation.saved_step else "nothing"))
+    print_table(screen, facts)
+    print_text(screen, f"\n{explanation.advice}")
+    if explanation.command:
+        screen.print(printable(f"  {explanation.command}"), soft_wrap=True)
+
+
+def _run_facts(run: RunStatus) -> list[Fact]:
+    facts = list(_score_facts(run))
+    if facts:
+        facts += [Fact(f"Overlap with {overlap.name}", str(overlap)) for overlap in run.contamination]
+    if run.reward is not None:
+        facts.append(Fact("Training reward", f"{run.reward:.3f} in the latest step"))
+    elif run.loss is not None:
+        facts.append(Fact("Training loss", f"{run.loss:.3f} in the latest step"))
+    measured = [attempt for attempt in run.attempts if attempt.peak_gib]
+    if measured:
+        facts.append(Fact("Peak memory", _describe_peak(measured[-1])))
+    if run.seconds_left:
+        facts.append(Fact("Time left", f"about {span(run.seconds_left)}"))
+    facts.append(Fact("Cost", _describe_cost(run)))
+    if not run.delivered:
+        facts.append(Fact("Store", run.store))
+    return facts
+
+
+def _score_facts(run: RunStatus) -> Iterator[Fact]:
     scores_before: Mapping[str, float | None] = {"loss": run.eval_loss_before} | dict(run.scores_before or {})
     scores_after: Mapping[str, float | None] = {"loss": run.eval_loss_after} | dict(run.scores_after or {})
     for name, before in scores_before.items():
-        if before is not None:
-            after = "" if scores_after.get(name) is None else f", {scores_after[name]:.3f} after"
-            facts.append((_title(name), f"{before:.3f} before training{after}"))
-    if facts:
-        facts += [(f"Overlap with {each.name}", str(each)) for each in run.contamination]
-    if run.reward is not None:
-        facts.append(("Training reward", f"{run.reward:.3f} in the latest step"))
-    elif run.loss is not None:
-        facts.append(("Training loss", f"{run.loss:.3f} in the latest step"))
-    if measured := next((each for each in reversed(run.attempts) if each.peak_gib), None):
-        what = "in tensors" if measured.peak_of == "tensors" else "for the whole process, on a CPU"
-        predicted = (
-            f"; the ledger gave {measured.predicted_peak_gib:.2f} GiB in tensors"
-            if measured.predicted_peak_gib is not None
-            else ""
-        )
-        facts.append(("Peak memory", f"{measured.peak_gib:.2f} GiB {what}{predicted}"))
-    if run.seconds_left:
-        facts.append(("Time left", f"about {span(run.seconds_left)}"))
-    facts.append(("Cost", _spent(run)))
-    if not run.delivered:
-        facts.append(("Store", run.store))
-    print_table(screen, facts)
+        if before is None:
+            continue
+        text = f"{before:.3f} before training"
+        after = scores_after.get(name)
+        if after is not None:
+            text += f", {after:.3f} after"
+        yield Fact(_score_label(name), text)
+
+
+def _score_label(name: str) -> str:
+    kind, _, reward = name.partition("/")
+    if reward:
+        return f"  {reward}"
+    if kind == "regression_loss":
+        return "Regression loss"
+    return f"Held-out {kind.replace('_', ' ')}"
+
+
+def _describe_peak(attempt: AttemptStatus) -> str:
+    scope = "in tensors" if attempt.peak_of == "tensors" else "for the whole process, on a CPU"
+    text = f"{attempt.peak_gib:.2f} GiB {scope}"
+    if attempt.predicted_peak_gib is not None:
+        text += f"; the ledger gave {attempt.predicted_peak_gib:.2f} GiB in tensors"
+    return text
+
+
+def _describe_cost(run: RunStatus | Explanation) -> str:
+    if run.rehearsal:
+        return f"REHEARSAL: nothing was rented. This machine's time at these prices is {dollars(run.usd)}."
+    text = dollars(run.usd)
+    if run.overrun_usd:
+        text += f", of which {dollars(run.overrun_usd)} is overrun: a machine could not be deleted in time"
+    return text
+
+
+def _show_next_step(screen: Console, run: RunStatus) -> None:
+    """Say where the result is, or which command gets it, continues the run or explains its end."""
     if run.delivered and run.has_result:
         print_text(screen, f"\nThe result is in {run.output_dir}")
         if run.publication and run.publication.url:
@@ -97,70 +173,40 @@ def show_run(screen: Console, run: RunStatus) -> None:
         print_text(screen, f"\n`orchestrate resume {run.id}` continues it.")
     elif run.at_rest and run.state != "succeeded":
         print_text(screen, f"\n`orchestrate why {run.id}` says what mends it.")
-    if run.cause != "adopted" and not run.undeleted and any(each.cleanup == "terminating" for each in run.attempts):
-        print_text(screen, "Its machine is being deleted.", "yellow")
 
 
-def show_explanation(screen: Console, why: Explanation) -> None:
-    _warn_of_machines(screen, why)
-    verdict = f"{why.state} ({why.cause.replace('_', ' ')})" if why.cause and why.cause != why.state else why.state
-    print_text(screen, f"Run {why.id} {verdict if why.cause else 'is going'}. {why.summary}", _style(why))
-    if why.evidence:
-        print_text(screen, why.evidence)
-    ended = [each for each in why.attempts if each.end_reason and each.end_reason != "succeeded"]
-    if ended:
-        screen.print()
-        rows = [
-            (str(each.number), each.label, dollars(each.usd), _ending(each), each.evidence.partition("\n")[0])
-            for each in ended[-ATTEMPTS_EXPLAINED:]
-        ]
-        print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
-    screen.print()
-    facts = [("Cost", _spent(why))]
-    facts += [("Lost", f"{dollars(why.lost_usd)} on attempts that saved nothing")] * bool(why.lost_usd)
-    print_table(screen, [*facts, ("Saved", f"step {why.saved_step}" if why.saved_step else "nothing")])
-    print_text(screen, f"\n{why.advice}")
-    if why.command:
-        screen.print(printable(f"  {why.command}"), soft_wrap=True)
-
-
-def progress(run: RunStatus) -> str:
-    return f"{run.step}/{run.total_steps}" if run.total_steps else str(run.step)
-
-
-def _title(score: str) -> str:
-    kind, _, reward = score.partition("/")
-    if reward:
-        return f"  {reward}"
-    return "Regression loss" if kind == "regression_loss" else f"Held-out {kind.replace('_', ' ')}"
-
-
-def cost(run: RunStatus) -> str:
-    return dollars(run.usd) + (" (rehearsal)" if run.rehearsal else "")
-
-
-def _spent(run: RunStatus | Explanation) -> str:
-    if run.rehearsal:
-        return f"REHEARSAL: nothing was rented. This machine's time at these prices is {dollars(run.usd)}."
-    overrun = f", of which {dollars(run.overrun_usd)} is overrun: a machine could not be deleted in time"
-    return dollars(run.usd) + overrun * bool(run.overrun_usd)
-
-
-def _ending(attempt: AttemptStatus) -> str:
-    return (attempt.end_reason or "").replace("_", " ")
+def _verdict(explanation: Explanation) -> str:
+    if not explanation.cause:
+        return "is going"
+    if explanation.cause == explanation.state:
+        return explanation.state
+    return f"{explanation.state} ({explanation.cause.replace('_', ' ')})"
 
 
 def _attempt_row(attempt: AttemptStatus) -> tuple[str, ...]:
-    trained = attempt.last_step > attempt.resumed_from
     return (
         str(attempt.number),
         attempt.label,
         rate(attempt.usd_per_hour),
-        f"{attempt.resumed_from + 1}-{attempt.last_step}" if trained else "none",
-        span(((attempt.ended_at or datetime.now(UTC)) - attempt.started_at).total_seconds()),
+        format_steps(attempt.resumed_from, attempt.last_step),
+        _duration(attempt.started_at, attempt.ended_at),
         dollars(attempt.usd),
-        _ending(attempt),
+        _end_reason(attempt),
     )
+
+
+def _evidence_row(attempt: AttemptStatus) -> tuple[str, ...]:
+    first_line = attempt.evidence.partition("\n")[0]
+    return str(attempt.number), attempt.label, dollars(attempt.usd), _end_reason(attempt), first_line
+
+
+def _end_reason(attempt: AttemptStatus) -> str:
+    return (attempt.end_reason or "").replace("_", " ")
+
+
+def _duration(started_at: datetime, ended_at: datetime | None) -> str:
+    until = ended_at or datetime.now(UTC)
+    return span((until - started_at).total_seconds())
 
 
 def _warn_of_machines(screen: Console, run: RunStatus | Explanation) -> None:
@@ -169,4 +215,6 @@ def _warn_of_machines(screen: Console, run: RunStatus | Explanation) -> None:
 
 
 def _style(run: RunStatus | Explanation) -> str:
-    return "bold yellow" if run.undeleted else _STYLES.get(run.state, "bold")
+    if run.undeleted:
+        return "bold yellow"
+    return _STATE_STYLES.get(run.state, "bold")

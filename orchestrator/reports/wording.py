@@ -1,0 +1,30 @@
+"""How the figures of a run are written, on pages and on the terminal alike."""
+
+from datetime import datetime
+
+from orchestrator.base.wording import dollars
+from orchestrator.run.status import RunStatus
+
+
+def format_time(moment: datetime) -> str:
+    """Write a moment to the minute, in this computer's zone."""
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def format_score(score: float | None) -> str:
+    return "" if score is None else f"{score:.4g}"
+
+
+def format_progress(run: RunStatus) -> str:
+    """Write a run's step, such as `40/100`, or `40` if its total is not known."""
+    return f"{run.step}/{run.total_steps}" if run.total_steps else str(run.step)
+
+
+def format_cost(run: RunStatus) -> str:
+    """Write a run's dollars, with a mark if they were only rehearsed."""
+    return f"{dollars(run.usd)} (rehearsal)" if run.rehearsal else dollars(run.usd)
+
+
+def format_steps(resumed_from: int, last_step: int) -> str:
+    """Write the steps that an attempt trained, such as `21-40`."""
+    return f"{resumed_from + 1}-{last_step}" if last_step > resumed_from else "none"
