@@ -43,9 +43,9 @@ def moved(value: object, by: timedelta) -> object:
     if isinstance(value, datetime):
         return value + by
     if isinstance(value, tuple):
-        return tuple(moved(each, by) for each in value)
+        return tuple(moved(part, by) for part in value)
     if hasattr(value, "but") and type(value).__name__ in {"Run", "Attempt", "Rental", "Heartbeat"}:
-        return value.but(**{name: moved(each, by) for name, each in vars(value).items()})
+        return value.but(**{name: moved(field, by) for name, field in vars(value).items()})
     return value
 
 
@@ -67,8 +67,8 @@ def main() -> None:
                     job = run.job.but(name=f"job-{number % 50}", tags={"team": f"team-{number % 7}"})
                     copy = run.but(id=f"r{number}", workload=run.workload.but(job=job))
                     database.add(moved(copy, timedelta(minutes=number * 7919 % (364 * 24 * 60))))
-            times = {name: statistics.median(seconds(each) for _ in range(REPEATS)) for name, each in FORMATS.items()}
-            print(f"{count:>6,} runs: " + ", ".join(f"{name} {each:.2f} s" for name, each in times.items()))
+            times = {name: statistics.median(seconds(flags) for _ in range(REPEATS)) for name, flags in FORMATS.items()}
+            print(f"{count:>6,} runs: " + ", ".join(f"{name} {took_s:.2f} s" for name, took_s in times.items()))
 
 
 if __name__ == "__main__":

@@ -50,11 +50,11 @@ def test_a_temporary_aws_login_serves_aws_and_leaves_the_others_out_unless_there
 ):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "from-sso")
     plan = orchestrator.dry_run(job).plan
-    assert {each.provider for each in plan.candidates} == {"aws"}
+    assert {offer.provider for offer in plan.candidates} == {"aws"}
     assert any(note.startswith("runpod is left out: your AWS login is temporary") for note in plan.notes)
     assert "temporary" in run("launch", job, "--yes", "--set", "resources.providers=runpod", expect=2).stderr
     request.getfixturevalue("hub")
-    assert {each.provider for each in orchestrator.dry_run(job).plan.candidates} == {"aws", "runpod"}
+    assert {offer.provider for offer in orchestrator.dry_run(job).plan.candidates} == {"aws", "runpod"}
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_a_dry_run_shows_the_requests_with_no_secret_and_changes_nothing(
 ):
     monkeypatch.setenv("MY_SECRET", "planted-job-secret")
     settings = ("secrets=MY_SECRET", f"resources.providers={provider}", "checkpoint.store=hf://buckets/acme/runs")
-    done = run("launch", job, "--dry-run", *(part for each in settings for part in ("--set", each)))
+    done = run("launch", job, "--dry-run", *(part for setting in settings for part in ("--set", setting)))
     assert ("MY_SECRET" in done.output, "HF_TOKEN" in done.output, "planted" in done.output) == (True, True, False)
-    assert [each.alive() + each.secrets() for each in (aws, runpod, github)] == [[]] * 3
+    assert [cloud.alive() + cloud.secrets() for cloud in (aws, runpod, github)] == [[]] * 3
     assert (list(hub.folder.iterdir()), orchestrator.runs()) == ([], [])
 
 

@@ -59,4 +59,4 @@ def test_the_dashboard_leads_to_runs_logs_sweeps_and_schedules_and_keeps_up(nast
         assert page.get_by_role("cell", name="passed").count() == 1
         orchestrator.schedule_pause(text)
         page.get_by_text("none, while it is paused").wait_for()
-        assert all(each.startswith(served.url.partition("?")[0]) for each in page.asked)
+        assert all(url.startswith(served.url.partition("?")[0]) for url in page.asked)

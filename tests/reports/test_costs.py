@@ -57,8 +57,8 @@ def test_all_of_a_failed_run_is_failure_until_it_is_resumed(office):
 def test_the_same_work_is_priced_as_it_stood_then(office):
     launched(office)
     for cloud in office.clouds.values():
-        cloud.on_sale = tuple(each.but(usd_per_hour=9) for each in cloud.on_sale)
-    elsewhere = {each.where: each for each in orchestrator.report().elsewhere}
+        cloud.on_sale = tuple(offer.but(usd_per_hour=9) for offer in cloud.on_sale)
+    elsewhere = {place.where: place for place in orchestrator.report().elsewhere}
     assert list(elsewhere) == ["on_demand", "machine.dev", "runpod"]
     # AWS adds the transfer of checkpoints to a store outside it.
     assert 25 / 60 * 0.90 < elsewhere["on_demand"].usd < 25 / 60 * 1.00
@@ -70,7 +70,7 @@ def test_the_same_work_is_priced_as_it_stood_then(office):
 
 def test_it_says_so_when_we_came_out_worse(office):
     launched(office, "resources.providers=runpod")
-    elsewhere = {each.where: each for each in orchestrator.report().elsewhere}
+    elsewhere = {place.where: place for place in orchestrator.report().elsewhere}
     assert elsewhere["aws"].saved_usd < 0
     assert elsewhere["on_demand"].saved_usd == pytest.approx(0, abs=1e-5)
     assert " more (" in run("report").stdout
@@ -129,16 +129,16 @@ def test_groups_periods_and_rows_all_add_up(office, by):
     launched(office, "name=other")
     whole = orchestrator.report(by=by)
     assert len(whole.groups) == 1 + (by != "GPU")
-    assert sum(each.usd for each in whole.groups) == pytest.approx(whole.total_usd, abs=1e-9)
+    assert sum(group.usd for group in whole.groups) == pytest.approx(whole.total_usd, abs=1e-9)
     halves = [orchestrator.report(until="2027-03-15"), orchestrator.report(since="today")]
-    assert [each.total_usd for each in halves] == pytest.approx([each.usd for each in whole.days], abs=1e-5)
+    assert [half.total_usd for half in halves] == pytest.approx([day.usd for day in whole.days], abs=1e-5)
     assert halves[0].total_usd == pytest.approx(whole.total_usd * 13 / 25, abs=1e-4)
-    assert sum(each.total_usd for each in halves) == pytest.approx(whole.total_usd, abs=1e-9)
+    assert sum(half.total_usd for half in halves) == pytest.approx(whole.total_usd, abs=1e-9)
     for report in (whole, *halves):
         rows = rows_of(report)
         assert sum(Decimal(row["usd"]) for row in rows) == Decimal(str(report.total_usd))
         assert all(sum(Decimal(row[part]) for part in PARTS) == Decimal(row["usd"]) for row in rows)
-        (table,) = (each for each in cost_page(report, 9).blocks if "redone" in getattr(each, "header", ()))
+        (table,) = (block for block in cost_page(report, 9).blocks if "redone" in getattr(block, "header", ()))
         amounts = [[Decimal(cell[1:]) for cell in row[1:-1]] for row in table.rows]
         assert all(total == sum(parts) for total, *parts in amounts)
 
