@@ -6,15 +6,7 @@ from urllib.parse import quote
 
 from orchestrator.base.wording import dollars, span
 from orchestrator.job.times import read_duration
-from orchestrator.reports.page import (
-    Cell,
-    Page,
-    Row,
-    Table,
-    Text,
-    run_cell,
-    state_cell,
-)
+from orchestrator.reports.page import Cell, Page, Row, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_score
 from orchestrator.workflows.schedules.digest import WORDS
 from orchestrator.workflows.schedules.status import ScheduleStatus

@@ -3,16 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from orchestrator.base.wording import counted, dollars
-from orchestrator.reports.page import (
-    Block,
-    Cell,
-    Heading,
-    Page,
-    Table,
-    Text,
-    run_cell,
-    state_cell,
-)
+from orchestrator.reports.page import Block, Cell, Heading, Page, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_score, format_time
 from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
 from orchestrator.workflows.sweeps.workflow import SweepStatus

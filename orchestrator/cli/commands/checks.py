@@ -6,16 +6,8 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput
-from orchestrator.cli.options import (
-    AsJson,
-    JobArgument,
-    Settings,
-)
-from orchestrator.cli.output import (
-    console,
-    print_json,
-    print_json_list,
-)
+from orchestrator.cli.options import AsJson, JobArgument, Settings
+from orchestrator.cli.output import console, print_json, print_json_list
 
 
 def check(

@@ -5,14 +5,8 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.options import (
-    AsJson,
-)
-from orchestrator.cli.output import (
-    log_to_stderr,
-    print_json,
-    print_line,
-)
+from orchestrator.cli.options import AsJson
+from orchestrator.cli.output import log_to_stderr, print_json, print_line
 
 
 def controller(

@@ -6,15 +6,8 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.cli.options import (
-    AsJson,
-    JobArgument,
-    Settings,
-    SourceOption,
-)
-from orchestrator.cli.output import (
-    print_json,
-)
+from orchestrator.cli.options import AsJson, JobArgument, Settings, SourceOption
+from orchestrator.cli.output import print_json
 
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 

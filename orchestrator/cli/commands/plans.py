@@ -7,19 +7,8 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import NoOffer
-from orchestrator.cli.options import (
-    AsJson,
-    FormatOption,
-    JobArgument,
-    OutputOption,
-    Settings,
-    choose_format,
-)
-from orchestrator.cli.output import (
-    console,
-    print_error,
-    print_json,
-)
+from orchestrator.cli.options import AsJson, FormatOption, JobArgument, OutputOption, Settings, choose_format
+from orchestrator.cli.output import console, print_error, print_json
 
 
 def ledger(job: JobArgument, settings: Settings = None, as_json: AsJson = False) -> None:

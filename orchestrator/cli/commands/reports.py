@@ -6,16 +6,8 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.options import (
-    AsJson,
-    FormatOption,
-    OutputOption,
-    RunsArgument,
-    choose_format,
-)
-from orchestrator.cli.output import (
-    console,
-)
+from orchestrator.cli.options import AsJson, FormatOption, OutputOption, RunsArgument, choose_format
+from orchestrator.cli.output import console
 
 
 def report(

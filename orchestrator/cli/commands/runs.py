@@ -7,19 +7,8 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.cli.options import (
-    AsJson,
-    JobArgument,
-    Rehearse,
-    RunArgument,
-    Settings,
-    Yes,
-)
-from orchestrator.cli.output import (
-    console,
-    print_json,
-    print_json_list,
-)
+from orchestrator.cli.options import AsJson, JobArgument, Rehearse, RunArgument, Settings, Yes
+from orchestrator.cli.output import console, print_json, print_json_list
 
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return at the machine's first heartbeat.")]
 

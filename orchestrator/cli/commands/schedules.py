@@ -17,13 +17,7 @@ from orchestrator.cli.options import (
     SourceOption,
     Yes,
 )
-from orchestrator.cli.output import (
-    console,
-    log_to_stderr,
-    print_json,
-    print_json_list,
-    print_line,
-)
+from orchestrator.cli.output import console, log_to_stderr, print_json, print_json_list, print_line
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
 

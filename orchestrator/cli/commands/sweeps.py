@@ -16,10 +16,7 @@ from orchestrator.cli.options import (
     Settings,
     Yes,
 )
-from orchestrator.cli.output import (
-    console,
-    print_json,
-)
+from orchestrator.cli.output import console, print_json
 
 
 def sweep(

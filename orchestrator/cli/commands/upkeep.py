@@ -5,13 +5,8 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.options import (
-    AsJson,
-)
-from orchestrator.cli.output import (
-    console,
-    print_json,
-)
+from orchestrator.cli.options import AsJson
+from orchestrator.cli.output import console, print_json
 
 
 def setup(
