@@ -22,7 +22,7 @@ from orchestrator.workflows.schedules.editing import (
 )
 from orchestrator.workflows.schedules.record import OPEN, Missed, Overlap, Rules, Schedules
 from orchestrator.workflows.schedules.status import ScheduleStatus, history_of, next_times
-from orchestrator.workflows.schedules.times import moment_of, read_cron, read_finish_by, read_zone
+from orchestrator.workflows.schedules.times import read_cron, read_finish_by, read_zone, to_utc
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan
 from orchestrator.workflows.sweeps.trials import GridOption, read_grid_option
@@ -90,7 +90,7 @@ def schedule_next(name: str, *, after: datetime | str | None = None, count: int 
         raise BadInput(Mistake(f"{count} is no count of times", f"give one from 1 to {MOST_TIMES:,}", "--count"))
     try:
         moment = datetime.fromisoformat(after.strip().upper()) if isinstance(after, str) else after or utc_now()
-        return next_times(schedule, moment.astimezone(UTC) if moment.tzinfo else moment_of(moment, schedule.tz), count)
+        return next_times(schedule, moment.astimezone(UTC) if moment.tzinfo else to_utc(moment, schedule.tz), count)
     except (ValueError, OverflowError):
         raise BadInput(Mistake(f"{quoted(after)} is not a time", "write it like 2027-03-27T12:00", "--after")) from None
 

@@ -7,7 +7,7 @@ from orchestrator.job.load import JobPath, load_job
 from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
-from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs, measured_metric
+from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs, read_metric
 from orchestrator.workflows.sweeps.draft import SweepDraft, SweepPlan, draft_sweep, start_sweep
 from orchestrator.workflows.sweeps.record import Sweeps, runs_named
 from orchestrator.workflows.sweeps.trials import GridOption, read_grid_option
@@ -74,7 +74,7 @@ def compare(runs: Iterable[str] = (), *, metric: str | None = None) -> Compariso
     if metric is None:
         metric = next((sweep.metric for sweep in map(sweeps.find, references) if sweep), None)
     else:
-        metric = measured_metric(found, metric)
+        metric = read_metric(found, metric)
     return compare_runs(found, metric, utc_now())
 
 

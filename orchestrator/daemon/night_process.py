@@ -12,7 +12,7 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.home import home
 from orchestrator.workflows.schedules.record import Night
 
-ERRAND_LIMIT_S = 6 * 3600
+TIME_LIMIT_S = 6 * 3600
 
 
 def in_a_process(night: Night, environment: Mapping[str, str]) -> str:
@@ -34,7 +34,7 @@ def in_a_process(night: Night, environment: Mapping[str, str]) -> str:
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=ERRAND_LIMIT_S,
+            timeout=TIME_LIMIT_S,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -46,11 +46,11 @@ def in_a_process(night: Night, environment: Mapping[str, str]) -> str:
 def main(name: str, due: str) -> int:
     """The lock keeps a new controller from repeating the work of one that was killed, while that goes on."""
     # The controller imports this module, and does without all that reading data needs.
-    from orchestrator.workflows.schedules.nights import carry_out
+    from orchestrator.workflows.schedules.nights import advance_night
 
     try:
         with FileLock(home() / f"night-{hashlib.sha256(name.encode()).hexdigest()[:16]}.lock", timeout=0):
-            carry_out(name, datetime.fromisoformat(due))
+            advance_night(name, datetime.fromisoformat(due))
     except Timeout:
         pass
     except OrchestrateError as error:

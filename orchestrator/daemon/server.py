@@ -25,7 +25,7 @@ from orchestrator.store.aws_session import LOGIN_VARIABLES
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.record import Sweeps
-from orchestrator.workflows.sweeps.sweeper import Sweeper
+from orchestrator.workflows.sweeps.sweeper import SweepRunner
 
 LOOK_EVERY_S, SHORTEST_PAUSE_S = 0.25, 0.02
 FIRST_CALL_WITHIN_S = 10
@@ -80,7 +80,7 @@ def serve(
         command_socket = stack.enter_context(closing(CommandSocket(credentials, pools.news)))
         controller = Controller(database, credentials, clock, pools)
         chores = [
-            Sweeper(database, credentials, clock, pools).look,
+            SweepRunner(database, credentials, clock, pools).look,
             Scheduler(database, credentials, clock, pools, in_a_process).look,
             CredentialExpiry(database, credentials).look,
         ]

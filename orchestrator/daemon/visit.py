@@ -20,7 +20,7 @@ from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import utc_now
 from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.github_actions import FORMAT, NOTIFY, VARIABLE, Exported
-from orchestrator.workflows.schedules.mirror import Mirror
+from orchestrator.workflows.schedules.mirror import StateMirror
 from orchestrator.workflows.schedules.record import Schedule, Schedules
 from orchestrator.workflows.schedules.status import history_of, schedule_status_of
 
@@ -37,7 +37,7 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
     repository = os.environ.get("GITHUB_REPOSITORY_ID")
     state = below(exported.state, repository) if repository else exported.state
     with _visiting(exported):
-        (mirror := Mirror(open_store(state, environment := dict(os.environ)), home())).restore()
+        (mirror := StateMirror(open_store(state, environment := dict(os.environ)), home())).restore()
         client = ControllerClient(say)
         database = client.database
         schedules = Schedules(database)

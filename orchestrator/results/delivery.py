@@ -56,7 +56,7 @@ class Receipt(Frozen):
     """Set for an adapter whose base is a folder."""
 
 
-def obstacle(folder: Path) -> str | None:
+def find_obstacle(folder: Path) -> str | None:
     """Why a result should not go into `folder`, if there is a reason."""
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
@@ -103,7 +103,7 @@ def deliver_result(
     return folder, step
 
 
-def base_of(run: Run) -> Base | None:
+def local_base_of(run: Run) -> Base | None:
     model = run.workload.model
     if model and model.source == "folder" and run.job.tuning != "full":
         return Base(digest=model.digest, provenance=model.provenance)
@@ -114,7 +114,7 @@ def _without_their_base(database: Database, replaced: str, folder: Path) -> Iter
     """Other programs load an adapter's base by its path alone, and would notice nothing."""
     now = provenance_of(folder)
     for run in database.mentioning(replaced):
-        base = base_of(run) if run.delivered and not (run.replaced_by or run.job.output.merge) else None
+        base = local_base_of(run) if run.delivered and not (run.replaced_by or run.job.output.merge) else None
         if base and base.provenance and base.provenance.run == replaced and base.differs_from(base.digest, now):
             yield BaseReplaced(at=utc_now(), adapter_dir=run.output_dir, way_back=base.way_back(str(folder)))
 
@@ -131,7 +131,7 @@ def deliver(run: Run, store: Store, folder: Path) -> int:
     finished = result_prefixes(run, store)
     if finished and (last := run.latest and run.latest.heartbeat) and not last.has_result:
         raise NoResult(f"Run {run.id} has left nothing in ORCHESTRATE_OUTPUT_DIR.")
-    problem = obstacle(folder)
+    problem = find_obstacle(folder)
     earlier = None if problem else _receipt(folder)
     if earlier and run.rehearsal and not earlier.rehearsal and earlier.run != run.id:
         problem = f"{folder} holds the result of run {earlier.run}, and this run is a rehearsal"
@@ -152,7 +152,9 @@ def deliver(run: Run, store: Store, folder: Path) -> int:
             files = {name: describe(path) for name, path in paths if not name.startswith(left_out) and name != RECEIPT}
             receipt = Receipt(run=run.id, name=run.name, step=step, finished=bool(finished), files=files)
             _move_in(
-                staging, folder, receipt.but(rehearsal=run.rehearsal, launched_at=run.created_at, base=base_of(run))
+                staging,
+                folder,
+                receipt.but(rehearsal=run.rehearsal, launched_at=run.created_at, base=local_base_of(run)),
             )
         return step
     except _NothingWhole as nothing:
@@ -201,7 +203,7 @@ def _made(folder: Path) -> Path:
     return folder
 
 
-def holder_of(folder: Path) -> str | None:
+def run_id_in(folder: Path) -> str | None:
     """The id of the run whose result is in `folder`."""
     return found.run if (found := _receipt(folder)) else None
 

@@ -12,7 +12,7 @@ from orchestrator.base.masking import Masker
 from orchestrator.job.load import override_job
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.provenance import provenance_of
-from orchestrator.results.delivery import base_of, deliver, holder_of, result_prefixes
+from orchestrator.results.delivery import deliver, local_base_of, result_prefixes, run_id_in
 from orchestrator.results.hub import PushRefused, check_access, files_with_secrets, push
 from orchestrator.results.merging import add_adapter, merge_command
 from orchestrator.run.run import Run
@@ -65,7 +65,7 @@ def _result(run: Run, store: Store, scratch: Path) -> Path:
     task = RunStore(store).task()
     if task.model_in_bundle:
         download_folder(store, MODEL, scratch / "base", run.fingerprint)
-    elif trained_on := base_of(run):
+    elif trained_on := local_base_of(run):
         folder = Path(task.model)
         if not folder.is_dir() or trained_on.differs_from(folder_digest(folder), provenance_of(folder)):
             problem = f"{folder} has changed since run {run.id} was trained on it"
@@ -77,6 +77,6 @@ def _result(run: Run, store: Store, scratch: Path) -> Path:
         raise OrchestrateError(f"The merge ended with status {done.returncode}: {said}")
     add_adapter(scratch / "result", scratch / "merged")
     upload_folder(store, merged, scratch / "merged", manifest.step, run.fingerprint)
-    if holder_of(Path(run.output_dir)) == run.id:
+    if run_id_in(Path(run.output_dir)) == run.id:
         deliver(run, store, Path(run.output_dir))
     return scratch / "merged"

@@ -16,18 +16,18 @@ from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.records import utc_now
 from orchestrator.store.run_store import TASK, RunStore, Superseded
-from orchestrator.submit.preflight import unset_secrets
-from orchestrator.submit.prepare import bound
+from orchestrator.submit.preflight import find_unset_secrets
+from orchestrator.submit.prepare import bind_accounts
 from orchestrator.submit.store_choice import store_url
 
 _FIX = "give the run's own folder, such as s3://BUCKET/runs/ID or hf://buckets/NAMESPACE/orchestrate/ID"
 
 
-def names_a_store(reference: str) -> bool:
+def is_store_address(reference: str) -> bool:
     return "://" in reference or os.path.isfile(os.path.expanduser(f"{reference}/{TASK}"))  # noqa: PTH111, PTH113
 
 
-def run_in_store(location: str, accounts: Accounts, database: Database) -> tuple[Run, bool]:
+def find_run_in_store(location: str, accounts: Accounts, database: Database) -> tuple[Run, bool]:
     """The run, and whether this computer controls it already. Nothing is changed."""
     url = location if "?" in location else store_url(location, Path.cwd(), accounts)
     try:
@@ -47,13 +47,13 @@ def run_in_store(location: str, accounts: Accounts, database: Database) -> tuple
     return run.but(store_url=url, job_file=str(Path.cwd() / Path(run.job_file).name), overrides=None), False
 
 
-def cannot_adopt(run: Run, source: JobFile, accounts: Accounts) -> Iterator[Mistake]:
+def find_adoption_mistakes(run: Run, source: JobFile, accounts: Accounts) -> Iterator[Mistake]:
     """The former controller stands down at once, so this one must be able to do all that it did."""
     for host in sorted({attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted}):
         if todo := accounts.provider(host).missing():
             yield Mistake(f"run {run.id} may have a machine on {host}, which is not set up here", todo)
     if run.state != "succeeded":
-        yield from unset_secrets(source, run.job.secrets, accounts.environment)
+        yield from find_unset_secrets(source, run.job.secrets, accounts.environment)
 
 
 def adopt(found: Run, source: JobFile, accounts: Accounts, database: Database) -> None:
@@ -70,7 +70,7 @@ def adopt(found: Run, source: JobFile, accounts: Accounts, database: Database) -
     except StoreUnavailable as error:
         problem = Masker(accounts.environment)(str(error))
         raise OrchestrateError(f"Run {run.id} has no controller now, so repeat this command: {problem}") from None
-    database.add(bound(run, accounts))
+    database.add(bind_accounts(run, accounts))
 
 
 @contextmanager

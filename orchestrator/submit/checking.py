@@ -11,7 +11,7 @@ from orchestrator.planning.checks.finding import error
 from orchestrator.planning.checks.job import Check, check_job
 from orchestrator.planning.checks.script import Script
 from orchestrator.planning.examine import examine
-from orchestrator.submit.preflight import not_ready
+from orchestrator.submit.preflight import find_launch_mistakes
 from orchestrator.submit.pricing import plan_of
 
 
@@ -29,7 +29,7 @@ def check(path: JobPath, overrides: Overrides = (), *, fix: bool = False) -> Che
     except BadInput as bad:
         return Check(findings=tuple(map(error, bad.mistakes)))
     checked = check_job(examined)
-    findings = [*map(error, not_ready(source, workload, os.environ, rehearsal=False)), *checked.findings]
+    findings = [*map(error, find_launch_mistakes(source, workload, os.environ, rehearsal=False)), *checked.findings]
     if source.job.output.hub_repo and offline():
         checked = checked.but(notes=(*checked.notes, "Access to output.hub_repo was not checked while offline."))
     try:

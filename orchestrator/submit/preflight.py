@@ -19,7 +19,7 @@ from orchestrator.job.trackers import reporting_packages
 from orchestrator.model.lookup import has_weights
 from orchestrator.planning.examine import examine
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
-from orchestrator.results.delivery import obstacle
+from orchestrator.results.delivery import find_obstacle
 from orchestrator.run.explanation import relaunch
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
@@ -39,7 +39,7 @@ _RESUME_MAY_CHANGE = (
 _TRAINING_STACK = ("torch", "transformers", "trl", "peft", "tensorboard")
 
 
-def not_ready(
+def find_launch_mistakes(
     source: JobFile, workload: Workload, environment: Mapping[str, str], *, rehearsal: bool, held_back: bool = False
 ) -> Iterator[Mistake]:
     job, model = source.job, workload.model
@@ -58,8 +58,8 @@ def not_ready(
             yield source.mistake("output.dir", "holds the model that this run starts from", "choose another folder")
     if job.output.hub_repo and not rehearsal:
         yield from _cannot_push(source, job.output.hub_repo, environment, rents=rents and not held_back)
-    yield from unset_secrets(source, job.secrets, environment)
-    if in_the_way := obstacle(output):
+    yield from find_unset_secrets(source, job.secrets, environment)
+    if in_the_way := find_obstacle(output):
         yield source.mistake("output.dir", in_the_way, "choose a new or empty folder")
     if store and "://" not in store and resolve(store, source.folder).is_relative_to(output):
         yield source.mistake("checkpoint.store", "lies inside output.dir", "put it beside that folder")
@@ -84,13 +84,13 @@ def _cannot_push(source: JobFile, repo: str, environment: Mapping[str, str], *, 
             yield source.mistake("output.hub_repo", refusal.problem, refusal.fix)
 
 
-def unset_secrets(source: JobFile, names: tuple[str, ...], environment: Mapping[str, str]) -> Iterator[Mistake]:
+def find_unset_secrets(source: JobFile, names: tuple[str, ...], environment: Mapping[str, str]) -> Iterator[Mistake]:
     for name in names:
         if not environment.get(name):
             yield source.mistake("secrets", f"{name} is not set", f"export {name} in this shell")
 
 
-def bad_drills(drills: tuple[Drill, ...], workload: Workload, *, rehearsal: bool) -> Iterator[Mistake]:
+def find_drill_mistakes(drills: tuple[Drill, ...], workload: Workload, *, rehearsal: bool) -> Iterator[Mistake]:
     for drill in drills:
         flag = "--preempt-at" if drill.notice else "--kill-at"
         if not rehearsal and workload.job.resources.providers != (LOCAL,):
@@ -100,7 +100,7 @@ def bad_drills(drills: tuple[Drill, ...], workload: Workload, *, rehearsal: bool
             yield Mistake(f"the run has no step {drill.step}", f"give a step from 1{last}", flag)
 
 
-def cannot_resume(run: Run, source: JobFile, *, adopting: bool = False) -> Iterator[Mistake]:
+def find_resume_mistakes(run: Run, source: JobFile, *, adopting: bool = False) -> Iterator[Mistake]:
     if run.cause == "adopted":
         fix = f"take it back with `orchestrate resume {shlex.quote(run.store_url)}`"
         yield Mistake(f"another computer has taken run {run.id} over", fix)

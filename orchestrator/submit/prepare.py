@@ -31,8 +31,8 @@ from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.opening import below
 from orchestrator.store.records import Drill, utc_now
 from orchestrator.submit.bundle import fingerprint, write_bundle
-from orchestrator.submit.preflight import bad_drills, not_ready
-from orchestrator.submit.pricing import this_month, with_its_limits, with_the_past
+from orchestrator.submit.preflight import find_drill_mistakes, find_launch_mistakes
+from orchestrator.submit.pricing import this_month, with_limit_notes, with_past_runs
 from orchestrator.submit.store_choice import StoreChoice, choose_store, likely_store
 
 SLOWER_THAN_PREDICTED = 1.5
@@ -47,9 +47,9 @@ class Prepared(NamedTuple):
 class Preparer:
     """Jobs that are prepared by the same one share their data and their choice of a store."""
 
-    def __init__(self, *, rehearsal: bool, held_back: bool = False, for_a_sweep: bool = False) -> None:
+    def __init__(self, *, rehearsal: bool, held_back: bool = False, for_sweep: bool = False) -> None:
         self.accounts = Accounts()
-        self._rehearsal, self._held_back, self._for_a_sweep = rehearsal, held_back, for_a_sweep
+        self._rehearsal, self._held_back, self._for_a_sweep = rehearsal, held_back, for_sweep
         self._cache: dict[str, Any] = {}
         self._store_choices: dict[object, StoreChoice] = {}
 
@@ -65,8 +65,8 @@ class Preparer:
         checked = check_job(examined)
         refuse(
             [
-                *not_ready(source, workload, environment, rehearsal=rehearsal, held_back=self._held_back),
-                *bad_drills(drills, workload, rehearsal=rehearsal),
+                *find_launch_mistakes(source, workload, environment, rehearsal=rehearsal, held_back=self._held_back),
+                *find_drill_mistakes(drills, workload, rehearsal=rehearsal),
                 *(finding.mistake for finding in checked.errors),
             ]
         )
@@ -83,9 +83,9 @@ class Preparer:
         ) is None:
             store_choice = self._store_choices[key] = choose_store(source, accounts, rehearsal=rehearsal)
         store_url = likely_store(source, accounts) if rehearsal else store_choice.store_url
-        workload = with_the_past(workload.but(store_url=store_url))
-        plan = plan_a_launch(
-            workload, store_choice, accounts, Progress(), rehearsal=rehearsal, for_a_sweep=self._for_a_sweep
+        workload = with_past_runs(workload.but(store_url=store_url))
+        plan = plan_launch(
+            workload, store_choice, accounts, Progress(), rehearsal=rehearsal, for_sweep=self._for_a_sweep
         )
         run = Run(
             id=(run_id := new_id()),
@@ -101,7 +101,7 @@ class Preparer:
             held_back=self._held_back,
             created_at=utc_now(),
         )
-        run = bound(run, accounts)
+        run = bind_accounts(run, accounts)
         warnings = tuple(map(str, checked.findings))
         return Prepared(examined, plan.but(warnings=warnings, notes=(*plan.notes, *checked.notes)), run)
 
@@ -115,20 +115,20 @@ class Preparer:
             raise BadInput(source.mistake("checkpoint.store", problem, fix)) from None
 
 
-def bound(run: Run, accounts: Accounts) -> Run:
+def bind_accounts(run: Run, accounts: Accounts) -> Run:
     """The run with these accounts as the only ones that it may use."""
     hosts = {*run.hosts, *(attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted)}
     return run.but(binding=Binding.of(accounts, hosts, run.store_url, run.job.secrets))
 
 
-def plan_a_launch(
+def plan_launch(
     workload: Workload,
     store_choice: StoreChoice,
     accounts: Accounts,
     done: Progress,
     *,
     rehearsal: bool,
-    for_a_sweep: bool = False,
+    for_sweep: bool = False,
 ) -> Plan:
     """A plan of the offers that can be launched. Raises `NoOffer` if none of them fits."""
     job, found = workload.job, gather_offers(accounts, store_choice.providers)
@@ -171,7 +171,7 @@ def plan_a_launch(
     least = min(least_usd(workload, each) for each in plan.candidates)
     if (month := this_month(accounts)) and least > month.budget - month.spent:
         raise NoOffer(f"{month}, and the run would need {dollars(least)}.\nRaise monthly_budget in {settings_path()}.")
-    return with_its_limits(plan, job, month, longest_s, for_a_sweep=for_a_sweep)
+    return with_limit_notes(plan, job, month, longest_s, for_sweep=for_sweep)
 
 
 def new_id() -> str:

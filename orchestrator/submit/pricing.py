@@ -33,13 +33,13 @@ from orchestrator.submit.store_choice import likely_store
 def plan_of(examined: Examined) -> Plan:
     source, workload, *_ = examined
     accounts = Accounts()
-    workload = with_the_past(workload.but(store_url=likely_store(source, accounts)))
+    workload = with_past_runs(workload.but(store_url=likely_store(source, accounts)))
     made = make_plan(workload, gather_offers(accounts, _to_ask(workload.job)))
     lacking = (f"Can't be launched: {each.key}: {each.problem}." for each in cannot_train(source))
-    return with_its_limits(made.but(notes=(*made.notes, *lacking)), workload.job, this_month(accounts))
+    return with_limit_notes(made.but(notes=(*made.notes, *lacking)), workload.job, this_month(accounts))
 
 
-def with_the_past(workload: Workload) -> Workload:
+def with_past_runs(workload: Workload) -> Workload:
     """With what the user's runs have lately measured, and the times that this job has run out of memory."""
     if not workload.job.resources.remember:
         return workload.but(shortfalls=())
@@ -58,8 +58,8 @@ def this_month(accounts: Accounts) -> Month | None:
     )
 
 
-def with_its_limits(
-    plan: Plan, job: Job, month: Month | None, longest_s: float = math.inf, *, for_a_sweep: bool = False
+def with_limit_notes(
+    plan: Plan, job: Job, month: Month | None, longest_s: float = math.inf, *, for_sweep: bool = False
 ) -> Plan:
     """Says what would end the run if nobody looked after it."""
     if not (plan.candidates and (best := plan.candidates[0]).rented):
@@ -70,7 +70,7 @@ def with_its_limits(
     if job.limits.budget is None and (due is None or (due - now).total_seconds() > limit_s):
         plan = plan.but(time_limit_s=limit_s)
         # A sweep says this once for all its trials, and may have a budget of its own.
-        if not for_a_sweep:
+        if not for_sweep:
             notes.append(f"There is no budget, so the machine saves and stops after {span(limit_s)}.")
     if not is_installed():
         notes.append(

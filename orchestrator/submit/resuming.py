@@ -11,11 +11,11 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.run.run import Run
 from orchestrator.store.manifests import checkpoints
 from orchestrator.store.records import utc_now
-from orchestrator.submit.adoption import adopt, cannot_adopt, names_a_store, run_in_store
+from orchestrator.submit.adoption import adopt, find_adoption_mistakes, find_run_in_store, is_store_address
 from orchestrator.submit.launching import Review
-from orchestrator.submit.preflight import cannot_resume, changed_since_launch, not_ready
-from orchestrator.submit.prepare import bound, plan_a_launch
-from orchestrator.submit.pricing import with_the_past
+from orchestrator.submit.preflight import changed_since_launch, find_launch_mistakes, find_resume_mistakes
+from orchestrator.submit.prepare import bind_accounts, plan_launch
+from orchestrator.submit.pricing import with_past_runs
 from orchestrator.submit.store_choice import choose_store
 
 
@@ -25,14 +25,14 @@ def resume_run(
     """Resume the run that `reference` names, and take it over first if that is another computer's store."""
     database = client.refreshed()
     accounts = Accounts()
-    if names_a_store(reference):
-        run, is_ours = run_in_store(reference, accounts, database)
+    if is_store_address(reference):
+        run, is_ours = find_run_in_store(reference, accounts, database)
     else:
         run, is_ours = database.find(reference), True
     source = override_job(run.job, Path(run.job_file), overrides)
-    mistakes = list(cannot_resume(run, source, adopting=not is_ours))
+    mistakes = list(find_resume_mistakes(run, source, adopting=not is_ours))
     if not is_ours:
-        mistakes += cannot_adopt(run, source, accounts)
+        mistakes += find_adoption_mistakes(run, source, accounts)
     refuse(mistakes)
 
     restart: Callable[[Run], Run] | None = None
@@ -43,18 +43,20 @@ def resume_run(
     with client.submitting([run.id]):
         if not is_ours:
             adopt(run, source, accounts, database)
-        database.update(run.id, lambda stored: bound(restart(stored) if restart else stored, accounts))
+        database.update(run.id, lambda stored: bind_accounts(restart(stored) if restart else stored, accounts))
     return database.get(run.id)
 
 
 def _plan_the_rest(run: Run, source: JobFile, accounts: Accounts, review: Review | None) -> Callable[[Run], Run]:
     """Check and price the steps that are left, and return the change that resumes the run."""
-    workload = with_the_past(run.workload.but(job=source.job))
-    refuse(not_ready(source, workload, accounts.environment, rehearsal=run.rehearsal, held_back=run.held_back))
+    workload = with_past_runs(run.workload.but(job=source.job))
+    refuse(
+        find_launch_mistakes(source, workload, accounts.environment, rehearsal=run.rehearsal, held_back=run.held_back)
+    )
     store_choice = choose_store(source, accounts, rehearsal=run.rehearsal, pinned_url=run.store_url)
     saved = checkpoints(accounts.store(run.store_url))
     done = run.progress(saved[0].step if saved else 0, utc_now())
-    plan = plan_a_launch(workload, store_choice, accounts, done, rehearsal=run.rehearsal)
+    plan = plan_launch(workload, store_choice, accounts, done, rehearsal=run.rehearsal)
     if review:
         review(plan)
     output_dir = str(output_folder(source.job, source.folder))

@@ -19,7 +19,7 @@ from orchestrator.control.decisions import changes
 from orchestrator.control.decisions.actions import EndRun
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Binding
-from orchestrator.results.delivery import holder_of
+from orchestrator.results.delivery import run_id_in
 from orchestrator.run.events import Intervention
 from orchestrator.run.run import Run
 from orchestrator.state import handover
@@ -29,7 +29,7 @@ from orchestrator.state.salvage import COMPANIONS, is_whole, readable_records
 from orchestrator.store.opening import below
 from orchestrator.store.records import EndReason, utc_now
 from orchestrator.store.run_store import FIRST_TERM, TASK
-from orchestrator.submit.prepare import bound
+from orchestrator.submit.prepare import bind_accounts
 from orchestrator.submit.store_choice import default_stores, store_url
 from orchestrator.upkeep.leaks import Inventory, gc
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
@@ -124,7 +124,7 @@ def _as_ours(run: Run, accounts: Accounts) -> Run:
     if run.term != FIRST_TERM and not run.term.endswith(accounts.owner):
         return changes.handed_over(run, run.ended_at or now)
     run = handover.as_launched(run, now)
-    return run.but(delivered=run.state == "succeeded" and holder_of(Path(run.output_dir)) == run.id)
+    return run.but(delivered=run.state == "succeeded" and run_id_in(Path(run.output_dir)) == run.id)
 
 
 def _on_its_own(run: Run, accounts: Accounts) -> Run:
@@ -143,7 +143,7 @@ def _on_its_own(run: Run, accounts: Accounts) -> Run:
         return run.but(binding=Binding.model_validate_json(Index(database_path()).binding(run.id)))
     if run.binding:
         return run
-    return bound(run, accounts).with_events(Intervention(at=utc_now(), kind="rebound"))
+    return bind_accounts(run, accounts).with_events(Intervention(at=utc_now(), kind="rebound"))
 
 
 def _schedules(path: Path) -> list[Schedule]:
@@ -163,7 +163,7 @@ def _nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
             nights[night.schedule, night.due] = night
     for night in nights.values():
         if night.sweep and night.state == "running":
-            yield night.turned("failed", "its sweep was lost with the database", utc_now()).but(sweep=None)
+            yield night.with_state("failed", "its sweep was lost with the database", utc_now()).but(sweep=None)
         else:
             yield night.but(sweep=None)
 

@@ -8,7 +8,7 @@ import orchestrator
 from orchestrator.job.load import override_job
 from orchestrator.run.explanation import explain
 from orchestrator.store.records import EndReason, utc_now
-from orchestrator.submit.pricing import with_the_past
+from orchestrator.submit.pricing import with_past_runs
 from tests.support.jobs import offer_of, workload_of, write_job
 from tests.support.world import World
 
@@ -86,7 +86,7 @@ def test_later_plans_remember_it_for_that_job_alone(tmp_path, home):
     assert (before, plan.candidates[0].micro_batch) == (16, 8)
     assert "ran out of memory at micro-batch 16" in " ".join(plan.notes)
     assert orchestrator.plan(job, ["resources.remember=false"]).candidates[0].micro_batch == 16
-    assert with_the_past(workload_of(train={"max_length": 512})).shortfalls == ()
+    assert with_past_runs(workload_of(train={"max_length": 512})).shortfalls == ()
 
 
 def test_a_hang_is_tried_once_more_on_another_machine(tmp_path):

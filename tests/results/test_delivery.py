@@ -6,7 +6,7 @@ import pytest
 import orchestrator
 from orchestrator.market.provider import Account
 from orchestrator.market.settings import Settings
-from orchestrator.results.delivery import deliver, holder_of
+from orchestrator.results.delivery import deliver, run_id_in
 from orchestrator.store.manifests import upload_folder
 from orchestrator.store.records import CheckpointRef, EndReason
 from orchestrator.store.run_store import result_prefix
@@ -88,7 +88,7 @@ def test_a_rehearsal_never_replaces_or_shadows_a_real_result(office):
     for rehearse in (True, False, True):
         runs.append(orchestrator.launch(office.job, rehearse=rehearse).id)
         office.pass_time(minutes=60)
-    assert (holder_of(folder), holder_of(folder.with_name("support-rehearsal"))) == (runs[1], runs[2])
+    assert (run_id_in(folder), run_id_in(folder.with_name("support-rehearsal"))) == (runs[1], runs[2])
     assert orchestrator.status(runs[2]).output_dir == f"{folder}-rehearsal"
     assert orchestrator.fetch("support", office.folder / "copy").id == runs[1]
     assert "is a rehearsal" in mistakes_of(orchestrator.fetch, runs[2], folder)[0].problem
@@ -104,7 +104,7 @@ def test_the_later_launch_wins_the_folder_and_only_one_run_claims_it(office):
     quick = orchestrator.launch(office.job).id
     office.pass_time(minutes=120)
     first, slow, quick = map(orchestrator.status, (first, slow, quick))
-    assert (slow.ended_at > quick.ended_at, holder_of(folder)) == (True, quick.id)
+    assert (slow.ended_at > quick.ended_at, run_id_in(folder)) == (True, quick.id)
     assert (slow.delivered, slow.output_dir) == (True, f"{folder}-{slow.id}")
     assert (first.delivered, first.replaced_by) == (False, quick.id)
     assert f"fetch {first.id}" in orchestrator.why(first.id).command

@@ -20,7 +20,7 @@ from orchestrator.store.run_store import RunStore, result_prefix
 from orchestrator.store.streams import StreamWriter
 from orchestrator.workflows.schedules import nights
 from orchestrator.workflows.schedules.scheduler import Scheduler
-from orchestrator.workflows.sweeps.sweeper import Sweeper
+from orchestrator.workflows.sweeps.sweeper import SweepRunner
 from tests.support.jobs import offer_of, write_job
 
 BOOT = timedelta(minutes=5)
@@ -156,13 +156,13 @@ class Office:
         database, clock = database or Database(), Clock(lambda: self.now, lambda: self.now.timestamp())
         self.controller = Controller(database, credentials, clock)
         self.chores = [
-            Sweeper(database, credentials, clock, WorkerPools()),
+            SweepRunner(database, credentials, clock, WorkerPools()),
             Scheduler(database, credentials, clock, WorkerPools(), self.errand),
         ]
 
     def errand(self, night, environment):
         try:
-            nights.carry_out(night.schedule, night.due)
+            nights.advance_night(night.schedule, night.due)
         except OrchestrateError as error:
             return str(error)
         return ""

@@ -17,14 +17,14 @@ from orchestrator.market.settings import settings_path
 from orchestrator.planning.checks.job import check_job
 from orchestrator.planning.examine import Examined, examine
 from orchestrator.store.records import utc_now
-from orchestrator.submit.preflight import not_ready
+from orchestrator.submit.preflight import find_launch_mistakes
 from orchestrator.submit.pricing import plan_of
 from orchestrator.submit.store_choice import StoreChoice, choose_store
 from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.record import Rules
 from orchestrator.workflows.schedules.times import due_times
-from orchestrator.workflows.sweeps.draft import chosen_metric, naming_the_trial
-from orchestrator.workflows.sweeps.trials import settings_of
+from orchestrator.workflows.sweeps.draft import choose_metric, errors_for_trial
+from orchestrator.workflows.sweeps.trials import expand_trials
 
 _WAYS = (
     "Run `orchestrate controller install` on a computer that stays on, "
@@ -45,7 +45,7 @@ def who_fires() -> str | None:
     return f"No controller will be alive to fire this schedule. {_WAYS}"
 
 
-def advice_on(rules: Rules, gate: bool | None) -> tuple[Rules, list[str], list[str]]:
+def review_rules(rules: Rules, gate: bool | None) -> tuple[Rules, list[str], list[str]]:
     """The rules with their gate settled, then notes, and then warnings."""
     source = load_job(rules.job_file, rules.overrides)
     trials = list(_examined(source, rules))
@@ -55,7 +55,7 @@ def advice_on(rules: Rules, gate: bool | None) -> tuple[Rules, list[str], list[s
     if rules.gate or is_sweep:
         key = "sweep.metric" if is_sweep and not rules.metric else "--metric"
         try:
-            metric = chosen_metric(
+            metric = choose_metric(
                 source, trials[0].workload, rules.metric or (is_sweep and job.sweep.metric) or None, key
             )
         except BadInput as bad:
@@ -78,7 +78,7 @@ def advice_on(rules: Rules, gate: bool | None) -> tuple[Rules, list[str], list[s
     return rules, notes, warnings
 
 
-def binding_of(rules: Rules) -> Binding:
+def bind_schedule(rules: Rules) -> Binding:
     """The accounts of this shell and of `controller.env`, which are all that its nights may use."""
     source, accounts = load_job(rules.job_file, rules.overrides), Accounts(own_environment())
     job = source.job
@@ -96,8 +96,8 @@ def binding_of(rules: Rules) -> Binding:
 def _examined(source: JobFile, rules: Rules) -> Iterator[Examined]:
     cache: dict[str, Any] = {}
     grid = rules.grid or {}
-    for settings in settings_of(source, grid) if grid or source.job.sweep.varies else [{}]:
-        with naming_the_trial(source, grid, settings):
+    for settings in expand_trials(source, grid) if grid or source.job.sweep.varies else [{}]:
+        with errors_for_trial(source, grid, settings):
             texts = (*rules.overrides, *(f"{key}={value}" for key, value in settings.items()))
             examined = examine(load_job(rules.job_file, texts), cache=cache)
             refuse([*cannot_train(examined.source), *(each.mistake for each in check_job(examined).errors)])
@@ -123,7 +123,9 @@ def _notes(rules: Rules, examined: Examined, usd: float, nights: int, accounts: 
 def _obstacles(rules: Rules, examined: Examined, accounts: Accounts) -> Iterator[str]:
     """They may be mended by the time it fires, or in the controller's environment alone."""
     source, workload, *_ = examined
-    for mistake in not_ready(source, workload, accounts.environment, rehearsal=rules.rehearse, held_back=True):
+    for mistake in find_launch_mistakes(
+        source, workload, accounts.environment, rehearsal=rules.rehearse, held_back=True
+    ):
         yield f"It can't start yet: {mistake}"
     try:
         choose_store(source, accounts, rehearsal=rules.rehearse)

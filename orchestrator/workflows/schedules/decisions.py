@@ -39,10 +39,10 @@ def new_nights(schedule: Schedule, now: datetime) -> list[Night]:
     nights = [Night(schedule=schedule.name, due=due) for due in deque(times, MOST_MISSED)]
     runs = bool(nights) and (schedule.missed == "run" or now - nights[-1].due <= ON_TIME)
     missed = nights[: len(nights) - runs]
-    return [*(each.turned("missed", "no controller was running", now) for each in missed), *nights[len(missed) :]]
+    return [*(each.with_state("missed", "no controller was running", now) for each in missed), *nights[len(missed) :]]
 
 
-def next_for_due(
+def decide_due_night(
     schedule: Schedule, night: Night, open_: Sequence[Night], runs: Iterable[Run], now: datetime
 ) -> Start | Wait | Close:
     """`runs` are those of the open nights."""

@@ -9,7 +9,7 @@ from orchestrator.base.wording import dollars
 from orchestrator.state.database import Alert
 from orchestrator.workflows.schedules.record import OPEN, Night, Schedule, Schedules
 from orchestrator.workflows.schedules.status import schedule_status_of
-from orchestrator.workflows.schedules.times import moment_of
+from orchestrator.workflows.schedules.times import to_utc
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 
 LINES_FOR_A_SCHEDULE = 12
@@ -23,24 +23,24 @@ def send_digest(schedules: Schedules, at: time, now: datetime) -> bool:
     if not (every := schedules.all()):
         return False
     day = every[0].local(now).date()
-    key, due = f"digest {day}", moment_of(datetime.combine(day, at), every[0].tz)
+    key, due = f"digest {day}", to_utc(datetime.combine(day, at), every[0].tz)
     if not every[0].created_at < due <= now or schedules.database.query("SELECT 1 FROM alerts WHERE key = ?", key):
         return False
     with schedules.database.transaction():
-        untold = {each.name: schedules.untold(each.name) for each in every}
-        if all(each.paused for each in every) and not any(untold.values()):
+        unreported = {each.name: schedules.unreported(each.name) for each in every}
+        if all(each.paused for each in every) and not any(unreported.values()):
             return False
-        schedules.database.add_alert(_digest(key, schedules, every, untold, now))
-        for night in (night for nights in untold.values() for night in nights if night.state not in OPEN):
+        schedules.database.add_alert(_digest(key, schedules, every, unreported, now))
+        for night in (night for nights in unreported.values() for night in nights if night.state not in OPEN):
             schedules.change(night, lambda stored: stored.but(is_told=True))
     return True
 
 
 def _digest(
-    key: str, schedules: Schedules, every: Sequence[Schedule], untold: dict[str, list[Night]], now: datetime
+    key: str, schedules: Schedules, every: Sequence[Schedule], unreported: dict[str, list[Night]], now: datetime
 ) -> Alert:
     told = {
-        each.name: [NightWorkflow(schedules.database, each, night).status(now) for night in untold[each.name]]
+        each.name: [NightWorkflow(schedules.database, each, night).status(now) for night in unreported[each.name]]
         for each in every
     }
     nights = [night for each in told.values() for night in each]

@@ -10,8 +10,8 @@ from orchestrator.control.process.service import own_environment
 from orchestrator.job.load import JobPath
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.store.records import utc_now
-from orchestrator.workflows.schedules.advice import advice_on, binding_of, who_fires
-from orchestrator.workflows.schedules.nights import begin, draft_night
+from orchestrator.workflows.schedules.advice import bind_schedule, review_rules, who_fires
+from orchestrator.workflows.schedules.nights import draft_night, start_night
 from orchestrator.workflows.schedules.record import Night, Rules, Schedule, Schedules
 from orchestrator.workflows.schedules.status import ScheduleStatus, schedule_status_of
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
@@ -23,8 +23,8 @@ def add_schedule(client: ControllerClient, rules: Rules, *, gate: bool | None, r
     schedules = Schedules(client.database)
     _refuse_a_second(schedules, rules.name, replace)
     job_file = _lasting_path(rules.job_file)
-    rules, notes, warnings = advice_on(rules, gate)
-    binding = binding_of(rules)
+    rules, notes, warnings = review_rules(rules, gate)
+    binding = bind_schedule(rules)
     with schedules.database.transaction():
         _refuse_a_second(schedules, rules.name, replace)
         now = utc_now()
@@ -74,7 +74,7 @@ def start_night_by_hand(
     if review:
         review(draft.plan)
     with client.submitting(draft.night.runs):
-        if not begin(schedules, draft):
+        if not start_night(schedules, draft):
             raise busy
     return NightWorkflow(schedules.database, schedule, draft.night.but(state="running")).status(utc_now())
 

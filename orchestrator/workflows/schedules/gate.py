@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, scores_of, sign_of, yardstick
-from orchestrator.workflows.schedules.record import Mark, Rules
+from orchestrator.workflows.schedules.record import NightScore, Rules
 
 REGRESSION = "regression_loss"
 
@@ -13,15 +13,15 @@ REGRESSION = "regression_loss"
 class Verdict(NamedTuple):
     passes: bool
     reason: str
-    mark: Mark | None
+    mark: NightScore | None
 
 
-def judge(rules: Rules, run: Run, metric: str | None, last_good: Mark | None) -> Verdict:
+def judge(rules: Rules, run: Run, metric: str | None, last_good: NightScore | None) -> Verdict:
     """It must beat the base model, and be within the tolerance of the last good run and of the regression set."""
     metric, (before, after, _) = metric or default_metric(run.job), scores_of(run)
     if metric not in after:
         return Verdict(not rules.gate, f"it reported no held-out {metric}" if rules.gate else "there is no gate", None)
-    mark = Mark(
+    mark = NightScore(
         run=run.id,
         metric=metric,
         score=after[metric],
@@ -39,7 +39,7 @@ def judge(rules: Rules, run: Run, metric: str | None, last_good: Mark | None) ->
     return Verdict(all(passes for passes, _ in tests), "; ".join((f"{metric} {mark.score:.4g}", *said)), mark)
 
 
-def _tests(mark: Mark, last: Mark | None, tolerance: float) -> Iterator[tuple[bool, str]]:
+def _tests(mark: NightScore, last: NightScore | None, tolerance: float) -> Iterator[tuple[bool, str]]:
     sign, base = sign_of(mark.metric), mark.base_score
     if base is not None:
         # A regression set is what the training is not about, so there a tie is a success.

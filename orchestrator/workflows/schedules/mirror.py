@@ -24,7 +24,7 @@ class Overtaken(StoreUnavailable):
         super().__init__("a later visit has taken the state over")
 
 
-class Mirror:
+class StateMirror:
     def __init__(self, store: Store, folder: Path) -> None:
         self._store, self._folder, self._lock = store, folder, threading.Lock()
         self._prefix = ""

@@ -81,11 +81,11 @@ def _draft_a_sweep(database: Database, schedule: Schedule, night: Night, texts: 
     source = load_job(schedule.job_file, texts)
     draft = draft_sweep(source, texts, schedule.grid or {}, database, rehearsal=schedule.rehearse, scheduled=True)
     key = " ".join(trial.key.split()[0] for trial in draft.sweep.trials)
-    night = night.but(runs=tuple(draft.own_runs), sweep=draft.sweep.id, key=key)
+    night = night.but(runs=tuple(draft.own_run_ids), sweep=draft.sweep.id, key=key)
     return NightDraft(draft.plan, night, draft.store, lambda: draft.add(database))
 
 
-def begin(schedules: Schedules, draft: NightDraft) -> bool:
+def start_night(schedules: Schedules, draft: NightDraft) -> bool:
     """False if the night is no longer due, or another has begun. One that is run by hand is claimed here."""
     night = draft.night
     draft.store()
@@ -94,12 +94,12 @@ def begin(schedules: Schedules, draft: NightDraft) -> bool:
             return False
         if night.by_hand:
             schedules.claim(night)
-        if has_begun := schedules.change(night, lambda _: night.turned("running", "", utc_now())):
+        if has_begun := schedules.change(night, lambda _: night.with_state("running", "", utc_now())):
             draft.add()
     return has_begun
 
 
-def carry_out(name: str, due: datetime) -> None:
+def advance_night(name: str, due: datetime) -> None:
     schedules = Schedules(ControllerClient().database)
     if not ((schedule := schedules.get(name)) and (night := schedules.night(name, due))):
         return
@@ -114,15 +114,15 @@ def _start(schedules: Schedules, schedule: Schedule, night: Night) -> None:
         draft = draft_night(schedules, schedule, night)
     except OverBudget as error:
         why = str(error)
-        schedules.change(night, lambda stored: stored.turned("not_started", why, utc_now()))
+        schedules.change(night, lambda stored: stored.with_state("not_started", why, utc_now()))
         return
     last = next((each for each in schedules.nights(schedule.name) if each.result), None)
     # A pass that could not be published is not the last word on that job.
     if schedule.skip_unchanged and last and last.key == draft.night.key and (last.published or last.state == "held"):
         why = f"job, data and code are as they were on {schedule.local(last.due):%Y-%m-%d}"
-        schedules.change(night, lambda stored: stored.turned("skipped", why, utc_now()))
+        schedules.change(night, lambda stored: stored.with_state("skipped", why, utc_now()))
     else:
-        begin(schedules, draft)
+        start_night(schedules, draft)
 
 
 def _publish(schedules: Schedules, night: Night) -> None:
@@ -136,5 +136,5 @@ def _publish(schedules: Schedules, night: Night) -> None:
     if run.job.output.hub_repo and not run.rehearsal:
         url = publish_run(database, run).url
     schedules.change(
-        night, lambda stored: stored.turned("passed", stored.reason, utc_now()).but(published=True, url=url)
+        night, lambda stored: stored.with_state("passed", stored.reason, utc_now()).but(published=True, url=url)
     )

@@ -58,7 +58,7 @@ class Schedule(Rules):
     """The accounts that it was added with. Format 1 began without it."""
 
 
-class Mark(Frozen):
+class NightScore(Frozen):
     """A night's score, with all that a later night needs to be compared with it."""
 
     run: str
@@ -81,7 +81,7 @@ class Night(Frozen):
     """Equal for nights with the same job, data, code and gate."""
     result: str | None = None
     """The run that the gate judged."""
-    mark: Mark | None = None
+    mark: NightScore | None = None
     published: bool = False
     url: str | None = None
     failures: int = 0
@@ -95,7 +95,7 @@ class Night(Frozen):
     def as_parent(self) -> Parent:
         return Parent(kind="night", name=self.schedule)
 
-    def turned(self, state: NightState, reason: str, now: datetime) -> "Night":
+    def with_state(self, state: NightState, reason: str, now: datetime) -> "Night":
         return self.but(
             state=state, reason=reason, failures=0, not_before=None, ended_at=None if state in OPEN else now
         )
@@ -173,7 +173,7 @@ class Schedules:
         """Newest first."""
         return self._select("due >= ?", name, since.timestamp() if since else 0)
 
-    def untold(self, name: str) -> list[Night]:
+    def unreported(self, name: str) -> list[Night]:
         """Oldest first."""
         return list(self._select("NOT json_extract(document, '$.is_told')", name))[::-1]
 

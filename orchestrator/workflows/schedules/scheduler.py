@@ -18,7 +18,7 @@ from orchestrator.control.process.service import ENVIRONMENT_FILE
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.market.settings import load_settings
 from orchestrator.state.database import Alert, Database
-from orchestrator.workflows.schedules.decisions import Close, Start, new_nights, next_for_due
+from orchestrator.workflows.schedules.decisions import Close, Start, decide_due_night, new_nights
 from orchestrator.workflows.schedules.digest import send_digest
 from orchestrator.workflows.schedules.gate import judge
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
@@ -31,7 +31,7 @@ RETRY_AFTER = timedelta(minutes=5)
 WRONG_CLOCK = timedelta(days=1)
 DIGEST_LOOK_EVERY = timedelta(seconds=30)
 
-Errand = Callable[[Night, Mapping[str, str]], str]
+NightWorker = Callable[[Night, Mapping[str, str]], str]
 """Starts or publishes a night, with that environment. It returns what went wrong."""
 
 
@@ -42,7 +42,7 @@ class Scheduler:
         credentials: Credentials,
         clock: Callable[[], datetime],
         pools: WorkerPools,
-        errand: Errand,
+        errand: NightWorker,
     ) -> None:
         self._database, self._credentials, self._clock, self._pools = database, credentials, clock, pools
         self._schedules, self._errand = Schedules(database), errand
@@ -89,9 +89,9 @@ class Scheduler:
         if night.state == "publishing":
             return self._send(schedule, night, "publish", now)
         runs = (run for each in open_ for run in self._schedules.runs(each))
-        step = next_for_due(schedule, night, open_, runs, now)
+        step = decide_due_night(schedule, night, open_, runs, now)
         if isinstance(step, Close):
-            return self._schedules.change(night, lambda stored: stored.turned(step.state, step.reason, now))
+            return self._schedules.change(night, lambda stored: stored.with_state(step.state, step.reason, now))
         if isinstance(step, Start):
             return self._send(schedule, night, "start", now)
         return bool(step.cancels and self._cancel(schedule, step.cancels))
@@ -142,13 +142,13 @@ class Scheduler:
             return False
         if isinstance(outcome, Failed):
             return self._schedules.change(
-                night, lambda stored: stored.turned("failed", stored.reason or outcome.why, now)
+                night, lambda stored: stored.with_state("failed", stored.reason or outcome.why, now)
             )
         run, metric = outcome.best, schedule.metric or outcome.metric
         marks = (each.mark for each in self._schedules.nights(schedule.name) if each.state == "passed" and each.mark)
         good = (mark for mark in marks if self._database.get(mark.run).rehearsal == run.rehearsal)
         passes, reason, mark = judge(schedule, run, metric, next(good, None))
-        judged = night.turned("publishing" if passes else "held", reason, now).but(result=run.id, mark=mark)
+        judged = night.with_state("publishing" if passes else "held", reason, now).but(result=run.id, mark=mark)
         return self._schedules.change(night, lambda _: judged)
 
 
@@ -157,5 +157,5 @@ def _after_a_failure(error: str, now: datetime, night: Night) -> Night:
     if night.failures + 1 < MOST_FAILURES:
         return night.but(failures=night.failures + 1, reason=reason, not_before=now + RETRY_AFTER)
     if night.state == "due":
-        return night.turned("not_started", error, now)
-    return night.turned("passed", f"{night.reason}. It was not published: {error}", now)
+        return night.with_state("not_started", error, now)
+    return night.with_state("passed", f"{night.reason}. It was not published: {error}", now)

@@ -4,7 +4,7 @@ from datetime import datetime
 from itertools import islice
 
 from orchestrator.workflows.schedules.record import Rules, Schedule, Schedules
-from orchestrator.workflows.schedules.times import due_times, in_words
+from orchestrator.workflows.schedules.times import describe_cron, due_times
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 
 NEXT_SHOWN = 3
@@ -32,7 +32,7 @@ def schedule_status_of(schedules: Schedules, schedule: Schedule, now: datetime) 
     return ScheduleStatus(
         **{key: getattr(schedule, key) for key in Rules.model_fields},
         paused=schedule.paused,
-        when=in_words(schedule.cron),
+        when=describe_cron(schedule.cron),
         next=() if schedule.paused else tuple(next_times(schedule, now, NEXT_SHOWN)),
         month_usd=schedules.month_usd(schedule, now, now),
         last=NightWorkflow(schedules.database, schedule, last).status(now) if last else None,

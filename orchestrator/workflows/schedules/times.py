@@ -65,18 +65,18 @@ def read_finish_by(text: Any) -> str:
     return f"{clock:%H:%M}" if clock else f"{math.ceil(read_duration(text, '07:00, 7am or 5h').total_seconds())}s"
 
 
-def in_words(cron: str) -> str:
+def describe_cron(cron: str) -> str:
     return CronSim(cron, datetime.now(UTC)).explain()
 
 
 def due_times(cron: str, zone: str, after: datetime) -> Iterator[datetime]:
     """In UTC, in which alone two times of a repeated hour are unequal."""
     for local in CronSim(cron, after.astimezone(ZoneInfo(zone)).replace(tzinfo=None)):
-        if (due := moment_of(local, zone)) > after:
+        if (due := to_utc(local, zone)) > after:
             yield (after := due)
 
 
-def moment_of(local: datetime, zone: str) -> datetime:
+def to_utc(local: datetime, zone: str) -> datetime:
     while True:
         moment = local.replace(tzinfo=ZoneInfo(zone), fold=0).astimezone(UTC)
         if moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None) == local:

@@ -166,7 +166,7 @@ def _caveats(runs: Sequence[Run], metric: str, is_averaged: bool) -> Iterator[st
         yield "REHEARSAL: nothing was rented for those runs. Their dollars are this computer's time at cloud prices."
 
 
-def measured_metric(runs: Sequence[Run], typed: str) -> str:
+def read_metric(runs: Sequence[Run], typed: str) -> str:
     """Read a metric's name, and raise `BadInput` if the runs have measured only others."""
     metric = typed.removeprefix("eval_")
     known = {name for run in runs for name in scores_of(run).after}

@@ -12,7 +12,7 @@ from orchestrator.base.wording import dollars
 from orchestrator.control.decisions.next_attempt import COMMAND_LEAST_SHARE
 from orchestrator.run.run import Run
 from orchestrator.store.records import EndReason
-from orchestrator.workflows.sweeps.early_stopping import why_it_loses
+from orchestrator.workflows.sweeps.early_stopping import reason_to_stop_early
 from orchestrator.workflows.sweeps.record import Sweep, Trial
 
 LOSING = "losing"
@@ -59,7 +59,7 @@ def next_steps(sweep: Sweep, trials: Trials, now: datetime) -> list[Step]:
         StopEarly(run, why)
         for run in running
         if sweep.early_stop and not run.cancel and LOSING not in run.warned
-        if (why := why_it_loses(run, [each for _, each in trials], sweep.metric))
+        if (why := reason_to_stop_early(run, [each for _, each in trials], sweep.metric))
     ]
     queued = [run for _, run in own if run.queued and not run.cancel]
     causes = [run.cause for _, run in trials]

@@ -27,7 +27,7 @@ from orchestrator.submit.prepare import Prepared, Preparer, new_id
 from orchestrator.submit.pricing import this_month
 from orchestrator.workflows.sweeps.early_stopping import EVALUATIONS, FEWEST_RIVALS
 from orchestrator.workflows.sweeps.record import PREFIX, Sweep, Sweeps, Trial
-from orchestrator.workflows.sweeps.trials import Settings, mistake_at, settings_of
+from orchestrator.workflows.sweeps.trials import Settings, expand_trials, mistake_at
 
 DEFAULT_PARALLEL = 4
 
@@ -80,7 +80,7 @@ class SweepDraft:
     preparer: Preparer
 
     @property
-    def own_runs(self) -> list[str]:
+    def own_run_ids(self) -> list[str]:
         return [each.trial.run for each in self.drafted if not each.trial.reused]
 
     @metered()
@@ -95,7 +95,7 @@ class SweepDraft:
         sweeps, now = Sweeps(database), utc_now()
         with database.transaction():
             for each in (each for each in self.drafted if not each.trial.reused):
-                if sweeps.run_of(each.trial.key) != each.earlier:
+                if sweeps.run_for_key(each.trial.key) != each.earlier:
                     raise OrchestrateError("Another command has just started these trials. Run this one again.")
                 run = each.prepared.run
                 if earlier := each.earlier if each.work == "resumed" else None:
@@ -119,14 +119,14 @@ def draft_sweep(
     A `scheduled` one takes up no earlier trial, and leaves its best to the gate.
     """
     wanted, limits, now = source.job.sweep, source.job.limits, utc_now()
-    preparer, sweep_id = Preparer(rehearsal=rehearsal, held_back=True, for_a_sweep=True), f"{PREFIX}{new_id()[:6]}"
+    preparer, sweep_id = Preparer(rehearsal=rehearsal, held_back=True, for_sweep=True), f"{PREFIX}{new_id()[:6]}"
     drafted: dict[str, _Drafted] = {}
     for settings, texts, examined, checked in _examine_trials(source, overrides, grid, preparer):
         key = work_key(examined.workload, examined.code, source.path, settings)
         key += " rehearsed" * rehearsal + f" {sweep_id}" * scheduled
-        metric = chosen_metric(source, examined.workload, wanted.metric, "sweep.metric")
+        metric = choose_metric(source, examined.workload, wanted.metric, "sweep.metric")
         examined, texts = _as_a_trial(examined, texts, sweep_id, now, wanted.early_stop)
-        with naming_the_trial(source, grid, settings):
+        with errors_for_trial(source, grid, settings):
             prepared = preparer.plan(examined, checked, texts)
         drafted.setdefault(key, _matched(settings, key, prepared, Sweeps(database), source))
     trials, first = list(drafted.values()), next(iter(drafted.values())).prepared.run
@@ -151,21 +151,21 @@ def draft_sweep(
 def _examine_trials(
     source: JobFile, overrides: tuple[str, ...], grid: Grid, preparer: Preparer
 ) -> Iterator[tuple[Settings, tuple[str, ...], Examined, Check]]:
-    every = settings_of(source, grid)
+    every = expand_trials(source, grid)
     loaded = []
     for settings in every:
         texts = (*overrides, *(f"{key}={value}" for key, value in settings.items()))
-        with naming_the_trial(source, grid, settings):
+        with errors_for_trial(source, grid, settings):
             loaded.append((settings, texts, load_job(source.path, texts)))
     with metered():
         for number, (settings, texts, trial) in enumerate(loaded):
             report("Checking the trials", number / len(loaded))
-            with naming_the_trial(source, grid, settings):
+            with errors_for_trial(source, grid, settings):
                 examined = preparer.examine(trial)
             yield settings, texts, *examined
 
 
-def chosen_metric(source: JobFile, workload: Workload, named: str | None, key: str) -> str:
+def choose_metric(source: JobFile, workload: Workload, named: str | None, key: str) -> str:
     """Raises `BadInput` if the run is known not to measure it. `key` is the job key or the flag that names it."""
     metric = (named or default_metric(workload.job)).removeprefix("eval_")
     if workload.job.command:
@@ -181,7 +181,7 @@ def chosen_metric(source: JobFile, workload: Workload, named: str | None, key: s
 
 
 @contextmanager
-def naming_the_trial(source: JobFile, grid: Grid, settings: Settings) -> Iterator[None]:
+def errors_for_trial(source: JobFile, grid: Grid, settings: Settings) -> Iterator[None]:
     """Errors say which trial they are of."""
     trial = ", ".join(f"{key}={value}" for key, value in settings.items())
     try:
@@ -209,7 +209,7 @@ def _as_a_trial(
 
 
 def _matched(settings: Settings, key: str, prepared: Prepared, sweeps: Sweeps, source: JobFile) -> _Drafted:
-    earlier, new, wanted = sweeps.run_of(key), prepared.run, source.job.sweep
+    earlier, new, wanted = sweeps.run_for_key(key), prepared.run, source.job.sweep
     work: Work = "new"
     if earlier and earlier.cause != "adopted":
         is_lost = earlier.state == "cancelled" and earlier.stopped_early and wanted.early_stop
@@ -301,7 +301,7 @@ def start_sweep(client: ControllerClient, draft: SweepDraft) -> str:
     if same := _going_already(Sweeps(client.database), draft.sweep):
         return same.id
     draft.store()
-    with client.submitting(draft.own_runs) as database:
+    with client.submitting(draft.own_run_ids) as database:
         draft.add(database)
     return draft.sweep.id
 

@@ -15,7 +15,7 @@ EARLIEST, LATEST = 0.3, 0.85
 SHARE_OF_THE_GAIN = 0.5
 
 
-def why_it_loses(run: Run, others: Sequence[Run], metric: str) -> str | None:
+def reason_to_stop_early(run: Run, others: Sequence[Run], metric: str) -> str | None:
     """At its last two evaluations it is below its rivals' median, with under half of the best one's gain."""
     curve, before, sign = _curve(run, metric), scores_of(run).before.get(metric), sign_of(metric)
     if len(curve) < TIMES_BEHIND or before is None or curve[-1][0] < EARLIEST or _share_done(run) > LATEST:

@@ -91,7 +91,7 @@ class Sweeps:
     def newest(self, count: int) -> list[Sweep]:
         return self._select(f"number IN (SELECT number FROM sweeps ORDER BY number DESC LIMIT {count:d})")
 
-    def run_of(self, key: str) -> Run | None:
+    def run_for_key(self, key: str) -> Run | None:
         """The latest that has done the work of a trial, or some of it."""
         found = self.database.query("SELECT run FROM trials WHERE key = ?", key)
         return self.database.get(found[0][0]) if found else None

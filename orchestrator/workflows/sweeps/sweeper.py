@@ -22,7 +22,7 @@ from orchestrator.workflows.sweeps.record import Sweep, Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 
-class Sweeper:
+class SweepRunner:
     def __init__(
         self, database: Database, credentials: Credentials, clock: Callable[[], datetime], pools: WorkerPools
     ) -> None:

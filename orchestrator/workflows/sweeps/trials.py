@@ -35,7 +35,7 @@ def read_grid_option(grid: GridOption) -> dict[str, tuple[str, ...]]:
     return option("--grid", read_grid, values)
 
 
-def settings_of(source: JobFile, grid: Mapping[str, tuple[str, ...]]) -> list[Settings]:
+def expand_trials(source: JobFile, grid: Mapping[str, tuple[str, ...]]) -> list[Settings]:
     """`grid` is added to the job's own. All settings get their first seed before any gets its second."""
     wanted = source.job.sweep
     wanted = wanted.but(grid={**wanted.grid, **grid}, random={k: v for k, v in wanted.random.items() if k not in grid})

@@ -10,7 +10,7 @@ from orchestrator.state.database import Alert, Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.workflows.schedules.github_actions import VARIABLE
-from orchestrator.workflows.schedules.mirror import Mirror, Overtaken
+from orchestrator.workflows.schedules.mirror import Overtaken, StateMirror
 from tests.support.jobs import mistakes_of
 from tests.support.processes import needs_actionlint
 
@@ -130,8 +130,8 @@ def test_two_repositories_with_one_store_and_one_schedule_name_each_get_their_ni
 def test_a_runner_that_dies_right_after_a_launch_leaves_no_second_machine(office, visit, monkeypatch):
     visit(hours=8)
     with monkeypatch.context() as patch:
-        real = Mirror.save
-        patch.setattr(Mirror, "save", lambda *arguments: None if office.launched else real(*arguments))
+        real = StateMirror.save
+        patch.setattr(StateMirror, "save", lambda *arguments: None if office.launched else real(*arguments))
         visit(minutes=46)
     assert "| passed |" in visit(minutes=30)
     assert len(office.launched) == 1
@@ -142,7 +142,7 @@ def test_nothing_is_launched_that_the_store_does_not_know_of(office, visit, monk
         raise StoreUnavailable("the store is down")
 
     visit(hours=8)
-    monkeypatch.setattr(Mirror, "save", down)
+    monkeypatch.setattr(StateMirror, "save", down)
     with pytest.raises(StoreUnavailable):
         visit(minutes=46)
     assert office.launched == []
@@ -151,7 +151,7 @@ def test_nothing_is_launched_that_the_store_does_not_know_of(office, visit, monk
 def test_of_two_visits_at_once_the_earlier_can_save_nothing(tmp_path):
     def arrive(name):
         (tmp_path / name).mkdir()
-        (mirror := Mirror(FolderStore(tmp_path / "store"), tmp_path / name)).restore()
+        (mirror := StateMirror(FolderStore(tmp_path / "store"), tmp_path / name)).restore()
         return mirror, Database(tmp_path / name / "state.db")
 
     first, theirs = arrive("first")

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.run.scores import Scored
 from orchestrator.workflows.schedules import gate
-from orchestrator.workflows.schedules.record import Mark, Rules
+from orchestrator.workflows.schedules.record import NightScore, Rules
 from tests.support.world import World
 
 RULES = Rules(name="n", job_file="job.yaml", cron="0 2 * * *", tz="UTC")
@@ -15,7 +15,7 @@ def judged(tmp_path, monkeypatch):
     def judge(before, after, last=None, metric="loss", rules=RULES, **differences):
         monkeypatch.setattr(gate, "scores_of", lambda run: Scored(before, after, {}))
         same = {"model": run.workload.subject, "yardstick": gate.yardstick(run)} | differences
-        mark = last and Mark(run="last", metric=metric, base_score=last[0], score=last[1], **same)
+        mark = last and NightScore(run="last", metric=metric, base_score=last[0], score=last[1], **same)
         return gate.judge(rules, run, metric, mark)
 
     return judge

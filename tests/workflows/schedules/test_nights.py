@@ -137,7 +137,7 @@ def test_of_two_controllers_that_prepare_the_same_night_one_starts_it(office, mo
     def overtaken(schedules, schedule, night):
         drafts.append(draft := real(schedules, schedule, night))
         if len(drafts) == 1:
-            nights.carry_out(night.schedule, night.due)
+            nights.advance_night(night.schedule, night.due)
         return draft
 
     monkeypatch.setattr(nights, "draft_night", overtaken)

@@ -5,13 +5,13 @@ import orchestrator
 from orchestrator.job.load import load_job, override_job
 from orchestrator.job.spec import Train, job_keys
 from orchestrator.submit import bundle
-from orchestrator.workflows.sweeps.sweeper import Sweeper
-from orchestrator.workflows.sweeps.trials import read_grid_option, settings_of
+from orchestrator.workflows.sweeps.sweeper import SweepRunner
+from orchestrator.workflows.sweeps.trials import expand_trials, read_grid_option
 from tests.support.jobs import mistakes_of, write_job
 
 
 def settings(folder, block="", *grid):
-    return settings_of(load_job(write_job(folder, f"sweep: {{{block}}}")), read_grid_option(grid))
+    return expand_trials(load_job(write_job(folder, f"sweep: {{{block}}}")), read_grid_option(grid))
 
 
 def test_a_grid_is_every_combination_and_the_flag_replaces_a_key(tmp_path):
@@ -100,7 +100,7 @@ def test_a_key_that_a_later_release_adds_makes_no_trial_look_new(office, monkeyp
 
 def test_a_sweep_that_raises_holds_no_other_up(office, monkeypatch):
     first, second = (orchestrator.sweep(office.job, grid={"lora.rank": [rank]}).id for rank in (4, 8))
-    tend = Sweeper._tend
-    monkeypatch.setattr(Sweeper, "_tend", lambda self, sweep: 1 / 0 if sweep.id == first else tend(self, sweep))
+    tend = SweepRunner._tend
+    monkeypatch.setattr(SweepRunner, "_tend", lambda self, sweep: 1 / 0 if sweep.id == first else tend(self, sweep))
     office.pass_time(minutes=60)
     assert orchestrator.sweep_status(second).state == "succeeded"
