@@ -15,7 +15,7 @@ from orchestrator.workflows.schedules.record import Night
 TIME_LIMIT_S = 6 * 3600
 
 
-def in_a_process(night: Night, environment: Mapping[str, str]) -> str:
+def in_a_process(night: Night, environment: Mapping[str, str]) -> None:
     """Reading the data, or merging, can take minutes and gigabytes, and must not cost the machines their watchdog."""
     command = [
         sys.executable,
@@ -38,9 +38,10 @@ def in_a_process(night: Night, environment: Mapping[str, str]) -> str:
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
+        raise OrchestrateError(str(error)) from None
     last_words = done.stderr.strip().rpartition("\n")[2] or f"its process ended with status {done.returncode}"
-    return (done.stdout.strip() or last_words) if done.returncode else ""
+    if done.returncode:
+        raise OrchestrateError(done.stdout.strip() or last_words)
 
 
 def main(name: str, due: str) -> int:

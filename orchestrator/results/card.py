@@ -14,62 +14,84 @@ ADAPTER_FOLDER = "adapter"
 
 
 def model_card(task: Task, heartbeat: Heartbeat, usd: float, attempts: int) -> str:
+    """Write a result's README.md, from its task and its last heartbeat."""
     job = task.job
-    facts = {"Run": _text(task.run_id), **({"Command": "your own"} if job.command else _training(task, heartbeat))}
+    facts = {"Run": _escape(task.run_id)}
+    if job.command:
+        facts["Command"] = "your own"
+    else:
+        facts |= _training_facts(task, heartbeat)
     facts["Cost"] = "none: this was a rehearsal" if task.rehearsal else f"{dollars(usd)} at quoted prices"
     facts["Attempts"] = str(attempts)
-    lines = [*_metadata(task), f"# {_text(job.name or task.run_id)}", "", "Trained with orchestrate.", ""]
+    lines = [*_front_matter(task), f"# {_escape(job.name or task.run_id)}", "", "Trained with orchestrate.", ""]
     lines += ["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in facts.items())]
-    if (before := heartbeat.scores_before) and (after := heartbeat.scores_after):
+    before = heartbeat.scores_before
+    after = heartbeat.scores_after
+    if before and after:
         lines += ["", "## Scores", "", "Both models were measured on the same rows, which were not trained on.", ""]
         lines += ["| Score | Before | After |", "| --- | --- | --- |"]
-        lines += [f"| {_text(name)} | {before[name]:.4f} | {after[name]:.4f} |" for name in before if name in after]
+        lines += [f"| {_escape(name)} | {before[name]:.4f} | {after[name]:.4f} |" for name in before if name in after]
     if task.contamination:
         lines += ["", "| Questions of | Overlap by 13 words |", "| --- | --- |"]
-        lines += [f"| {_text(PurePath(each.name).name)} | {each} |" for each in task.contamination]
+        lines += [f"| {_escape(PurePath(overlap.name).name)} | {overlap} |" for overlap in task.contamination]
     return "\n".join(lines) + "\n"
 
 
 def as_merged(card: str) -> str:
-    """An adapter's card, for the model that it has been merged into."""
+    """Rewrite an adapter's card for the model that it has been merged into."""
     card = card.replace('library_name: "peft"', 'library_name: "transformers"', 1)
     card = card.replace('base_model_relation: "adapter"', 'base_model_relation: "finetune"', 1)
     return f"{card}\nThe adapter is merged into these weights. By itself it is in `{ADAPTER_FOLDER}/`.\n"
 
 
-def _metadata(task: Task) -> list[str]:
-    job, adapter = task.job, task.job.tuning != "full"
-    keys: dict[str, object] = {"tags": ["orchestrate"]}
-    if not job.command:
-        keys = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
+def _front_matter(task: Task) -> list[str]:
+    job = task.job
+    is_adapter = job.tuning != "full"
+    keys: dict[str, object] = {}
+    if job.command:
+        keys["tags"] = ["orchestrate"]
+    else:
+        keys["library_name"] = "peft" if is_adapter else "transformers"
+        keys["pipeline_tag"] = "text-generation"
         keys["tags"] = ["orchestrate", job.engine, job.method]
         # The Hub refuses a base that is not one of its ids.
         if not task.model_digest:
-            keys |= {"base_model": task.model, "base_model_relation": "adapter" if adapter else "finetune"}
+            keys["base_model"] = task.model
+            keys["base_model_relation"] = "adapter" if is_adapter else "finetune"
     return ["---", *(f"{key}: {json.dumps(value)}" for key, value in keys.items()), "---", ""]
 
 
-def _training(task: Task, heartbeat: Heartbeat) -> dict[str, str]:
-    job, summary = task.job, heartbeat.summary
-    tuning = {"full": "all weights", "lora": "LoRA", "qlora": f"QLoRA on {job.quantization}"}[job.tuning]
+def _training_facts(task: Task, heartbeat: Heartbeat) -> dict[str, str]:
+    job = task.job
+    summary = heartbeat.summary
     facts = {
         "Base model": PurePath(task.model).name if task.model_digest else task.model,
         "Base revision": task.revision or task.model_digest or "not pinned",
-        "Started from": task.adapter
-        and (PurePath(task.adapter.name).name if task.adapter.in_bundle else task.adapter.name),
-        "Method": f"{job.method.upper()}, {tuning}" + ("" if job.tuning == "full" else f", rank {job.lora.rank}"),
-        "Rewards": job.method == "grpo" and ", ".join(each.rpartition(":")[2] for each in job.grpo.rewards),
-        "Steps": f"{summary.step if summary else task.total_steps} of {task.total_steps}",
-        "Batch size": job.train.batch_size,
+    }
+    if task.adapter:
+        facts["Started from"] = PurePath(task.adapter.name).name if task.adapter.in_bundle else task.adapter.name
+    tuning = {
+        "full": "all weights",
+        "lora": f"LoRA, rank {job.lora.rank}",
+        "qlora": f"QLoRA on {job.quantization}, rank {job.lora.rank}",
+    }
+    facts["Method"] = f"{job.method.upper()}, {tuning[job.tuning]}"
+    if job.method == "grpo":
+        facts["Rewards"] = ", ".join(reward.rpartition(":")[2] for reward in job.grpo.rewards)
+    steps_done = summary.step if summary else task.total_steps
+    facts |= {
+        "Steps": f"{steps_done} of {task.total_steps}",
+        "Batch size": str(job.train.batch_size),
         "Learning rate": f"{learning_rate(job):g}",
         "Seed": str(job.train.seed),
         "Training rows": f"{task.train_rows:,}",
         "Data fingerprint": task.data_fingerprint,
-        "Versions": summary and ", ".join(f"{name} {version}" for name, version in summary.versions.items()),
     }
-    return {name: _text(str(value)) for name, value in facts.items() if value}
+    if summary:
+        facts["Versions"] = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
+    return {name: _escape(value) for name, value in facts.items() if value}
 
 
-def _text(text: str) -> str:
-    """Keeps a name from being read as Markdown or HTML."""
+def _escape(text: str) -> str:
+    """Keep a name from being read as Markdown or HTML."""
     return re.sub(r"[\\`*\[\]<>|#&~!$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.frozen import Frozen
@@ -38,7 +39,7 @@ class NoResult(OrchestrateError):
     """A user's own command has succeeded, and written no result."""
 
 
-class _NothingWhole(Exception):
+class _NothingIntact(Exception):
     """The store has nothing of the run to deliver."""
 
 
@@ -56,15 +57,22 @@ class Receipt(Frozen):
     """Set for an adapter whose base is a folder."""
 
 
+class Delivered(NamedTuple):
+    """The folder that a delivery has filled, and the step of the weights in it."""
+
+    folder: Path
+    step: int
+
+
 def find_obstacle(folder: Path) -> str | None:
-    """Why a result should not go into `folder`, if there is a reason."""
+    """Say why a result should not go into `folder`, or return None if it may."""
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not existing.is_dir():
             return f"{existing} is a file"
         with tempfile.TemporaryFile(dir=existing):
             pass
-        if existing == folder and not _receipt(folder) and any(folder.glob("[!.]*")):
+        if existing == folder and not _read_receipt(folder) and any(folder.glob("[!.]*")):
             return f"{folder} holds files that are not from an earlier run"
     except OSError as error:
         return f"{folder} can't be written: {error.strerror}"
@@ -72,50 +80,64 @@ def find_obstacle(folder: Path) -> str | None:
 
 
 def result_prefixes(run: Run, store: Store) -> list[str]:
-    """Where the result is: the merged one first, if there is one. An unfinished run has none."""
-    if (last := next((each for each in run.attempts if each.end_reason is EndReason.SUCCEEDED), None)) is None:
+    """List where in the store the result is, with the merged one first. An unfinished run has none."""
+    succeeded = next((attempt for attempt in run.attempts if attempt.end_reason is EndReason.SUCCEEDED), None)
+    if succeeded is None:
         return []
-    merged = run.job.output.merge and store.get(merged_prefix(last.number) + MANIFEST)
-    return [*([merged_prefix(last.number)] if merged else []), result_prefix(last.number)]
+    merged = merged_prefix(succeeded.number)
+    if run.job.output.merge and store.get(merged + MANIFEST):
+        return [merged, result_prefix(succeeded.number)]
+    return [result_prefix(succeeded.number)]
 
 
-def deliver_result(
-    database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool
-) -> tuple[Path, int]:
-    """Deliver, and tell the run whose result is replaced. Returns the folder that was filled, and the step.
+def deliver_result(database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool) -> Delivered:
+    """Fill `folder` under a lock, and record that the result which was there is replaced.
 
     With `may_step_aside`, a result that must not replace the one in `folder` goes into a folder beside it.
     """
     from filelock import FileLock
 
-    with FileLock(home() / f"delivery-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]}.lock"):
-        earlier = _receipt(folder)
+    folder_key = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+    with FileLock(home() / f"delivery-{folder_key}.lock"):
+        earlier = _read_receipt(folder)
         if may_step_aside and earlier and _outranks(earlier, run):
-            is_real = run.rehearsal and not earlier.rehearsal
-            aside = folder.with_name(f"{folder.name}-{'rehearsal' if is_real else run.id}")
-            return deliver_result(database, run, store, aside, may_step_aside=True)
+            suffix = "rehearsal" if run.rehearsal and not earlier.rehearsal else run.id
+            beside = folder.with_name(f"{folder.name}-{suffix}")
+            return deliver_result(database, run, store, beside, may_step_aside=True)
         step = deliver(run, store, folder)
         if earlier and earlier.run != run.id and database.has(earlier.run):
-            is_its_own = Path(database.get(earlier.run).output_dir) == folder
-            database.update(earlier.run, lambda stored: stored.but(replaced_by=run.id) if is_its_own else stored)
-            news = list(_without_their_base(database, earlier.run, folder))
-            database.update(run.id, lambda stored: stored.with_events(*news))
-    return folder, step
+            _record_replacement(database, earlier.run, run.id, folder)
+    return Delivered(folder, step)
+
+
+def _record_replacement(database: Database, replaced_id: str, run_id: str, folder: Path) -> None:
+    if Path(database.get(replaced_id).output_dir) == folder:
+        database.update(replaced_id, lambda stored: stored.but(replaced_by=run_id))
+    warnings = list(_adapters_without_base(database, replaced_id, folder))
+    database.update(run_id, lambda stored: stored.with_events(*warnings))
 
 
 def local_base_of(run: Run) -> Base | None:
+    """Identify the folder that a run's adapter was trained on. None for a Hub model, or for full tuning."""
     model = run.workload.model
     if model and model.source == "folder" and run.job.tuning != "full":
         return Base(digest=model.digest, provenance=model.provenance)
     return None
 
 
-def _without_their_base(database: Database, replaced: str, folder: Path) -> Iterator[BaseReplaced]:
-    """Other programs load an adapter's base by its path alone, and would notice nothing."""
-    now = provenance_of(folder)
-    for run in database.mentioning(replaced):
-        base = local_base_of(run) if run.delivered and not (run.replaced_by or run.job.output.merge) else None
-        if base and base.provenance and base.provenance.run == replaced and base.differs_from(base.digest, now):
+def _adapters_without_base(database: Database, replaced_id: str, folder: Path) -> Iterator[BaseReplaced]:
+    """Warn of each delivered adapter that was trained on the result which `folder` held until now.
+
+    Other programs load an adapter's base by its path alone, and would notice nothing.
+    """
+    provenance = provenance_of(folder)
+    for run in database.mentioning(replaced_id):
+        if not run.delivered or run.replaced_by or run.job.output.merge:
+            continue
+        base = local_base_of(run)
+        if not (base and base.provenance and base.provenance.run == replaced_id):
+            continue
+        if base.differs_from(base.digest, provenance):
             yield BaseReplaced(at=utc_now(), adapter_dir=run.output_dir, way_back=base.way_back(str(folder)))
 
 
@@ -128,37 +150,23 @@ def _outranks(earlier: Receipt, run: Run) -> bool:
 
 def deliver(run: Run, store: Store, folder: Path) -> int:
     """Fill `folder` with the result, or else with the newest checkpoint's weights. Returns its step."""
-    finished = result_prefixes(run, store)
-    if finished and (last := run.latest and run.latest.heartbeat) and not last.has_result:
+    prefixes = result_prefixes(run, store)
+    heartbeat = run.latest.heartbeat if run.latest else None
+    if prefixes and heartbeat and not heartbeat.has_result:
         raise NoResult(f"Run {run.id} has left nothing in ORCHESTRATE_OUTPUT_DIR.")
-    problem = find_obstacle(folder)
-    earlier = None if problem else _receipt(folder)
-    if earlier and run.rehearsal and not earlier.rehearsal and earlier.run != run.id:
-        problem = f"{folder} holds the result of run {earlier.run}, and this run is a rehearsal"
-    elif earlier and earlier.finished and not finished:
-        problem = f"{folder} holds the result of run {earlier.run}, and this run is unfinished"
+    problem = find_obstacle(folder) or _find_better_result(run, folder, is_finished=bool(prefixes))
     if problem:
         raise BadInput(Mistake(problem, f"choose a new or empty folder: orchestrate fetch {run.id} --to FOLDER"))
     is_new = not folder.exists()
     try:
-        with tempfile.TemporaryDirectory(dir=_made(folder), prefix=".fetching-") as name:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as name:
             staging = Path(name)
-            if finished:
-                step = _download_the_first_whole(store, finished, staging, run.fingerprint)
-            else:
-                step = _download_the_unfinished(run, store, staging)
-            left_out = () if finished else (".orchestrate-",) if run.job.command else _TRAINER_STATE
-            paths = files_in(staging).items()
-            files = {name: describe(path) for name, path in paths if not name.startswith(left_out) and name != RECEIPT}
-            receipt = Receipt(run=run.id, name=run.name, step=step, finished=bool(finished), files=files)
-            _move_in(
-                staging,
-                folder,
-                receipt.but(rehearsal=run.rehearsal, launched_at=run.created_at, base=local_base_of(run)),
-            )
-        return step
-    except _NothingWhole as nothing:
-        problem = str(nothing)
+            receipt = _download(run, store, prefixes, staging)
+            _move_in(staging, folder, receipt)
+        return receipt.step
+    except _NothingIntact as error:
+        problem = str(error)
     except OSError as error:
         problem = f"{folder} can't be written: {error.strerror}"
     if is_new:
@@ -167,8 +175,45 @@ def deliver(run: Run, store: Store, folder: Path) -> int:
     raise OrchestrateError(f"Run {run.id} can't be fetched: {problem}.")
 
 
-def _download_the_first_whole(store: Store, prefixes: list[str], folder: Path, fingerprint: str) -> int:
-    """Returns its step."""
+def _find_better_result(run: Run, folder: Path, *, is_finished: bool) -> str | None:
+    """Say why this run must not replace the result in `folder`, or return None if it may."""
+    earlier = _read_receipt(folder)
+    if earlier is None:
+        return None
+    if run.rehearsal and not earlier.rehearsal and earlier.run != run.id:
+        return f"{folder} holds the result of run {earlier.run}, and this run is a rehearsal"
+    if earlier.finished and not is_finished:
+        return f"{folder} holds the result of run {earlier.run}, and this run is unfinished"
+    return None
+
+
+def _download(run: Run, store: Store, prefixes: list[str], staging: Path) -> Receipt:
+    """Download the result at `prefixes`, or without any the newest checkpoint, and list the files to deliver."""
+    left_out: tuple[str, ...] = ()
+    if prefixes:
+        step = _download_first_intact(store, prefixes, staging, run.fingerprint)
+    else:
+        step = _download_unfinished(run, store, staging)
+        left_out = (".orchestrate-",) if run.job.command else _TRAINER_STATE
+    files = {
+        name: describe(path)
+        for name, path in files_in(staging).items()
+        if not name.startswith(left_out) and name != RECEIPT
+    }
+    return Receipt(
+        run=run.id,
+        name=run.name,
+        step=step,
+        finished=bool(prefixes),
+        files=files,
+        rehearsal=run.rehearsal,
+        launched_at=run.created_at,
+        base=local_base_of(run),
+    )
+
+
+def _download_first_intact(store: Store, prefixes: list[str], folder: Path, fingerprint: str) -> int:
+    """Download the first of `prefixes` that is not damaged, and return its step."""
     problem = "it has saved nothing yet"
     for prefix in prefixes:
         try:
@@ -177,38 +222,41 @@ def _download_the_first_whole(store: Store, prefixes: list[str], folder: Path, f
             problem = f"what it saved is damaged: {damage}"
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-    raise _NothingWhole(problem)
+    raise _NothingIntact(problem)
 
 
-def _download_the_unfinished(run: Run, store: Store, folder: Path) -> int:
-    """The newest checkpoint, and beside it what a user's own command had put in its output folder."""
-    saved, output = checkpoints(store), folder / CARRIED_OUTPUT
-    numbers = [attempt.number for attempt in reversed(run.attempts) if not saved or attempt.number >= saved[0].attempt]
-    left = [prefix for prefix in map(unfinished_prefix, numbers) if run.job.command and store.get(prefix + MANIFEST)]
+def _download_unfinished(run: Run, store: Store, folder: Path) -> int:
+    """Download the newest checkpoint, and beside it what a user's own command had put in its output folder."""
+    saved = checkpoints(store)
+    output_prefixes: list[str] = []
+    if run.job.command:
+        attempts = [attempt for attempt in reversed(run.attempts) if not saved or attempt.number >= saved[0].attempt]
+        prefixes = [unfinished_prefix(attempt.number) for attempt in attempts]
+        output_prefixes = [prefix for prefix in prefixes if store.get(prefix + MANIFEST)]
     step = 0
-    if saved or not left:
-        step = _download_the_first_whole(store, [ref.prefix for ref in saved], folder, run.fingerprint)
-    if left:
+    if saved or not output_prefixes:
+        step = _download_first_intact(store, [checkpoint.prefix for checkpoint in saved], folder, run.fingerprint)
+    output = folder / CARRIED_OUTPUT
+    if output_prefixes:
         shutil.rmtree(output, ignore_errors=True)
-        _download_the_first_whole(store, left, _made(output), run.fingerprint)
-    for path in output.iterdir() if output.exists() else ():
-        if (namesake := folder / path.name).exists():
-            namesake.rename(folder / f"{path.name}.checkpoint")
-        path.rename(namesake)
+        output.mkdir(parents=True, exist_ok=True)
+        _download_first_intact(store, output_prefixes, output, run.fingerprint)
+    if output.exists():
+        for path in output.iterdir():
+            target = folder / path.name
+            if target.exists():
+                target.rename(folder / f"{path.name}.checkpoint")
+            path.rename(target)
     return step
 
 
-def _made(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def run_id_in(folder: Path) -> str | None:
-    """The id of the run whose result is in `folder`."""
-    return found.run if (found := _receipt(folder)) else None
+    """Give the id of the run whose result is in `folder`, if there is one."""
+    receipt = _read_receipt(folder)
+    return receipt.run if receipt else None
 
 
-def _receipt(folder: Path) -> Receipt | None:
+def _read_receipt(folder: Path) -> Receipt | None:
     try:
         return Receipt.model_validate_json((folder / RECEIPT).read_bytes())
     except (OSError, ValueError):
@@ -216,7 +264,9 @@ def _receipt(folder: Path) -> Receipt | None:
 
 
 def _move_in(staging: Path, folder: Path, receipt: Receipt) -> None:
-    earlier = found.files if (found := _receipt(folder)) else {}
+    """Replace the earlier result's files with the staged ones. A file that the user wrote or edited is kept."""
+    earlier_receipt = _read_receipt(folder)
+    earlier = earlier_receipt.files if earlier_receipt else {}
     for name in {*earlier, *receipt.files}:
         path = folder / name
         # Behind a link that leads out of the folder, only what would be overwritten is touched.
@@ -239,6 +289,8 @@ def _move_in(staging: Path, folder: Path, receipt: Receipt) -> None:
 
 
 class Fetched(Frozen):
+    """Where `fetch` has put a run's result, and of which step that is."""
+
     id: str
     dir: str
     step: int
@@ -248,10 +300,10 @@ class Fetched(Frozen):
 
 def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
     """Deliver to a folder that the user has asked for, and record it if the result was nowhere else."""
-    _, step = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=False)
+    delivered = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=False)
     finished = run.state == "succeeded"
     if finished and (run.replaced_by or not run.delivered):
         database.update(
             run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder), verdict="")
         )
-    return Fetched(id=run.id, dir=str(folder), step=step, finished=finished)
+    return Fetched(id=run.id, dir=str(folder), step=delivered.step, finished=finished)

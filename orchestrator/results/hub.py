@@ -17,6 +17,8 @@ _REPLACED = ["adapter_config.json", "adapter_model.*", "adapter/*", "config.json
 
 
 class PushRefused(OrchestrateError):
+    """The Hub has refused a push, or would."""
+
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}; {fix}")
         self.problem = problem
@@ -24,14 +26,19 @@ class PushRefused(OrchestrateError):
 
 
 def files_with_secrets(folder: Path, masker: Masker) -> tuple[str, ...]:
+    """Name the files in `folder` that hold one of the masker's secrets."""
     return tuple(name for name, path in files_in(folder).items() if masker.finds_a_secret_in(path))
 
 
 def push(
     folder: Path, repo: str, environment: Mapping[str, str], *, private: bool, message: str, withheld: Iterable[str]
 ) -> str:
-    """Returns the repository's address. Pushing the same files again changes nothing."""
-    repo, api = check_access(repo, environment, private=private), hub_api(environment)
+    """Upload all of `folder` but the `withheld` files, and return the repository's address.
+
+    Pushing the same files again changes nothing.
+    """
+    repo = check_access(repo, environment, private=private)
+    api = hub_api(environment)
     try:
         url = api.create_repo(repo, private=private, exist_ok=True)
         api.upload_folder(
@@ -47,35 +54,40 @@ def push(
 
 
 def check_access(repo: str, environment: Mapping[str, str], *, private: bool) -> str:
-    """The repository's full name. Raises `PushRefused` for whatever shows that a push would fail, or go too far."""
+    """Check that the token may push to a repository, and return the repository's full name.
+
+    Raises `PushRefused` for whatever shows that a push would fail, or would make a private result public.
+    """
     if not hub_token(environment):
         raise PushRefused("there is no Hugging Face token", "export HF_TOKEN with a token that may write")
     api = hub_api(environment)
     try:
         user = api.whoami()
-        repo = repo if "/" in repo else f"{user['name']}/{repo}"
-        is_private = _is_private(api, repo)
+        if "/" not in repo:
+            repo = f"{user['name']}/{repo}"
+        is_public = _exists_in_public(api, repo)
     except Exception as error:
         raise _refusal(error, environment) from None
-    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+    role = user.get("auth", {}).get("accessToken", {}).get("role")
+    if role == "read":
         raise PushRefused("the Hugging Face token may only read", "export HF_TOKEN with a token that may write")
+    namespace = repo.partition("/")[0]
+    own_namespaces = [user["name"], *(organisation["name"] for organisation in user.get("orgs", ()))]
     # A fine-grained token may not show its owner's organisations.
-    hides_them = user.get("auth", {}).get("accessToken", {}).get("role") == "fineGrained"
-    owners = [user["name"], *(each["name"] for each in user.get("orgs", ()))]
-    if not hides_them and repo.partition("/")[0].casefold() not in map(str.casefold, owners):
-        raise PushRefused(f"the token's account is no member of {repo.partition('/')[0]}", f"push to {owners[0]}/NAME")
-    if private and is_private is False:
+    if role != "fineGrained" and namespace.casefold() not in map(str.casefold, own_namespaces):
+        raise PushRefused(f"the token's account is no member of {namespace}", f"push to {user['name']}/NAME")
+    if private and is_public:
         raise PushRefused(f"{repo} is public", "choose another repository, or set output.private: false")
     return repo
 
 
-def _is_private(api: HfApi, repo: str) -> bool | None:
+def _exists_in_public(api: HfApi, repo: str) -> bool:
     try:
-        return bool(api.repo_info(repo).private)
+        return not api.repo_info(repo).private
     except RepositoryNotFoundError:
-        return None
+        return False
 
 
 def _refusal(error: Exception, environment: Mapping[str, str]) -> PushRefused:
-    said = " ".join(Masker(environment)(str(error)).split())[:400] or type(error).__name__
-    return PushRefused(f"the Hub answered: {said}", "check your connection, and that HF_TOKEN may write there")
+    answer = " ".join(Masker(environment)(str(error)).split())[:400] or type(error).__name__
+    return PushRefused(f"the Hub answered: {answer}", "check your connection, and that HF_TOKEN may write there")

@@ -14,63 +14,88 @@ from orchestrator.store.streams import StreamReader
 
 
 class LogLine(NamedTuple):
+    """One line of a run's log, with the number of the attempt that wrote it."""
+
     attempt: int
     text: str
 
 
 def log_lines(
-    looks: Iterable[Run], store_url: str, attempt: int | None = None, *, follow: bool = False, tail: int | None = None
+    updates: Iterable[Run], store_url: str, attempt: int | None = None, *, follow: bool = False, tail: int | None = None
 ) -> Iterator[LogLine]:
+    """Yield the log of a run, or of one attempt, beginning with its last `tail` lines if that is given.
+
+    `updates` is the run's record, read again and again. With `follow`, new lines come until the run or attempt ends.
+    """
     store = open_store(store_url)
-    readers: dict[int, StreamReader] = {}
-    boot_logs: dict[int, list[str]] = {}
-    finished: set[int] = set()
-    read_at, heard = -math.inf, None
-    for latest in looks:
-        attempts = [each for each in latest.attempts if attempt in {None, each.number}]
-        last_look = not follow or latest.at_rest or bool(attempt and attempts[0].ended_at)
-        # Lines come with a heartbeat, and a store may bill each look.
+    reader = _LogReader(store)
+    read_at = -math.inf
+    heartbeats_at_last_read = None
+    for run in updates:
+        attempts = [candidate for candidate in run.attempts if attempt in {None, candidate.number}]
+        is_last_read = not follow or run.at_rest or bool(attempt and attempts[0].ended_at)
+        # Lines come with a heartbeat, and a store may bill each read.
         heartbeats = [followed.heartbeat for followed in attempts]
         pause_s = store.poll_s
-        if heartbeats == heard:
+        if heartbeats == heartbeats_at_last_read:
             pause_s = max(pause_s, 2 * store.slowest_report_s)
-        if not last_look and time.monotonic() - read_at < pause_s:
+        if not is_last_read and time.monotonic() - read_at < pause_s:
             continue
-        read_at, heard = time.monotonic(), heartbeats
+        read_at = time.monotonic()
+        heartbeats_at_last_read = heartbeats
         try:
             if tail is not None:
-                readers, boot_logs = _at_the_tail(store, attempts, tail)
+                reader.skip_to_tail(attempts, tail)
                 tail = None
-            for each in (each for each in attempts if each.number not in finished):
-                reader = readers.setdefault(each.number, StreamReader(store, each.number, "logs"))
-                yield from (LogLine(each.number, text) for text in reader.new_lines())
-                if each.ended_at or last_look:
-                    finished.add(each.number)
-                    yield from (LogLine(each.number, text) for text in boot_logs.get(each.number, _boot_log(each)))
+            yield from reader.new_lines(attempts, is_last_read=is_last_read)
         except StoreUnavailable:
-            if last_look:
+            if is_last_read:
                 raise
-        if last_look:
+        if is_last_read:
             return
 
 
+class _LogReader:
+    """Remembers how far the log of each attempt has been read."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._streams: dict[int, StreamReader] = {}
+        self._shortened_boot_logs: dict[int, list[str]] = {}
+        self._finished: set[int] = set()
+
+    def skip_to_tail(self, attempts: list[Attempt], count: int) -> None:
+        """Leave only the last `count` lines to be read, of all these attempts together."""
+        streams: dict[int, StreamReader] = {}
+        boot_logs: dict[int, list[str]] = {}
+        for attempt in reversed(attempts):
+            if attempt.ended_at:
+                boot_logs[attempt.number] = _boot_log(attempt)[-count:] if count else []
+                count -= len(boot_logs[attempt.number])
+            streams[attempt.number] = StreamReader(self._store, attempt.number, "logs")
+            count -= streams[attempt.number].skip_to_the_last(count)
+        self._streams = streams
+        self._shortened_boot_logs = boot_logs
+
+    def new_lines(self, attempts: list[Attempt], *, is_last_read: bool) -> Iterator[LogLine]:
+        """Yield what has not been read yet. An attempt's boot log comes with its last lines."""
+        for attempt in attempts:
+            number = attempt.number
+            if number in self._finished:
+                continue
+            if number not in self._streams:
+                self._streams[number] = StreamReader(self._store, number, "logs")
+            for text in self._streams[number].new_lines():
+                yield LogLine(number, text)
+            if attempt.ended_at or is_last_read:
+                self._finished.add(number)
+                for text in self._shortened_boot_logs.get(number, _boot_log(attempt)):
+                    yield LogLine(number, text)
+
+
 def _boot_log(attempt: Attempt) -> list[str]:
-    """If the agent never spoke, all that there is comes from the provider's console."""
+    """Give the provider's console output, which is all that there is if the agent never reported."""
     return [] if attempt.heartbeat else attempt.rental.boot_log.splitlines()
-
-
-def _at_the_tail(
-    store: Store, attempts: list[Attempt], count: int
-) -> tuple[dict[int, StreamReader], dict[int, list[str]]]:
-    """Readers, and the boot logs of the attempts that have ended, with only the last `count` lines left in all."""
-    readers, boot_logs = {}, {}
-    for attempt in reversed(attempts):
-        if attempt.ended_at:
-            boot_logs[attempt.number] = _boot_log(attempt)[-count:] if count else []
-            count -= len(boot_logs[attempt.number])
-        readers[attempt.number] = StreamReader(store, attempt.number, "logs")
-        count -= readers[attempt.number].skip_to_the_last(count)
-    return readers, boot_logs
 
 
 def metrics_by_step(run: Run) -> list[dict[str, float]]:

@@ -11,13 +11,14 @@ from orchestrator.store.records import Task
 
 
 def merge_command(task: Task, base: str, result: Path, merged: Path, python: str = sys.executable) -> list[str]:
+    """Build the command that merges the adapter in `result` into `base`, and writes the model to `merged`."""
     options = json.dumps({"trust_remote_code": bool(task.job.is_on("trust_remote_code"))})
     module = "orchestrator_training.trainer.merge"
     return [python, "-P", "-u", "-m", module, base, task.revision or "", str(result), str(merged), options]
 
 
 def add_adapter(result: Path, merged: Path) -> None:
-    """Make `merged` the whole result."""
+    """Complete a merged model's folder with the adapter, the model card and the TensorBoard file of `result`."""
     shutil.copytree(result, merged / ADAPTER_FOLDER)
     (merged / CARD).write_text(as_merged((result / CARD).read_text("utf-8")), "utf-8")
     (merged / ADAPTER_FOLDER / BOARD_FOLDER).rename(merged / BOARD_FOLDER)

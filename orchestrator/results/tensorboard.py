@@ -11,6 +11,8 @@ BOARD_FOLDER = "tensorboard"
 
 
 class Board:
+    """Writes metrics to a new TensorBoard event file in a folder."""
+
     def __init__(self, folder: Path) -> None:
         try:
             from tensorboard.summary.writer.record_writer import RecordWriter
@@ -28,10 +30,10 @@ class Board:
         self._records.close()
 
     def write(self, entries: Iterable[Mapping[str, Any]]) -> None:
-        """Each entry has `step`. Tags are those of transformers, such as train/loss and eval/loss."""
+        """Append entries of metrics, each of which has `step`."""
         for entry in entries:
             values = [
-                {"tag": f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}", "simple_value": value}
+                {"tag": _tag(name), "simple_value": value}
                 for name, value in entry.items()
                 if name != "step" and isinstance(value, int | float)
             ]
@@ -42,6 +44,13 @@ class Board:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _tag(metric: str) -> str:
+    """Name a metric as transformers does, such as train/loss and eval/loss."""
+    if metric.startswith("eval_"):
+        return f"eval/{metric.removeprefix('eval_')}"
+    return f"train/{metric}"
 
 
 def write_board(folder: Path, entries: Iterable[Mapping[str, Any]]) -> None:

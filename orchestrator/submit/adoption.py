@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
 from orchestrator.base.masking import Masker
@@ -13,7 +14,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.state.database import Database
-from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.records import utc_now
 from orchestrator.store.run_store import TASK, RunStore, Superseded
 from orchestrator.submit.preflight import find_unset_secrets
@@ -23,42 +24,66 @@ from orchestrator.submit.store_choice import store_url
 _FIX = "give the run's own folder, such as s3://BUCKET/runs/ID or hf://buckets/NAMESPACE/orchestrate/ID"
 
 
+class FoundRun(NamedTuple):
+    """A run that is to be resumed."""
+
+    run: Run
+    is_ours: bool
+    """Whether this computer controls it already."""
+
+
 def is_store_address(reference: str) -> bool:
+    """Tell whether a reference to a run is the URL or folder of its store, and not its id or name."""
     return "://" in reference or os.path.isfile(os.path.expanduser(f"{reference}/{TASK}"))  # noqa: PTH111, PTH113
 
 
-def find_run_in_store(location: str, accounts: Accounts, database: Database) -> tuple[Run, bool]:
-    """The run, and whether this computer controls it already. Nothing is changed."""
+def find_run_in_store(location: str, accounts: Accounts, database: Database) -> FoundRun:
+    """Read the run that a store holds, without changing anything."""
     url = location if "?" in location else store_url(location, Path.cwd(), accounts)
     try:
-        with _as_bad_input(accounts):
-            run = handover.stored_run(store := accounts.store(url))
+        with _store_errors_as_bad_input(accounts):
+            store = accounts.store(url)
+            run = handover.stored_run(store)
             if run is None:
                 raise BadInput(Mistake(f"{quoted(location, 200)} holds no run", _FIX))
-            if database.has(run.id) and (ours := database.get(run.id)).cause != "adopted":
-                try:
-                    RunStore(store).require_term(ours.term)
-                    return ours, True
-                except Superseded:
-                    pass
+            if database.has(run.id):
+                recorded = database.get(run.id)
+                if _is_still_ours(recorded, store):
+                    return FoundRun(recorded, is_ours=True)
     except ValueError:
         raise BadInput(Mistake(f"{quoted(location, 200)} is not the address of a store", _FIX)) from None
     # The job's files are on the other computer. The store's copies are used, and paths count from here.
-    return run.but(store_url=url, job_file=str(Path.cwd() / Path(run.job_file).name), overrides=None), False
+    job_file = Path.cwd() / Path(run.job_file).name
+    return FoundRun(run.but(store_url=url, job_file=str(job_file), overrides=None), is_ours=False)
+
+
+def _is_still_ours(run: Run, store: Store) -> bool:
+    if run.cause == "adopted":
+        return False
+    try:
+        RunStore(store).require_term(run.term)
+    except Superseded:
+        return False
+    return True
 
 
 def find_adoption_mistakes(run: Run, source: JobFile, accounts: Accounts) -> Iterator[Mistake]:
-    """The former controller stands down at once, so this one must be able to do all that it did."""
+    """Yield what this computer lacks to control the run.
+
+    The former controller stands down at once, so this one must be able to do all that it did.
+    """
     for host in sorted({attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted}):
-        if todo := accounts.provider(host).missing():
+        todo = accounts.provider(host).missing()
+        if todo:
             yield Mistake(f"run {run.id} may have a machine on {host}, which is not set up here", todo)
     if run.state != "succeeded":
         yield from find_unset_secrets(source, run.job.secrets, accounts.environment)
 
 
 def adopt(found: Run, source: JobFile, accounts: Accounts, database: Database) -> None:
+    """Make this computer the run's controller, in the run's store and then in the database."""
     store = accounts.store(found.store_url)
-    with _as_bad_input(accounts):
+    with _store_errors_as_bad_input(accounts):
         run = handover.take_over(store, accounts.owner, utc_now())
     job = run.job.but(output=source.job.output)
     run = run.but(job_file=found.job_file, overrides=None, workload=run.workload.but(job=job))
@@ -74,10 +99,9 @@ def adopt(found: Run, source: JobFile, accounts: Accounts, database: Database) -
 
 
 @contextmanager
-def _as_bad_input(accounts: Accounts) -> Iterator[None]:
+def _store_errors_as_bad_input(accounts: Accounts) -> Iterator[None]:
     try:
         yield
     except StoreUnavailable as error:
-        raise BadInput(
-            Mistake(Masker(accounts.environment)(str(error)), "check the address and your credentials")
-        ) from None
+        problem = Masker(accounts.environment)(str(error))
+        raise BadInput(Mistake(problem, "check the address and your credentials")) from None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.job.spec import job_keys
 from orchestrator.job.user_code import UserCode
 from orchestrator.model.folder import model_files
+from orchestrator.model.lookup import Origin
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store, Value
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.data.dataset import Dataset
 
 _PACKAGES = ("orchestrator", "orchestrator_training")
-_DECIDING = (
+_KEYS_THAT_DECIDE_THE_RESULT = (
     "method",
     "tuning",
     "quantization",
@@ -37,64 +38,98 @@ _DECIDING = (
     "setup",
     "env",
 )
-_PORTIONS = {"train.micro_batch", "train.precision", "train.activation_checkpointing"}
-_WHERE = ("resources.", "image")
+_MEMORY_KEYS = {"train.micro_batch", "train.precision", "train.activation_checkpointing"}
+_PLACEMENT_KEYS = ("resources.", "image")
 
 
 def fingerprint(workload: Workload) -> str:
-    """Of what decides the result. Where and in what portions the job runs is left out."""
+    """Hash what decides a run's result. Where the job runs and how it saves memory are left out."""
     return hashlib.sha256(json.dumps(deciding_facts(workload), sort_keys=True).encode()).hexdigest()
 
 
 def work_key(workload: Workload, code: UserCode, job_file: Path, varied: Iterable[str] = ()) -> str:
-    """Equal for runs that one would not pay for twice. `varied` are keys that count though they decide no result."""
+    """Make a key that is equal for runs that one would not pay for twice.
+
+    `varied` are the job keys that a sweep varies. They count even if they decide no result.
+    """
     # A work folder often holds the job file, whose budget or sweep may have been edited.
-    others = UserCode({name: path for name, path in code.files.items() if not path.samefile(job_file)})
-    keys = sorted({"train.precision", *(key for key in varied if key in _PORTIONS or key.startswith(_WHERE))})
-    facts = deciding_facts(workload.but(code_fingerprint=others.fingerprint))
+    other_files = UserCode({name: path for name, path in code.files.items() if not path.samefile(job_file)})
+    facts = deciding_facts(workload.but(code_fingerprint=other_files.fingerprint))
     # A later release's new keys, at their defaults, must not make finished work look new.
     defaults = {key: field.get_default(call_default_factory=True) for key, field in job_keys().items()}
     chosen = {key: value for key, value in facts.items() if key not in defaults or value != defaults[key]}
-    text = json.dumps(chosen, sort_keys=True) + repr(list(map(workload.job.get, keys)))
+    extra_keys = {key for key in varied if key in _MEMORY_KEYS or key.startswith(_PLACEMENT_KEYS)}
+    extra_keys.add("train.precision")
+    extra_values = [workload.job.get(key) for key in sorted(extra_keys)]
+    text = json.dumps(chosen, sort_keys=True) + repr(extra_values)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def deciding_facts(workload: Workload) -> dict[str, Any]:
-    """Each under the name that the user knows it by."""
-    job, model = workload.job, workload.model
-    facts = {key: job.get(key) for key in job_keys() if key.startswith(_DECIDING) and key not in _PORTIONS}
-    origins = [(each.name, each.digest) for each in (model, model and model.adapter) if each]
+    """Gather all that decides a run's result, under the names that the user knows it by."""
+    job = workload.job
+    models = starting_models(workload)
+    keys = [key for key in job_keys() if key.startswith(_KEYS_THAT_DECIDE_THE_RESULT) and key not in _MEMORY_KEYS]
     return {
-        **facts,
-        "the model": origins,
+        **{key: job.get(key) for key in keys},
+        "the model": [(model.name, model.digest) for model in models],
         "the chat template": (job.chat_template == "plain", workload.template_digest),
         "the data": workload.data_fingerprint,
         "your code": workload.code_fingerprint,
-        "the revision": [each.revision for each in (model, model and model.adapter) if each],
+        "the revision": [model.revision for model in models],
     }
 
 
+def starting_models(workload: Workload) -> list[Origin]:
+    """List the base model and then the adapter that training starts from, as far as the job has them."""
+    model = workload.model
+    if model is None:
+        return []
+    if model.adapter is None:
+        return [model]
+    return [model, model.adapter]
+
+
 def write_bundle(store: Store, run: Run, dataset: "Dataset | None", code: UserCode) -> None:
-    workload, model = run.workload, run.workload.model
-    adapter = model.adapter if model else None
+    """Upload a run's code, data and any model from a folder, and last of all its task."""
     store.create()
-    values: dict[str, Value] = {CODE: _zipped(_own_code()), **({USER_CODE: _zipped(code.files)} if code.files else {})}
+    values: dict[str, Value] = {CODE: _zip(_own_code())}
+    if code.files:
+        values[USER_CODE] = _zip(code.files)
+    splits = dataset.splits if dataset else {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, rows in (dataset.splits if dataset else {}).items():
-            values[split_key(name)] = path = Path(folder, name)
+        for name, rows in splits.items():
+            path = Path(folder, name)
             with path.open("wb") as file:
                 file.writelines(rows.as_jsonl())
+            values[split_key(name)] = path
         store.put_many(values)
-    task = Task(
+    task = _make_task(run, code)
+    if task.model_in_bundle:
+        upload_files(store, MODEL, model_files(Path(task.model)), 0, run.fingerprint)
+    if task.adapter and task.adapter.in_bundle:
+        upload_files(store, ADAPTER, model_files(Path(task.adapter.name)), 0, run.fingerprint)
+    write_record(store, TASK, task)
+
+
+def _make_task(run: Run, code: UserCode) -> Task:
+    workload = run.workload
+    model = workload.model
+    job = run.job
+    if run.held_back:
+        job = job.changed("output.hub_repo", None)
+    adapter = None
+    if model and model.adapter:
+        in_bundle = model.adapter.source == "folder"
+        adapter = StartingAdapter(name=model.adapter.name, revision=model.adapter.revision, in_bundle=in_bundle)
+    return Task(
         run_id=run.id,
-        job=run.job.changed("output.hub_repo", None) if run.held_back else run.job,
+        job=job,
         model=model.name if model else "",
         revision=model.revision if model else None,
         model_in_bundle=bool(model and model.source == "folder" and not run.store_url.startswith("file:")),
         model_digest=model.digest if model else "",
-        adapter=StartingAdapter(name=adapter.name, revision=adapter.revision, in_bundle=adapter.source == "folder")
-        if adapter
-        else None,
+        adapter=adapter,
         total_steps=workload.total_steps,
         fingerprint=run.fingerprint,
         has_user_code=bool(code.files),
@@ -106,15 +141,10 @@ def write_bundle(store: Store, run: Run, dataset: "Dataset | None", code: UserCo
         chat_template=workload.chat_template,
         launched_at=run.created_at,
     )
-    if task.model_in_bundle:
-        upload_files(store, MODEL, model_files(Path(task.model)), 0, run.fingerprint)
-    if task.adapter and task.adapter.in_bundle:
-        upload_files(store, ADAPTER, model_files(Path(task.adapter.name)), 0, run.fingerprint)
-    write_record(store, TASK, task)
 
 
 def package_folder(package: str) -> Path:
-    """Where one of our packages lies. It is found, and not imported."""
+    """Find the folder of one of our packages, without importing it."""
     spec = find_spec(package)
     assert spec, f"{package} is part of this distribution"
     return Path(spec.origin or "").parent
@@ -129,7 +159,7 @@ def _own_code() -> dict[str, Path]:
     }
 
 
-def _zipped(files: dict[str, Path]) -> bytes:
+def _zip(files: dict[str, Path]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for name, path in files.items():

@@ -16,33 +16,39 @@ from orchestrator.submit.pricing import plan_of
 
 
 def check(path: JobPath, overrides: Overrides = (), *, fix: bool = False) -> Check:
-    """What would stop, waste or degrade a job's run, or a script's if `path` ends in .py. Bad input is a finding too.
+    """Find what would stop, waste or degrade a job's run, or a script's if `path` ends in .py.
 
-    With `fix`, the safe changes are written to the script.
+    Bad input is a finding too. With `fix`, the safe changes are written to the script.
     """
     try:
         if Path(path).suffix.lower() == ".py":
-            return _check_script(Path(path), fix)
+            return _check_script(Path(path), fix=fix)
         if fix:
             raise BadInput(Mistake("rewrites Python scripts only", "leave it out, or give a .py file", "--fix"))
-        source, workload, *_ = examined = examine(load_job(path, overrides), needs_data=False)
+        examined = examine(load_job(path, overrides), needs_data=False)
     except BadInput as bad:
         return Check(findings=tuple(map(error, bad.mistakes)))
+    source = examined.source
     checked = check_job(examined)
-    findings = [*map(error, find_launch_mistakes(source, workload, os.environ, rehearsal=False)), *checked.findings]
+    mistakes = find_launch_mistakes(source, examined.workload, os.environ, rehearsal=False)
+    findings = [*map(error, mistakes), *checked.findings]
     if source.job.output.hub_repo and offline():
         checked = checked.but(notes=(*checked.notes, "Access to output.hub_repo was not checked while offline."))
     try:
         plan_of(examined).require_candidate()
-    except NoOffer as none:
-        findings.append(error(source.mistake("resources", none.problem, none.fix or "`orchestrate plan` says why")))
-    return checked.but(findings=tuple(sorted(findings, key=lambda each: each.severity)))
+    except NoOffer as no_offer:
+        advice = no_offer.fix or "`orchestrate plan` says why"
+        findings.append(error(source.mistake("resources", no_offer.problem, advice)))
+    findings.sort(key=lambda finding: finding.severity)
+    return checked.but(findings=tuple(findings))
 
 
-def _check_script(path: Path, fix: bool) -> Check:
-    found = (script := Script(path)).findings()
+def _check_script(path: Path, *, fix: bool) -> Check:
+    script = Script(path)
+    found = script.findings()
     edits = [edit for _, edit in found if edit]
     if not (fix and edits):
         return Check(findings=tuple(finding for finding, _ in found), fixable=len(edits))
     script.rewrite(edits)
-    return _check_script(path, False).but(fixed=tuple(finding for finding, edit in found if edit))
+    fixed = tuple(finding for finding, edit in found if edit)
+    return _check_script(path, fix=False).but(fixed=fixed)

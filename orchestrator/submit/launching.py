@@ -22,6 +22,8 @@ Review = Callable[[Plan], None]
 
 
 class DryRun(Frozen):
+    """What a launch would do, with nothing stored or rented."""
+
     plan: Plan
     provider: str
     store: str
@@ -54,7 +56,9 @@ def preview_launch(job: JobPath, overrides: Overrides, *, rehearsal: bool) -> Dr
     """Work out the calls that would start a job's first machine, without making them."""
     preparer = Preparer(rehearsal=rehearsal)
     prepared = _prepare(preparer, job, overrides, ())
-    run, plan, accounts = prepared.run, prepared.plan, preparer.accounts
+    run = prepared.run
+    plan = prepared.plan
+    accounts = preparer.accounts
     host = run.host_of(plan.candidates[0])
     provider = accounts.provider(host)
     store = accounts.store(run.store_url)

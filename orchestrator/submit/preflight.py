@@ -25,7 +25,7 @@ from orchestrator.run.run import Run
 from orchestrator.store.base import Store
 from orchestrator.store.records import Drill
 from orchestrator.store.run_store import USER_CODE
-from orchestrator.submit.bundle import deciding_facts
+from orchestrator.submit.bundle import deciding_facts, starting_models
 
 _RESUME_MAY_CHANGE = (
     "limits",
@@ -42,41 +42,59 @@ _TRAINING_STACK = ("torch", "transformers", "trl", "peft", "tensorboard")
 def find_launch_mistakes(
     source: JobFile, workload: Workload, environment: Mapping[str, str], *, rehearsal: bool, held_back: bool = False
 ) -> Iterator[Mistake]:
-    job, model = source.job, workload.model
+    """Yield what a job lacks to start from this computer: weights, tokens, a place for its result, and packages."""
+    job = source.job
+    trains_here = rehearsal or LOCAL in job.resources.providers
+    rents = not rehearsal and job.resources.providers != (LOCAL,)
     yield from cannot_train(source)
-    here, rents = rehearsal or LOCAL in job.resources.providers, not rehearsal and job.resources.providers != (LOCAL,)
-    output, store = output_folder(job, source.folder), job.checkpoint.store
-    for origin in filter(None, (model, model and model.adapter)):
-        if origin.source == "folder" and not Path(origin.name).is_dir():
-            continue  # A resumed run has its copy in the store.
-        if not has_weights(origin):
-            yield source.mistake("model", f"{origin.name} holds no weights", "give a folder with .safetensors files")
-        if origin.needs_token and rents and "HF_TOKEN" not in job.secrets:
-            problem = "is gated or private, and the machine would have no token"
-            yield source.mistake("model", problem, "add secrets: [HF_TOKEN]")
-        if origin.source == "folder" and Path(origin.name).resolve().is_relative_to(output.resolve()):
-            yield source.mistake("output.dir", "holds the model that this run starts from", "choose another folder")
+    output = output_folder(job, source.folder)
+    yield from _model_mistakes(source, workload, output, rents=rents)
     if job.output.hub_repo and not rehearsal:
-        yield from _cannot_push(source, job.output.hub_repo, environment, rents=rents and not held_back)
+        yield from _push_mistakes(source, job.output.hub_repo, environment, machine_pushes=rents and not held_back)
     yield from find_unset_secrets(source, job.secrets, environment)
-    if in_the_way := find_obstacle(output):
-        yield source.mistake("output.dir", in_the_way, "choose a new or empty folder")
+    obstacle = find_obstacle(output)
+    if obstacle:
+        yield source.mistake("output.dir", obstacle, "choose a new or empty folder")
+    store = job.checkpoint.store
     if store and "://" not in store and resolve(store, source.folder).is_relative_to(output):
         yield source.mistake("checkpoint.store", "lies inside output.dir", "put it beside that folder")
-    if here and not job.command and job.engine == "trl" and not all(map(find_spec, _TRAINING_STACK)):
+    if trains_here:
+        yield from _missing_packages(source)
+
+
+def _model_mistakes(source: JobFile, workload: Workload, output: Path, *, rents: bool) -> Iterator[Mistake]:
+    for model in starting_models(workload):
+        is_folder = model.source == "folder"
+        if is_folder and not Path(model.name).is_dir():
+            continue  # A resumed run has its copy in the store.
+        if not has_weights(model):
+            yield source.mistake("model", f"{model.name} holds no weights", "give a folder with .safetensors files")
+        if model.needs_token and rents and "HF_TOKEN" not in source.job.secrets:
+            problem = "is gated or private, and the machine would have no token"
+            yield source.mistake("model", problem, "add secrets: [HF_TOKEN]")
+        if is_folder and Path(model.name).resolve().is_relative_to(output.resolve()):
+            yield source.mistake("output.dir", "holds the model that this run starts from", "choose another folder")
+
+
+def _missing_packages(source: JobFile) -> Iterator[Mistake]:
+    job = source.job
+    if not job.command and job.engine == "trl" and not all(map(find_spec, _TRAINING_STACK)):
         yield NEEDS_TRAIN_EXTRA
-    for name in reporting_packages(job) if here and not job.setup else ():
+    if job.setup:
+        return  # It may install the trackers.
+    for name in reporting_packages(job):
         if not find_spec(name):
             yield source.mistake("train.args.report_to", f"{name} is not installed here", f"run pip install {name}")
 
 
-def _cannot_push(source: JobFile, repo: str, environment: Mapping[str, str], *, rents: bool) -> Iterator[Mistake]:
+def _push_mistakes(
+    source: JobFile, repo: str, environment: Mapping[str, str], *, machine_pushes: bool
+) -> Iterator[Mistake]:
     from orchestrator.results.hub import PushRefused, check_access
 
-    if rents and "HF_TOKEN" not in source.job.secrets:
-        yield source.mistake(
-            "output.hub_repo", "the machine would have no token to push with", "add secrets: [HF_TOKEN]"
-        )
+    if machine_pushes and "HF_TOKEN" not in source.job.secrets:
+        problem = "the machine would have no token to push with"
+        yield source.mistake("output.hub_repo", problem, "add secrets: [HF_TOKEN]")
     elif not offline():
         try:
             check_access(repo, environment, private=source.job.output.private)
@@ -91,6 +109,7 @@ def find_unset_secrets(source: JobFile, names: tuple[str, ...], environment: Map
 
 
 def find_drill_mistakes(drills: tuple[Drill, ...], workload: Workload, *, rehearsal: bool) -> Iterator[Mistake]:
+    """Yield what is wrong with `--preempt-at` and `--kill-at`."""
     for drill in drills:
         flag = "--preempt-at" if drill.notice else "--kill-at"
         if not rehearsal and workload.job.resources.providers != (LOCAL,):
@@ -101,6 +120,7 @@ def find_drill_mistakes(drills: tuple[Drill, ...], workload: Workload, *, rehear
 
 
 def find_resume_mistakes(run: Run, source: JobFile, *, adopting: bool = False) -> Iterator[Mistake]:
+    """Yield why a run can't be resumed, or not with the overrides that `source` has."""
     if run.cause == "adopted":
         fix = f"take it back with `orchestrate resume {shlex.quote(run.store_url)}`"
         yield Mistake(f"another computer has taken run {run.id} over", fix)
@@ -110,7 +130,7 @@ def find_resume_mistakes(run: Run, source: JobFile, *, adopting: bool = False) -
         name = ".".join(map(str, key))
         if not run.at_rest and not (adopting and name == "output.dir"):
             yield source.mistake(key, f"run {run.id} is still going", f"first run `orchestrate cancel {run.id}`")
-        elif not any(name == each or name.startswith(f"{each}.") for each in _RESUME_MAY_CHANGE):
+        elif not any(name == allowed or name.startswith(f"{allowed}.") for allowed in _RESUME_MAY_CHANGE):
             fix = f"start a new run with `{relaunch(run)} --set {name}=...`"
             fix += f"; a resume may change {listed(_RESUME_MAY_CHANGE, 'and')}"
             yield source.mistake(key, "can't change during a run", fix)
@@ -120,49 +140,70 @@ def find_resume_mistakes(run: Run, source: JobFile, *, adopting: bool = False) -
 
 
 def changed_since_launch(run: Run, store: Store) -> Iterator[Mistake]:
-    """A resume uses the store's copies. Whoever has edited the job since would expect the edits to count."""
+    """Yield a mistake if the job, its data or its code has been edited since the launch.
+
+    A resume uses the store's copies, and whoever has edited the job would expect the edits to count.
+    """
     if run.overrides is None or not Path(run.job_file).is_file():
         return
-    fix = f"start a new run with `{relaunch(run)}`, or pass --as-launched to finish the old one"
     # The same files may give other rows than they did in the release that launched it. Then only their times can tell.
     has_same_data = run.workload.rows_version != ROWS_VERSION and _is_data_untouched(run)
     try:
-        _, workload, _, code, *_ = examine(load_job(run.job_file, (f"defaults={run.job.defaults}", *run.overrides)))
+        examined = examine(load_job(run.job_file, (f"defaults={run.job.defaults}", *run.overrides)))
     except BadInput as bad:
-        if not (has_same_data and _is_older([Path(run.job_file)], run)):
+        if not (has_same_data and _are_older_than_run([Path(run.job_file)], run)):
             yield from bad.mistakes
             yield Mistake(f"can't be compared with run {run.id}", "mend it, or pass --as-launched", run.job_file)
         return
     then = deciding_facts(run.workload.but(job=with_defaults(run.job)))
-    now = deciding_facts(workload)
+    now = deciding_facts(examined.workload)
+    ignored = _facts_to_ignore(run, examined.workload, has_same_data=has_same_data)
+    changed = [name for name in then if then[name] != now[name] and name not in ignored]
+    if then["your code"] != now["your code"]:
+        changed += _edited_code_files(run, store, examined.code.root)
+    if not changed:
+        return
+    if len(changed) > 6:
+        changed = [*changed[:5], "more"]
+    problem = f"{listed(changed, 'and')} changed since run {run.id} was launched, so its checkpoints don't match"
+    fix = f"start a new run with `{relaunch(run)}`, or pass --as-launched to finish the old one"
+    yield Mistake(problem, fix, run.job_file)
+
+
+def _facts_to_ignore(run: Run, workload: Workload, *, has_same_data: bool) -> set[str]:
+    """Name the deciding facts that may differ from the launch's although the user has edited nothing."""
     # A model on the Hub stays at its pinned revision. Files that are new, such as a log, change nothing.
-    settled = {"the revision", "your code"}
+    ignored = {"the revision", "your code"}
     # What was left to us has been resolved once, and stays.
-    settled |= {key for key in workload.defaulted if key in run.workload.defaulted or run.job.get(key) is None}
+    ignored |= {key for key in workload.defaulted if key in run.workload.defaulted or run.job.get(key) is None}
     if run.workload.rows_version != ROWS_VERSION:
-        settled.add("the chat template")
+        ignored.add("the chat template")
     if has_same_data and run.job.data == workload.job.data:
-        settled.add("the data")
-    changed = [name for name in then if then[name] != now[name] and name not in settled]
-    if then["your code"] != now["your code"] and (sent := store.get(USER_CODE)):
-        with zipfile.ZipFile(io.BytesIO(sent)) as archive:
-            for name in archive.namelist():
-                path = code.root / name
-                if not (path.is_file() and (path.samefile(run.job_file) or path.read_bytes() == archive.read(name))):
-                    changed.append(name)
-    if changed:
-        names = listed(changed if len(changed) <= 6 else [*changed[:5], "more"], "and")
-        yield Mistake(
-            f"{names} changed since run {run.id} was launched, so its checkpoints don't match", fix, run.job_file
-        )
+        ignored.add("the data")
+    return ignored
+
+
+def _edited_code_files(run: Run, store: Store, root: Path) -> Iterator[str]:
+    """Name the files of the run's bundle that have since been edited or removed, apart from the job file."""
+    bundled = store.get(USER_CODE)
+    if not bundled:
+        return
+    with zipfile.ZipFile(io.BytesIO(bundled)) as archive:
+        for name in archive.namelist():
+            path = root / name
+            is_same = path.is_file() and (path.samefile(run.job_file) or path.read_bytes() == archive.read(name))
+            if not is_same:
+                yield name
 
 
 def _is_data_untouched(run: Run) -> bool:
-    job, folder = run.job, Path(run.job_file).parent
-    named = filter(None, (*map(job.get, DATA_KEYS), *job.data.benchmarks))
-    return _is_older([path for typed in named if "://" not in typed for path in matching_files(typed, folder)], run)
+    folder = Path(run.job_file).parent
+    sources = [*map(run.job.get, DATA_KEYS), *run.job.data.benchmarks]
+    patterns = [source for source in sources if source and "://" not in source]
+    paths = [path for pattern in patterns for path in matching_files(pattern, folder)]
+    return _are_older_than_run(paths, run)
 
 
-def _is_older(paths: list[Path], run: Run) -> bool:
-    """A file's change time also moves when another is renamed into its place."""
+def _are_older_than_run(paths: list[Path], run: Run) -> bool:
+    # Unlike st_mtime, st_ctime also moves when another file is renamed into a file's place.
     return all(path.stat().st_ctime <= run.created_at.timestamp() for path in paths)

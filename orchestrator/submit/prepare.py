@@ -36,59 +36,72 @@ from orchestrator.submit.pricing import this_month, with_limit_notes, with_past_
 from orchestrator.submit.store_choice import StoreChoice, choose_store, likely_store
 
 SLOWER_THAN_PREDICTED = 1.5
+"""A machine must be able to last this many times the predicted time."""
+
+
+class CheckedJob(NamedTuple):
+    """A job that has no errors, with the warnings and notes of its checks."""
+
+    examined: Examined
+    check: Check
 
 
 class Prepared(NamedTuple):
+    """A run that is checked and priced, and not stored yet."""
+
     examined: Examined
     plan: Plan
     run: Run
 
 
 class Preparer:
-    """Jobs that are prepared by the same one share their data and their choice of a store."""
+    """Checks, prices and stores jobs. Those that one preparer handles share their data and their choice of a store."""
 
     def __init__(self, *, rehearsal: bool, held_back: bool = False, for_sweep: bool = False) -> None:
         self.accounts = Accounts()
-        self._rehearsal, self._held_back, self._for_a_sweep = rehearsal, held_back, for_sweep
+        self._rehearsal = rehearsal
+        self._held_back = held_back
+        self._for_sweep = for_sweep
         self._cache: dict[str, Any] = {}
         self._store_choices: dict[object, StoreChoice] = {}
 
     def prepare(self, source: JobFile, overrides: tuple[str, ...], drills: tuple[Drill, ...] = ()) -> Prepared:
-        """It stores nothing. `overrides` are those that `source` was loaded with."""
-        examined, checked = self.examine(source, drills)
-        return self.plan(examined, checked, overrides, drills)
+        """Check and price a job, and store nothing. `overrides` are those that `source` was loaded with."""
+        return self.plan(self.check(source, drills), overrides, drills)
 
-    def examine(self, source: JobFile, drills: tuple[Drill, ...] = ()) -> tuple[Examined, Check]:
-        rehearsal, environment = self._rehearsal, self.accounts.environment
-        source = replace(source, job=source.job.but(sweep=Sweeping()))
-        source, workload, *_ = examined = examine(source, cache=self._cache)
-        checked = check_job(examined)
-        refuse(
-            [
-                *find_launch_mistakes(source, workload, environment, rehearsal=rehearsal, held_back=self._held_back),
-                *find_drill_mistakes(drills, workload, rehearsal=rehearsal),
-                *(finding.mistake for finding in checked.errors),
-            ]
-        )
-        return examined, checked
-
-    def plan(
-        self, examined: Examined, checked: Check, overrides: tuple[str, ...], drills: tuple[Drill, ...] = ()
-    ) -> Prepared:
-        (source, workload, *_), accounts, rehearsal = examined, self.accounts, self._rehearsal
-        if (
-            store_choice := self._store_choices.get(
-                key := (source.job.resources.providers, source.job.checkpoint.store)
+    def check(self, source: JobFile, drills: tuple[Drill, ...] = ()) -> CheckedJob:
+        """Examine a job as a single run, and raise `BadInput` with all that would keep it from starting."""
+        single_run = replace(source, job=source.job.but(sweep=Sweeping()))
+        examined = examine(single_run, cache=self._cache)
+        check = check_job(examined)
+        mistakes = list(
+            find_launch_mistakes(
+                examined.source,
+                examined.workload,
+                self.accounts.environment,
+                rehearsal=self._rehearsal,
+                held_back=self._held_back,
             )
-        ) is None:
-            store_choice = self._store_choices[key] = choose_store(source, accounts, rehearsal=rehearsal)
-        store_url = likely_store(source, accounts) if rehearsal else store_choice.store_url
-        workload = with_past_runs(workload.but(store_url=store_url))
-        plan = plan_launch(
-            workload, store_choice, accounts, Progress(), rehearsal=rehearsal, for_sweep=self._for_a_sweep
         )
+        mistakes += find_drill_mistakes(drills, examined.workload, rehearsal=self._rehearsal)
+        mistakes += [finding.mistake for finding in check.errors]
+        refuse(mistakes)
+        return CheckedJob(examined, check)
+
+    def plan(self, checked: CheckedJob, overrides: tuple[str, ...], drills: tuple[Drill, ...] = ()) -> Prepared:
+        """Choose a store for a checked job, price it, and make its run."""
+        examined = checked.examined
+        source = examined.source
+        store_choice = self._choose_store(source)
+        # A rehearsal is priced with the store that a real launch would use.
+        priced_store_url = likely_store(source, self.accounts) if self._rehearsal else store_choice.store_url
+        workload = with_past_runs(examined.workload.but(store_url=priced_store_url))
+        plan = plan_launch(
+            workload, store_choice, self.accounts, Progress(), rehearsal=self._rehearsal, for_sweep=self._for_sweep
+        )
+        run_id = new_id()
         run = Run(
-            id=(run_id := new_id()),
+            id=run_id,
             workload=workload,
             job_file=str(source.path.absolute()),
             overrides=overrides,
@@ -96,27 +109,37 @@ class Preparer:
             output_dir=str(output_folder(source.job, source.folder)),
             fingerprint=fingerprint(workload),
             providers=store_choice.providers,
-            rehearsal=rehearsal,
+            rehearsal=self._rehearsal,
             drills=drills,
             held_back=self._held_back,
             created_at=utc_now(),
         )
-        run = bind_accounts(run, accounts)
-        warnings = tuple(map(str, checked.findings))
-        return Prepared(examined, plan.but(warnings=warnings, notes=(*plan.notes, *checked.notes)), run)
+        warnings = tuple(map(str, checked.check.findings))
+        plan = plan.but(warnings=warnings, notes=(*plan.notes, *checked.check.notes))
+        return Prepared(examined, plan, bind_accounts(run, self.accounts))
 
     def store(self, prepared: Prepared) -> None:
-        (source, _, dataset, code, *_), _, run = prepared
+        """Write a run's bundle and a copy of its record to its store."""
+        run = prepared.run
+        examined = prepared.examined
         try:
-            write_bundle(self.accounts.store(run.store_url), run, dataset, code)
-            handover.remember(run, self.accounts.store(run.store_url))
+            store = self.accounts.store(run.store_url)
+            write_bundle(store, run, examined.dataset, examined.code)
+            handover.remember(run, store)
         except StoreUnavailable as error:
-            problem, fix = Masker(self.accounts.environment)(str(error)), "choose a store that you may write to"
-            raise BadInput(source.mistake("checkpoint.store", problem, fix)) from None
+            problem = Masker(self.accounts.environment)(str(error))
+            fix = "choose a store that you may write to"
+            raise BadInput(examined.source.mistake("checkpoint.store", problem, fix)) from None
+
+    def _choose_store(self, source: JobFile) -> StoreChoice:
+        key = (source.job.resources.providers, source.job.checkpoint.store)
+        if key not in self._store_choices:
+            self._store_choices[key] = choose_store(source, self.accounts, rehearsal=self._rehearsal)
+        return self._store_choices[key]
 
 
 def bind_accounts(run: Run, accounts: Accounts) -> Run:
-    """The run with these accounts as the only ones that it may use."""
+    """Copy a run with these accounts as the only ones that it may use."""
     hosts = {*run.hosts, *(attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted)}
     return run.but(binding=Binding.of(accounts, hosts, run.store_url, run.job.secrets))
 
@@ -130,34 +153,26 @@ def plan_launch(
     rehearsal: bool,
     for_sweep: bool = False,
 ) -> Plan:
-    """A plan of the offers that can be launched. Raises `NoOffer` if none of them fits."""
-    job, found = workload.job, gather_offers(accounts, store_choice.providers)
+    """Rank the offers that can be launched now. Raises `NoOffer` if none of them fits."""
+    job = workload.job
+    found = gather_offers(accounts, store_choice.providers)
     notes = [*found.notes, *store_choice.notes]
     if rehearsal:
-        playable = tuple(offer.but(needs=None) for offer in found.offers)
-        plan = make_plan(workload, Offers(offers=playable, notes=tuple(notes)), done).but(rehearsal=True)
-        plan.require_candidate()
-        fit_stand_in(workload, stand_in := accounts.provider(LOCAL).offers().offers[0])
-        if (played := as_rehearsed(job, stand_in)).engine != job.engine or played.uses_vllm != job.uses_vllm:
-            return plan.but(notes=(*plan.notes, "On a CPU, a rehearsal trains with TRL, without Unsloth or vLLM."))
-        return plan
-    needed_gib = (
-        store_gib(job, workload.shape)
-        if workload.shape and not done.steps and store_choice.store_url.startswith("hf:")
-        else 0
-    )
-    if needed_gib > (room_gib := accounts.settings.hub_storage):
-        problem = f"the run needs up to {needed_gib:.0f} GiB in its store, and the Hub gives {room_gib:.0f} GiB"
-        fix = f"use an S3 store, lower checkpoint.keep, or set hub_storage in {settings_path()} to what your plan has"
-        raise BadInput(Mistake(problem, fix))
+        # A rehearsal needs no account, so it may take any offer.
+        offers = tuple(offer.but(needs=None) for offer in found.offers)
+        return _plan_rehearsal(workload, Offers(offers=offers, notes=tuple(notes)), accounts, done)
+    if not done.steps and store_choice.store_url.startswith("hf:"):
+        _require_room_on_hub(workload, accounts)
     for name, provider in accounts.providers(job.resources.providers or cloud_names()).items():
-        if todo := provider.missing():
+        todo = provider.missing()
+        if todo:
             notes.append(f"{name} is not set up: {todo}.")
     usable = tuple(offer for offer in found.offers if not offer.needs)
     if not usable:
         raise NoOffer("\n".join(("No provider has an offer that can be launched.", *notes)))
     plan = make_plan(workload, Offers(offers=usable, notes=tuple(notes)), done)
-    if not (best := plan.require_candidate()).rented:
+    best = plan.require_candidate()
+    if not best.rented:
         return plan
     longest_s = longest_attempt_s(
         best.provider, accounts.provider(best.provider), accounts.store(store_choice.store_url)
@@ -168,13 +183,42 @@ def plan_launch(
             f"to this store, lasts {span(longest_s)} at most.\nUse a faster GPU (--set resources.objective=time), "
             "another provider, or a store whose credentials don't expire: see docs/reference/stores.md."
         )
-    least = min(least_usd(workload, each) for each in plan.candidates)
-    if (month := this_month(accounts)) and least > month.budget - month.spent:
-        raise NoOffer(f"{month}, and the run would need {dollars(least)}.\nRaise monthly_budget in {settings_path()}.")
+    needed_usd = min(least_usd(workload, candidate) for candidate in plan.candidates)
+    month = this_month(accounts)
+    if month and needed_usd > month.budget - month.spent:
+        raise NoOffer(
+            f"{month}, and the run would need {dollars(needed_usd)}.\nRaise monthly_budget in {settings_path()}."
+        )
     return with_limit_notes(plan, job, month, longest_s, for_sweep=for_sweep)
 
 
+def _plan_rehearsal(workload: Workload, offers: Offers, accounts: Accounts, done: Progress) -> Plan:
+    plan = make_plan(workload, offers, done).but(rehearsal=True)
+    plan.require_candidate()
+    stand_in = accounts.provider(LOCAL).offers().offers[0]
+    fit_stand_in(workload, stand_in)
+    job = workload.job
+    rehearsed = as_rehearsed(job, stand_in)
+    if rehearsed.engine != job.engine or rehearsed.uses_vllm != job.uses_vllm:
+        return plan.but(notes=(*plan.notes, "On a CPU, a rehearsal trains with TRL, without Unsloth or vLLM."))
+    return plan
+
+
+def _require_room_on_hub(workload: Workload, accounts: Accounts) -> None:
+    if not workload.shape:
+        return
+    needed_gib = store_gib(workload.job, workload.shape)
+    room_gib = accounts.settings.hub_storage
+    if needed_gib > room_gib:
+        problem = f"the run needs up to {needed_gib:.0f} GiB in its store, and the Hub gives {room_gib:.0f} GiB"
+        fix = f"use an S3 store, lower checkpoint.keep, or set hub_storage in {settings_path()} to what your plan has"
+        raise BadInput(Mistake(problem, fix))
+
+
 def new_id() -> str:
-    """It starts with a letter, so that no spreadsheet takes it for a number, and has no vowels to spell words with."""
+    """Draw an id for a run.
+
+    It starts with a letter, so that no spreadsheet takes it for a number, and has no vowels to spell words with.
+    """
     letters = "bcdfghjkmnpqrstvwxz"
     return secrets.choice(letters) + "".join(secrets.choice(letters + "23456789") for _ in range(7))

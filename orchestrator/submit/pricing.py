@@ -31,16 +31,18 @@ from orchestrator.submit.store_choice import likely_store
 
 
 def plan_of(examined: Examined) -> Plan:
-    source, workload, *_ = examined
+    """Rank the offers for a job as `orchestrate plan` shows them, whether or not it could be launched now."""
+    source = examined.source
     accounts = Accounts()
-    workload = with_past_runs(workload.but(store_url=likely_store(source, accounts)))
-    made = make_plan(workload, gather_offers(accounts, _to_ask(workload.job)))
-    lacking = (f"Can't be launched: {each.key}: {each.problem}." for each in cannot_train(source))
-    return with_limit_notes(made.but(notes=(*made.notes, *lacking)), workload.job, this_month(accounts))
+    workload = with_past_runs(examined.workload.but(store_url=likely_store(source, accounts)))
+    plan = make_plan(workload, gather_offers(accounts, _providers_to_ask(workload.job)))
+    obstacles = [f"Can't be launched: {mistake.key}: {mistake.problem}." for mistake in cannot_train(source)]
+    plan = plan.but(notes=(*plan.notes, *obstacles))
+    return with_limit_notes(plan, workload.job, this_month(accounts))
 
 
 def with_past_runs(workload: Workload) -> Workload:
-    """With what the user's runs have lately measured, and the times that this job has run out of memory."""
+    """Add what the user's runs have lately measured, and the times that this job has run out of memory."""
     if not workload.job.resources.remember:
         return workload.but(shortfalls=())
     client = ControllerClient()
@@ -53,19 +55,24 @@ def with_past_runs(workload: Workload) -> Workload:
 
 
 def this_month(accounts: Accounts) -> Month | None:
-    return (
-        ControllerClient().database.month(budget, utc_now()) if (budget := accounts.settings.monthly_budget) else None
-    )
+    """Read the monthly budget and what is spent of it, or None if the user has set none."""
+    budget = accounts.settings.monthly_budget
+    if not budget:
+        return None
+    return ControllerClient().database.month(budget, utc_now())
 
 
 def with_limit_notes(
     plan: Plan, job: Job, month: Month | None, longest_s: float = math.inf, *, for_sweep: bool = False
 ) -> Plan:
-    """Says what would end the run if nobody looked after it."""
-    if not (plan.candidates and (best := plan.candidates[0]).rented):
+    """Add to a plan what would end the run if nobody looked after it."""
+    if not plan.candidates or not plan.candidates[0].rented:
         return plan
-    notes = [f"{month}."] if month else []
-    limit_s, now = min(time_limit(best).total_seconds(), longest_s), utc_now()
+    notes = []
+    if month:
+        notes.append(f"{month}.")
+    limit_s = min(time_limit(plan.candidates[0]).total_seconds(), longest_s)
+    now = utc_now()
     due = job.limits.due(now)
     if job.limits.budget is None and (due is None or (due - now).total_seconds() > limit_s):
         plan = plan.but(time_limit_s=limit_s)
@@ -80,8 +87,8 @@ def with_limit_notes(
     return plan.but(notes=(*plan.notes, *notes))
 
 
-def _to_ask(job: Job) -> list[str]:
-    """The clouds that a job leaves out are asked too, to show what that choice costs."""
+def _providers_to_ask(job: Job) -> list[str]:
+    """Include the clouds that a job leaves out, so that the plan can show what that choice costs."""
     if job.resources.providers == (LOCAL,):
         return [LOCAL]
     return list(dict.fromkeys([*cloud_names(), *job.resources.providers]))
@@ -98,9 +105,8 @@ def ledger_of(source: JobFile) -> Ledger:
     if resolved.train.max_length == "auto":
         with suppress(BadInput):
             resolved = examine(source).workload.job
-    known = gather_offers(
-        Accounts({**os.environ, "ORCHESTRATE_OFFLINE": "1"}), resolved.resources.providers or cloud_names()
-    )
+    offline_accounts = Accounts({**os.environ, "ORCHESTRATE_OFFLINE": "1"})
+    known = gather_offers(offline_accounts, resolved.resources.providers or cloud_names())
     return priced_ledger(resolved, model, known.offers)
 
 

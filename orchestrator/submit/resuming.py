@@ -11,7 +11,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.run.run import Run
 from orchestrator.store.manifests import checkpoints
 from orchestrator.store.records import utc_now
-from orchestrator.submit.adoption import adopt, find_adoption_mistakes, find_run_in_store, is_store_address
+from orchestrator.submit.adoption import FoundRun, adopt, find_adoption_mistakes, find_run_in_store, is_store_address
 from orchestrator.submit.launching import Review
 from orchestrator.submit.preflight import changed_since_launch, find_launch_mistakes, find_resume_mistakes
 from orchestrator.submit.prepare import bind_accounts, plan_launch
@@ -26,12 +26,13 @@ def resume_run(
     database = client.refreshed()
     accounts = Accounts()
     if is_store_address(reference):
-        run, is_ours = find_run_in_store(reference, accounts, database)
+        found = find_run_in_store(reference, accounts, database)
     else:
-        run, is_ours = database.find(reference), True
+        found = FoundRun(database.find(reference), is_ours=True)
+    run = found.run
     source = override_job(run.job, Path(run.job_file), overrides)
-    mistakes = list(find_resume_mistakes(run, source, adopting=not is_ours))
-    if not is_ours:
+    mistakes = list(find_resume_mistakes(run, source, adopting=not found.is_ours))
+    if not found.is_ours:
         mistakes += find_adoption_mistakes(run, source, accounts)
     refuse(mistakes)
 
@@ -40,10 +41,16 @@ def resume_run(
         if not as_launched:
             refuse(changed_since_launch(run, accounts.store(run.store_url)))
         restart = _plan_the_rest(run, source, accounts, review)
+
+    def resume(stored: Run) -> Run:
+        if restart:
+            stored = restart(stored)
+        return bind_accounts(stored, accounts)
+
     with client.submitting([run.id]):
-        if not is_ours:
+        if not found.is_ours:
             adopt(run, source, accounts, database)
-        database.update(run.id, lambda stored: bind_accounts(restart(stored) if restart else stored, accounts))
+        database.update(run.id, resume)
     return database.get(run.id)
 
 
@@ -55,7 +62,8 @@ def _plan_the_rest(run: Run, source: JobFile, accounts: Accounts, review: Review
     )
     store_choice = choose_store(source, accounts, rehearsal=run.rehearsal, pinned_url=run.store_url)
     saved = checkpoints(accounts.store(run.store_url))
-    done = run.progress(saved[0].step if saved else 0, utc_now())
+    saved_step = saved[0].step if saved else 0
+    done = run.progress(saved_step, utc_now())
     plan = plan_launch(workload, store_choice, accounts, done, rehearsal=run.rehearsal)
     if review:
         review(plan)

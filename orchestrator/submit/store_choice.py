@@ -1,6 +1,6 @@
 """Which store a run uses, and which providers can work with it. A pair that can't is found before renting."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,73 +29,92 @@ NO_STORE = Mistake(
 
 @dataclass(frozen=True)
 class StoreChoice:
+    """A run's store, and those of its providers that are set up and can use that store."""
+
     store_url: str
     providers: tuple[str, ...]
     notes: tuple[str, ...] = ()
 
 
 def choose_store(source: JobFile, accounts: Accounts, *, rehearsal: bool, pinned_url: str | None = None) -> StoreChoice:
-    """`pinned_url` is the store of a run that is being resumed."""
+    """Choose a job's store, and leave out the providers that can't use it.
+
+    `pinned_url` is the store of a run that is being resumed.
+    """
     job = source.job
     wanted = job.resources.providers or tuple(cloud_names())
-    own = job.checkpoint.store and store_url(job.checkpoint.store, source.folder, accounts)
-    folder = (home() / "store").as_uri()
+    job_url = None
+    if job.checkpoint.store:
+        job_url = store_url(job.checkpoint.store, source.folder, accounts)
+    chosen_url = pinned_url or job_url
+    folder_url = (home() / "store").as_uri()
     if rehearsal:
-        if own and not own.startswith("file:"):
-            return StoreChoice(
-                pinned_url or folder, wanted, ("A rehearsal needs no account, so its store is a folder.",)
-            )
-        return StoreChoice(pinned_url or own or folder, wanted)
-    missing = {name: todo for name, each in accounts.providers(wanted).items() if (todo := each.missing())}
-    ready = [name for name in wanted if name not in missing]
-    if not ready:
-        lines = [f"  {name}: {todo}" for name, todo in missing.items()]
-        here = "To train on this machine, add --rehearse or --set resources.providers=local"
-        raise NoOffer("\n".join(("None of the job's providers is set up.", *lines, here)))
+        if job_url and not job_url.startswith("file:"):
+            note = "A rehearsal needs no account, so its store is a folder."
+            return StoreChoice(pinned_url or folder_url, wanted, (note,))
+        return StoreChoice(chosen_url or folder_url, wanted)
+
+    ready = _ready_providers(wanted, accounts)
     if ready == [LOCAL]:
-        return StoreChoice(pinned_url or own or folder, (LOCAL,))
-    chosen = pinned_url or own
-    best: tuple[str, dict[str, NoGrant]] | None = None
-    for url in [chosen] if chosen else default_stores(accounts):
-        refusals = pair_refusals(url, ready, accounts)
-        if best is None or len(refusals) < len(best[1]):
-            best = url, refusals
-        if not refusals:
-            break
-    if best is None:
-        raise BadInput(NO_STORE)
-    url, refusals = best
+        return StoreChoice(chosen_url or folder_url, (LOCAL,))
+    urls = [chosen_url] if chosen_url else default_stores(accounts)
+    url, refusals = _least_refused_store(urls, ready, accounts)
     if all(name == LOCAL or name in refusals for name in ready):
-        why = next(iter(refusals.values()))
-        raise BadInput(
-            source.mistake("checkpoint.store", why.problem, why.fix) if own else Mistake(why.problem, why.fix)
-        )
-    notes = (f"{name} is left out: {why}." for name, why in refusals.items())
-    return StoreChoice(
-        url, tuple(name for name in ready if name not in refusals), (f"The store is {url.partition('?')[0]}.", *notes)
-    )
+        refusal = next(iter(refusals.values()))
+        if job_url:
+            raise BadInput(source.mistake("checkpoint.store", refusal.problem, refusal.fix))
+        raise BadInput(Mistake(refusal.problem, refusal.fix))
+    notes = [f"The store is {url.partition('?')[0]}."]
+    notes += [f"{name} is left out: {refusal}." for name, refusal in refusals.items()]
+    return StoreChoice(url, tuple(name for name in ready if name not in refusals), tuple(notes))
+
+
+def _ready_providers(wanted: Sequence[str], accounts: Accounts) -> list[str]:
+    """List the wanted providers that are set up. Raises `NoOffer` if none is."""
+    todos = {name: provider.missing() for name, provider in accounts.providers(wanted).items()}
+    ready = [name for name in wanted if not todos.get(name)]
+    if not ready:
+        lines = [f"  {name}: {todo}" for name, todo in todos.items()]
+        alternative = "To train on this machine, add --rehearse or --set resources.providers=local"
+        raise NoOffer("\n".join(("None of the job's providers is set up.", *lines, alternative)))
+    return ready
+
+
+def _least_refused_store(
+    urls: Iterable[str], providers: Sequence[str], accounts: Accounts
+) -> tuple[str, dict[str, NoGrant]]:
+    """Find the first of the stores that the most providers can use, and the refusals of the other providers."""
+    refusals: dict[str, dict[str, NoGrant]] = {}
+    for url in urls:
+        refusals[url] = pair_refusals(url, providers, accounts)
+        if not refusals[url]:
+            break
+    if not refusals:
+        raise BadInput(NO_STORE)
+    best_url = min(refusals, key=lambda url: len(refusals[url]))
+    return best_url, refusals[best_url]
 
 
 def pair_refusals(url: str, providers: Sequence[str], accounts: Accounts) -> dict[str, NoGrant]:
-    """The providers whose machines could not use the store, and why."""
+    """Find the providers whose machines could not use the store, and why."""
     store = accounts.store(url)
-    strangers = [name for name in providers if needs_grant(name, accounts.provider(name), store)]
+    need_grant = [name for name in providers if needs_grant(name, accounts.provider(name), store)]
     try:
-        if strangers:
+        if need_grant:
             store.grant(PROBE_S)
-    except NoGrant as why:
-        return dict.fromkeys(strangers, why)
+    except NoGrant as refusal:
+        return dict.fromkeys(need_grant, refusal)
     except StoreUnavailable as error:
-        return dict.fromkeys(strangers, NoGrant(str(error), "`orchestrate doctor` checks your credentials"))
+        return dict.fromkeys(need_grant, NoGrant(str(error), "`orchestrate doctor` checks your credentials"))
     return {}
 
 
 def default_stores(accounts: Accounts) -> Iterator[str]:
-    """The user's own choice, or else whatever their credentials give, best first."""
+    """Yield the store of the user's settings, or else those that their credentials give, best first."""
     if accounts.settings.store:
         yield store_url(accounts.settings.store, settings_path().parent, accounts)
         return
-    offered = [url for each in accounts.providers(cloud_names()).values() if (url := each.own_store())]
+    offered = list(_stores_of_providers(accounts))
     yield from offered
     from orchestrator.store.hub import hub_token
 
@@ -110,35 +129,48 @@ def default_stores(accounts: Accounts) -> Iterator[str]:
 
 
 def likely_store(source: JobFile, accounts: Accounts) -> str | None:
-    """The one that a launch would use, as far as that is known without asking anyone."""
-    if chosen := source.job.checkpoint.store or accounts.settings.store:
-        return store_url(chosen, source.folder, accounts) if "://" in chosen else None
-    return next(filter(None, (each.own_store() for each in accounts.providers(cloud_names()).values())), None)
+    """Tell which remote store a launch would use, as far as that is known without asking anyone."""
+    chosen = source.job.checkpoint.store or accounts.settings.store
+    if not chosen:
+        return next(_stores_of_providers(accounts), None)
+    if "://" not in chosen:
+        return None
+    return store_url(chosen, source.folder, accounts)
+
+
+def _stores_of_providers(accounts: Accounts) -> Iterator[str]:
+    for provider in accounts.providers(cloud_names()).values():
+        url = provider.own_store()
+        if url:
+            yield url
 
 
 def hub_user(accounts: Accounts) -> str:
+    """Ask the Hugging Face Hub whose token this is."""
     from orchestrator.store.hub import hub_api
 
     try:
         return str(hub_api(accounts.environment).whoami()["name"])
     except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
-        said = Masker(accounts.environment)(str(error)).partition("\n")[0]
+        answer = Masker(accounts.environment)(str(error)).partition("\n")[0]
         fix = "check your connection, or export HF_TOKEN with a token from huggingface.co/settings/tokens"
-        raise BadInput(Mistake(f"the Hub did not accept your token: {said}", fix)) from None
+        raise BadInput(Mistake(f"the Hub did not accept your token: {answer}", fix)) from None
 
 
 def store_url(location: str, folder: Path, accounts: Accounts) -> str:
-    """A store as a user writes it, with all that a machine needs to find it."""
+    """Turn a store as a user writes it into a URL with all that a machine needs to find it."""
     if "://" not in location:
         return resolve(location, folder).as_uri()
     if not location.startswith("s3://"):
         return location.rstrip("/")
-    s3, environment = accounts.settings.s3, accounts.environment
+    s3 = accounts.settings.s3
+    environment = accounts.environment
     query = {
         "endpoint": s3.endpoint or environment.get("AWS_ENDPOINT_URL_S3"),
         "region": s3.region or environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION"),
     }
-    return f"{location}?{urlencode({key: value for key, value in query.items() if value})}".rstrip("?")
+    given = {key: value for key, value in query.items() if value}
+    return f"{location}?{urlencode(given)}".rstrip("?")
 
 
 def _bucket_of_the_aws_account(accounts: Accounts) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import json
 from datetime import UTC, datetime, timedelta
 
-from orchestrator.base.errors import OrchestrateError
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.clock import Clock
@@ -157,15 +156,11 @@ class Office:
         self.controller = Controller(database, credentials, clock)
         self.chores = [
             SweepRunner(database, credentials, clock, WorkerPools()),
-            Scheduler(database, credentials, clock, WorkerPools(), self.errand),
+            Scheduler(database, credentials, clock, WorkerPools(), self.advance_night),
         ]
 
-    def errand(self, night, environment):
-        try:
-            nights.advance_night(night.schedule, night.due)
-        except OrchestrateError as error:
-            return str(error)
-        return ""
+    def advance_night(self, night, environment):
+        nights.advance_night(night.schedule, night.due)
 
     @property
     def machines(self):

@@ -1,11 +1,12 @@
 """What can be known of a schedule before its first night. Mistakes in the job are refused, and the rest is said."""
 
 from collections.abc import Iterator
-from datetime import timedelta
+from dataclasses import replace
+from datetime import datetime, timedelta
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
+from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.base.home import home
 from orchestrator.base.wording import dollars, listed, span
 from orchestrator.control.client import ControllerClient
@@ -16,6 +17,7 @@ from orchestrator.market.binding import Binding
 from orchestrator.market.settings import settings_path
 from orchestrator.planning.checks.job import check_job
 from orchestrator.planning.examine import Examined, examine
+from orchestrator.planning.placement.workload import Workload
 from orchestrator.store.records import utc_now
 from orchestrator.submit.preflight import find_launch_mistakes
 from orchestrator.submit.pricing import plan_of
@@ -24,83 +26,119 @@ from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.record import Rules
 from orchestrator.workflows.schedules.times import due_times
 from orchestrator.workflows.sweeps.draft import choose_metric, errors_for_trial
-from orchestrator.workflows.sweeps.trials import expand_trials
+from orchestrator.workflows.sweeps.trials import as_overrides, expand_trials
 
-_WAYS = (
+_HOW_TO_KEEP_A_CONTROLLER = (
     "Run `orchestrate controller install` on a computer that stays on, "
     "or let GitHub Actions do it with `orchestrate schedule export`."
 )
 
 
+class ReviewedRules(NamedTuple):
+    """A schedule's rules with their gate, metric and defaults settled, and what the user should know of them."""
+
+    rules: Rules
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
 def who_fires() -> str | None:
-    """A warning, unless a service or cron keeps a controller coming."""
-    stays = ControllerClient().is_listening() and presence("forever") is not None
-    if (last := presence("once")) and timedelta(0) <= utc_now() - last <= ON_TIME:
+    """Warn that no controller may be there at a due time, or return None if a service or cron sees to that."""
+    runs_forever = ControllerClient().is_listening() and presence("forever") is not None
+    last_cron_start = presence("once")
+    if last_cron_start and timedelta(0) <= utc_now() - last_cron_start <= ON_TIME:
         return None
     if is_installed():
-        stopped = "The controller is installed as a service, and is not running. No schedule fires until it does."
-        return None if stays else stopped
-    if stays:
-        return f"Schedules fire only for as long as the controller that is running now stays. {_WAYS}"
-    return f"No controller will be alive to fire this schedule. {_WAYS}"
+        if runs_forever:
+            return None
+        return "The controller is installed as a service, and is not running. No schedule fires until it does."
+    if runs_forever:
+        warning = "Schedules fire only for as long as the controller that is running now stays."
+    else:
+        warning = "No controller will be alive to fire this schedule."
+    return f"{warning} {_HOW_TO_KEEP_A_CONTROLLER}"
 
 
-def review_rules(rules: Rules, gate: bool | None) -> tuple[Rules, list[str], list[str]]:
-    """The rules with their gate settled, then notes, and then warnings."""
+def review_rules(rules: Rules, gate: bool | None) -> ReviewedRules:
+    """Check and price a schedule's job, and settle what the user has left open. `gate` is their choice, if any."""
     source = load_job(rules.job_file, rules.overrides)
-    trials = list(_examined(source, rules))
-    job, is_sweep = trials[0].workload.job, bool(rules.grid or source.job.sweep.varies)
-    rules = rules.but(defaults=job.defaults)
-    rules = rules.but(gate=bool(not job.command or rules.metric or is_sweep) if gate is None else gate)
-    if rules.gate or is_sweep:
-        key = "sweep.metric" if is_sweep and not rules.metric else "--metric"
-        try:
-            metric = choose_metric(
-                source, trials[0].workload, rules.metric or (is_sweep and job.sweep.metric) or None, key
-            )
-        except BadInput as bad:
-            way_out = "" if is_sweep else "; --no-gate publishes every result"
-            raise BadInput(Mistake(m.problem, m.fix + way_out, m.file, m.line, m.key) for m in bad.mistakes) from None
-        rules = rules.but(metric=rules.metric and metric)
-    accounts, now = Accounts(own_environment()), utc_now()
-    best = [plan_of(each).require_candidate() for each in trials]
-    usd, hours = sum(each.usd_to_finish for each in best), max(each.hours for each in best)
-    month = takewhile(lambda due: due - now <= timedelta(days=30), due_times(rules.cron, rules.tz, now))
-    nights = sum(1 for _ in islice(month, 50_000))
-    notes = list(_notes(rules, trials[0], usd, nights, accounts))
-    warnings = list(_obstacles(rules, trials[0], accounts))
+    trials = list(_check_trials(source, rules))
+    first = trials[0]
+    job = first.workload.job
+    rules = _settle_gate(rules.but(defaults=job.defaults), gate, source, first.workload)
+
+    accounts = Accounts(own_environment())
+    now = utc_now()
+    best_offers = [plan_of(trial).require_candidate() for trial in trials]
+    night_usd = sum(offer.usd_to_finish for offer in best_offers)
+    hours = max(offer.hours for offer in best_offers)
+    nights = _count_nights_in_30_days(rules, now)
+    notes = tuple(_notes(rules, first, night_usd, nights, accounts))
+    warnings = list(_obstacles(rules, first, accounts))
     due = next(due_times(rules.cron, rules.tz, now))
-    if (deadline := rules.deadline(due)) and not job.command and timedelta(hours=hours) > deadline - due:
+    deadline = rules.deadline(due)
+    if deadline and not job.command and timedelta(hours=hours) > deadline - due:
         left = span((deadline - due).total_seconds())
         warnings.append(f"--finish-by leaves {left}, and the cheapest offer would take {span(3600 * hours)}.")
-    if rules.monthly_budget and not job.command and usd * nights > rules.monthly_budget:
-        warnings.append(f"The monthly budget pays for about {int(rules.monthly_budget / usd)} of {nights:,} nights.")
-    return rules, notes, warnings
+    if rules.monthly_budget and not job.command and night_usd * nights > rules.monthly_budget:
+        affordable = int(rules.monthly_budget / night_usd)
+        warnings.append(f"The monthly budget pays for about {affordable} of {nights:,} nights.")
+    return ReviewedRules(rules, notes, tuple(warnings))
+
+
+def _settle_gate(rules: Rules, gate: bool | None, source: JobFile, workload: Workload) -> Rules:
+    """Turn the gate on or off, and check that the job measures the score that it or a sweep goes by."""
+    is_sweep = bool(rules.grid or source.job.sweep.varies)
+    if gate is None:
+        gate = bool(not workload.job.command or rules.metric or is_sweep)
+    rules = rules.but(gate=gate)
+    if not (gate or is_sweep):
+        return rules
+    try:
+        if is_sweep and not rules.metric:
+            metric = choose_metric(source, workload, workload.job.sweep.metric, "sweep.metric")
+        else:
+            metric = choose_metric(source, workload, rules.metric, "--metric")
+    except BadInput as bad:
+        if is_sweep:
+            raise
+        way_out = "; --no-gate publishes every result"
+        raise BadInput(replace(mistake, fix=mistake.fix + way_out) for mistake in bad.mistakes) from None
+    return rules.but(metric=metric) if rules.metric else rules
+
+
+def _count_nights_in_30_days(rules: Rules, now: datetime) -> int:
+    times = takewhile(lambda due: due - now <= timedelta(days=30), due_times(rules.cron, rules.tz, now))
+    return sum(1 for _ in islice(times, 50_000))
 
 
 def bind_schedule(rules: Rules) -> Binding:
-    """The accounts of this shell and of `controller.env`, which are all that its nights may use."""
-    source, accounts = load_job(rules.job_file, rules.overrides), Accounts(own_environment())
+    """Record the accounts of this shell and of `controller.env`, which are all that the schedule's nights may use."""
+    source = load_job(rules.job_file, rules.overrides)
+    accounts = Accounts(own_environment())
     job = source.job
     try:
         store_choice = choose_store(source, accounts, rehearsal=rules.rehearse)
     except OrchestrateError:
         store_choice = StoreChoice("", ())
-    binding = Binding.of(
-        accounts, () if rules.rehearse else store_choice.providers, store_choice.store_url, job.secrets
-    )
-    pushes = ["HF_TOKEN"] if job.output.hub_repo and not rules.rehearse else []
-    return binding.but(needs=(*binding.needs, *job.secrets, *pushes))
+    providers = () if rules.rehearse else store_choice.providers
+    binding = Binding.of(accounts, providers, store_choice.store_url, job.secrets)
+    needs = [*binding.needs, *job.secrets]
+    if job.output.hub_repo and not rules.rehearse:
+        needs.append("HF_TOKEN")
+    return binding.but(needs=tuple(needs))
 
 
-def _examined(source: JobFile, rules: Rules) -> Iterator[Examined]:
+def _check_trials(source: JobFile, rules: Rules) -> Iterator[Examined]:
+    """Examine each run of one night: the trials of its sweep, or else its job alone."""
     cache: dict[str, Any] = {}
     grid = rules.grid or {}
-    for settings in expand_trials(source, grid) if grid or source.job.sweep.varies else [{}]:
+    all_settings = expand_trials(source, grid) if grid or source.job.sweep.varies else [{}]
+    for settings in all_settings:
         with errors_for_trial(source, grid, settings):
-            texts = (*rules.overrides, *(f"{key}={value}" for key, value in settings.items()))
-            examined = examine(load_job(rules.job_file, texts), cache=cache)
-            refuse([*cannot_train(examined.source), *(each.mistake for each in check_job(examined).errors)])
+            overrides = (*rules.overrides, *as_overrides(settings))
+            examined = examine(load_job(rules.job_file, overrides), cache=cache)
+            refuse([*cannot_train(examined.source), *(finding.mistake for finding in check_job(examined).errors)])
         yield examined
 
 
@@ -121,11 +159,15 @@ def _notes(rules: Rules, examined: Examined, usd: float, nights: int, accounts: 
 
 
 def _obstacles(rules: Rules, examined: Examined, accounts: Accounts) -> Iterator[str]:
-    """They may be mended by the time it fires, or in the controller's environment alone."""
-    source, workload, *_ = examined
-    for mistake in find_launch_mistakes(
-        source, workload, accounts.environment, rehearsal=rules.rehearse, held_back=True
-    ):
+    """Warn of what would keep a night from starting now.
+
+    These are not refused, since they may be mended by the time it fires, or in the controller's environment alone.
+    """
+    source = examined.source
+    mistakes = find_launch_mistakes(
+        source, examined.workload, accounts.environment, rehearsal=rules.rehearse, held_back=True
+    )
+    for mistake in mistakes:
         yield f"It can't start yet: {mistake}"
     try:
         choose_store(source, accounts, rehearsal=rules.rehearse)

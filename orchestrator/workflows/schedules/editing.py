@@ -21,22 +21,24 @@ from orchestrator.workflows.sweeps.draft import SweepPlan
 def add_schedule(client: ControllerClient, rules: Rules, *, gate: bool | None, replace: bool) -> ScheduleStatus:
     """Check a schedule's job, and store the schedule with the accounts of this shell."""
     schedules = Schedules(client.database)
-    _refuse_a_second(schedules, rules.name, replace)
+    _refuse_duplicate(schedules, rules.name, replace)
     job_file = _lasting_path(rules.job_file)
-    rules, notes, warnings = review_rules(rules, gate)
+    reviewed = review_rules(rules, gate)
+    rules = reviewed.rules
     binding = bind_schedule(rules)
     with schedules.database.transaction():
-        _refuse_a_second(schedules, rules.name, replace)
+        _refuse_duplicate(schedules, rules.name, replace)
         now = utc_now()
         schedule = Schedule(**dict(rules.but(job_file=job_file)), created_at=now, claimed_until=now)
-        if earlier := schedules.get(rules.name):
+        earlier = schedules.get(rules.name)
+        if earlier:
             schedule = schedule.but(created_at=earlier.created_at, paused=earlier.paused)
             if (earlier.cron, earlier.tz) == (rules.cron, rules.tz):
                 schedule = schedule.but(claimed_until=earlier.claimed_until)
         schedules.put(schedule.but(binding=binding))
     client.send_environment([schedule_key(rules.name)], own_environment())
     status = status_with_warnings(schedules, schedule)
-    return status.but(notes=tuple(notes), warnings=(*warnings, *status.warnings))
+    return status.but(notes=reviewed.notes, warnings=(*reviewed.warnings, *status.warnings))
 
 
 def set_paused(schedules: Schedules, name: str, *, paused: bool) -> ScheduleStatus:
@@ -82,15 +84,21 @@ def start_night_by_hand(
 def status_with_warnings(schedules: Schedules, schedule: Schedule) -> ScheduleStatus:
     """Describe a schedule, with a warning if no controller will be there to fire it."""
     warning = None if schedule.paused else who_fires()
-    return schedule_status_of(schedules, schedule, utc_now()).but(warnings=(warning,) if warning else ())
+    status = schedule_status_of(schedules, schedule, utc_now())
+    return status.but(warnings=(warning,)) if warning else status
 
 
 def _lasting_path(job: JobPath) -> str:
-    """It must not lead through the folder that the command was typed in. Links are kept, since they may be moved."""
+    """Make an absolute path that does not lead through the folder that the command was typed in.
+
+    Links are kept, since they may be moved.
+    """
     path = Path(job).absolute()
-    return str(path.parent.resolve() / path.name if ".." in path.parts else path)
+    if ".." in path.parts:
+        path = path.parent.resolve() / path.name
+    return str(path)
 
 
-def _refuse_a_second(schedules: Schedules, name: str, replace: bool) -> None:
+def _refuse_duplicate(schedules: Schedules, name: str, replace: bool) -> None:
     if schedules.get(name) and not replace:
         raise BadInput(Mistake(f"a schedule is called {quoted(name)} already", "pass --replace to change it"))

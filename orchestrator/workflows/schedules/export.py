@@ -31,6 +31,8 @@ _KEYS = {"aws": _AWS, "runpod": ("RUNPOD_API_KEY",), "machine.dev": ("GH_TOKEN",
 
 
 class Export(Frozen):
+    """The workflow file that was written, the repository secrets that it reads, and what is left to do."""
+
     file: str
     state: str
     """Where in the store its history and its runs' records are kept."""
@@ -50,60 +52,75 @@ def schedule_export(
 
     `source` is the address from which pip installs orchestrate. By default it is the one that this copy came from.
     """
-    schedules, accounts = Schedules(ControllerClient().database), Accounts()
+    schedules = Schedules(ControllerClient().database)
+    accounts = Accounts()
     schedule = schedules.find(name)
-    loaded = load_job(schedule.job_file, schedule.overrides)
+    job_file = load_job(schedule.job_file, schedule.overrides)
     if every_minutes not in INTERVALS:
-        raise BadInput(
-            Mistake(f"{every_minutes} does not divide an hour", f"use {listed(map(str, INTERVALS))}", "--every")
-        )
-    root = next((each for each in (loaded.folder, *loaded.folder.parents) if (each / ".git").exists()), loaded.folder)
-    slug, base = _slug(schedule.name), _store(store, loaded, accounts)
+        fix = f"use {listed(map(str, INTERVALS))}"
+        raise BadInput(Mistake(f"{every_minutes} does not divide an hour", fix, "--every"))
+    root = _repository_root(job_file.folder)
+    slug = _slug(schedule.name)
+    state_store = _choose_state_store(store, job_file, accounts)
     rules = Rules(**{key: getattr(schedule, key) for key in Rules.model_fields})
     exported = Exported(
         rules=rules.but(job_file=Path(schedule.job_file).relative_to(root).as_posix()),
-        state=below(base, f"schedules/{slug}"),
-        settings=_settings(accounts, base),
+        state=below(state_store, f"schedules/{slug}"),
+        settings=_runner_settings(accounts, state_store),
         exported_at=utc_now(),
-        trains_here=schedule.rehearse or LOCAL in loaded.job.resources.providers,
+        trains_here=schedule.rehearse or LOCAL in job_file.job.resources.providers,
     )
-    secrets, source = _secrets(loaded, base, schedule.rehearse), checked_address(source) if source else own_address()
-    path = Path(os.path.expanduser(to or root / ".github" / "workflows" / f"orchestrate-{slug}.yml"))  # noqa: PTH111
-    _write(path, workflow_text(exported, slug, secrets, source, every_minutes))
+    secrets = _secrets(job_file, state_store, schedule.rehearse)
+    address = checked_address(source) if source else own_address()
+    default_path = root / ".github" / "workflows" / f"orchestrate-{slug}.yml"
+    path = Path(os.path.expanduser(to or default_path))  # noqa: PTH111
+    _write(path, workflow_text(exported, slug, secrets, address, every_minutes))
     with schedules.database.transaction():
         schedules.put(schedules.find(name).but(paused=True))
-    todo = [
-        f"Commit it to the default branch of a private repository, with {exported.rules.job_file} and its data.",
-        *(
-            f"The runner will not have {each}. Put it in the repository, and name it relative to the job file."
-            for each in strays(loaded.job, loaded.folder, root)
-        ),
-        f"Add the repository secrets that you use: {', '.join(secrets)}. {NOTIFY} holds the digest's Apprise URLs.",
-        *([] if source else [f"Set the repository variable {SOURCE} to a git+https address of orchestrate."]),
-        f"It visits {24 * 60 // every_minutes} times a day, and GitHub bills each visit for a minute or more.",
-        "The schedule is paused on this computer, so that it does not fire twice.",
-    ]
-    if not loaded.job.output.hub_repo:
+
+    todo = [f"Commit it to the default branch of a private repository, with {exported.rules.job_file} and its data."]
+    for stray in strays(job_file.job, job_file.folder, root):
+        todo.append(
+            f"The runner will not have {stray}. Put it in the repository, and name it relative to the job file."
+        )
+    todo.append(
+        f"Add the repository secrets that you use: {', '.join(secrets)}. {NOTIFY} holds the digest's Apprise URLs."
+    )
+    if not address:
+        todo.append(f"Set the repository variable {SOURCE} to a git+https address of orchestrate.")
+    todo.append(f"It visits {24 * 60 // every_minutes} times a day, and GitHub bills each visit for a minute or more.")
+    todo.append("The schedule is paused on this computer, so that it does not fire twice.")
+    if not job_file.job.output.hub_repo:
         todo.append("The job has no output.hub_repo, so results stay in the store.")
     return Export(file=str(path), state=exported.state, secrets=tuple(secrets), todo=tuple(todo))
 
 
+def _repository_root(folder: Path) -> Path:
+    """Find the top of the git repository that `folder` is in. Outside of any, that is `folder` itself."""
+    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+
+
 def _slug(name: str) -> str:
+    """Make a name fit for a file or a key. One that has to be changed gets a hash, so that no two collide."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
-    return plain if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")
+    if plain == name:
+        return name
+    return f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")
 
 
-def _store(named: str | None, source: JobFile, accounts: Accounts) -> str:
+def _choose_state_store(named: str | None, source: JobFile, accounts: Accounts) -> str:
     chosen = option("--store", read_store, named) if named else source.job.checkpoint.store
     url = store_url(chosen, source.folder, accounts) if chosen else next(default_stores(accounts), None)
-    if url is None or url.startswith("file:"):
-        problem = "a runner's disk does not last, so the state needs a bucket" if url else NO_STORE.problem
-        raise BadInput(Mistake(problem, "pass --store s3://BUCKET/PATH or hf://buckets/NAMESPACE/NAME"))
+    fix = "pass --store s3://BUCKET/PATH or hf://buckets/NAMESPACE/NAME"
+    if url is None:
+        raise BadInput(Mistake(NO_STORE.problem, fix))
+    if url.startswith("file:"):
+        raise BadInput(Mistake("a runner's disk does not last, so the state needs a bucket", fix))
     return url
 
 
-def _settings(accounts: Accounts, store: str) -> dict[str, Any]:
-    """Without `notify`, whose URLs are secrets."""
+def _runner_settings(accounts: Accounts, store: str) -> dict[str, Any]:
+    """Give the config.yaml of the runner. It has no `notify`, whose URLs are secrets."""
     settings = accounts.settings
     return {
         "store": store.partition("?")[0],

@@ -1,6 +1,5 @@
 """Whether a night's result is fit to publish. No I/O."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.run.run import Run
@@ -11,50 +10,80 @@ REGRESSION = "regression_loss"
 
 
 class Verdict(NamedTuple):
+    """What the gate says of a result."""
+
     passes: bool
     reason: str
-    mark: NightScore | None
+    score: NightScore | None
+
+
+class _Check(NamedTuple):
+    """One comparison that a result has to pass."""
+
+    passes: bool
+    text: str
 
 
 def judge(rules: Rules, run: Run, metric: str | None, last_good: NightScore | None) -> Verdict:
-    """It must beat the base model, and be within the tolerance of the last good run and of the regression set."""
-    metric, (before, after, _) = metric or default_metric(run.job), scores_of(run)
-    if metric not in after:
-        return Verdict(not rules.gate, f"it reported no held-out {metric}" if rules.gate else "there is no gate", None)
-    mark = NightScore(
+    """Decide whether a run's result may be published.
+
+    It must beat the base model, and be within the tolerance of the last good run and of the regression set.
+    """
+    metric = metric or default_metric(run.job)
+    scored = scores_of(run)
+    if metric not in scored.after:
+        if rules.gate:
+            return Verdict(False, f"it reported no held-out {metric}", None)
+        return Verdict(True, "there is no gate", None)
+    result = NightScore(
         run=run.id,
         metric=metric,
-        score=after[metric],
-        base_score=before.get(metric),
+        score=scored.after[metric],
+        base_score=scored.before.get(metric),
         model=run.workload.subject,
         yardstick=yardstick(run),
     )
+    headline = f"{metric} {result.score:.4g}"
     if not rules.gate:
-        return Verdict(True, f"{metric} {mark.score:.4g}; there is no gate", mark)
-    tests = list(_tests(mark, last_good, rules.tolerance))
-    if metric != REGRESSION and REGRESSION in before and REGRESSION in after:
-        is_kept = after[REGRESSION] <= before[REGRESSION] * (1 + rules.tolerance)
-        tests.append((is_kept, f"the regression loss went from {before[REGRESSION]:.4g} to {after[REGRESSION]:.4g}"))
-    said = [text for passes, text in tests if not passes] or [text for _, text in tests]
-    return Verdict(all(passes for passes, _ in tests), "; ".join((f"{metric} {mark.score:.4g}", *said)), mark)
+        return Verdict(True, f"{headline}; there is no gate", result)
+
+    checks = []
+    if result.base_score is not None:
+        checks.append(_check_against_base(result, result.base_score, rules.tolerance))
+    if last_good and last_good.metric == metric:
+        checks.append(_check_against_last_good(result, last_good, rules.tolerance))
+    if metric != REGRESSION and REGRESSION in scored.before and REGRESSION in scored.after:
+        checks.append(_check_regression(scored.before[REGRESSION], scored.after[REGRESSION], rules.tolerance))
+    failed = [check for check in checks if not check.passes]
+    texts = [check.text for check in failed or checks]
+    return Verdict(not failed, "; ".join((headline, *texts)), result)
 
 
-def _tests(mark: NightScore, last: NightScore | None, tolerance: float) -> Iterator[tuple[bool, str]]:
-    sign, base = sign_of(mark.metric), mark.base_score
-    if base is not None:
-        # A regression set is what the training is not about, so there a tie is a success.
-        passes = sign * (mark.score - base) > (-tolerance * abs(base) if mark.metric == REGRESSION else 0)
-        yield passes, f"{'better' if sign * (mark.score - base) > 0 else 'no better'} than the base model's {base:.4g}"
-    if last is None or last.metric != mark.metric:
-        return
-    bar, whose = last.score, f"the last good run's {last.score:.4g}"
-    if last.yardstick != mark.yardstick:
-        if last.model != mark.model or base is None or last.base_score is None:
-            yield True, "the last good run had another model and other held-out rows, so it was not compared"
-            return
+def _check_against_base(result: NightScore, base_score: float, tolerance: float) -> _Check:
+    gain = sign_of(result.metric) * (result.score - base_score)
+    # A regression set is what the training is not about, so there a tie is a success.
+    least_gain = -tolerance * abs(base_score) if result.metric == REGRESSION else 0
+    comparison = "better" if gain > 0 else "no better"
+    return _Check(gain > least_gain, f"{comparison} than the base model's {base_score:.4g}")
+
+
+def _check_against_last_good(result: NightScore, last: NightScore, tolerance: float) -> _Check:
+    if last.yardstick == result.yardstick:
+        target = last.score
+        target_text = f"the last good run's {target:.4g}"
+    elif last.model == result.model and result.base_score is not None and last.base_score is not None:
         # Other rows are harder or easier, and the base model, which was scored on both, shows by how much.
-        bar = last.score + base - last.base_score
-        whose = f"{bar:.4g}, which the last good run's gain over the base would give on these rows"
-    passes = sign * (mark.score - bar) >= -tolerance * abs(bar)
-    better = "better than" if sign * (mark.score - bar) > 0 else f"within {100 * tolerance:g}% of"
-    yield passes, f"{better if passes else 'worse than'} {whose}"
+        target = last.score + result.base_score - last.base_score
+        target_text = f"{target:.4g}, which the last good run's gain over the base would give on these rows"
+    else:
+        return _Check(True, "the last good run had another model and other held-out rows, so it was not compared")
+    gain = sign_of(result.metric) * (result.score - target)
+    if gain > 0:
+        return _Check(True, f"better than {target_text}")
+    if gain >= -tolerance * abs(target):
+        return _Check(True, f"within {100 * tolerance:g}% of {target_text}")
+    return _Check(False, f"worse than {target_text}")
+
+
+def _check_regression(before: float, after: float, tolerance: float) -> _Check:
+    return _Check(after <= before * (1 + tolerance), f"the regression loss went from {before:.4g} to {after:.4g}")

@@ -69,19 +69,20 @@ class Exported(Frozen):
 
 
 def workflow_text(exported: Exported, slug: str, secrets: list[str], source: str | None, every_minutes: int) -> str:
+    """Write the workflow's YAML. Without a `source` to install from, it reads a repository variable."""
     rules = exported.rules
     # A visit comes a minute after the due time. GitHub is busiest, and latest, on the hour.
-    first = next(due_times(rules.cron, rules.tz, exported.exported_at)).astimezone(UTC).minute + 1
+    first_minute = next(due_times(rules.cron, rules.tz, exported.exported_at)).astimezone(UTC).minute + 1
     return _WORKFLOW.format(
         header=HEADER,
         format=FORMAT,
         title=_quoted(f"orchestrate {slug}"),
-        minutes=",".join(map(str, range(first % every_minutes, 60, every_minutes))),
+        minutes=",".join(map(str, range(first_minute % every_minutes, 60, every_minutes))),
         slug=slug,
         timeout=350 if exported.trains_here else 60,
         source=_quoted(source) if source else f"${{{{ vars.{SOURCE} }}}}",
         source_variable=SOURCE,
-        extra=",train" * exported.trains_here,
+        extra=",train" if exported.trains_here else "",
         variable=VARIABLE,
         # GitHub would evaluate ${{ in any of the user's texts, and JSON has another way to write a dollar sign.
         definition=_quoted(json.dumps(exported.model_dump(mode="json")).replace("$", "\\u0024")),

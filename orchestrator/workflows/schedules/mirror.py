@@ -16,17 +16,25 @@ from pathlib import Path
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store, StoreUnavailable
 
-VISITS, STATE, OWNER = "visits/", "state.db.gz", "owner"
+VISITS = "visits/"
+STATE = "state.db.gz"
+OWNER = "owner"
 
 
 class Overtaken(StoreUnavailable):
+    """A later visit has begun, so this one must not go on."""
+
     def __init__(self) -> None:
         super().__init__("a later visit has taken the state over")
 
 
 class StateMirror:
+    """Copies the state folder from the store at the start of a visit, and back during it."""
+
     def __init__(self, store: Store, folder: Path) -> None:
-        self._store, self._folder, self._lock = store, folder, threading.Lock()
+        self._store = store
+        self._folder = folder
+        self._lock = threading.Lock()
         self._prefix = ""
 
     def restore(self) -> None:
@@ -35,9 +43,11 @@ class StateMirror:
         highest = max((int(key.split("/")[1].partition("-")[0]) for key in self._store.list(VISITS)), default=0)
         self._prefix = f"{VISITS}{highest + 1:010d}-{secrets.token_hex(4)}/"
         self._store.put(f"{self._prefix}claim", b"claimed")
-        if not (newest := max((key for key in self._keys() if key.endswith(STATE)), default=None)):
+        newest = max((key for key in self._keys() if key.endswith(STATE)), default=None)
+        if newest is None:
             return
-        packed, owner = self._store.get(newest), self._store.get(newest.removesuffix(STATE) + OWNER)
+        packed = self._store.get(newest)
+        owner = self._store.get(newest.removesuffix(STATE) + OWNER)
         if packed is None or owner is None:
             raise Overtaken
         try:
@@ -47,15 +57,17 @@ class StateMirror:
         (self._folder / OWNER).write_bytes(owner)
 
     def save(self, database: Database, owner: str) -> None:
-        """Raises `StoreUnavailable`, also if another visit has begun since."""
+        """Write the state, and delete that of earlier visits. Raises `Overtaken` if a later one has begun."""
         with self._lock, tempfile.TemporaryDirectory() as scratch:
-            with closing(sqlite3.connect(path := Path(scratch, "copy"))) as copy:
+            path = Path(scratch, "copy")
+            with closing(sqlite3.connect(path)) as copy:
                 database.copy_to(copy)
             self._store.put(self._prefix + OWNER, owner.encode())
             self._store.put(self._prefix + STATE, gzip.compress(path.read_bytes(), 3))
             self._store.delete_many([key for key in self._keys() if key < self._prefix])
 
     def _keys(self) -> list[str]:
+        """List the keys of all visits. Raises `Overtaken` if one is of a later visit."""
         keys = list(self._store.list(VISITS))
         if any(key > self._prefix and not key.startswith(self._prefix) for key in keys):
             raise Overtaken

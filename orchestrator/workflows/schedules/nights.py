@@ -1,6 +1,7 @@
 """The slow work of a night: starting it, and publishing its result."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from orchestrator.base.errors import NoOffer
 from orchestrator.base.wording import dollars
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import load_job
+from orchestrator.job.spec import Job
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.results.delivery import NoResult, deliver_result
 from orchestrator.results.publication import publish_run
@@ -30,93 +32,134 @@ class OverBudget(NoOffer):
 
 @dataclass(frozen=True)
 class NightDraft:
+    """A night that is checked and priced, and not stored yet."""
+
     plan: Plan | SweepPlan
     night: Night
     """As it is once its runs are added."""
-    store: Callable[[], None]
-    add: Callable[[], None]
+    store_bundles: Callable[[], None]
+    """Writes its runs' bundles to their store."""
+    add_runs: Callable[[], None]
+    """Adds its runs to the database."""
 
 
 def draft_night(schedules: Schedules, schedule: Schedule, night: Night) -> NightDraft:
-    """The job file is read anew each night. Nothing is stored."""
-    now, job = utc_now(), load_job(schedule.job_file, schedule.overrides).job
-    texts = [*schedule.overrides, f"tags.schedule='{schedule.name.replace(chr(39), 2 * chr(39))}'"]
-    if "defaults" not in job.model_fields_set and job.defaults != schedule.defaults:
-        texts.append(f"defaults={schedule.defaults}")
-    if (deadline := schedule.deadline(night.due)) and deadline < (
-        job.limits.due(now) or datetime.max.replace(tzinfo=now.tzinfo)
-    ):
-        texts.append(f"limits.deadline={deadline.isoformat()}")
+    """Read the job file anew, and check and price a night of it. Nothing is stored.
+
+    Raises `OverBudget` if what is left of the schedule's monthly budget is too little.
+    """
+    now = utc_now()
+    job = load_job(schedule.job_file, schedule.overrides).job
     is_sweep = bool(schedule.grid or job.sweep.varies)
-    texts += [f"sweep.metric={schedule.metric}"] * bool(is_sweep and schedule.metric)
-    key, too_little = "sweep.budget" if is_sweep and job.sweep.budget else "limits.budget", None
-    budget = schedule.monthly_budget
-    left = NightWorkflow(schedules.database, schedule, night).budget(now)
-    if budget and left is not None and left < (job.get(key) or budget + 1):
-        too_little = OverBudget(f"{dollars(max(left, 0))} is left of its monthly budget of {dollars(budget)}")
-        texts.append(f"{key}={max(left, 1e-9):.9f}")
+    overrides = _night_overrides(schedule, night, job, now, is_sweep=is_sweep)
+
+    budget_key = "sweep.budget" if is_sweep and job.sweep.budget else "limits.budget"
+    monthly_usd = schedule.monthly_budget
+    left_usd = NightWorkflow(schedules.database, schedule, night).budget(now)
+    over_budget = None
+    if monthly_usd and left_usd is not None and left_usd < (job.get(budget_key) or math.inf):
+        overrides.append(f"{budget_key}={max(left_usd, 1e-9):.9f}")
+        over_budget = OverBudget(f"{dollars(max(left_usd, 0))} is left of its monthly budget of {dollars(monthly_usd)}")
     try:
-        draft = (_draft_a_sweep if is_sweep else _draft_a_run)(schedules.database, schedule, night, tuple(texts))
+        if is_sweep:
+            draft = _draft_a_sweep(schedules.database, schedule, night, tuple(overrides))
+        else:
+            draft = _draft_a_run(schedules.database, schedule, night, tuple(overrides))
     except NoOffer as error:
-        raise too_little if too_little and key in error.keys else error from None
+        if over_budget and budget_key in error.keys:
+            raise over_budget from None
+        raise
+    key = _night_key(draft.night.key, schedule, job, is_sweep=is_sweep)
+    return replace(draft, night=draft.night.but(key=key))
+
+
+def _night_overrides(schedule: Schedule, night: Night, job: Job, now: datetime, *, is_sweep: bool) -> list[str]:
+    """List the schedule's overrides, and those that give a night its tag, defaults, deadline and metric."""
+    escaped_name = schedule.name.replace("'", "''")
+    overrides = [*schedule.overrides, f"tags.schedule='{escaped_name}'"]
+    if "defaults" not in job.model_fields_set and job.defaults != schedule.defaults:
+        overrides.append(f"defaults={schedule.defaults}")
+    deadline = schedule.deadline(night.due)
+    if deadline:
+        job_deadline = job.limits.due(now)
+        if job_deadline is None or deadline < job_deadline:
+            overrides.append(f"limits.deadline={deadline.isoformat()}")
+    if is_sweep and schedule.metric:
+        overrides.append(f"sweep.metric={schedule.metric}")
+    return overrides
+
+
+def _night_key(training_key: str, schedule: Schedule, job: Job, *, is_sweep: bool) -> str:
+    """Make the key by which an unchanged night is known. Stored nights are compared with it, so it must not change."""
     # The same training is new work once it is for real, is judged otherwise, or goes to another place.
-    judging = (schedule.gate, schedule.metric, schedule.tolerance, is_sweep and job.sweep.metric)
-    facts = (draft.night.key, schedule.rehearse, *judging, job.output.model_dump_json(exclude_defaults=True))
-    return replace(draft, night=draft.night.but(key=hashlib.sha256(repr(facts).encode()).hexdigest()))
+    sweep_metric = job.sweep.metric if is_sweep else False
+    output = job.output.model_dump_json(exclude_defaults=True)
+    facts = (training_key, schedule.rehearse, schedule.gate, schedule.metric, schedule.tolerance, sweep_metric, output)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _draft_a_run(database: Database, schedule: Schedule, night: Night, texts: tuple[str, ...]) -> NightDraft:
+def _draft_a_run(database: Database, schedule: Schedule, night: Night, overrides: tuple[str, ...]) -> NightDraft:
     preparer = Preparer(rehearsal=schedule.rehearse, held_back=True)
-    (source, _, _, code, *_), plan, run = prepared = preparer.prepare(load_job(schedule.job_file, texts), texts)
-    night = night.but(runs=(run.id,), key=work_key(run.workload, code, source.path))
+    prepared = preparer.prepare(load_job(schedule.job_file, overrides), overrides)
+    run = prepared.run
+    key = work_key(run.workload, prepared.examined.code, prepared.examined.source.path)
     return NightDraft(
-        plan,
-        night,
-        lambda: preparer.store(prepared),
-        lambda: database.add(run.but(created_at=utc_now(), parent=night.as_parent)),
+        plan=prepared.plan,
+        night=night.but(runs=(run.id,), key=key),
+        store_bundles=lambda: preparer.store(prepared),
+        add_runs=lambda: database.add(run.but(created_at=utc_now(), parent=night.as_parent)),
     )
 
 
-def _draft_a_sweep(database: Database, schedule: Schedule, night: Night, texts: tuple[str, ...]) -> NightDraft:
-    source = load_job(schedule.job_file, texts)
-    draft = draft_sweep(source, texts, schedule.grid or {}, database, rehearsal=schedule.rehearse, scheduled=True)
+def _draft_a_sweep(database: Database, schedule: Schedule, night: Night, overrides: tuple[str, ...]) -> NightDraft:
+    source = load_job(schedule.job_file, overrides)
+    draft = draft_sweep(source, overrides, schedule.grid or {}, database, rehearsal=schedule.rehearse, scheduled=True)
+    # A scheduled trial's key ends in its sweep's id, which is another every night.
     key = " ".join(trial.key.split()[0] for trial in draft.sweep.trials)
-    night = night.but(runs=tuple(draft.own_run_ids), sweep=draft.sweep.id, key=key)
-    return NightDraft(draft.plan, night, draft.store, lambda: draft.add(database))
+    return NightDraft(
+        plan=draft.plan,
+        night=night.but(runs=tuple(draft.own_run_ids), sweep=draft.sweep.id, key=key),
+        store_bundles=draft.store_bundles,
+        add_runs=lambda: draft.add_runs(database),
+    )
 
 
 def start_night(schedules: Schedules, draft: NightDraft) -> bool:
-    """False if the night is no longer due, or another has begun. One that is run by hand is claimed here."""
+    """Store a night's runs and mark it as running. Returns False if it is no longer due, or another has begun."""
     night = draft.night
-    draft.store()
+    draft.store_bundles()
     with schedules.database.transaction():
-        if not schedules.get(night.schedule) or any(each.state != "due" for each in schedules.open(night.schedule)):
+        if not schedules.get(night.schedule) or any(other.state != "due" for other in schedules.open(night.schedule)):
             return False
         if night.by_hand:
-            schedules.claim(night)
-        if has_begun := schedules.change(night, lambda _: night.with_state("running", "", utc_now())):
-            draft.add()
-    return has_begun
+            schedules.claim(night)  # The scheduler has claimed all others.
+        has_started = schedules.change(night, lambda _: night.with_state("running", "", utc_now()))
+        if has_started:
+            draft.add_runs()
+    return has_started
 
 
 def advance_night(name: str, due: datetime) -> None:
+    """Start a schedule's night if it is due, or publish it if it has passed the gate."""
     schedules = Schedules(ControllerClient().database)
-    if not ((schedule := schedules.get(name)) and (night := schedules.night(name, due))):
+    schedule = schedules.get(name)
+    night = schedules.night(name, due)
+    if schedule is None or night is None:
         return
     if night.state == "due":
-        _start(schedules, schedule, night)
+        _start_or_skip(schedules, schedule, night)
     elif night.state == "publishing":
         _publish(schedules, night)
 
 
-def _start(schedules: Schedules, schedule: Schedule, night: Night) -> None:
+def _start_or_skip(schedules: Schedules, schedule: Schedule, night: Night) -> None:
     try:
         draft = draft_night(schedules, schedule, night)
     except OverBudget as error:
         why = str(error)
         schedules.change(night, lambda stored: stored.with_state("not_started", why, utc_now()))
         return
-    last = next((each for each in schedules.nights(schedule.name) if each.result), None)
+    last = next((earlier for earlier in schedules.nights(schedule.name) if earlier.result), None)
     # A pass that could not be published is not the last word on that job.
     if schedule.skip_unchanged and last and last.key == draft.night.key and (last.published or last.state == "held"):
         why = f"job, data and code are as they were on {schedule.local(last.due):%Y-%m-%d}"
@@ -126,13 +169,14 @@ def _start(schedules: Schedules, schedule: Schedule, night: Night) -> None:
 
 
 def _publish(schedules: Schedules, night: Night) -> None:
-    """Both steps can be repeated. A rehearsal pushes nothing."""
-    database, url = schedules.database, None
+    """Deliver a night's result and push it, which a rehearsal does not. Both steps can be repeated."""
+    database = schedules.database
     run = database.get(night.result or "")
     folder = Path(run.output_dir)
     with suppress(NoResult):
-        folder, _ = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=True)
+        folder = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=True).folder
     database.update(run.id, lambda stored: stored.but(delivered=True, output_dir=str(folder)))
+    url = None
     if run.job.output.hub_repo and not run.rehearsal:
         url = publish_run(database, run).url
     schedules.change(

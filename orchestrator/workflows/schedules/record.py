@@ -43,13 +43,17 @@ class Rules(Frozen):
     """The edition of the defaults when it was added. Its nights keep those, unless the job file names another."""
 
     def local(self, moment: datetime) -> datetime:
+        """Give a moment in the schedule's zone."""
         return moment.astimezone(ZoneInfo(self.tz))
 
     def deadline(self, due: datetime) -> datetime | None:
+        """Give the time by which the night of that due time must finish, if the schedule sets one."""
         return finish_time(self.finish_by, self.tz, due) if self.finish_by else None
 
 
 class Schedule(Rules):
+    """A schedule as it is stored: its rules, and how far it has come."""
+
     created_at: datetime
     claimed_until: datetime
     """Every due time up to here has its night, or fell into a pause."""
@@ -70,6 +74,8 @@ class NightScore(Frozen):
 
 
 class Night(Frozen):
+    """One due time of a schedule, and what has become of it. This is the stored record."""
+
     schedule: str
     due: datetime
     state: NightState = "due"
@@ -85,8 +91,9 @@ class Night(Frozen):
     published: bool = False
     url: str | None = None
     failures: int = 0
-    """Of the errand that its state calls for."""
+    """How often it has failed to start, or to be published, since it came into this state."""
     not_before: datetime | None = None
+    """When that is next tried."""
     ended_at: datetime | None = None
     is_told: bool = False
     """Whether a digest has given its end."""
@@ -96,46 +103,53 @@ class Night(Frozen):
         return Parent(kind="night", name=self.schedule)
 
     def with_state(self, state: NightState, reason: str, now: datetime) -> "Night":
-        return self.but(
-            state=state, reason=reason, failures=0, not_before=None, ended_at=None if state in OPEN else now
-        )
+        """Copy it in another state, with no failures counted yet."""
+        ended_at = None if state in OPEN else now
+        return self.but(state=state, reason=reason, failures=0, not_before=None, ended_at=ended_at)
 
 
 class Schedules:
+    """Reads and writes the schedules and their nights in the database."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
 
     def all(self) -> list[Schedule]:
+        """List the schedules, oldest first."""
         rows = self.database.query("SELECT document FROM schedules ORDER BY rowid")
         return [Schedule.model_validate_json(document) for (document,) in rows]
 
     def get(self, name: str) -> Schedule | None:
-        rows = self.database.query(
-            "SELECT document FROM schedules WHERE name = ?", name.encode(errors="replace").decode()
-        )
+        # A name from the command line may hold surrogates, which SQLite refuses.
+        valid_name = name.encode(errors="replace").decode()
+        rows = self.database.query("SELECT document FROM schedules WHERE name = ?", valid_name)
         return Schedule.model_validate_json(rows[0][0]) if rows else None
 
     def find(self, name: str) -> Schedule:
-        if found := self.get(name.strip()):
+        """Find a schedule by a name that a user has typed, or raise `BadInput`."""
+        found = self.get(name.strip())
+        if found:
             return found
-        guess = closest(name, (each.name for each in self.all()))
+        guess = closest(name, (schedule.name for schedule in self.all()))
         fix = f"did you mean {guess}?" if guess else "`orchestrate schedule list` lists them"
         raise BadInput(Mistake(f"no schedule is called {quoted(name)}", fix))
 
     def put(self, schedule: Schedule) -> None:
+        """Store a schedule, with a copy in the index that a recovery reads."""
         with self.database.transaction() as connection:
             statement = "INSERT INTO schedules VALUES (?, ?) ON CONFLICT DO UPDATE SET document = excluded.document"
             connection.execute(statement, (schedule.name, schedule.model_dump_json()))
             self.database.index.put_schedule(schedule.name, schedule.model_dump_json())
 
     def remove(self, name: str) -> None:
+        """Delete a schedule and its nights. Their runs stay."""
         with self.database.transaction() as connection:
             connection.execute("DELETE FROM nights WHERE schedule = ?", (name,))
             connection.execute("DELETE FROM schedules WHERE name = ?", (name,))
             self.database.index.remove_schedule(name)
 
     def claim(self, night: Night) -> bool:
-        """False if that due time has a night already."""
+        """Add a night. Returns False if that due time has one already."""
         with self.database.transaction() as connection:
             is_new = connection.execute("INSERT OR IGNORE INTO nights VALUES (?, ?, ?, ?)", _row(night)).rowcount
             if is_new:
@@ -143,45 +157,52 @@ class Schedules:
         return bool(is_new)
 
     def change(self, night: Night, change: Callable[[Night], Night]) -> bool:
-        """False, with nothing changed, if the night has since left the state in which `night` has it."""
+        """Apply `change` to the night as it is stored now.
+
+        Returns False, with nothing changed, if it has since left the state in which `night` has it.
+        """
         with self.database.transaction() as connection:
-            if (stored := self.night(night.schedule, night.due)) is None or stored.state != night.state:
+            stored = self.night(night.schedule, night.due)
+            if stored is None or stored.state != night.state:
                 return False
-            connection.execute("INSERT OR REPLACE INTO nights VALUES (?, ?, ?, ?)", _row(changed := change(stored)))
+            changed = change(stored)
+            connection.execute("INSERT OR REPLACE INTO nights VALUES (?, ?, ?, ?)", _row(changed))
             self._index(changed)
         return True
 
     def _index(self, night: Night) -> None:
-        """The gate and the monthly budget go by the nights that have run."""
+        """Keep a night that has run for a recovery, since the gate and the monthly budget go by those."""
         if night.runs:
             self.database.index.add_night(night.schedule, night.model_dump_json())
 
     def forget_missed_after(self, name: str, moment: datetime) -> None:
+        """Delete the nights from `moment` on that have no runs. A clock that was ahead has made them."""
         with self.database.transaction() as connection:
             for night in self.nights(name, since=moment):
                 if not night.runs:
-                    connection.execute("DELETE FROM nights WHERE schedule = ? AND due = ?", _row(night)[:2])
+                    key = (night.schedule, night.due.timestamp())
+                    connection.execute("DELETE FROM nights WHERE schedule = ? AND due = ?", key)
 
     def night(self, name: str, due: datetime) -> Night | None:
         return next(self._select("due = ?", name, due.timestamp()), None)
 
     def open(self, name: str) -> list[Night]:
-        """Oldest first."""
+        """List a schedule's nights that have not ended, oldest first."""
         return list(self._select("is_open", name))[::-1]
 
     def nights(self, name: str, since: datetime | None = None) -> Iterator[Night]:
-        """Newest first."""
+        """Yield a schedule's nights, newest first."""
         return self._select("due >= ?", name, since.timestamp() if since else 0)
 
     def unreported(self, name: str) -> list[Night]:
-        """Oldest first."""
+        """List the nights whose end no digest has given, oldest first."""
         return list(self._select("NOT json_extract(document, '$.is_told')", name))[::-1]
 
     def runs(self, night: Night) -> list[Run]:
         return [self.database.get(run) for run in night.runs]
 
     def month_usd(self, schedule: Schedule, moment: datetime, now: datetime) -> float:
-        """What counts against its monthly budget: the nights that were due in that month of its zone."""
+        """Add up what counts against its monthly budget: the nights that were due in the month of `moment`."""
         start = schedule.local(moment).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
         runs = (run for night in self.nights(schedule.name, start) for run in self.runs(night))
         return sum(run.held_usd(now) for run in runs if run.rehearsal == schedule.rehearse)

@@ -11,6 +11,8 @@ NEXT_SHOWN = 3
 
 
 class ScheduleStatus(Rules):
+    """A schedule's rules, with its next due times, its last night and what it has cost this month."""
+
     paused: bool
     when: str
     """The cron expression in words."""
@@ -24,10 +26,12 @@ class ScheduleStatus(Rules):
 
 
 def next_times(schedule: Rules, after: datetime, count: int) -> list[datetime]:
+    """List a schedule's next `count` due times, in its zone."""
     return [schedule.local(due) for due in islice(due_times(schedule.cron, schedule.tz, after), count)]
 
 
 def schedule_status_of(schedules: Schedules, schedule: Schedule, now: datetime) -> ScheduleStatus:
+    """Describe a schedule as it is now."""
     last = next(schedules.nights(schedule.name), None)
     return ScheduleStatus(
         **{key: getattr(schedule, key) for key in Rules.model_fields},

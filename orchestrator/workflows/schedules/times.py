@@ -26,8 +26,10 @@ _EXAMPLE = "write minute, hour, day, month and weekday, in quotes, like '0 2 * *
 
 
 def read_cron(text: str) -> str:
+    """Read a cron expression or a nickname such as @daily into five fields. Raises `Wrong`."""
     cron = " ".join(_NICKNAMES.get(text.strip().lower(), text).split())
-    if (fields := len(cron.split())) != 5:
+    fields = len(cron.split())
+    if fields != 5:
         raise Wrong(f"{quoted(text)} has {fields} fields, not 5", _EXAMPLE)
     try:
         next(CronSim(cron, datetime.now(UTC)))
@@ -41,15 +43,16 @@ def read_cron(text: str) -> str:
 
 
 def read_zone(text: str | None) -> str:
-    """Without a name, it is this computer's."""
+    """Read the name of a time zone into its IANA spelling. Without a name, it is this computer's zone."""
     if text is None:
         from tzlocal import get_localzone_name
 
         with suppress(LookupError, OSError, ValueError):
             text = get_localzone_name()
     known = {name.casefold(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory"}}
-    if found := known.get(typed := (text or "").strip().replace(" ", "_").casefold()):
-        return found
+    typed = (text or "").strip().replace(" ", "_").casefold()
+    if typed in known:
+        return known[typed]
     cities = {name.rpartition("/")[2]: name for name in sorted(known.values())}
     guess = closest(typed, known.values()) or cities.get(closest(typed, cities) or "")
     problem = f"{quoted(text)} is not an IANA time zone" if text else "this computer's zone has no name"
@@ -57,26 +60,34 @@ def read_zone(text: str | None) -> str:
 
 
 def read_finish_by(text: Any) -> str:
-    """A time of day as HH:MM, or a duration in seconds."""
+    """Read `--finish-by` into a time of day as HH:MM, or a duration in seconds such as 3600s."""
     try:
         clock = time_of_day(str(text), is_sure=True)
     except ValueError:
         raise Wrong(f"{quoted(text)} is not a time", "write it like 07:00, 7am or 5h") from None
-    return f"{clock:%H:%M}" if clock else f"{math.ceil(read_duration(text, '07:00, 7am or 5h').total_seconds())}s"
+    if clock:
+        return f"{clock:%H:%M}"
+    duration = read_duration(text, "07:00, 7am or 5h")
+    return f"{math.ceil(duration.total_seconds())}s"
 
 
 def describe_cron(cron: str) -> str:
+    """Say a cron expression in words."""
     return CronSim(cron, datetime.now(UTC)).explain()
 
 
 def due_times(cron: str, zone: str, after: datetime) -> Iterator[datetime]:
-    """In UTC, in which alone two times of a repeated hour are unequal."""
+    """Yield the due times that follow `after`. They are in UTC, in which alone two times of a repeated hour differ."""
+    previous = after
     for local in CronSim(cron, after.astimezone(ZoneInfo(zone)).replace(tzinfo=None)):
-        if (due := to_utc(local, zone)) > after:
-            yield (after := due)
+        due = to_utc(local, zone)
+        if due > previous:
+            yield due
+            previous = due
 
 
 def to_utc(local: datetime, zone: str) -> datetime:
+    """Convert a time on the clocks of `zone` to UTC. One that the clocks skip becomes the first after the gap."""
     while True:
         moment = local.replace(tzinfo=ZoneInfo(zone), fold=0).astimezone(UTC)
         if moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None) == local:
@@ -85,6 +96,7 @@ def to_utc(local: datetime, zone: str) -> datetime:
 
 
 def finish_time(finish_by: str, zone: str, due: datetime) -> datetime:
+    """Work out a night's deadline, from what `read_finish_by` has returned."""
     if ":" not in finish_by:
         return due + read_duration(finish_by)
     clock = time.fromisoformat(finish_by)

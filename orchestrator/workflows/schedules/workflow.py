@@ -37,7 +37,8 @@ class NightWorkflow(Workflow[NightStatus]):
 
     def __init__(self, database: Database, schedule: Schedule, night: Night) -> None:
         super().__init__(database, night.as_parent)
-        self._schedule, self._night = schedule, night
+        self._schedule = schedule
+        self._night = night
 
     def runs(self) -> list[Run]:
         return Schedules(self.database).runs(self._night)
@@ -50,7 +51,8 @@ class NightWorkflow(Workflow[NightStatus]):
         return self._schedule.monthly_budget - month_usd + sum(run.held_usd(now) for run in self.runs())
 
     def outcome(self) -> Succeeded | Failed | None:
-        if sweep := self._sweep():
+        sweep = self._sweep()
+        if sweep:
             return sweep.outcome()
         run = self.runs()[0]
         if not run.at_rest:
@@ -62,7 +64,8 @@ class NightWorkflow(Workflow[NightStatus]):
         return Failed(f"{ended}: {why}" if why else ended)
 
     def status(self, now: datetime) -> NightStatus:
-        night, mark = self._night, self._night.mark
+        night = self._night
+        mark = night.mark
         only_run = night.runs[0] if night.runs and not night.sweep else None
         return NightStatus(
             **{key: getattr(night, key) for key in ("state", "reason", "by_hand", "runs", "sweep", "published", "url")},
@@ -76,7 +79,8 @@ class NightWorkflow(Workflow[NightStatus]):
         )
 
     def cancel(self, *, now: bool = False) -> None:
-        if sweep := self._sweep():
+        sweep = self._sweep()
+        if sweep:
             sweep.cancel(now=now)
         else:
             super().cancel(now=now)

@@ -17,10 +17,12 @@ from orchestrator.run.run import Run, State
 from orchestrator.run.scores import default_metric, scores_of, sign_of, yardstick
 from orchestrator.workflows.sweeps.trials import SEED
 
-_BESIDE_THE_POINT = ("name", "tags", "limits", "checkpoint", "output", "secrets", "sweep")
+_KEYS_NOT_COMPARED = ("name", "tags", "limits", "checkpoint", "output", "secrets", "sweep")
 
 
 class ComparedRun(Frozen):
+    """One row of a comparison."""
+
     rank: int | None
     """Null if it has not succeeded, or has no score."""
     id: str
@@ -51,6 +53,8 @@ class Averaged(Frozen):
 
 
 class Comparison(Frozen):
+    """Runs ranked by one score, with the settings in which they differ."""
+
     metric: str
     higher_is_better: bool
     differing: tuple[str, ...]
@@ -64,51 +68,77 @@ class Comparison(Frozen):
 
 
 def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comparison:
-    metric = metric or (default_metric(runs[0].job) if runs else "loss")
-    sign, facts = sign_of(metric), [_facts(run) for run in runs]
-    keys = dict.fromkeys(key for each in facts for key in each)
-    differing = [key for key in keys if len({each.get(key) for each in facts}) > 1]
+    """Rank runs by `metric`, or by the usual score of the first one's method."""
+    if not metric:
+        metric = default_metric(runs[0].job) if runs else "loss"
+    sign = sign_of(metric)
+    all_settings = [_settings_of(run) for run in runs]
+    differing = _differing_keys(runs, all_settings)
+    unranked = [
+        _make_row(run, metric, {key: settings.get(key, "") for key in differing}, now)
+        for run, settings in zip(runs, all_settings, strict=True)
+    ]
+    rows = _rank(unranked, sign)
+    ranked = {row.id: row for row in rows if row.rank}
+    ranked_runs = [run for run in runs if run.id in ranked]
+    averages = []
+    if SEED in differing:
+        averages = _average_over_seeds([ranked[run.id] for run in ranked_runs], sign)
+    return Comparison(
+        metric=metric,
+        higher_is_better=sign > 0,
+        differing=tuple(differing),
+        runs=tuple(rows),
+        over_seeds=tuple(averages),
+        best=averages[0].runs[0] if averages else next(iter(ranked), None),
+        notes=tuple(_caveats(ranked_runs, metric, is_averaged=bool(averages))),
+    )
+
+
+def _differing_keys(runs: Sequence[Run], all_settings: Sequence[dict[str, str]]) -> list[str]:
+    """List the keys in which the runs differ, without those that only follow from others."""
+    keys = dict.fromkeys(key for settings in all_settings for key in settings)
+    differing = [key for key in keys if len({settings.get(key) for settings in all_settings}) > 1]
     # Other files, another seed or another holdout explain other rows.
     if any(key.startswith("data.") or key == SEED for key in differing):
         differing = [key for key in differing if key != "data"]
     # The default warm-up only follows the number of steps.
     if all("train.warmup" in run.workload.defaulted for run in runs):
         differing = [key for key in differing if key != "train.warmup"]
-    rows = [
-        _row(run, metric, {key: each.get(key, "") for key in differing}, now)
-        for run, each in zip(runs, facts, strict=True)
-    ]
-    rows.sort(key=lambda row: (not _counts(row), math.inf if row.score is None else -sign * row.score, row.usd))
-    cheapest = math.inf
-    for number, row in enumerate(filter(_counts, rows.copy())):
-        rows[number], cheapest = row.but(rank=number + 1, best_value=row.usd < cheapest), min(cheapest, row.usd)
-    ranked = {row.id: row for row in rows if row.rank}
-    averaged = _over_seeds([ranked[run.id] for run in runs if run.id in ranked], sign) if SEED in differing else []
-    return Comparison(
-        metric=metric,
-        higher_is_better=sign > 0,
-        differing=tuple(differing),
-        runs=tuple(rows),
-        over_seeds=tuple(averaged),
-        best=averaged[0].runs[0] if averaged else next(iter(ranked), None),
-        notes=tuple(_caveats([run for run in runs if run.id in ranked], metric, bool(averaged))),
-    )
+    return differing
 
 
-def _counts(row: ComparedRun) -> bool:
+def _rank(rows: Sequence[ComparedRun], sign: int) -> list[ComparedRun]:
+    """Sort the rows, best first, and give a rank to those that have succeeded with a score."""
+
+    def order(row: ComparedRun) -> tuple[bool, float, float]:
+        badness = math.inf if row.score is None else -sign * row.score
+        return not _can_be_ranked(row), badness, row.usd
+
+    ranked = []
+    cheapest_usd = math.inf
+    for rank, row in enumerate(sorted(rows, key=order), start=1):
+        if _can_be_ranked(row):
+            ranked.append(row.but(rank=rank, best_value=row.usd < cheapest_usd))
+            cheapest_usd = min(cheapest_usd, row.usd)
+        else:
+            ranked.append(row)
+    return ranked
+
+
+def _can_be_ranked(row: ComparedRun) -> bool:
     return row.state == "succeeded" and row.score is not None
 
 
-def _row(run: Run, metric: str, settings: dict[str, str], now: datetime) -> ComparedRun:
+def _make_row(run: Run, metric: str, settings: dict[str, str], now: datetime) -> ComparedRun:
     scored = scores_of(run)
-    is_cut = run.stopped_early and run.state == "cancelled"
     return ComparedRun(
         rank=None,
         id=run.id,
         name=run.name,
         state=run.state,
-        outcome="queued" if run.queued else "stopped early" if is_cut else run.state,
-        step=run.latest.last_step if run.latest else 0,
+        outcome=_outcome(run),
+        step=run.last_step,
         score=scored.after.get(metric),
         base_score=scored.before.get(metric),
         usd=run.usd(now),
@@ -118,45 +148,69 @@ def _row(run: Run, metric: str, settings: dict[str, str], now: datetime) -> Comp
     )
 
 
-def _facts(run: Run) -> dict[str, str]:
-    facts = dict(_leaves("", run.job.changed("train.learning_rate", learning_rate(run.job))))
-    revision = run.workload.model and run.workload.model.revision
-    facts["model"] += f"@{revision[:7]}" if revision else ""
-    return facts | {"data": run.workload.data_fingerprint[:8], "code": run.workload.code_fingerprint[:8]}
+def _outcome(run: Run) -> str:
+    if run.queued:
+        return "queued"
+    if run.stopped_early and run.state == "cancelled":
+        return "stopped early"
+    return run.state
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Section | dict):
-        for name, inner in dict(value).items():
-            if key or name not in _BESIDE_THE_POINT:
-                yield from _leaves(f"{key}.{name}".lstrip("."), inner)
-    elif isinstance(value, tuple):
-        yield key, ",".join(map(str, value))
-    elif isinstance(value, float):
-        yield key, f"{value:.12g}"
-    else:
-        yield key, "" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
+def _settings_of(run: Run) -> dict[str, str]:
+    """Give a run's job as dotted keys and texts, with short fingerprints of its model, data and code."""
+    job = run.job.changed("train.learning_rate", learning_rate(run.job))
+    settings = dict(_flatten("", job))
+    model = run.workload.model
+    if model and model.revision:
+        settings["model"] += f"@{model.revision[:7]}"
+    return settings | {"data": run.workload.data_fingerprint[:8], "code": run.workload.code_fingerprint[:8]}
 
 
-def _over_seeds(ranked: Sequence[ComparedRun], sign: int) -> list[Averaged]:
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if not isinstance(value, Section | dict):
+        yield key, _as_text(value)
+        return
+    for name, inner in dict(value).items():
+        if key or name not in _KEYS_NOT_COMPARED:
+            yield from _flatten(f"{key}.{name}".lstrip("."), inner)
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return json.dumps(value, default=str)
+
+
+def _average_over_seeds(ranked: Sequence[ComparedRun], sign: int) -> list[Averaged]:
+    """Average the runs that differ only in their seed, best first. Empty if no setting was repeated."""
     groups: dict[tuple[tuple[str, str], ...], list[ComparedRun]] = defaultdict(list)
     for row in ranked:
-        groups[tuple(item for item in row.settings.items() if item[0] != SEED)].append(row)
-    averaged = [
-        Averaged(
-            settings=dict(settings),
-            runs=tuple(row.id for row in rows),
-            mean=statistics.fmean(scores := [row.score or 0 for row in rows]),
-            deviation=statistics.stdev(scores) if len(rows) > 1 else None,
-            usd=sum(row.usd for row in rows),
-        )
-        for settings, rows in groups.items()
-    ]
-    averaged.sort(key=lambda each: (-len(each.runs), -sign * each.mean))
-    return averaged if averaged and len(averaged[0].runs) > 1 else []
+        without_seed = tuple((key, value) for key, value in row.settings.items() if key != SEED)
+        groups[without_seed].append(row)
+    if all(len(rows) == 1 for rows in groups.values()):
+        return []
+    averages = [_average(dict(settings), rows) for settings, rows in groups.items()]
+    return sorted(averages, key=lambda average: (-len(average.runs), -sign * average.mean))
 
 
-def _caveats(runs: Sequence[Run], metric: str, is_averaged: bool) -> Iterator[str]:
+def _average(settings: dict[str, str], rows: Sequence[ComparedRun]) -> Averaged:
+    scores = [row.score or 0 for row in rows]
+    return Averaged(
+        settings=settings,
+        runs=tuple(row.id for row in rows),
+        mean=statistics.fmean(scores),
+        deviation=statistics.stdev(scores) if len(rows) > 1 else None,
+        usd=sum(row.usd for row in rows),
+    )
+
+
+def _caveats(runs: Sequence[Run], metric: str, *, is_averaged: bool) -> Iterator[str]:
     seeds = len({run.job.train.seed for run in runs}) if is_averaged else 1
     if len(set(map(yardstick, runs))) > seeds:
         yield "These runs were not all scored on the same rows in the same way. data.eval fixes the rows."

@@ -18,6 +18,7 @@ from orchestrator.workflows.sweeps.record import Sweep, Trial
 LOSING = "losing"
 """Among a run's warnings. One that the user resumes after that is left alone."""
 HEADROOM = 1.1
+"""A trial starts once this many times its predicted cost is free."""
 MOST_HEADROOM = 3
 """One trial that is far slower than predicted must not use up what the others need."""
 MOST_RESUMES = 8
@@ -28,19 +29,23 @@ Trials = Sequence[tuple[Trial, Run]]
 
 @dataclass(frozen=True)
 class Start:
+    """Start or resume a trial, with this many dollars as its own budget."""
+
     run: Run
     budget: float | None
 
 
 @dataclass(frozen=True)
 class StopEarly:
+    """Have a trial that is losing save and stop."""
+
     run: Run
     why: str
 
 
 @dataclass(frozen=True)
 class Drop:
-    """For a trial that has not started."""
+    """End a trial that has not started."""
 
     run: Run
     cause: EndReason
@@ -50,66 +55,104 @@ class Drop:
 Step = Start | StopEarly | Drop
 
 
+@dataclass(frozen=True)
+class _Waiting:
+    """A trial that waits for a share of the budget."""
+
+    trial: Trial
+    run: Run
+    need_usd: float
+
+
 def next_steps(sweep: Sweep, trials: Trials, now: datetime) -> list[Step]:
-    own = [(trial, run) for trial, run in trials if run.sweep == sweep.id]
-    running = [run for _, run in own if not run.at_rest and not run.queued]
+    """Decide which trials of a sweep start, stop early or are dropped now."""
     if sweep.cancelled:
         return []
-    steps: list[Step] = [
-        StopEarly(run, why)
-        for run in running
-        if sweep.early_stop and not run.cancel and LOSING not in run.warned
-        if (why := reason_to_stop_early(run, [each for _, each in trials], sweep.metric))
-    ]
+    own = _own_trials(sweep, trials)
+    all_runs = [run for _, run in trials]
+    running = [run for _, run in own if not run.at_rest and not run.queued]
     queued = [run for _, run in own if run.queued and not run.cancel]
-    causes = [run.cause for _, run in trials]
+    stops = _stop_losers(running, all_runs, sweep.metric) if sweep.early_stop else []
+
+    causes = [run.cause for run in all_runs]
     if causes.count(EndReason.USER_ERROR) >= ERRORS_BEFORE_GIVING_UP and EndReason.SUCCEEDED not in causes:
         why = f"it was not started, since {ERRORS_BEFORE_GIVING_UP} trials failed with an error and none succeeded"
-        return [*steps, *(Drop(run, EndReason.CANCELLED, why) for run in queued)]
-    if starts := _starts(sweep, own, max(sweep.parallel - len(running), 0), now):
-        return [*steps, *starts]
-    if sweep.budget is None or not _is_quiet(own):
-        return steps
-    return [Drop(run, EndReason.BUDGET, f"the sweep's budget of {dollars(sweep.budget)} is used up") for run in queued]
+        return [*stops, *(Drop(run, EndReason.CANCELLED, why) for run in queued)]
+    free_slots = max(sweep.parallel - len(running), 0)
+    starts = _choose_starts(sweep, own, free_slots, now)
+    if starts or sweep.budget is None or not _none_is_spending(own):
+        return [*stops, *starts]
+    why = f"the sweep's budget of {dollars(sweep.budget)} is used up"
+    return [Drop(run, EndReason.BUDGET, why) for run in queued]
 
 
 def is_over(sweep: Sweep, trials: Trials, now: datetime) -> bool:
-    """A trial that has used up its share may yet get what a machine that is being deleted has left."""
+    """Tell whether every trial has ended for good."""
     if sweep.cancelled:
-        trials = [(trial, run) for trial, run in trials if run.sweep == sweep.id]
+        trials = _own_trials(sweep, trials)
     if not all(run.at_rest for _, run in trials) or next_steps(sweep, trials, now):
         return False
+    # A trial that has used up its share may yet get what a machine that is being deleted has left.
     return all(run.settled for _, run in trials) or all(run.cause is not EndReason.BUDGET for _, run in trials)
 
 
-def _starts(sweep: Sweep, own: Trials, room: int, now: datetime) -> list[Start]:
+def _own_trials(sweep: Sweep, trials: Trials) -> Trials:
+    """Leave out the trials whose runs belong to another sweep."""
+    return [(trial, run) for trial, run in trials if run.sweep == sweep.id]
+
+
+def _stop_losers(running: Sequence[Run], all_runs: Sequence[Run], metric: str) -> list[StopEarly]:
+    stops = []
+    for run in running:
+        if run.cancel or LOSING in run.warned:
+            continue
+        why = reason_to_stop_early(run, all_runs, metric)
+        if why:
+            stops.append(StopEarly(run, why))
+    return stops
+
+
+def _choose_starts(sweep: Sweep, own: Trials, free_slots: int, now: datetime) -> list[Start]:
+    """Choose the trials that the free slots and the free budget allow, and share that budget among them."""
     queued = [(trial, run) for trial, run in own if run.queued and not run.cancel]
     if sweep.budget is None:
-        return [Start(run, trial.most_usd) for trial, run in queued[:room]]
+        return [Start(run, trial.most_usd) for trial, run in queued[:free_slots]]
     # What has been begun comes first, since some of it is paid for.
-    waiting = [*((trial, run) for trial, run in own if _wants_more(trial, run, now)), *queued]
-    needs = [_need_usd(trial, run) for trial, run in waiting]
-    free = sweep.budget - sum(_claim_usd(trial, run, now) for trial, run in own)
-    chosen: list[int] = []
-    for number, need in enumerate(needs):
-        if len(chosen) < room and HEADROOM * (need + sum(needs[each] for each in chosen)) <= free:
-            chosen.append(number)
-    if not chosen and _is_quiet(own):
+    begun = [(trial, run) for trial, run in own if _needs_another_share(trial, run, now)]
+    waiting = [_Waiting(trial, run, _need_usd(trial, run)) for trial, run in begun + queued]
+    free_usd = sweep.budget - sum(_committed_usd(trial, run, now) for trial, run in own)
+
+    chosen: list[_Waiting] = []
+    for candidate in waiting:
+        if len(chosen) < free_slots and HEADROOM * (candidate.need_usd + _total_need_usd(chosen)) <= free_usd:
+            chosen.append(candidate)
+    if not chosen and _none_is_spending(own):
         # The last trial may have what is left, if that is what it is predicted to cost.
-        chosen = [number for number, need in enumerate(needs) if need <= free][:1]
+        chosen = [candidate for candidate in waiting if candidate.need_usd <= free_usd][:1]
     if not chosen:
         return []
-    times = min(free / sum(needs[each] for each in chosen), MOST_HEADROOM * max(free / sum(needs), 1))
-    budgets = ((*waiting[each], waiting[each][1].held_usd(now) + times * needs[each]) for each in chosen)
-    return [Start(run, min(usd, trial.most_usd or usd)) for trial, run, usd in budgets]
+
+    most_headroom = MOST_HEADROOM * max(free_usd / _total_need_usd(waiting), 1)
+    headroom = min(free_usd / _total_need_usd(chosen), most_headroom)
+    starts = []
+    for candidate in chosen:
+        budget = candidate.run.held_usd(now) + headroom * candidate.need_usd
+        if candidate.trial.most_usd:
+            budget = min(budget, candidate.trial.most_usd)
+        starts.append(Start(candidate.run, budget))
+    return starts
 
 
-def _is_quiet(own: Trials) -> bool:
+def _total_need_usd(waiting: Sequence[_Waiting]) -> float:
+    return sum(candidate.need_usd for candidate in waiting)
+
+
+def _none_is_spending(own: Trials) -> bool:
     return all(run.settled or run.queued for _, run in own)
 
 
-def _wants_more(trial: Trial, run: Run, now: datetime) -> bool:
-    """Whether it has stopped at its share, and not at the job's own budget."""
+def _needs_another_share(trial: Trial, run: Run, now: datetime) -> bool:
+    """Tell whether a trial has stopped at its share, and not at the job's own budget."""
     if not (run.settled and run.cause is EndReason.BUDGET):
         return False
     if sum(event.kind == "resumed" for event in run.events) >= MOST_RESUMES:
@@ -118,13 +161,16 @@ def _wants_more(trial: Trial, run: Run, now: datetime) -> bool:
 
 
 def _need_usd(trial: Trial, run: Run) -> float:
-    steps, saved = run.workload.total_steps, run.latest.saved_step if run.latest else 0
-    predicted = trial.predicted_usd * (1 - saved / steps if steps else COMMAND_LEAST_SHARE)
-    return max(predicted, run.usd_to_finish, 1e-6)
+    """Predict what the rest of a trial costs. It is never zero, since budgets are shared in proportion to it."""
+    total_steps = run.workload.total_steps
+    share_left = 1 - run.saved_step / total_steps if total_steps else COMMAND_LEAST_SHARE
+    return max(trial.predicted_usd * share_left, run.usd_to_finish, 1e-6)
 
 
-def _claim_usd(trial: Trial, run: Run, now: datetime) -> float:
-    """What it has spent of the sweep's budget, or may yet spend."""
-    may_spend = 0 if run.settled or run.queued else run.job.limits.budget or 0
-    before = sum(each.held_usd(now) for each in run.attempts[: trial.attempts_before])
-    return max(run.held_usd(now), may_spend) - before
+def _committed_usd(trial: Trial, run: Run, now: datetime) -> float:
+    """Work out what a trial has spent of the sweep's budget, or may yet spend."""
+    committed_usd = run.held_usd(now)
+    if not (run.settled or run.queued):
+        committed_usd = max(committed_usd, run.job.limits.budget or 0)
+    paid_earlier_usd = sum(attempt.held_usd(now) for attempt in run.attempts[: trial.attempts_before])
+    return committed_usd - paid_earlier_usd

@@ -15,19 +15,17 @@ from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.values import Wrong, pick
-from orchestrator.planning.checks.job import Check
-from orchestrator.planning.examine import Examined
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, metrics_of
 from orchestrator.state.database import Database
 from orchestrator.store.records import EndReason, utc_now
 from orchestrator.submit.bundle import work_key
-from orchestrator.submit.prepare import Prepared, Preparer, new_id
+from orchestrator.submit.prepare import CheckedJob, Prepared, Preparer, new_id
 from orchestrator.submit.pricing import this_month
 from orchestrator.workflows.sweeps.early_stopping import EVALUATIONS, FEWEST_RIVALS
 from orchestrator.workflows.sweeps.record import PREFIX, Sweep, Sweeps, Trial
-from orchestrator.workflows.sweeps.trials import Settings, expand_trials, mistake_at
+from orchestrator.workflows.sweeps.trials import Settings, as_overrides, expand_trials, mistake_at
 
 DEFAULT_PARALLEL = 4
 
@@ -36,6 +34,8 @@ Work = Literal["new", "resumed", "finished", "running"]
 
 
 class PlannedTrial(Frozen):
+    """One trial of a sweep's plan, with the time and cost of what is left of it."""
+
     settings: dict[str, str]
     work: Work
     """An earlier sweep has `finished` it, has it `running`, or has left it to be `resumed`."""
@@ -48,6 +48,8 @@ class PlannedTrial(Frozen):
 
 
 class SweepPlan(Frozen):
+    """What a sweep would run, and its predicted time and cost."""
+
     name: str
     metric: str
     trials: tuple[PlannedTrial, ...]
@@ -65,40 +67,57 @@ class SweepPlan(Frozen):
 
 
 @dataclass(frozen=True)
-class _Drafted:
+class _CheckedTrial:
+    settings: Settings
+    overrides: tuple[str, ...]
+    """The sweep's own, and then this trial's settings."""
+    job: CheckedJob
+
+
+@dataclass(frozen=True)
+class _TrialDraft:
     trial: Trial
     prepared: Prepared
     work: Work
     earlier: Run | None
+    """The latest run that an earlier sweep had for the same work."""
 
 
 @dataclass(frozen=True)
 class SweepDraft:
+    """A sweep that is checked and priced, and not stored yet."""
+
     sweep: Sweep
     plan: SweepPlan
-    drafted: list[_Drafted]
+    trial_drafts: list[_TrialDraft]
     preparer: Preparer
 
     @property
     def own_run_ids(self) -> list[str]:
-        return [each.trial.run for each in self.drafted if not each.trial.reused]
+        """The ids of the runs that this sweep starts or resumes."""
+        return [trial.run for trial in self.sweep.trials if not trial.reused]
 
     @metered()
-    def store(self) -> None:
-        for number, each in enumerate(self.drafted):
-            report("Sending the trials to the store", number / len(self.drafted))
-            if each.work == "new":
-                self.preparer.store(each.prepared)
+    def store_bundles(self) -> None:
+        """Write the bundle of each new trial to its store."""
+        for number, draft in enumerate(self.trial_drafts):
+            report("Sending the trials to the store", number / len(self.trial_drafts))
+            if draft.work == "new":
+                self.preparer.store(draft.prepared)
 
-    def add(self, database: Database) -> None:
-        """All or nothing."""
-        sweeps, now = Sweeps(database), utc_now()
+    def add_runs(self, database: Database) -> None:
+        """Add the sweep and its queued runs to the database, all or nothing."""
+        sweeps = Sweeps(database)
+        now = utc_now()
         with database.transaction():
-            for each in (each for each in self.drafted if not each.trial.reused):
-                if sweeps.run_for_key(each.trial.key) != each.earlier:
+            for draft in self.trial_drafts:
+                if draft.trial.reused:
+                    continue
+                earlier = draft.earlier
+                if sweeps.run_for_key(draft.trial.key) != earlier:
                     raise OrchestrateError("Another command has just started these trials. Run this one again.")
-                run = each.prepared.run
-                if earlier := each.earlier if each.work == "resumed" else None:
+                run = draft.prepared.run
+                if earlier and draft.work == "resumed":
                     job = earlier.job.but(limits=run.job.limits, resources=run.job.resources, tags=run.job.tags)
                     run = earlier.resumed(earlier.workload.but(job=job), run.output_dir, run.providers, now)
                 database.add(run.but(parent=self.sweep.as_parent, queued=True))
@@ -114,59 +133,71 @@ def draft_sweep(
     rehearsal: bool,
     scheduled: bool = False,
 ) -> SweepDraft:
-    """Nothing is stored. Raises `NoOffer` if the trials are predicted to cost more than the budget.
+    """Check and price every trial, and store nothing. Raises `NoOffer` if they would cost more than the budget.
 
-    A `scheduled` one takes up no earlier trial, and leaves its best to the gate.
+    A `scheduled` sweep takes up no earlier trial, and leaves its best to the gate.
     """
-    wanted, limits, now = source.job.sweep, source.job.limits, utc_now()
-    preparer, sweep_id = Preparer(rehearsal=rehearsal, held_back=True, for_sweep=True), f"{PREFIX}{new_id()[:6]}"
-    drafted: dict[str, _Drafted] = {}
-    for settings, texts, examined, checked in _examine_trials(source, overrides, grid, preparer):
-        key = work_key(examined.workload, examined.code, source.path, settings)
-        key += " rehearsed" * rehearsal + f" {sweep_id}" * scheduled
+    wanted = source.job.sweep
+    now = utc_now()
+    preparer = Preparer(rehearsal=rehearsal, held_back=True, for_sweep=True)
+    sweep_id = f"{PREFIX}{new_id()[:6]}"
+    drafts_by_key: dict[str, _TrialDraft] = {}
+    for checked in _check_trials(source, overrides, grid, preparer):
+        examined = checked.job.examined
+        key = work_key(examined.workload, examined.code, source.path, checked.settings)
+        if rehearsal:
+            key += " rehearsed"
+        if scheduled:
+            key += f" {sweep_id}"
         metric = choose_metric(source, examined.workload, wanted.metric, "sweep.metric")
-        examined, texts = _as_a_trial(examined, texts, sweep_id, now, wanted.early_stop)
-        with errors_for_trial(source, grid, settings):
-            prepared = preparer.plan(examined, checked, texts)
-        drafted.setdefault(key, _matched(settings, key, prepared, Sweeps(database), source))
-    trials, first = list(drafted.values()), next(iter(drafted.values())).prepared.run
-    is_here = rehearsal or first.providers == (LOCAL,)
+        trial = _join_sweep(checked, sweep_id, now, early_stop=wanted.early_stop)
+        with errors_for_trial(source, grid, trial.settings):
+            prepared = preparer.plan(trial.job, trial.overrides)
+        drafts_by_key.setdefault(key, _draft_trial(trial.settings, key, prepared, Sweeps(database), source))
+
+    drafts = list(drafts_by_key.values())
+    first_run = drafts[0].prepared.run
+    trains_here = rehearsal or first_run.providers == (LOCAL,)
+    default_parallel = 1 if trains_here else DEFAULT_PARALLEL
     sweep = Sweep(
         id=sweep_id,
-        name=first.name,
-        trials=tuple(each.trial for each in trials),
+        name=first_run.name,
+        trials=tuple(draft.trial for draft in drafts),
         metric=metric,
-        budget=wanted.budget or limits.budget,
-        parallel=wanted.parallel or (1 if is_here else DEFAULT_PARALLEL),
+        budget=wanted.budget or source.job.limits.budget,
+        parallel=wanted.parallel or default_parallel,
         early_stop=wanted.early_stop,
         rehearsal=rehearsal,
-        output_dir=None if scheduled else first.output_dir,
+        output_dir=None if scheduled else first_run.output_dir,
         created_at=now,
     )
-    plan = _plan(sweep, trials, source)
-    _require_money(plan, source, preparer)
-    return SweepDraft(sweep, plan, trials, preparer)
+    plan = _plan_sweep(sweep, drafts, source)
+    _require_budget(plan, source, preparer)
+    return SweepDraft(sweep, plan, drafts, preparer)
 
 
-def _examine_trials(
+def _check_trials(
     source: JobFile, overrides: tuple[str, ...], grid: Grid, preparer: Preparer
-) -> Iterator[tuple[Settings, tuple[str, ...], Examined, Check]]:
-    every = expand_trials(source, grid)
+) -> Iterator[_CheckedTrial]:
+    """Check each trial's job. All are loaded first, so that a wrong value shows before any data is read."""
     loaded = []
-    for settings in every:
-        texts = (*overrides, *(f"{key}={value}" for key, value in settings.items()))
+    for settings in expand_trials(source, grid):
+        trial_overrides = (*overrides, *as_overrides(settings))
         with errors_for_trial(source, grid, settings):
-            loaded.append((settings, texts, load_job(source.path, texts)))
+            loaded.append((settings, trial_overrides, load_job(source.path, trial_overrides)))
     with metered():
-        for number, (settings, texts, trial) in enumerate(loaded):
+        for number, (settings, trial_overrides, trial_source) in enumerate(loaded):
             report("Checking the trials", number / len(loaded))
             with errors_for_trial(source, grid, settings):
-                examined = preparer.examine(trial)
-            yield settings, texts, *examined
+                checked = preparer.check(trial_source)
+            yield _CheckedTrial(settings, trial_overrides, checked)
 
 
 def choose_metric(source: JobFile, workload: Workload, named: str | None, key: str) -> str:
-    """Raises `BadInput` if the run is known not to measure it. `key` is the job key or the flag that names it."""
+    """Give the score that results are compared by. Raises `BadInput` if the run is known not to measure it.
+
+    `named` is the user's choice, if any, and `key` is the job key or the flag that gives it.
+    """
     metric = (named or default_metric(workload.job)).removeprefix("eval_")
     if workload.job.command:
         return metric
@@ -176,51 +207,54 @@ def choose_metric(source: JobFile, workload: Workload, named: str | None, key: s
     try:
         return pick(metric, metrics_of(workload.job))
     except Wrong as wrong:
-        place = Mistake(wrong.problem, wrong.fix, key)
-        raise BadInput(place if key.startswith("-") else source.mistake(key, wrong.problem, wrong.fix)) from None
+        if key.startswith("-"):
+            raise BadInput(Mistake(wrong.problem, wrong.fix, key)) from None
+        raise BadInput(source.mistake(key, wrong.problem, wrong.fix)) from None
 
 
 @contextmanager
 def errors_for_trial(source: JobFile, grid: Grid, settings: Settings) -> Iterator[None]:
-    """Errors say which trial they are of."""
-    trial = ", ".join(f"{key}={value}" for key, value in settings.items())
+    """Have the errors of the block say which trial they are of, or where its wrong value was given."""
     try:
         yield
     except BadInput as bad:
-        raise BadInput(
-            mistake_at(source, grid, each.key or "", each.problem, each.fix) if each.key in settings else each
-            for each in bad.mistakes
-        ) from None
+        mistakes = []
+        for mistake in bad.mistakes:
+            if mistake.key and mistake.key in settings:
+                mistake = mistake_at(source, grid, mistake.key, mistake.problem, mistake.fix)
+            mistakes.append(mistake)
+        raise BadInput(mistakes) from None
     except NoOffer as error:
+        trial = ", ".join(as_overrides(settings))
         raise NoOffer(f"For the trial {trial}:\n{error.problem}", error.fix, error.keys) from None
 
 
-def _as_a_trial(
-    examined: Examined, texts: tuple[str, ...], sweep_id: str, now: datetime, early_stop: bool
-) -> tuple[Examined, tuple[str, ...]]:
-    """A deadline is the whole sweep's, and early stopping needs evaluations on the way."""
-    job, steps = examined.workload.job, examined.workload.total_steps
+def _join_sweep(trial: _CheckedTrial, sweep_id: str, now: datetime, *, early_stop: bool) -> _CheckedTrial:
+    """Give a trial's job the sweep's tag and deadline, and the evaluations that early stopping needs."""
+    examined = trial.job.examined
+    overrides = trial.overrides
+    job = examined.workload.job
     job = job.changed("limits.deadline", job.limits.due(now)).but(tags=job.tags | {"sweep": sweep_id})
+    steps = examined.workload.total_steps
     evaluates = job.evaluation.every or job.evaluation.patience or {"eval_steps", "eval_strategy"} & set(job.train.args)
     if early_stop and not evaluates and steps >= 2 * EVALUATIONS:
-        job = job.changed("evaluation.every", every := math.ceil(steps / EVALUATIONS))
-        texts = (*texts, f"evaluation.every={every}")
-    return examined._replace(source=replace(examined.source, job=job), workload=examined.workload.but(job=job)), texts
+        every = math.ceil(steps / EVALUATIONS)
+        job = job.changed("evaluation.every", every)
+        overrides = (*overrides, f"evaluation.every={every}")
+    examined = examined._replace(source=replace(examined.source, job=job), workload=examined.workload.but(job=job))
+    return _CheckedTrial(trial.settings, overrides, CheckedJob(examined, trial.job.check))
 
 
-def _matched(settings: Settings, key: str, prepared: Prepared, sweeps: Sweeps, source: JobFile) -> _Drafted:
-    earlier, new, wanted = sweeps.run_for_key(key), prepared.run, source.job.sweep
+def _draft_trial(settings: Settings, key: str, prepared: Prepared, sweeps: Sweeps, source: JobFile) -> _TrialDraft:
+    """Make a trial of a new run, or of the run in which an earlier sweep has done some of the same work."""
+    wanted = source.job.sweep
+    earlier = sweeps.run_for_key(key)
+    run = prepared.run
     work: Work = "new"
-    if earlier and earlier.cause != "adopted":
-        is_lost = earlier.state == "cancelled" and earlier.stopped_early and wanted.early_stop
-        has_a_keeper = earlier.sweep and not sweeps.get(earlier.sweep).ended_at
-        if earlier.cause in {EndReason.SUCCEEDED, EndReason.DIVERGED} or is_lost:
-            work = "finished"
-        elif not earlier.at_rest or has_a_keeper:
-            work = "running"
-        elif earlier.store_url == new.store_url.replace(new.id, earlier.id):
-            work = "resumed"
-    run = earlier if earlier and work != "new" else new
+    if earlier:
+        work = _classify_earlier_run(earlier, run, sweeps, early_stop=wanted.early_stop)
+        if work != "new":
+            run = earlier
     trial = Trial(
         run=run.id,
         settings=settings,
@@ -230,92 +264,115 @@ def _matched(settings: Settings, key: str, prepared: Prepared, sweeps: Sweeps, s
         most_usd=source.job.limits.budget if wanted.budget else None,
         reused=work in {"finished", "running"},
     )
-    return _Drafted(trial, prepared, work, earlier)
+    return _TrialDraft(trial, prepared, work, earlier)
 
 
-def _plan(sweep: Sweep, trials: list[_Drafted], source: JobFile) -> SweepPlan:
-    planned = list(map(_planned, trials))
-    hours, plans = [each.hours for each in planned], [each.prepared.plan for each in trials]
-    notes = [note for each in plans for note in each.notes]
-    if sweep.budget is None and any(each.time_limit_s for each in plans):
+def _classify_earlier_run(earlier: Run, new: Run, sweeps: Sweeps, *, early_stop: bool) -> Work:
+    if earlier.cause == "adopted":
+        return "new"
+    has_lost = early_stop and earlier.state == "cancelled" and earlier.stopped_early
+    if earlier.cause in {EndReason.SUCCEEDED, EndReason.DIVERGED} or has_lost:
+        return "finished"
+    is_in_open_sweep = earlier.sweep and not sweeps.get(earlier.sweep).ended_at
+    if not earlier.at_rest or is_in_open_sweep:
+        return "running"
+    has_same_store = earlier.store_url == new.store_url.replace(new.id, earlier.id)
+    return "resumed" if has_same_store else "new"
+
+
+def _plan_sweep(sweep: Sweep, drafts: list[_TrialDraft], source: JobFile) -> SweepPlan:
+    trials = [_plan_trial(draft) for draft in drafts]
+    plans = [draft.prepared.plan for draft in drafts]
+    notes = [note for plan in plans for note in plan.notes]
+    if sweep.budget is None and any(plan.time_limit_s for plan in plans):
         notes.append("There is no budget, so only a time limit bounds each trial. --budget sets one.")
     if sweep.early_stop and len(trials) > FEWEST_RIVALS:
         notes.append("Trials that are clearly losing are stopped early, so it may cost less.")
     if source.job.output.hub_repo and sweep.output_dir:
         notes.append("No trial is pushed to the Hub. `orchestrate publish RUN` pushes the one that you choose.")
+    hours = [trial.hours for trial in trials]
+    offers = (offer for draft in drafts if not draft.trial.reused for offer in draft.prepared.plan.candidates)
     return SweepPlan(
         name=sweep.name,
         metric=sweep.metric,
-        trials=tuple(planned),
-        total_usd=sum(each.usd for each in planned),
-        usd_low=sum(each.usd_low for each in planned),
-        usd_high=sum(each.usd_high for each in planned),
+        trials=tuple(trials),
+        total_usd=sum(trial.usd for trial in trials),
+        usd_low=sum(trial.usd_low for trial in trials),
+        usd_high=sum(trial.usd_high for trial in trials),
         hours=max(*hours, sum(hours) / sweep.parallel),
         budget=sweep.budget,
         parallel=sweep.parallel,
-        rents=not sweep.rehearsal
-        and any(offer.rented for each in trials if not each.trial.reused for offer in each.prepared.plan.candidates),
+        rents=not sweep.rehearsal and any(offer.rented for offer in offers),
         rehearsal=sweep.rehearsal,
         notes=tuple(dict.fromkeys(notes)),
-        warnings=tuple(dict.fromkeys(warning for each in plans for warning in each.warnings)),
+        warnings=tuple(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
     )
 
 
-def _planned(drafted: _Drafted) -> PlannedTrial:
-    (_, plan, _), earlier = drafted.prepared, drafted.earlier
-    best, share = plan.candidates[0], float(not drafted.trial.reused)
-    if drafted.work == "resumed" and earlier and earlier.latest and plan.total_steps:
-        starting = best.startup_s / 3600 / best.hours
-        share = starting + (1 - starting) * (1 - earlier.latest.saved_step / plan.total_steps)
+def _plan_trial(draft: _TrialDraft) -> PlannedTrial:
+    plan = draft.prepared.plan
+    best = plan.candidates[0]
+    earlier = draft.earlier
+    share_left = 0.0 if draft.trial.reused else 1.0
+    if draft.work == "resumed" and earlier and earlier.latest and plan.total_steps:
+        startup_share = best.startup_s / 3600 / best.hours
+        share_left = startup_share + (1 - startup_share) * (1 - earlier.saved_step / plan.total_steps)
     return PlannedTrial(
-        settings=drafted.trial.settings,
-        work=drafted.work,
-        run=drafted.trial.run,
+        settings=draft.trial.settings,
+        work=draft.work,
+        run=draft.trial.run,
         offer=best.label,
-        hours=share * best.hours,
-        usd=share * best.usd_to_finish,
-        usd_low=share * best.usd_low,
-        usd_high=share * best.usd_high,
+        hours=share_left * best.hours,
+        usd=share_left * best.usd_to_finish,
+        usd_low=share_left * best.usd_low,
+        usd_high=share_left * best.usd_high,
     )
 
 
-def _require_money(plan: SweepPlan, source: JobFile, preparer: Preparer) -> None:
-    """How long a command takes is unknown, so its sweep is never refused for its cost."""
-    trials = counted(sum(each.usd > 0 for each in plan.trials), "trial")
-    cost = f"{trials} would cost about {dollars(plan.total_usd)}"
+def _require_budget(plan: SweepPlan, source: JobFile, preparer: Preparer) -> None:
+    """Raise `NoOffer` if the trials would cost more than the sweep's budget, or than is left of the month's."""
     if source.job.command:
-        return
+        return  # How long a command takes is unknown.
+    trials = counted(sum(trial.usd > 0 for trial in plan.trials), "trial")
+    cost = f"{trials} would cost about {dollars(plan.total_usd)}"
     if plan.budget and plan.total_usd > plan.budget:
         if source.job.sweep.budget:
-            key = named = "sweep.budget"
+            key = "sweep.budget"
+            budget_name = key
         else:
-            key, named = "limits.budget", "limits.budget, which a sweep takes for all its trials,"
+            key = "limits.budget"
+            budget_name = f"{key}, which a sweep takes for all its trials,"
         fix = f"Pass --budget {math.ceil(plan.usd_high)}."
-        raise NoOffer(f"{cost}, and {named} is {dollars(plan.budget)}.", fix, [key])
-    if plan.rents and (month := this_month(preparer.accounts)) and plan.total_usd > month.budget - month.spent:
+        raise NoOffer(f"{cost}, and {budget_name} is {dollars(plan.budget)}.", fix, [key])
+    if not plan.rents:
+        return
+    month = this_month(preparer.accounts)
+    if month and plan.total_usd > month.budget - month.spent:
         raise NoOffer(f"{cost}, and {month}.", "Raise monthly_budget in config.yaml, or try fewer values.")
 
 
 def start_sweep(client: ControllerClient, draft: SweepDraft) -> str:
     """Store a draft's trials and queue them. Returns the sweep's id, or that of an open one with the same trials."""
-    if same := _going_already(Sweeps(client.database), draft.sweep):
-        return same.id
-    draft.store()
+    twin = _find_open_twin(Sweeps(client.database), draft.sweep)
+    if twin:
+        return twin.id
+    draft.store_bundles()
     with client.submitting(draft.own_run_ids) as database:
-        draft.add(database)
+        draft.add_runs(database)
     return draft.sweep.id
 
 
-def _going_already(sweeps: Sweeps, wanted: Sweep) -> Sweep | None:
-    """Raises `BadInput` if joining it would not give what was asked for."""
-    runs = {trial.run for trial in wanted.trials}
-    same = next((each for each in sweeps.open() if {trial.run for trial in each.trials} == runs), None)
-    if same and same.cancelled:
-        raise BadInput(
-            Mistake(f"{same.id} has these trials, and is being cancelled", "run this again once it has ended")
-        )
-    if same and wanted.budget not in {None, same.budget}:
-        budget = f"a budget of {dollars(same.budget)}" if same.budget else "no budget"
-        fix = f"`orchestrate cancel {same.id}` saves them, and this command then goes on with the new budget"
-        raise BadInput(Mistake(f"{same.id} is running these trials with {budget}", fix))
-    return same
+def _find_open_twin(sweeps: Sweeps, wanted: Sweep) -> Sweep | None:
+    """Find an open sweep with the same trials. Raises `BadInput` if joining it would not give what was asked for."""
+    run_ids = {trial.run for trial in wanted.trials}
+    twin = next((sweep for sweep in sweeps.open() if {trial.run for trial in sweep.trials} == run_ids), None)
+    if twin is None:
+        return None
+    if twin.cancelled:
+        problem = f"{twin.id} has these trials, and is being cancelled"
+        raise BadInput(Mistake(problem, "run this again once it has ended"))
+    if wanted.budget not in {None, twin.budget}:
+        budget = f"a budget of {dollars(twin.budget)}" if twin.budget else "no budget"
+        fix = f"`orchestrate cancel {twin.id}` saves them, and this command then goes on with the new budget"
+        raise BadInput(Mistake(f"{twin.id} is running these trials with {budget}", fix))
+    return twin

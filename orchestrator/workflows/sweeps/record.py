@@ -13,14 +13,16 @@ PREFIX = "sweep-"
 
 
 class Trial(Frozen):
+    """One combination of a sweep's settings, and the run that trains it."""
+
     run: str
     settings: dict[str, str]
     key: str
     """Equal for trials that do the same work."""
     predicted_usd: float = 0
-    """Of all its steps."""
+    """The predicted cost of all its steps."""
     attempts_before: int = 0
-    """Those that its run had when this sweep took it up."""
+    """How many attempts its run had when this sweep took it up."""
     most_usd: float | None = None
     """The job's own budget."""
     reused: bool = False
@@ -28,6 +30,8 @@ class Trial(Frozen):
 
 
 class Sweep(Frozen):
+    """A sweep as it is stored."""
+
     id: str
     name: str
     trials: tuple[Trial, ...]
@@ -51,10 +55,13 @@ class Sweep(Frozen):
 
 
 class Sweeps:
+    """Reads and writes the sweeps in the database."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
 
     def put(self, sweep: Sweep) -> None:
+        """Store a sweep, and record its runs as the latest for their trials' keys."""
         with self.database.transaction() as connection:
             connection.execute(
                 "INSERT INTO sweeps (id, is_open, document) VALUES (?, ?, ?) ON CONFLICT (id) "
@@ -65,8 +72,10 @@ class Sweeps:
             connection.executemany("INSERT OR REPLACE INTO trials VALUES (?, ?)", keys)
 
     def update(self, sweep_id: str, change: Callable[[Sweep], Sweep]) -> Sweep:
+        """Apply `change` to the sweep as it is stored now, in one transaction."""
         with self.database.transaction():
-            self.put(sweep := change(self.get(sweep_id)))
+            sweep = change(self.get(sweep_id))
+            self.put(sweep)
         return sweep
 
     def get(self, sweep_id: str) -> Sweep:
@@ -74,29 +83,34 @@ class Sweeps:
         return sweep
 
     def find(self, reference: str) -> Sweep | None:
+        """Find a sweep by an id that a user has typed."""
         found = self._select("id = ?", reference.encode(errors="replace").decode().lower())
         return found[0] if found else None
 
     def require(self, reference: str) -> Sweep:
         """Find a sweep by its id, or raise `BadInput`."""
-        if found := self.find(reference):
+        found = self.find(reference)
+        if found:
             return found
         ids = [sweep.id for sweep in self.newest(5)]
         fix = f"the newest are {listed(ids, 'and')}" if ids else "`orchestrate sweep` starts one"
         raise BadInput(Mistake(f"no sweep has the id {quoted(reference)}", fix))
 
     def open(self) -> list[Sweep]:
+        """List the sweeps that have not ended, oldest first."""
         return self._select("is_open")
 
     def newest(self, count: int) -> list[Sweep]:
+        """List the newest `count` sweeps, oldest first."""
         return self._select(f"number IN (SELECT number FROM sweeps ORDER BY number DESC LIMIT {count:d})")
 
     def run_for_key(self, key: str) -> Run | None:
-        """The latest that has done the work of a trial, or some of it."""
+        """Find the latest run that has done the work of a trial, or some of it."""
         found = self.database.query("SELECT run FROM trials WHERE key = ?", key)
         return self.database.get(found[0][0]) if found else None
 
     def runs(self, sweep: Sweep) -> list[tuple[Trial, Run]]:
+        """Pair each trial of a sweep with its run as it is now."""
         return [(trial, self.database.get(trial.run)) for trial in sweep.trials]
 
     def _select(self, condition: str, *values: str) -> list[Sweep]:
@@ -105,11 +119,16 @@ class Sweeps:
 
 
 def runs_named(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
-    found: dict[str, Run] = {}
+    """List the runs that the references stand for. Each is a sweep, a run, or a job's name for all its runs."""
+    runs: list[Run] = []
     for reference in references:
-        if sweep := sweeps.find(reference):
-            found |= {run.id: run for _, run in sweeps.runs(sweep)}
+        sweep = sweeps.find(reference)
+        if sweep:
+            runs += [run for _, run in sweeps.runs(sweep)]
+            continue
+        run = sweeps.database.find(reference)
+        if run.name == reference:
+            runs += sweeps.database.named(reference)
         else:
-            one = sweeps.database.find(reference)
-            found |= {run.id: run for run in (sweeps.database.named(reference) if one.name == reference else [one])}
-    return list(found.values())
+            runs.append(run)
+    return list({run.id: run for run in runs}.values())

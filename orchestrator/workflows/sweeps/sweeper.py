@@ -22,65 +22,83 @@ from orchestrator.workflows.sweeps.record import Sweep, Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 
+class _NotDelivered(Exception):
+    """The best trial's result could not be delivered. The message holds no secret."""
+
+
 class SweepRunner:
+    """Starts and stops the trials of the open sweeps, and delivers the best result of each that is over."""
+
     def __init__(
         self, database: Database, credentials: Credentials, clock: Callable[[], datetime], pools: WorkerPools
     ) -> None:
-        self._database, self._credentials, self._clock, self._pools = database, credentials, clock, pools
+        self._database = database
+        self._credentials = credentials
+        self._clock = clock
+        self._pools = pools
         self._sweeps = Sweeps(database)
 
     def look(self) -> bool:
-        """True if anything was done."""
-        return sum(guarded(partial(self._tend, sweep)) for sweep in self._sweeps.open()) > 0
+        """Take the next steps of every open sweep. Returns whether anything was done."""
+        did_something = False
+        for sweep in self._sweeps.open():
+            did_something |= guarded(partial(self._advance, sweep))
+        return did_something
 
-    def _tend(self, sweep: Sweep) -> bool:
-        trials, now = self._sweeps.runs(sweep), self._clock()
+    def _advance(self, sweep: Sweep) -> bool:
+        trials = self._sweeps.runs(sweep)
+        now = self._clock()
         if next_steps(sweep, trials, now):
             # Decided again under the lock, or a command could change a budget or cancel in between.
             with self._database.transaction():
-                for step in next_steps(sweep := self._sweeps.get(sweep.id), self._sweeps.runs(sweep), now):
-                    self._database.update(step.run.id, partial(_after, step, now))
+                stored = self._sweeps.get(sweep.id)
+                for step in next_steps(stored, self._sweeps.runs(stored), now):
+                    self._database.update(step.run.id, partial(_apply, step, now))
             return True
         if is_over(sweep, trials, now) and self._credentials.for_alerts is not None:
             self._pools.start(sweep.id, "sweeps", partial(self._finish, sweep.id))
         return False
 
     def _finish(self, sweep_id: str) -> bool:
-        if (sweep := self._sweeps.get(sweep_id)).ended_at:
+        """Choose the best trial, deliver its result, and end the sweep with an alert."""
+        sweep = self._sweeps.get(sweep_id)
+        if sweep.ended_at:
             return False
-        trials = self._sweeps.runs(sweep)
-        compared = compare_runs([run for _, run in trials], sweep.metric, self._clock())
-        delivered, message = False, ""
-        if compared.best and sweep.output_dir and not sweep.cancelled:
-            message = self._deliver(self._database.get(compared.best), Path(sweep.output_dir))
-            delivered = not message
-        elif not compared.best and any(run.state == "succeeded" for _, run in trials):
-            message = f"No trial reported a held-out {sweep.metric}, so none was chosen."
-        ending = {"ended_at": self._clock(), "best": compared.best, "delivered": delivered, "message": message}
-        if delivered and compared.best:
-            ending["output_dir"] = self._database.get(compared.best).output_dir
+        runs = [run for _, run in self._sweeps.runs(sweep)]
+        best = compare_runs(runs, sweep.metric, self._clock()).best
+        ending: dict[str, object] = {"best": best, "delivered": False, "message": ""}
+        if best and sweep.output_dir and not sweep.cancelled:
+            try:
+                folder = self._deliver(self._database.get(best), Path(sweep.output_dir))
+            except _NotDelivered as error:
+                ending["message"] = str(error)
+            else:
+                ending |= {"delivered": True, "output_dir": str(folder)}
+        elif not best and any(run.state == "succeeded" for run in runs):
+            ending["message"] = f"No trial reported a held-out {sweep.metric}, so none was chosen."
+        ending["ended_at"] = self._clock()
         with self._database.transaction():
             sweep = self._sweeps.update(sweep.id, lambda stored: stored.but(**ending))
             if sweep.output_dir and not sweep.cancelled:
-                self._database.add_alert(_alert(sweep, self._sweeps, self._clock()))
+                self._database.add_alert(_make_alert(sweep, self._database, self._clock()))
         return True
 
-    def _deliver(self, run: Run, folder: Path) -> str:
-        """What went wrong."""
+    def _deliver(self, run: Run, folder: Path) -> Path:
+        """Deliver a trial's result, and return the folder that it is in. Raises `_NotDelivered`."""
         environment = self._credentials.of_run(run) or {}
         try:
             with suppress(NoResult):
                 store = open_store(run.store_url, environment)
-                folder, _ = deliver_result(self._database, run, store, folder, may_step_aside=run.rehearsal)
+                folder = deliver_result(self._database, run, store, folder, may_step_aside=run.rehearsal).folder
         except OrchestrateError as error:
-            return f"The best result is not in {folder}: {Masker(environment)(str(error))}"
+            raise _NotDelivered(f"The best result is not in {folder}: {Masker(environment)(str(error))}") from None
         self._database.update(
             run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder))
         )
-        return ""
+        return folder
 
 
-def _after(step: Step, now: datetime, run: Run) -> Run:
+def _apply(step: Step, now: datetime, run: Run) -> Run:
     match step:
         case Start(budget=budget):
             workload = run.workload.but(job=run.job.changed("limits.budget", budget))
@@ -91,11 +109,15 @@ def _after(step: Step, now: datetime, run: Run) -> Run:
             return changes.rested(run, EndRun("stopped", cause, why), now)
 
 
-def _alert(sweep: Sweep, sweeps: Sweeps, now: datetime) -> Alert:
-    status = SweepWorkflow(sweeps.database, sweep).status(now)
-    lines = [status.summary, status.message]
-    for best in (run for run in status.runs if run.id == status.best):
+def _make_alert(sweep: Sweep, database: Database, now: datetime) -> Alert:
+    status = SweepWorkflow(database, sweep).status(now)
+    lines = [status.summary]
+    if status.message:
+        lines.append(status.message)
+    best = next((run for run in status.runs if run.id == status.best), None)
+    if best:
         settings = ", ".join(f"{key}={value}" for key, value in best.settings.items())
         lines.append(f"The best is {best.id}, with {status.metric} {best.score:.4g}: {settings}")
-    title = f"{'Rehearsed sweep' if sweep.rehearsal else 'Sweep'} {sweep.id} ({sweep.name}) {status.state}"
-    return Alert(key=sweep.id, kind=status.state, title=title, body="\n".join(filter(None, lines)))
+    subject = "Rehearsed sweep" if sweep.rehearsal else "Sweep"
+    title = f"{subject} {sweep.id} ({sweep.name}) {status.state}"
+    return Alert(key=sweep.id, kind=status.state, title=title, body="\n".join(lines))

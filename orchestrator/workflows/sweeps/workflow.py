@@ -34,6 +34,7 @@ class SweepStatus(Comparison):
 
     @property
     def summary(self) -> str:
+        """Its trials' outcomes and their cost, in one line."""
         outcomes = [run.outcome for run in self.runs]
         tally = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
         of_the_budget = f" of {dollars(self.budget)}" if self.budget else ""
@@ -66,7 +67,8 @@ class SweepWorkflow(Workflow[SweepStatus]):
         return Failed(sweep.message or none_did.partition("\n")[0])
 
     def status(self, now: datetime) -> SweepStatus:
-        sweep, runs = self._sweep, self.runs()
+        sweep = self._sweep
+        runs = self.runs()
         copied = ("id", "name", "message", "parallel", "rehearsal", "created_at", "ended_at", "output_dir", "delivered")
         return SweepStatus(
             **dict(compare_runs(runs, sweep.metric, now)),

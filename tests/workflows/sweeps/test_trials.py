@@ -100,7 +100,9 @@ def test_a_key_that_a_later_release_adds_makes_no_trial_look_new(office, monkeyp
 
 def test_a_sweep_that_raises_holds_no_other_up(office, monkeypatch):
     first, second = (orchestrator.sweep(office.job, grid={"lora.rank": [rank]}).id for rank in (4, 8))
-    tend = SweepRunner._tend
-    monkeypatch.setattr(SweepRunner, "_tend", lambda self, sweep: 1 / 0 if sweep.id == first else tend(self, sweep))
+    advance = SweepRunner._advance
+    monkeypatch.setattr(
+        SweepRunner, "_advance", lambda self, sweep: 1 / 0 if sweep.id == first else advance(self, sweep)
+    )
     office.pass_time(minutes=60)
     assert orchestrator.sweep_status(second).state == "succeeded"
