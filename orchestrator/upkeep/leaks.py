@@ -12,11 +12,15 @@ from orchestrator.catalog.registry import provider_names
 from orchestrator.control.client import ControllerClient
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Provider
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.run import Run
 
 TIME_LIMIT_S = 120
 
 
 class FoundMachine(Frozen):
+    """A machine that a provider lists with our mark, and whether a run is using it."""
+
     provider: str
     name: str
     verdict: Literal["in_use", "leaked", "deleted", "delete_failed"]
@@ -24,6 +28,8 @@ class FoundMachine(Frozen):
 
 
 class Inventory(Frozen):
+    """All the machines that the providers list with our mark."""
+
     machines: tuple[FoundMachine, ...]
     unknown: dict[str, str]
     """The providers that could not be asked, and why. They may hold machines of ours."""
@@ -34,47 +40,60 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
 
     Those that no run is using are deleted if `delete` is true, or is a function that agrees to them.
     """
-    accounts, database = Accounts(), ControllerClient().refreshed()
+    accounts = Accounts()
+    database = ControllerClient().refreshed()
+    mask = Masker(accounts.environment)
     used = {attempt.rental.host for run in database.all() for attempt in run.attempts}
-    providers, unknown, mask = accounts.providers(provider_names()), {}, Masker(accounts.environment)
-    for name, provider in providers.copy().items():
-        if todo := provider.missing():
-            del providers[name]
-            if name in used or name in accounts.settings.providers:
-                unknown[name] = f"it is not set up in this shell: {todo}"
-    listings = at_once({name: partial(_holdings, provider) for name, provider in providers.items()}, TIME_LIMIT_S)
+    providers: dict[str, Provider] = {}
+    unknown: dict[str, str] = {}
+    for name, provider in accounts.providers(provider_names()).items():
+        todo = provider.missing()
+        if not todo:
+            providers[name] = provider
+        elif name in used or name in accounts.settings.providers:
+            unknown[name] = f"it is not set up in this shell: {todo}"
+
+    listings = at_once({name: partial(_list_machines, provider) for name, provider in providers.items()}, TIME_LIMIT_S)
     # An attempt is recorded before its machine exists, so records that are read after the lists cover them all.
-    attempts = {
+    records = {
         (attempt.rental.host, attempt.rental.name): (run, attempt) for run in database.all() for attempt in run.attempts
     }
-    found = []
+    machines: list[FoundMachine] = []
     for name, listing in listings.items():
         if isinstance(listing, Exception):
             unknown[name] = mask(str(listing))
             continue
-        for machine, only_secrets in listing.items():
-            run, attempt = attempts.get((name, machine), (None, None))
-            in_use = attempt is not None and attempt.ended_at is None
-            detail = (
-                f"run {run.id} {'is using it' if in_use else 'has given it up'}" if run else "no run is known for it"
-            )
-            detail += "; only its secrets are left" if only_secrets and not in_use else ""
-            found.append(
-                FoundMachine(provider=name, name=machine, verdict="in_use" if in_use else "leaked", detail=detail)
-            )
-    leaked = [each for each in found if each.verdict == "leaked"]
+        for machine_name, only_secrets in listing.items():
+            machines.append(_classify(name, machine_name, records.get((name, machine_name)), only_secrets=only_secrets))
+
+    leaked = [machine for machine in machines if machine.verdict == "leaked"]
     if leaked and (delete(leaked) if callable(delete) else delete):
-        found = [_deleted(each, providers[each.provider], mask) if each in leaked else each for each in found]
-    return Inventory(machines=tuple(found), unknown=unknown)
+        for index, machine in enumerate(machines):
+            if machine.verdict == "leaked":
+                machines[index] = _delete(machine, providers[machine.provider], mask)
+    return Inventory(machines=tuple(machines), unknown=unknown)
 
 
-def _holdings(provider: Provider) -> dict[str, bool]:
-    """The machines that anything is left of, and whether that is only their secrets."""
+def _classify(provider: str, name: str, record: tuple[Run, Attempt] | None, *, only_secrets: bool) -> FoundMachine:
+    """Tell whether a machine is in use or leaked. `record` is the attempt that it was rented for, if that is known."""
+    detail = "no run is known for it"
+    if record:
+        run, attempt = record
+        if attempt.ended_at is None:
+            return FoundMachine(provider=provider, name=name, verdict="in_use", detail=f"run {run.id} is using it")
+        detail = f"run {run.id} has given it up"
+    if only_secrets:
+        detail += "; only its secrets are left"
+    return FoundMachine(provider=provider, name=name, verdict="leaked", detail=detail)
+
+
+def _list_machines(provider: Provider) -> dict[str, bool]:
+    """Map the name of each machine that anything is left of to whether that is only its secrets."""
     alive = {machine.name: False for machine in provider.machines() if machine.state != "deleted"}
     return dict.fromkeys(sorted(provider.leftovers()), True) | alive
 
 
-def _deleted(machine: FoundMachine, provider: Provider, mask: Masker) -> FoundMachine:
+def _delete(machine: FoundMachine, provider: Provider, mask: Masker) -> FoundMachine:
     try:
         provider.terminate(machine.name)
     except OrchestrateError as error:

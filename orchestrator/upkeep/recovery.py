@@ -39,6 +39,8 @@ READERS = 16
 
 
 class Recovery(Frozen):
+    """What `recover` has brought back, and what it could not read."""
+
     kept: str | None
     """Where the damaged file is now."""
     runs: tuple[str, ...]
@@ -55,71 +57,99 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
 
     `stores` are searched beside those that this computer knows of.
     """
-    path, accounts, unread = database_path(), Accounts(), dict[str, str]()
-    database = ControllerClient().database if is_whole(path) else None
-    known = {run.id: run for run in (database.all() if database else readable_records(path, "runs", Run.load))}
-    indexed = Index(path).store_urls()
-    # A whole database, and the records of what is over, know more than the stores do.
-    final = {run.store_url for run in known.values() if database or run.settled}
-    ours = {*indexed, *(run.store_url for run in known.values())}
-    urls = [url for url in dict.fromkeys([*ours, *_runs_in_stores(stores, accounts, unread)]) if url not in final]
-    with ThreadPoolExecutor(READERS) as pool:
-        stored = [run for run in pool.map(partial(_stored_run, accounts, unread), urls) if run]
-    found = {run.id: _as_ours(run, accounts) for run in stored if run.store_url in ours or _is_ours(run, accounts)}
-    if database:
-        added, kept, schedules = [run for run in found.values() if run.id not in known], None, []
+    path = database_path()
+    accounts = Accounts()
+    unread: dict[str, str] = {}
+    schedules: list[Schedule] = []
+    kept = None
+    if is_whole(path):
+        database = ControllerClient().database
+        known = {run.id: run for run in database.all()}
+        # A whole database knows more than the stores do.
+        found = _read_stores(stores, accounts, known.values(), unread, skipped=known.values())
+        added = [run for run in found.values() if run.id not in known]
         for run in added:
-            database.add(_on_its_own(run, accounts))
+            database.add(_as_recovered(run, accounts))
     else:
-        newest = known | {name: run for name, run in found.items() if not _is_further(known.get(name), run)}
-        added = sorted((_on_its_own(run, accounts) for run in newest.values()), key=lambda run: run.created_at)
-        schedules = _schedules(path)
+        salvaged = {run.id: run for run in readable_records(path, "runs", Run.load)}
+        # So does the record of a run that is over.
+        settled = [run for run in salvaged.values() if run.settled]
+        found = _read_stores(stores, accounts, salvaged.values(), unread, skipped=settled)
+        newer = {run.id: run for run in found.values() if not _salvaged_is_newer(salvaged.get(run.id), run)}
+        added = [_as_recovered(run, accounts) for run in (salvaged | newer).values()]
+        added.sort(key=lambda run: run.created_at)
+        schedules = _salvage_schedules(path)
         kept = _rebuild(path, added, schedules)
     # A new client, since the file may be a new one.
     client = ControllerClient()
     if client.database.needs_controller():
         client.wake([run.id for run in added if not run.settled])
-    names = tuple(schedule.name for schedule in schedules)
-    return Recovery(kept=kept, runs=tuple(run.id for run in added), schedules=names, unread=unread, inventory=gc())
+    return Recovery(
+        kept=kept,
+        runs=tuple(run.id for run in added),
+        schedules=tuple(schedule.name for schedule in schedules),
+        unread=unread,
+        inventory=gc(),
+    )
 
 
-def _runs_in_stores(named: Iterable[str], accounts: Accounts, unread: dict[str, str]) -> Iterator[str]:
-    roots = [store_url(location, Path.cwd(), accounts) for location in named]
-    roots += [(home() / "store").as_uri()] if (home() / "store").exists() else []
-    usual: list[str] = []
-    # The usual stores may not exist, and matter only for runs that the index does not have.
+def _read_stores(
+    named: Iterable[str], accounts: Accounts, known: Iterable[Run], unread: dict[str, str], *, skipped: Iterable[Run]
+) -> dict[str, Run]:
+    """Read this computer's runs from their stores, by id. The stores that can't be read are added to `unread`."""
+    our_urls = {*Index(database_path()).store_urls(), *(run.store_url for run in known)}
+    skipped_urls = {run.store_url for run in skipped}
+    all_urls = dict.fromkeys([*our_urls, *_list_run_urls(named, accounts, unread)])
+    urls = [url for url in all_urls if url not in skipped_urls]
+    with ThreadPoolExecutor(READERS) as pool:
+        stored = [run for run in pool.map(partial(_read_run, accounts, unread), urls) if run]
+    ours = [run for run in stored if run.store_url in our_urls or _has_our_mark(run, accounts)]
+    return {run.id: _bring_up_to_date(run, accounts) for run in ours}
+
+
+def _list_run_urls(named: Iterable[str], accounts: Accounts, unread: dict[str, str]) -> Iterator[str]:
+    """Yield the URL of each run in the named stores, the state folder's store and the default stores."""
+    expected = [store_url(location, Path.cwd(), accounts) for location in named]
+    local_store = home() / "store"
+    if local_store.exists():
+        expected.append(local_store.as_uri())
+    # The default stores may not exist, and matter only for runs that the index does not have.
+    defaults: list[str] = []
     with suppress(OrchestrateError):
-        usual += default_stores(accounts)
-    for root in dict.fromkeys(roots + usual):
+        defaults += default_stores(accounts)
+    for root in dict.fromkeys(expected + defaults):
         try:
             keys = accounts.store(root).list("")
         except (OrchestrateError, ValueError) as error:
-            if root in roots:
+            if root in expected:
                 unread[root] = Masker(accounts.environment)(str(error))
-        else:
-            yield from (below(root, key.partition("/")[0]) for key in keys if key.partition("/")[2] == TASK)
+            continue
+        for key in keys:
+            run_id, _, name = key.partition("/")
+            if name == TASK:
+                yield below(root, run_id)
 
 
-def _stored_run(accounts: Accounts, unread: dict[str, str], url: str) -> Run | None:
+def _read_run(accounts: Accounts, unread: dict[str, str], url: str) -> Run | None:
     try:
         run = handover.stored_run(accounts.store(url))
     except OrchestrateError as error:
         unread[url] = Masker(accounts.environment)(str(error))
         return None
-    return run and run.but(store_url=url)
+    return run.but(store_url=url) if run else None
 
 
-def _is_ours(run: Run, accounts: Accounts) -> bool:
-    """People who share a store each have their own mark."""
+def _has_our_mark(run: Run, accounts: Accounts) -> bool:
+    """Tell our runs from those of other people who share the store, and have a mark of their own."""
     return run.term.endswith(accounts.owner) or any(attempt.rental.owner == accounts.owner for attempt in run.attempts)
 
 
-def _is_further(salvaged: Run | None, stored: Run) -> bool:
+def _salvaged_is_newer(salvaged: Run | None, stored: Run) -> bool:
     return salvaged is not None and stored.cause != "adopted" and len(salvaged.events) >= len(stored.events)
 
 
-def _as_ours(run: Run, accounts: Accounts) -> Run:
-    """A store's copy is written before a launch and before a delivery."""
+def _bring_up_to_date(run: Run, accounts: Accounts) -> Run:
+    """Add what a store's copy of a run lacks, since it is written before a launch and before a delivery."""
     now = utc_now()
     if run.term != FIRST_TERM and not run.term.endswith(accounts.owner):
         return changes.handed_over(run, run.ended_at or now)
@@ -127,8 +157,11 @@ def _as_ours(run: Run, accounts: Accounts) -> Run:
     return run.but(delivered=run.state == "succeeded" and run_id_in(Path(run.output_dir)) == run.id)
 
 
-def _on_its_own(run: Run, accounts: Accounts) -> Run:
-    """Sweeps are not brought back, and nothing is rented that may never have been meant to start."""
+def _as_recovered(run: Run, accounts: Accounts) -> Run:
+    """Make a run fit for the new database.
+
+    Sweeps are not brought back, and nothing is rented that may never have been meant to start.
+    """
     was_a_trial = run.sweep is not None
     if was_a_trial:
         run = run.but(parent=None)
@@ -146,7 +179,7 @@ def _on_its_own(run: Run, accounts: Accounts) -> Run:
     return bind_accounts(run, accounts).with_events(Intervention(at=utc_now(), kind="rebound"))
 
 
-def _schedules(path: Path) -> list[Schedule]:
+def _salvage_schedules(path: Path) -> list[Schedule]:
     schedules = {schedule.name: schedule for schedule in readable_records(path, "schedules", Schedule.model_validate)}
     for document in Index(path).schedules():
         with suppress(ValueError):
@@ -155,12 +188,13 @@ def _schedules(path: Path) -> list[Schedule]:
     return list(schedules.values())
 
 
-def _nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
+def _salvage_nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
     nights = {(night.schedule, night.due): night for night in readable_records(path, "nights", Night.model_validate)}
-    for document in (line for schedule in schedules for line in Index(path).nights(schedule.name)):
-        with suppress(ValueError):
-            night = Night.model_validate_json(document)
-            nights[night.schedule, night.due] = night
+    for schedule in schedules:
+        for document in Index(path).nights(schedule.name):
+            with suppress(ValueError):
+                night = Night.model_validate_json(document)
+                nights[night.schedule, night.due] = night
     for night in nights.values():
         if night.sweep and night.state == "running":
             yield night.with_state("failed", "its sweep was lost with the database", utc_now()).but(sweep=None)
@@ -169,20 +203,27 @@ def _nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
 
 
 def _rebuild(path: Path, runs: list[Run], schedules: list[Schedule]) -> str | None:
-    """Returns where the damaged file is kept. The new one is whole before that is moved."""
+    """Put a new database at `path`, and return where the damaged file is kept, if there was one.
+
+    The new one is whole before the damaged one is moved.
+    """
     with tempfile.TemporaryDirectory(dir=home(), prefix="recovering-") as folder, ExitStack() as stack:
-        records, ids = Schedules(draft := Database(Path(folder, "draft.db"))), {run.id for run in runs}
+        draft = Database(Path(folder, "draft.db"))
+        records = Schedules(draft)
+        run_ids = {run.id for run in runs}
         with draft.transaction():
             for run in runs:
                 draft.add(run)
             for schedule in schedules:
                 records.put(schedule)
-            for night in _nights(path, schedules):
-                if records.get(night.schedule) and set(night.runs) <= ids:
+            for night in _salvage_nights(path, schedules):
+                if records.get(night.schedule) and set(night.runs) <= run_ids:
                     records.claim(night)
-        with closing(sqlite3.connect(rebuilt := Path(folder, "rebuilt.db"))) as copy:
+        rebuilt = Path(folder, "rebuilt.db")
+        with closing(sqlite3.connect(rebuilt)) as copy:
             draft.copy_to(copy)
-        kept, had_one = f"{path}.damaged-{utc_now():%Y%m%d-%H%M%S}", path.exists()
+        kept = f"{path}.damaged-{utc_now():%Y%m%d-%H%M%S}"
+        had_file = path.exists()
         for ending in COMPANIONS:
             with suppress(FileNotFoundError):
                 Path(f"{path}{ending}").rename(f"{kept}{ending}")
@@ -198,4 +239,4 @@ def _rebuild(path: Path, runs: list[Run], schedules: list[Schedule]) -> str | No
     Index(path).add_store_urls(run.store_url for run in runs)
     for schedule in schedules:
         Index(path).put_schedule(schedule.name, schedule.model_dump_json())
-    return kept if had_one else None
+    return kept if had_file else None
