@@ -3,7 +3,6 @@
 import json
 from datetime import UTC, datetime, timedelta
 
-from orchestrator.base.errors import OrchestrateError
 from orchestrator.catalog.offer import Offers
 from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.clock import Clock
@@ -20,7 +19,7 @@ from orchestrator.store.run_store import RunStore, result_prefix
 from orchestrator.store.streams import StreamWriter
 from orchestrator.workflows.schedules import nights
 from orchestrator.workflows.schedules.scheduler import Scheduler
-from orchestrator.workflows.sweeps.sweeper import Sweeper
+from orchestrator.workflows.sweeps.sweeper import SweepRunner
 from tests.support.jobs import offer_of, write_job
 
 BOOT = timedelta(minutes=5)
@@ -156,16 +155,12 @@ class Office:
         database, clock = database or Database(), Clock(lambda: self.now, lambda: self.now.timestamp())
         self.controller = Controller(database, credentials, clock)
         self.chores = [
-            Sweeper(database, credentials, clock, WorkerPools()),
-            Scheduler(database, credentials, clock, WorkerPools(), self.errand),
+            SweepRunner(database, credentials, clock, WorkerPools()),
+            Scheduler(database, credentials, clock, WorkerPools(), self.advance_night),
         ]
 
-    def errand(self, night, environment):
-        try:
-            nights.carry_out(night.schedule, night.due)
-        except OrchestrateError as error:
-            return str(error)
-        return ""
+    def advance_night(self, night, environment):
+        nights.advance_night(night.schedule, night.due)
 
     @property
     def machines(self):

@@ -4,13 +4,15 @@ from datetime import datetime
 from itertools import islice
 
 from orchestrator.workflows.schedules.record import Rules, Schedule, Schedules
-from orchestrator.workflows.schedules.times import due_times, in_words
+from orchestrator.workflows.schedules.times import describe_cron, due_times
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 
 NEXT_SHOWN = 3
 
 
 class ScheduleStatus(Rules):
+    """A schedule's rules, with its next due times, its last night and what it has cost this month."""
+
     paused: bool
     when: str
     """The cron expression in words."""
@@ -24,15 +26,17 @@ class ScheduleStatus(Rules):
 
 
 def next_times(schedule: Rules, after: datetime, count: int) -> list[datetime]:
+    """List a schedule's next `count` due times, in its zone."""
     return [schedule.local(due) for due in islice(due_times(schedule.cron, schedule.tz, after), count)]
 
 
 def schedule_status_of(schedules: Schedules, schedule: Schedule, now: datetime) -> ScheduleStatus:
+    """Describe a schedule as it is now."""
     last = next(schedules.nights(schedule.name), None)
     return ScheduleStatus(
         **{key: getattr(schedule, key) for key in Rules.model_fields},
         paused=schedule.paused,
-        when=in_words(schedule.cron),
+        when=describe_cron(schedule.cron),
         next=() if schedule.paused else tuple(next_times(schedule, now, NEXT_SHOWN)),
         month_usd=schedules.month_usd(schedule, now, now),
         last=NightWorkflow(schedules.database, schedule, last).status(now) if last else None,
