@@ -20,8 +20,8 @@ from trl.models.utils import unwrap_model_for_generation
 
 from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job
-from orchestrator_training.trainer.models import _dtype, _new_adapter
-from orchestrator_training.trainer.settings import settings
+from orchestrator_training.trainer.models import new_adapter_config, weights_dtype
+from orchestrator_training.trainer.settings import make_trl_config
 
 TRL_PADS_TO = 128
 ROWS = {
@@ -79,13 +79,13 @@ def _trainer(job: Job, config: dict[str, Any], folder: str) -> Any:
     def load(*_: Any, **__: Any) -> Any:
         with torch.device("meta"):
             made = transformers.AutoConfig.for_model(**config)
-            model = transformers.AutoModelForCausalLM.from_config(made, dtype=_dtype(order))
+            model = transformers.AutoModelForCausalLM.from_config(made, dtype=weights_dtype(order))
             return _with_4_bit_layers(model) if job.tuning == "qlora" else model
 
     words = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "a": 2}, unk_token="a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
     name = job.method.upper()
-    options = {} if job.tuning == "full" else {"peft_config": _new_adapter(order)}
+    options = {} if job.tuning == "full" else {"peft_config": new_adapter_config(order)}
     if job.method == "grpo":
         options["reward_funcs"] = lambda completions, **_: [0.0] * len(completions)
     with (
@@ -95,7 +95,7 @@ def _trainer(job: Job, config: dict[str, Any], folder: str) -> Any:
     ):
         trainer = getattr(trl, f"{name}Trainer")(
             load(),
-            args=settings(getattr(trl, f"{name}Config"), order),
+            args=make_trl_config(getattr(trl, f"{name}Config"), order),
             train_dataset=datasets.Dataset.from_list([ROWS[job.method]]),
             processing_class=tokenizer,
             **options,

@@ -14,8 +14,8 @@ from orchestrator.store.base import NoGrant, StoreUnavailable
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import Assignment, Control
 from orchestrator.store.run_store import RunStore
-from orchestrator_training.agent.meter import MeteredStore
 from orchestrator_training.agent.reporter import Reporter
+from orchestrator_training.agent.traffic import MeteredStore
 from tests.fakes.aws import SECRET_KEY
 
 

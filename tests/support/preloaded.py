@@ -7,7 +7,7 @@ import os
 from contextlib import redirect_stdout
 from multiprocessing.connection import wait
 
-from orchestrator_training.agent.meeting import for_a_process, interfaces
+from orchestrator_training.agent.rendezvous import network_variables, rank_variables
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -25,7 +25,7 @@ def train_as_ranks(order, environment, listener):
     try:
         for rank in range(order.assignment.gpus):
             ours, theirs = FORKS.Pipe(duplex=False)
-            own = {**interfaces(order), **environment, **for_a_process(order, rank)}
+            own = {**network_variables(order), **environment, **rank_variables(order, rank)}
             ranks.append(FORKS.Process(target=_rank, args=(order, own, listener, theirs)))
             ranks[-1].start()
             theirs.close()

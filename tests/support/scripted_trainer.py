@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.channel import Alive, Ended, Entered, Order, Saved, Stepped
-from orchestrator_training.trainer.link import Link
+from orchestrator_training.channel import Alive, AttemptSpec, Ended, Entered, Saved, Stepped
+from orchestrator_training.trainer.connection import AgentConnection
 
-order, link = Order.model_validate_json(Path(sys.argv[1]).read_bytes()), Link(int(sys.argv[2]))
+order, link = AttemptSpec.model_validate_json(Path(sys.argv[1]).read_bytes()), AgentConnection(int(sys.argv[2]))
 script = os.environ.get("SCRIPT")
 print(f"\x1b[31mmy key is {os.environ.get('MY_KEY')}")
 if script == "exit":

@@ -16,10 +16,10 @@ from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import Assignment, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator.submit.bundle import write_bundle
-from orchestrator_training.agent.children import Errands
 from orchestrator_training.agent.preparation import prepare
+from orchestrator_training.agent.processes import CommandRunner
 from orchestrator_training.agent.trainer_process import TRAINER, TrainerProcess
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from tests.support.jobs import ROWS, write_rows
 from tests.support.preloaded import train_as_ranks
 
@@ -67,7 +67,7 @@ class Silent:
 
 @dataclass
 class Attempted:
-    order: Order
+    order: AttemptSpec
     events: list
     log: str = ""
 
@@ -130,11 +130,11 @@ class Bench:
         defaults = {"micro_batch": 2, "precision": "fp32", "on_cpu": True, "every": "4 steps"}
         assignment = Assignment(attempt=self._attempts, **defaults | terms)
         folder = self.folder / f"machine-{self._attempts}"
-        order = Order(task=RunStore(self._store).task(), assignment=assignment, folder=folder)
-        prepared = prepare(self._store, order, Silent(), Errands(print, lambda: None), rented=False)
+        order = AttemptSpec(task=RunStore(self._store).task(), assignment=assignment, folder=folder)
+        prepared = prepare(self._store, order, Silent(), CommandRunner(print, lambda: None), rented=False)
         if after and (step := after.saved[-1] if after.saved else 0):
             shutil.copytree(after.order.checkpoint(step), order.restored)
-            return prepared._replace(order=prepared.order.but(start_step=step))
+            return prepared._replace(spec=prepared.spec.but(start_step=step))
         return prepared
 
     def train(self, after=None, *, stop_at=None, kill_at=None, tamper=None, **terms):
@@ -142,7 +142,7 @@ class Bench:
 
         from orchestrator_training.trainer.training import train
 
-        order, link = self.prepared(after, **terms).order, Listener(stop_at, kill_at)
+        order, link = self.prepared(after, **terms).spec, Listener(stop_at, kill_at)
         if tamper:
             tamper(order.restored)
         # accelerate remembers the precision of the last trainer in this process.

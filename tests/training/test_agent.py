@@ -18,7 +18,7 @@ from orchestrator.store.records import Allowance, Assignment, Control, Drill, Ta
 from orchestrator.store.run_store import TASK, RunStore, split_key, write_record
 from orchestrator.store.saving import SaveTerms
 from orchestrator.store.streams import StreamReader
-from orchestrator_training.agent.children import log_lines
+from orchestrator_training.agent.processes import log_lines
 from tests.support.jobs import job_with
 from tests.support.processes import has_ended, until
 
@@ -27,14 +27,14 @@ AGENT = '''
 import contextlib, os, sys; from pathlib import Path
 from orchestrator.job import saving
 from orchestrator.store.base import StoreUnavailable
-from orchestrator_training.agent import retry, stall, uploads
+from orchestrator_training.agent import retry, stall_watchdog, uploads
 from orchestrator_training.agent.notices import Notices
 from orchestrator.store.opening import open_store
 from orchestrator_training.agent.supervisor import Agent
 url, attempt, folder, script = sys.argv[1:]
 notices = Notices(os.environ.get("METADATA"))
 saving.SHORTEST_S = float(os.environ.get("SHORTEST_S", saving.SHORTEST_S))
-stall.LEASE /= float(os.environ.get("SHORTER_LEASE", 1))
+stall_watchdog.LEASE /= float(os.environ.get("SHORTER_LEASE", 1))
 store, gate = open_store(url), Path(os.environ.get("GATE", "/absent"))
 
 def gated(operation):
@@ -48,7 +48,7 @@ def gated(operation):
     return call
 
 if rented := "SHORTER_LEASE" in os.environ:
-    stall.LOOK_EVERY_S = 0.2
+    stall_watchdog.LOOK_EVERY_S = 0.2
     sys.modules["orchestrator_training.agent.preparation"].training_pythons = lambda *_, **__: []
 
 def unless_full(operation):
@@ -234,7 +234,7 @@ def test_a_store_that_cannot_be_read_is_waited_for_and_never_means_no_checkpoint
     (rig.folder / "gate").touch()
     rig.start(environment={"GATE": str(rig.folder / "gate")})
     until((rig.folder / "gate").read_text)
-    assert not (rig.folder / "machine-1" / "order.json").exists()
+    assert not (rig.folder / "machine-1" / "spec.json").exists()
     (rig.folder / "gate").unlink()
     assert rig.finish().heartbeat.resumed_from == 7
 
@@ -412,7 +412,7 @@ def test_an_agent_that_is_stuck_itself_says_where(rig):
     (rig.folder / "gate").touch()
     rig.start(environment={"GATE": str(rig.folder / "gate")}, job=IMPATIENT)
     outcome = rig.finish()
-    assert (outcome.reason, "while restoring" in outcome.evidence, "in patiently" in outcome.evidence) == (
+    assert (outcome.reason, "while restoring" in outcome.evidence, "in with_retries" in outcome.evidence) == (
         "hung",
         True,
         True,

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.store.records import Assignment, EndReason, Task
 from orchestrator_training.agent import host
-from orchestrator_training.agent.verdict import verdict
+from orchestrator_training.agent.exits import explain_exit
 from orchestrator_training.channel import Ended
 from tests.support.jobs import job_with
 
@@ -31,13 +31,13 @@ def test_the_driver_and_the_free_memory_are_checked(tmp_path, script, said):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     assignment = Assignment(attempt=1, micro_batch=1, precision="fp16", on_cpu=False, required_gib=10)
-    fault = host.gpu_fault(assignment, {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"})
+    fault = host.find_gpu_fault(assignment, {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"})
     assert fault is None if said is None else said in fault
 
 
 def test_a_kernel_that_cannot_run_is_the_hosts_fault():
+    from orchestrator_training.trainer.connection import BadHost
     from orchestrator_training.trainer.device import check_kernel
-    from orchestrator_training.trainer.link import BadHost
 
     check_kernel("cpu")
     with pytest.raises(BadHost, match="can't run a kernel"):
@@ -74,7 +74,7 @@ def test_a_network_that_crawls_is_found_by_the_start_of_the_download(monkeypatch
             "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
         )
         task = Task(run_id="r", job=job_with(), model="acme/model", revision="c0ffee", total_steps=1, fingerprint="job")
-        assert ("MB/s" in (host.network_fault(task) or "")) == is_slow
+        assert ("MB/s" in (host.find_network_fault(task) or "")) == is_slow
         server.shutdown()
 
 
@@ -95,13 +95,13 @@ def test_a_network_that_crawls_is_found_by_the_start_of_the_download(monkeypatch
 )
 def test_each_ending_gets_its_own_reason(status, facts, reason):
     calm = {"said": None, "stop": None, "last_lines": "", "oom_killed": False}
-    assert verdict("the trainer", status, **calm | facts).reason == reason
+    assert explain_exit("the trainer", status, **calm | facts).reason == reason
 
 
 def test_kills_for_memory_are_counted_by_the_nearest_counter(tmp_path, monkeypatch):
     (tmp_path / "events").write_text("oom 7\noom_kill 3\noom_group_kill 0\n")
     monkeypatch.setattr(host, "OOM_COUNTERS", (tmp_path / "absent", tmp_path / "events"))
-    assert host.oom_kills() == 3
+    assert host.count_oom_kills() == 3
 
 
 @pytest.mark.parametrize(
@@ -119,4 +119,4 @@ def test_threads_follow_the_containers_share_of_the_cores(tmp_path, monkeypatch,
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert host.usable_cpus(tmp_path) == cpus
+    assert host.count_usable_cpus(tmp_path) == cpus

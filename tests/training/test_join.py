@@ -26,14 +26,14 @@ def test_a_node_passes_over_the_run_of_a_first_node_that_has_died(tmp_path):
 
     threading.Thread(target=report, daemon=True).start()
     try:
-        assert join.live_run(tmp_path.as_uri()) == live.store.url
+        assert join.find_live_run(tmp_path.as_uri()) == live.store.url
     finally:
         found.set()
 
 
 def test_a_node_does_not_wait_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr(join, "PATIENCE", timedelta(seconds=0.3))
-    assert join.live_run((tmp_path / "absent").as_uri()) is None
+    monkeypatch.setattr(join, "PEER_TIMEOUT", timedelta(seconds=0.3))
+    assert join.find_live_run((tmp_path / "absent").as_uri()) is None
 
 
 def test_a_node_starts_an_agent_for_each_attempt_until_the_run_rests(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator_training.agent.children import Stopped
+from orchestrator_training.agent.processes import AttemptStopped
 from tests.support.training import Bench
 
 METHODS = ["sft", "dpo", "grpo"]
@@ -87,9 +87,9 @@ def loss_scaler(monkeypatch):
     """accelerate has neither fp16 nor a scaler on a CPU, though torch has both."""
     import torch
 
-    from orchestrator_training.trainer.resumable import Resumable
+    from orchestrator_training.trainer.resumable import ResumableTrainer
 
-    create, scalers = Resumable.create_accelerator_and_postprocess, []
+    create, scalers = ResumableTrainer.create_accelerator_and_postprocess, []
 
     def create_with_scaler(trainer):
         create(trainer)
@@ -97,7 +97,7 @@ def loss_scaler(monkeypatch):
             scalers.append(torch.amp.GradScaler("cpu", init_scale=256, growth_interval=2))
             trainer.accelerator.native_amp, trainer.accelerator.scaler = True, scalers[-1]
 
-    monkeypatch.setattr(Resumable, "create_accelerator_and_postprocess", create_with_scaler)
+    monkeypatch.setattr(ResumableTrainer, "create_accelerator_and_postprocess", create_with_scaler)
     return scalers
 
 
@@ -193,5 +193,5 @@ def test_a_model_folder_that_has_changed_since_the_launch_is_not_trained_on(tmp_
     bench = Bench(tmp_path, model := shutil.copytree(tiny_model, tmp_path / "model"))
     weights = (model / "model.safetensors").read_bytes()
     (model / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
-    with pytest.raises(Stopped, match="has changed since the launch"):
+    with pytest.raises(AttemptStopped, match="has changed since the launch"):
         bench.train()

@@ -56,11 +56,11 @@ def test_a_model_without_a_chat_template_takes_prompts(tmp_path, base_model, met
 def built(bench, **task):
     from accelerate.state import AcceleratorState
 
-    from orchestrator_training.trainer.building import build
+    from orchestrator_training.trainer.building import build_trainer
 
     AcceleratorState._reset_state(reset_partial_state=True)
-    order = bench.prepared().order
-    return build(order.but(task=order.task.but(**task)), print)[0]
+    order = bench.prepared().spec
+    return build_trainer(order.but(task=order.task.but(**task)), print)[0]
 
 
 def spans_of(trainer, ids, mask):
@@ -106,7 +106,7 @@ def test_a_template_that_writes_the_date_gets_that_of_the_launch_on_every_attemp
     bench = Bench(
         tmp_path, chat_model(tmp_path / "model", "llama3_2", weights=True), "sft", ROWS, "train.max_length=auto"
     )
-    launched_at = bench.prepared().order.task.launched_at - timedelta(days=3)
+    launched_at = bench.prepared().spec.task.launched_at - timedelta(days=3)
     trainer = built(bench, launched_at=launched_at)
     assert f"{launched_at:%d %b %Y}" in trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"])
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.store.records import Assignment, Task
-from orchestrator_training.agent import leftovers, script_files, script_folder
-from orchestrator_training.channel import Order
+from orchestrator_training.agent import script_files, script_folder, stray_files
+from orchestrator_training.channel import AttemptSpec
 from tests.support.jobs import job_with
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which files are open")
@@ -23,7 +23,7 @@ class Machine:
     def __init__(self, folder, clock, restored=None):
         task = Task(run_id="r", job=job_with(), model="", revision=None, total_steps=0, fingerprint="job")
         assignment = Assignment(attempt=1, micro_batch=1, precision="fp32", on_cpu=True)
-        self.order, self.clock, self.stored = Order(task=task, assignment=assignment, folder=folder), clock, []
+        self.order, self.clock, self.stored = AttemptSpec(task=task, assignment=assignment, folder=folder), clock, []
         self.root = shutil.copytree(restored, self.order.restored) if restored else self.order.restored
         for each in (self.root, self.order.result):
             each.mkdir(parents=True, exist_ok=True)
@@ -291,9 +291,9 @@ def test_a_link_comes_back_as_a_link(machine, tmp_path):
 
 
 def test_of_a_working_folder_the_newest_files_that_fit_are_kept(machine, tmp_path, monkeypatch):
-    monkeypatch.setattr(leftovers, "MOST_BYTES", 10)
+    monkeypatch.setattr(stray_files, "MOST_BYTES", 10)
     machine.write("train.py")
-    found = leftovers.Leftovers(machine.root, ())
+    found = stray_files.StrayFiles(machine.root, ())
     machine.write("dataset", "early.pt", "final.pt", text="12345")
     assert found.move_into(tmp_path / "to") == (["final.pt", "early.pt"], ["dataset"])
 

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.store.records import Assignment, Task
 from orchestrator_training.agent.trainer_process import TrainerProcess
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from tests.support.jobs import job_with
 from tests.support.processes import has_ended, until
 
@@ -33,7 +33,7 @@ def start(tmp_path):
     started = []
 
     def start_node(node, lines):
-        order = Order(task=task, assignment=assignment, folder=tmp_path / str(node), node=node, port=port)
+        order = AttemptSpec(task=task, assignment=assignment, folder=tmp_path / str(node), node=node, port=port)
         order.user_code.mkdir(parents=True)
         started.append(TrainerProcess([sys.executable, "-u", "-c", WAITS], order, os.environ, lines.append))
         return started[-1]

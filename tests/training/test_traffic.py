@@ -16,7 +16,7 @@ from orchestrator.store.run_store import RunStore
 from orchestrator.store.s3 import S3Store
 from orchestrator.store.tariff import Tariff
 from orchestrator_training.agent import reporter as reporting
-from orchestrator_training.agent.meter import MeteredStore
+from orchestrator_training.agent.traffic import MeteredStore
 from orchestrator_training.channel import Ended
 from tests.support.world import World
 
@@ -116,7 +116,7 @@ def test_a_checkpoint_is_told_of_at_once(pair):
 
 
 def test_an_upload_that_could_not_leave_is_not_counted(pair, monkeypatch):
-    monkeypatch.setattr("orchestrator_training.agent.meter._bytes_on_the_wire", lambda: 0)
+    monkeypatch.setattr("orchestrator_training.agent.traffic._bytes_on_the_wire", lambda: 0)
     meter = MeteredStore(pair.store)
     meter.put("checkpoint", bytes(2**20))
     pair.store.is_down = True

@@ -15,12 +15,12 @@ from pydantic import Field, TypeAdapter
 from orchestrator.base.frozen import Frozen
 from orchestrator.store.records import Assignment, EndReason, Phase, ResumeReceipt, Scores, Summary, Task
 
-CARRY_ON, SAVE = b"c", b"s"
-PATIENCE = timedelta(hours=2)
+UNPAUSE, SAVE = b"c", b"s"
+PEER_TIMEOUT = timedelta(hours=2)
 """How long processes wait for each other, while one downloads the model or writes a checkpoint."""
 
 
-class Order(Frozen):
+class AttemptSpec(Frozen):
     task: Task
     assignment: Assignment
     folder: Path
@@ -68,7 +68,7 @@ class Order(Frozen):
         return self.folder / "adapter"
 
     @property
-    def meeting_place(self) -> Path:
+    def rendezvous_file(self) -> Path:
         return self.folder / "ranks"
 
     def checkpoint(self, step: int) -> Path:
@@ -171,6 +171,6 @@ _SIGNS = {
 }
 
 
-def reason_in(error: str) -> EndReason:
+def classify_error(error: str) -> EndReason:
     found = (reason for reason, signs in _SIGNS.items() if any(sign in error for sign in signs))
     return next(found, EndReason.USER_ERROR)

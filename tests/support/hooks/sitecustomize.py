@@ -20,10 +20,10 @@ if "MISSING_PACKAGE" in os.environ:
     metadata.version = lambda name: "0" if name == os.environ["MISSING_PACKAGE"] else version(name)
 
 if "orchestrator_training.trainer" in sys.orig_argv:
-    from orchestrator_training.trainer.link import Link
+    from orchestrator_training.trainer.connection import AgentConnection
 
     print("my secret is", os.environ.get("MY_SECRET"))
-    send = Link.send
+    send = AgentConnection.send
 
     def send_and_hold(link, event):
         """A tiny model would finish before a test could step in, so it waits at each [ATTEMPT:]STEP of HOLD_AT."""
@@ -40,7 +40,7 @@ if "orchestrator_training.trainer" in sys.orig_argv:
         while any(each in places for each in held) and not link.stop_asked:
             time.sleep(0.05)
 
-    Link.send = send_and_hold
+    AgentConnection.send = send_and_hold
 
 if "FAIL_MERGE" in os.environ and "orchestrator_training.trainer.merge" in sys.orig_argv:
     os.kill(os.getpid(), 9)

@@ -28,7 +28,7 @@ def gpus_to_use(assignment: Assignment, environment: Mapping[str, str]) -> str:
     return ",".join(visible.split(",")[: assignment.gpus])
 
 
-def gpu_fault(assignment: Assignment, environment: Mapping[str, str]) -> str | None:
+def find_gpu_fault(assignment: Assignment, environment: Mapping[str, str]) -> str | None:
     """What is wrong with the driver or the free memory. Without nvidia-smi, the trainer's own check must do."""
     used = gpus_to_use(assignment, environment)
     query = ["nvidia-smi", f"--id={used}", "--query-gpu=memory.used,memory.free", "--format=csv,noheader,nounits"]
@@ -48,7 +48,7 @@ def gpu_fault(assignment: Assignment, environment: Mapping[str, str]) -> str | N
     return None
 
 
-def network_fault(task: Task) -> str | None:
+def find_network_fault(task: Task) -> str | None:
     """Downloads the start of the model. An error is left to the real download, which can say more of it."""
     from huggingface_hub import HfApi, get_session, hf_hub_url
     from huggingface_hub.utils._headers import build_hf_headers
@@ -70,7 +70,7 @@ def network_fault(task: Task) -> str | None:
     return None
 
 
-def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def count_usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """A container sees all the host's cores, and is throttled if it runs more threads than its share."""
     counts = [os.cpu_count() or 1]
     if sys.platform == "linux":
@@ -82,7 +82,7 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return min(counts)
 
 
-def oom_kills() -> int:
+def count_oom_kills() -> int:
     """How many processes the kernel has killed for lack of memory."""
     for path in map(Path, OOM_COUNTERS):
         with suppress(OSError):

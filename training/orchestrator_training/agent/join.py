@@ -17,12 +17,12 @@ from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import EndReason, NodeReport
 from orchestrator.store.run_store import TASK, RunStore
-from orchestrator_training.channel import PATIENCE
+from orchestrator_training.channel import PEER_TIMEOUT
 
 
-def live_run(url: str) -> str | None:
+def find_live_run(url: str) -> str | None:
     """The store of the run under `url` whose first node is heard from. A restarted task leaves dead ones."""
-    store, give_up_at = open_store(url), time.monotonic() + PATIENCE.total_seconds()
+    store, give_up_at = open_store(url), time.monotonic() + PEER_TIMEOUT.total_seconds()
     heard: dict[str, NodeReport] = {}
     said = ""
     while time.monotonic() < give_up_at:
@@ -43,7 +43,7 @@ def live_run(url: str) -> str | None:
 def follow(url: str, arguments: list[str]) -> None:
     """Until the run has succeeded or come to rest."""
     run, served, idle_since = RunStore(open_store(url)), 0, time.monotonic()
-    while time.monotonic() - idle_since < PATIENCE.total_seconds():
+    while time.monotonic() - idle_since < PEER_TIMEOUT.total_seconds():
         with suppress(StoreUnavailable):
             if not ((control := run.control()) and control.current):
                 return
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--first-node", required=True, help="address of the cluster's node 0")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    if (url := live_run(options.store)) is None:
+    if (url := find_live_run(options.store)) is None:
         sys.exit(f"No run has appeared in {options.store}. All nodes must be able to read and write that store.")
     # How the run ends is for the first node to say. A failure here would have SkyPilot end that node too.
     follow(url, [f"--node={options.node}", f"--first-node={options.first_node}"])

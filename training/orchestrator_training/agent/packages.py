@@ -11,9 +11,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from orchestrator.job.trackers import reporting_packages
-from orchestrator_training.agent.children import Errands
+from orchestrator_training.agent.processes import CommandRunner
 from orchestrator_training.boot import PYTHON, find_uv, unmet
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 
 REQUIREMENTS = Path(__file__).parents[1] / "requirements"
 CUDA_13_DRIVER = 580
@@ -37,28 +37,28 @@ class InstallFailed(Exception):
     pass
 
 
-def training_pythons(order: Order, errands: Errands, *, rented: bool) -> list[str]:
+def training_pythons(spec: AttemptSpec, commands: CommandRunner, *, rented: bool) -> list[str]:
     """The one to use, then any that it builds on. None if a command is to use what its image or this computer has."""
-    job = order.task.job
+    job = spec.task.job
     if job.command and (job.image if rented else not find_spec("torch")):
         return []
-    pinned = _pinned(order, errands, rented)
+    pinned = _pinned(spec, commands, rented)
     extras = [name for name in reporting_packages(job) if rented and not find_spec(name)]
     if not (job.setup or extras):
         return [pinned]
     # What the user installs must not change the packages under the agent, or those of the user's own computer.
-    overlay = order.folder / "venv"
-    _install([pinned, "-c", _OVERLAY, str(overlay)], order, errands)
+    overlay = spec.folder / "venv"
+    _install([pinned, "-c", _OVERLAY, str(overlay)], spec, commands)
     python = str(overlay / "bin" / "python")
     if subprocess.run([python, "-c", "import pip"], capture_output=True, check=False).returncode:
         extras.append("pip")
     if extras:
-        _install([find_uv(order.folder.parent), "pip", "install", "-q", "--python", python, *extras], order, errands)
+        _install([find_uv(spec.folder.parent), "pip", "install", "-q", "--python", python, *extras], spec, commands)
     return [python, pinned]
 
 
-def _pinned(order: Order, errands: Errands, rented: bool) -> str:
-    engine, vllm = order.assignment.engine, order.assignment.vllm
+def _pinned(spec: AttemptSpec, commands: CommandRunner, rented: bool) -> str:
+    engine, vllm = spec.assignment.engine, spec.assignment.vllm
     if engine == "unsloth" and (own := os.environ.get("ORCHESTRATE_UNSLOTH_PYTHON")):
         return own
     requirements = REQUIREMENTS / f"{engine}{'-vllm' * vllm}.txt"
@@ -66,18 +66,18 @@ def _pinned(order: Order, errands: Errands, rented: bool) -> str:
     if takes_what_is_here or not (missing := unmet(requirements.read_text().split())):
         return sys.executable
     if rented and requirements.stem == "trl":
-        errands.log(f"Installing {len(missing)} packages. A prebuilt `image` skips this.")
-        _install_into(sys.executable, requirements, order, errands)
+        commands.log(f"Installing {len(missing)} packages. A prebuilt `image` skips this.")
+        _install_into(sys.executable, requirements, spec, commands)
         return sys.executable
     # Unsloth and vLLM pin versions that the agent's own packages have outgrown.
     name = f"{requirements.stem}-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}"
-    folder = (order.folder.parent if rented else _engines()) / name
+    folder = (spec.folder.parent if rented else _engines()) / name
     python = str(folder / "bin" / "python")
     with FileLock(f"{folder}.lock"):
         if not (folder / "ready").exists():
-            errands.log(f"Installing {requirements.stem} into an environment of its own.")
-            _install([find_uv(order.folder.parent), "venv", "-q", "--clear", "-p", PYTHON, str(folder)], order, errands)
-            _install_into(python, requirements, order, errands)
+            commands.log(f"Installing {requirements.stem} into an environment of its own.")
+            _install([find_uv(spec.folder.parent), "venv", "-q", "--clear", "-p", PYTHON, str(folder)], spec, commands)
+            _install_into(python, requirements, spec, commands)
             (folder / "ready").touch()
     return python
 
@@ -89,14 +89,14 @@ def _engines() -> Path:
     return folder
 
 
-def _install_into(python: str, requirements: Path, order: Order, errands: Errands) -> None:
-    command = [find_uv(order.folder.parent), "pip", "install", "-q", "--python", python, "--break-system-packages"]
+def _install_into(python: str, requirements: Path, spec: AttemptSpec, commands: CommandRunner) -> None:
+    command = [find_uv(spec.folder.parent), "pip", "install", "-q", "--python", python, "--break-system-packages"]
     command += ["--requirements", str(requirements), *(["--torch-backend", "auto"] if _driver_is_old() else [])]
-    _install(command, order, errands)
+    _install(command, spec, commands)
 
 
-def _install(command: list[str], order: Order, errands: Errands) -> None:
-    if errands.run(command, order.folder):
+def _install(command: list[str], spec: AttemptSpec, commands: CommandRunner) -> None:
+    if commands.run(command, spec.folder):
         raise InstallFailed("the trainer's packages could not be installed")
 
 

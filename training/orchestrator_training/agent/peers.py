@@ -10,8 +10,8 @@ from orchestrator.base.wording import span
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.records import CheckpointRef, EndReason, NodeReport, utc_now
 from orchestrator.store.run_store import RunStore
-from orchestrator_training.agent.retry import patiently
-from orchestrator_training.channel import Ended, Order
+from orchestrator_training.agent.retry import with_retries
+from orchestrator_training.channel import AttemptSpec, Ended
 
 FIRST_WORD_S, SILENCE_S = 900.0, 120.0
 LAST_WORD_POLLS, LAST_WORD_S = 4, 10.0
@@ -36,10 +36,10 @@ def as_a_node(ended: Ended, output: str) -> Ended:
 class Peers:
     """With a single node, nothing here does anything."""
 
-    def __init__(self, run: RunStore, order: Order) -> None:
-        self._run, self._attempt = run, order.assignment.attempt
+    def __init__(self, run: RunStore, spec: AttemptSpec) -> None:
+        self._run, self._attempt = run, spec.assignment.attempt
         self._own = NodeReport(at=utc_now())
-        self._reports: dict[int, NodeReport | None] = dict.fromkeys(range(1, order.assignment.nodes))
+        self._reports: dict[int, NodeReport | None] = dict.fromkeys(range(1, spec.assignment.nodes))
         self._quiet_s = dict.fromkeys(self._reports, 0.0)
         self._writing = threading.Lock()
         if self._reports:
@@ -101,7 +101,7 @@ class Peers:
 
     def _say(self, **fields: Any) -> None:
         self._own = self._own.but(**fields)
-        patiently(self._write)
+        with_retries(self._write)
 
     def _write(self) -> None:
         with self._writing:

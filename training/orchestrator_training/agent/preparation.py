@@ -12,13 +12,19 @@ from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.manifests import download_folder
 from orchestrator.store.records import EndReason
 from orchestrator.store.run_store import ADAPTER, MODEL, USER_CODE, split_key
-from orchestrator_training.agent.children import Errands, Stopped
-from orchestrator_training.agent.host import gpu_fault, gpus_to_use, network_fault, oom_kills, usable_cpus
+from orchestrator_training.agent.exits import explain_exit
+from orchestrator_training.agent.host import (
+    count_oom_kills,
+    count_usable_cpus,
+    find_gpu_fault,
+    find_network_fault,
+    gpus_to_use,
+)
 from orchestrator_training.agent.packages import InstallFailed, training_pythons
+from orchestrator_training.agent.processes import AttemptStopped, CommandRunner
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.agent.retry import patiently
-from orchestrator_training.agent.verdict import verdict
-from orchestrator_training.channel import Ended, Order
+from orchestrator_training.agent.retry import with_retries
+from orchestrator_training.channel import AttemptSpec, Ended
 
 _DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -33,68 +39,72 @@ _DEFAULTS = {
 }
 
 
-class Prepared(NamedTuple):
-    order: Order
+class PreparedMachine(NamedTuple):
+    spec: AttemptSpec
     python: str | None
     environment: dict[str, str]
 
 
-def prepare(store: Store, order: Order, reporter: Reporter, errands: Errands, *, rented: bool) -> Prepared:
+def prepare(
+    store: Store, spec: AttemptSpec, reporter: Reporter, commands: CommandRunner, *, rented: bool
+) -> PreparedMachine:
     """Raises `Stopped` if training can't begin."""
-    job = order.task.job
-    order.user_code.mkdir(parents=True, exist_ok=True)
-    if fault := _host_fault(order, rented):
-        raise Stopped(Ended(reason=EndReason.HOST_FAULT, evidence=fault))
-    if rented or job.setup or order.assignment.engine != "trl":
+    job = spec.task.job
+    spec.user_code.mkdir(parents=True, exist_ok=True)
+    if fault := _host_fault(spec, rented):
+        raise AttemptStopped(Ended(reason=EndReason.HOST_FAULT, evidence=fault))
+    if rented or job.setup or spec.assignment.engine != "trl":
         reporter.update(phase="installing")
     try:
-        pythons = training_pythons(order, errands, rented=rented)
+        pythons = training_pythons(spec, commands, rented=rented)
     except InstallFailed as error:
-        raise Stopped(Ended(reason=EndReason.NEVER_STARTED, evidence=f"{error}\n{reporter.tail()}")) from None
-    environment = _environment(order, pythons)
-    if order.task.has_user_code:
-        _fetch(store, USER_CODE, archive := order.folder / "user.zip")
-        _unpack(archive, order.user_code)
-    kills = oom_kills()
-    if job.setup and (status := errands.run(in_a_shell(job.setup), order.user_code, environment)):
-        raise Stopped(
-            verdict("setup", status, said=None, stop=None, last_lines=reporter.tail(), oom_killed=oom_kills() > kills)
+        raise AttemptStopped(Ended(reason=EndReason.NEVER_STARTED, evidence=f"{error}\n{reporter.tail()}")) from None
+    environment = _environment(spec, pythons)
+    if spec.task.has_user_code:
+        _fetch(store, USER_CODE, archive := spec.folder / "user.zip")
+        _unpack(archive, spec.user_code)
+    kills = count_oom_kills()
+    if job.setup and (status := commands.run(shell_command(job.setup), spec.user_code, environment)):
+        raise AttemptStopped(
+            explain_exit(
+                "setup", status, said=None, stop=None, last_lines=reporter.tail(), oom_killed=count_oom_kills() > kills
+            )
         )
     reporter.update(phase="restoring")
-    order = order if job.command else _fetch_model_and_rows(store, order, rented)
-    return Prepared(order, next(iter(pythons), None), environment)
+    spec = spec if job.command else _fetch_model_and_rows(store, spec, rented)
+    return PreparedMachine(spec, next(iter(pythons), None), environment)
 
 
-def in_a_shell(command: str) -> list[str]:
+def shell_command(command: str) -> list[str]:
     """One that fails if any part of the command does, also in front of a `| tee`."""
     return [bash, "-eo", "pipefail", "-c", command] if (bash := shutil.which("bash")) else ["/bin/sh", "-ec", command]
 
 
-def _host_fault(order: Order, rented: bool) -> str | None:
-    task, assignment = order.task, order.assignment
-    if not assignment.on_cpu and (fault := gpu_fault(assignment, {**os.environ, **task.job.env})):
+def _host_fault(spec: AttemptSpec, rented: bool) -> str | None:
+    task, assignment = spec.task, spec.assignment
+    if not assignment.on_cpu and (fault := find_gpu_fault(assignment, {**os.environ, **task.job.env})):
         return fault
     from_hub = task.model and not (task.model_digest or task.model_in_bundle)
-    return network_fault(task) if rented and from_hub and assignment.checks_speed else None
+    return find_network_fault(task) if rented and from_hub and assignment.checks_speed else None
 
 
-def _fetch_model_and_rows(store: Store, order: Order, rented: bool) -> Order:
-    task = order.task
+def _fetch_model_and_rows(store: Store, spec: AttemptSpec, rented: bool) -> AttemptSpec:
+    task = spec.task
     if rented and task.model_in_bundle:
-        order = order.but(model_folder=order.folder / "model")
-        patiently(partial(download_folder, store, MODEL, order.folder / "model", task.fingerprint))
+        spec = spec.but(model_folder=spec.folder / "model")
+        with_retries(partial(download_folder, store, MODEL, spec.folder / "model", task.fingerprint))
     elif task.model_digest and not (Path(task.model).is_dir() and folder_digest(Path(task.model)) == task.model_digest):
         evidence = f"the model in {task.model} has changed since the launch; put it back, or launch a new run"
-        raise Stopped(Ended(reason=EndReason.USER_ERROR, evidence=evidence))
+        raise AttemptStopped(Ended(reason=EndReason.USER_ERROR, evidence=evidence))
     if task.adapter and task.adapter.in_bundle:
-        patiently(partial(download_folder, store, ADAPTER, order.starting_adapter, task.fingerprint))
+        with_retries(partial(download_folder, store, ADAPTER, spec.starting_adapter, task.fingerprint))
     for name in ("train", "eval", *(["regression"] if task.job.evaluation.regression else [])):
-        _fetch(store, split_key(name), order.split(name))
-    return order
+        _fetch(store, split_key(name), spec.split(name))
+    return spec
 
 
 def _fetch(store: Store, key: str, path: Path) -> None:
-    if not patiently(partial(store.get_file, key, path)):
+    if not with_retries(partial(store.get_file, key, path)):
         raise StoreUnavailable(f"{key} is missing from the store")
 
 
@@ -104,12 +114,12 @@ def _unpack(path: Path, folder: Path) -> None:
             Path(archive.extract(entry, folder)).chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
 
 
-def _environment(order: Order, pythons: list[str]) -> dict[str, str]:
-    task, assignment = order.task, order.assignment
+def _environment(spec: AttemptSpec, pythons: list[str]) -> dict[str, str]:
+    task, assignment = spec.task, spec.assignment
     defaults = {**_DEFAULTS, "WANDB_RUN_ID": task.run_id}
     if not assignment.vllm:  # Its memory pool can't use expandable segments.
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    cpus = usable_cpus()
+    cpus = count_usable_cpus()
     if cpus < (os.cpu_count() or 1) or assignment.gpus > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, cpus // assignment.gpus))
     if not assignment.on_cpu:

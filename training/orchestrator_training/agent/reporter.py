@@ -15,8 +15,8 @@ from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.records import Assignment, Control, Heartbeat, Outcome, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator.store.streams import StreamWriter
-from orchestrator_training.agent.meter import MeteredStore
-from orchestrator_training.agent.retry import patiently
+from orchestrator_training.agent.retry import with_retries
+from orchestrator_training.agent.traffic import MeteredStore
 from orchestrator_training.channel import Ended
 
 LONGEST_LINE = 10_000
@@ -77,15 +77,15 @@ class Reporter:
         billed_usd = self._store.billed_usd(self._assignment)
         return {"sent_gib": self._sent_before_gib + self._store.sent_gib, "traffic_usd": billed_usd + self._onward_usd}
 
-    def say_unsaved(self, source: Literal["command", "store"], reason: str) -> None:
+    def report_unsaved(self, source: Literal["command", "store"], reason: str) -> None:
         """Tell the user why the work is not being saved. An empty reason takes that back."""
         if reason and source not in self._unsaved:
             self.log(f"The work is not being saved: {reason}.")
         with self._updating:
             self._unsaved = {name: text for name, text in {**self._unsaved, source: reason}.items() if text}
-            self.heartbeat = self.heartbeat.but(unsaved=self.clean("; ".join(self._unsaved.values())))
+            self.heartbeat = self.heartbeat.but(unsaved=self.sanitize("; ".join(self._unsaved.values())))
 
-    def outlast_the_lease(self) -> bool:
+    def withdraw_heartbeat(self) -> bool:
         """Whether the store is only full. Without its heartbeat, budgets count the machine's whole allowance."""
         try:
             self._run.delete_heartbeat(self._attempt)
@@ -94,7 +94,7 @@ class Reporter:
         self._flushed_at = time.monotonic()
         return True
 
-    def clean(self, text: str) -> str:
+    def sanitize(self, text: str) -> str:
         return self._mask(printable(text))[:LONGEST_LINE]
 
     def holds_a_secret(self, text: str) -> bool:
@@ -108,7 +108,7 @@ class Reporter:
         return "\n".join(list(self.last_lines.copy())[-LINES_SHOWN:])
 
     def log(self, line: str) -> None:
-        self._logs.add(line := self.clean(line))
+        self._logs.add(line := self.sanitize(line))
         self.last_lines.append(line)
         self.lines_logged += 1
 
@@ -116,7 +116,7 @@ class Reporter:
         """Log `text`, and have the controller show it to the user."""
         self.log(text)
         with self._updating:
-            self.heartbeat = self.heartbeat.but(notes=(*self.heartbeat.notes, self.clean(text)))
+            self.heartbeat = self.heartbeat.but(notes=(*self.heartbeat.notes, self.sanitize(text)))
 
     def measure(self, step: int, metrics: dict[str, float]) -> None:
         self._metrics.add(json.dumps({"step": step, **metrics}))
@@ -145,11 +145,11 @@ class Reporter:
     def finish(self, ended: Ended) -> None:
         self.close()
         self.update(is_last=True)
-        patiently(self.flush)
+        with_retries(self.flush)
         outcome = Outcome(
-            at=utc_now(), reason=ended.reason, evidence=self.clean(ended.evidence), heartbeat=self.heartbeat
+            at=utc_now(), reason=ended.reason, evidence=self.sanitize(ended.evidence), heartbeat=self.heartbeat
         )
-        patiently(partial(self._run.write_outcome, self._attempt, outcome))
+        with_retries(partial(self._run.write_outcome, self._attempt, outcome))
 
     def _keep_reporting(self) -> None:
         began_at = time.monotonic()

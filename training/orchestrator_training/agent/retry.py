@@ -12,7 +12,7 @@ LONGEST_PAUSE_S = 15.0
 T = TypeVar("T")
 
 
-def patiently(operation: Callable[[], T]) -> T:
+def with_retries(operation: Callable[[], T]) -> T:
     """The result of `operation`, which is repeated while the store is unavailable, for a limited time."""
     give_up_at = time.monotonic() + PATIENCE_S
     pause_s = 0.1

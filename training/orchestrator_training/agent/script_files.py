@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.store.run_store import CARRIED_OUTPUT
-from orchestrator_training.agent.rhythm import Rhythm
+from orchestrator_training.agent.save_pattern import SavePattern
 
 ARGUMENTS = "training_args.bin"
 SAMPLE_BYTES = 256
@@ -73,7 +73,7 @@ class ScriptFiles:
         self._is_busy = False
         self._open_since: dict[str, float] = {}
         self._times_busy: Counter[str] = Counter()
-        self.rhythm = Rhythm(self._looked_at, self._known, usual)
+        self.pattern = SavePattern(self._looked_at, self._known, usual)
 
     def path(self, name: str) -> Path:
         if name.startswith(CARRIED_OUTPUT):
@@ -100,7 +100,7 @@ class ScriptFiles:
             is_busy = name in opened or before.get(name) != stamp
             if self._is_companion(name, stamp, opened, is_busy=is_busy):
                 view.companions[name] = stamp
-                self.rhythm.forget(name)
+                self.pattern.forget(name)
             elif is_busy:
                 (view.busy_results if name.startswith(CARRIED_OUTPUT) else view.busy).append(name)
             else:
@@ -114,7 +114,7 @@ class ScriptFiles:
         if written:
             view.has_writes = True
             results = [name for name in written if name.startswith(CARRIED_OUTPUT)]
-            was_whole = self.rhythm.record(written, incidental=results)
+            was_whole = self.pattern.record(written, incidental=results)
             if written.keys() - self._appends_in_a_row.keys():
                 view.follows_a_whole_save = was_whole
                 self._appends_in_a_row.clear()
@@ -125,7 +125,7 @@ class ScriptFiles:
             return True
         if name not in self._companions and (is_busy or stamp != self._known.get(name)):
             self._times_busy[name] += is_busy and name not in opened and stamp.size <= SMALL_BYTES
-            is_restless = self._times_busy[name] >= RESTLESS_AFTER_LOOKS and self.rhythm.has_saved_twice_since(0)
+            is_restless = self._times_busy[name] >= RESTLESS_AFTER_LOOKS and self.pattern.has_saved_twice_since(0)
             if not is_busy and self._has_gained_lines(name, stamp):
                 self._appends_in_a_row[name] += 1
             # A table that gains a line with each save is part of it, since the script may resume by that.
@@ -136,13 +136,13 @@ class ScriptFiles:
     def _is_held_open(self, name: str, stamp: Stamp, *, for_appending: bool) -> bool:
         """Whether it stays open while the script works, as a log or a database does."""
         since = self._open_since[name]
-        if self._times_finished[name] <= 1 and self.rhythm.has_saved_twice_since(since):
+        if self._times_finished[name] <= 1 and self.pattern.has_saved_twice_since(since):
             return True
         if "tfevents" in name or "/wandb/" in name:
             return True
         is_named_so = _NAME_OF_A_LOG.search(Path(name).name.replace("_", " "))
         may_be_text = stamp.size or name.endswith((".csv", ".jsonl", ".tsv", ".txt"))
-        has_stayed = may_be_text and time.time() - since > self.rhythm.patience_s and self._times_finished[name] <= 1
+        has_stayed = may_be_text and time.time() - since > self.pattern.patience_s and self._times_finished[name] <= 1
         return bool(for_appending or is_named_so or has_stayed) and is_text(self.path(name))
 
     def _has_gained_lines(self, name: str, stamp: Stamp) -> bool:

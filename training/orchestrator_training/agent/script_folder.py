@@ -14,11 +14,11 @@ from orchestrator.base.masking import Masker
 from orchestrator.base.wording import listed, span
 from orchestrator.store.run_store import CARRIED_OUTPUT
 from orchestrator_training.agent import trainer_folders
-from orchestrator_training.agent.children import BY_SIGNAL
 from orchestrator_training.agent.mirror import Mirror, restore_links
-from orchestrator_training.agent.rhythm import LEAST_PATIENCE_S, MOST_PATIENCE_S, QUIET_S
+from orchestrator_training.agent.processes import SHELL_SIGNAL_OFFSET
+from orchestrator_training.agent.save_pattern import LEAST_PATIENCE_S, MOST_PATIENCE_S, QUIET_S
 from orchestrator_training.agent.script_files import ARGUMENTS, Listing, ScriptFiles, View
-from orchestrator_training.channel import Order, Saved, link_files
+from orchestrator_training.channel import AttemptSpec, Saved, link_files
 
 SMALL_CHANGES_EVERY_S = 60.0
 """Every upload sends the whole folder, so a change to under a hundredth of a large one waits this long."""
@@ -38,20 +38,20 @@ class _Moment(NamedTuple):
 class CheckpointFolder:
     """The folder itself, and the output folder that is carried with it. It puts both in place after a restore."""
 
-    def __init__(self, order: Order) -> None:
-        self._order, self._root, self._number = order, order.restored, order.start_step
+    def __init__(self, spec: AttemptSpec) -> None:
+        self._spec, self._root, self._number = spec, spec.restored, spec.start_step
         restore_links(self._root)
         usual = json.loads(note.read_text()) if (note := self._root / USUAL_FILES).exists() else []
         note.unlink(missing_ok=True)
         if (carried := self._root / CARRIED_OUTPUT).exists():
-            shutil.rmtree(order.result, ignore_errors=True)
-            carried.rename(order.result)
-        restored = trainer_folders.whole_folders(self._root, ScriptFiles(self._root, order.result).listing())
+            shutil.rmtree(spec.result, ignore_errors=True)
+            carried.rename(spec.result)
+        restored = trainer_folders.whole_folders(self._root, ScriptFiles(self._root, spec.result).listing())
         for folder in restored:
             trainer_folders.point_at_the_best(folder)
         self._taken_folders = set(restored)
-        self._files = ScriptFiles(self._root, order.result, usual)
-        self._mirror = Mirror(self._files, order.saves / "mirror", Masker(os.environ, order.task.job.secrets))
+        self._files = ScriptFiles(self._root, spec.result, usual)
+        self._mirror = Mirror(self._files, spec.saves / "mirror", Masker(os.environ, spec.task.job.secrets))
         self._view = View(parts=self._files.listing())
         self._taken = self._view.parts
         self._staged: View | None = None
@@ -75,7 +75,7 @@ class CheckpointFolder:
         if self._staged is None and self._is_due(view) and self._stage(view):
             self._staged = view
         # A script whose names never come round must not wait without end for what follows them.
-        is_whole = self._files.rhythm.is_whole(time.time(), patience_s=0 if self._is_overdue else None)
+        is_whole = self._files.pattern.is_whole(time.time(), patience_s=0 if self._is_overdue else None)
         if self._staged and is_whole and not self._may_become_a_trainers(view):
             return self._release(self._staged, began_at)
         return None
@@ -96,9 +96,9 @@ class CheckpointFolder:
         files = view.parts | view.companions
         if self._signalled:
             is_whole = self._has_stopped_between_saves(view, self._signalled, status)
-            news = _written(view.parts if self._files.rhythm.has_saved_twice_since(0) else files, self._taken)
+            news = _written(view.parts if self._files.pattern.has_saved_twice_since(0) else files, self._taken)
         else:
-            is_whole = status == 0 or (not was_busy and self._files.rhythm.is_whole(time.time(), (), LEAST_PATIENCE_S))
+            is_whole = status == 0 or (not was_busy and self._files.pattern.is_whole(time.time(), (), LEAST_PATIENCE_S))
             # The output folder is about to be stored by itself.
             news = _in_the_checkpoint_folder(_written(view.parts, self._taken))
         if is_whole and news and _in_the_checkpoint_folder(files):
@@ -106,14 +106,14 @@ class CheckpointFolder:
         return self._release(staged, began_at) if staged and view.follows_a_whole_save else None
 
     def _has_stopped_between_saves(self, view: View, signalled: _Moment, status: int) -> bool:
-        rhythm = self._files.rhythm
+        pattern = self._files.pattern
         if not _written(view.parts, signalled.listing):
-            return not signalled.busy and rhythm.is_whole(signalled.at, patience_s=LEAST_PATIENCE_S)
+            return not signalled.busy and pattern.is_whole(signalled.at, patience_s=LEAST_PATIENCE_S)
         # A script without a handler also ends with 143, and may have been cut off within a file.
-        has_answered = status == 0 or (status == BY_SIGNAL + signal.SIGTERM and signalled.is_settled)
+        has_answered = status == 0 or (status == SHELL_SIGNAL_OFFSET + signal.SIGTERM and signalled.is_settled)
         rewritten = signalled.busy & view.parts.keys() & self._taken.keys()
         is_cut_short = any(view.parts[name].size < self._taken[name].size for name in rewritten)
-        return has_answered and not is_cut_short and (signalled.is_settled or not rhythm.lacks_a_usual_file())
+        return has_answered and not is_cut_short and (signalled.is_settled or not pattern.lacks_a_usual_file())
 
     @property
     def untaken(self) -> list[str]:
@@ -127,12 +127,12 @@ class CheckpointFolder:
     @property
     def _is_overdue(self) -> bool:
         since = self._unsaved_since
-        return since is not None and time.monotonic() - since >= 3 * self._files.rhythm.patience_s
+        return since is not None and time.monotonic() - since >= 3 * self._files.pattern.patience_s
 
     @property
     def obstacle(self) -> str:
         """Why the script's work has not been taken for a long time, if that is so."""
-        now, view, rhythm = time.monotonic(), self._view, self._files.rhythm
+        now, view, pattern = time.monotonic(), self._view, self._files.pattern
         if not self._is_overdue:
             has_saved = self._number or _in_the_checkpoint_folder(view.parts)
             if has_saved or now - self._taken_at < NOTHING_SAVED_S:
@@ -140,7 +140,7 @@ class CheckpointFolder:
             return f"the command has saved nothing in ORCHESTRATE_CHECKPOINT_DIR in its first {span(NOTHING_SAVED_S)}"
         if view.busy:
             return f"the command is still writing {_shown(view.busy)}"
-        if awaited := rhythm.awaited(time.time()):
+        if awaited := pattern.awaited(time.time()):
             return f"the command's latest save lacks {_shown(awaited)}"
         is_about_to_pass = now - self._written_at < QUIET_S and self._staged
         return (
@@ -154,7 +154,7 @@ class CheckpointFolder:
         self._view = view
         if view.has_writes:
             self._staged, self._written_at = None, time.monotonic()
-            self._is_within_a_save = self._files.rhythm.lacks_a_usual_file()
+            self._is_within_a_save = self._files.pattern.lacks_a_usual_file()
         if self._staged and self._staged.parts.keys() & view.companions.keys():
             self._staged = None
         if view.companions != earlier.companions:
@@ -179,7 +179,7 @@ class CheckpointFolder:
         if parts:
             return has_waited or not is_small
         # For a script that does nothing but append its results, they are the checkpoint.
-        is_all_it_saves = bool(written) and not is_small and not self._files.rhythm.has_saved_twice_since(0)
+        is_all_it_saves = bool(written) and not is_small and not self._files.pattern.has_saved_twice_since(0)
         return is_all_it_saves and (has_waited or now - self._logged_at >= QUIET_S)
 
     def _may_become_a_trainers(self, view: View) -> bool:
@@ -195,10 +195,10 @@ class CheckpointFolder:
     def _release(self, view: View, began_at: float, step: int = 0, folders: Path | None = None) -> Saved:
         self._number = max(step, self._number + 1)
         if folders:
-            folders.rename(self._order.checkpoint(self._number))
-        self._mirror.link_into(self._order.checkpoint(self._number))
-        if len(usual := self._files.rhythm.usual_files) > 1 and not self._is_a_trainers:
-            (self._order.checkpoint(self._number) / USUAL_FILES).write_text(json.dumps(usual))
+            folders.rename(self._spec.checkpoint(self._number))
+        self._mirror.link_into(self._spec.checkpoint(self._number))
+        if len(usual := self._files.pattern.usual_files) > 1 and not self._is_a_trainers:
+            (self._spec.checkpoint(self._number) / USUAL_FILES).write_text(json.dumps(usual))
         self._taken, self._taken_at = view.parts | view.companions, time.monotonic()
         self._staged = self._unsaved_since = None
         return Saved(step=self._number, seconds=self._taken_at - began_at)
@@ -206,11 +206,11 @@ class CheckpointFolder:
     def _take_trainers(self, view: View, began_at: float) -> Saved | None:
         """The newest and the best folder of each Trainer, with the script's other files."""
         whole = trainer_folders.whole_folders(self._root, view.parts)
-        folders = trainer_folders.resumable_folders(whole, self._order.assignment.gpus)
+        folders = trainer_folders.resumable_folders(whole, self._spec.assignment.gpus)
         new = set(folders) - self._taken_folders
         if not new or any(self._files.path(name).is_relative_to(folder) for name in view.busy for folder in new):
             return None
-        shutil.rmtree(staging := self._order.saves / "staging", ignore_errors=True)
+        shutil.rmtree(staging := self._spec.saves / "staging", ignore_errors=True)
         # If the script deletes a file meanwhile, there is a newer checkpoint.
         with suppress(FileNotFoundError, shutil.Error):
             for folder in filter(Path.is_dir, {*folders, *map(trainer_folders.best_folder, folders)}):

@@ -10,40 +10,40 @@ import time
 from collections.abc import Mapping
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.agent.children import BY_SIGNAL, Child, Log
-from orchestrator_training.agent.meeting import for_a_launcher, interfaces
-from orchestrator_training.agent.preparation import in_a_shell
+from orchestrator_training.agent.preparation import shell_command
+from orchestrator_training.agent.processes import SHELL_SIGNAL_OFFSET, ChildProcess, Log
+from orchestrator_training.agent.rendezvous import network_variables, torchrun_variables
 from orchestrator_training.agent.script_folder import CheckpointFolder
-from orchestrator_training.channel import EVENT, Ended, Event, Noted, Order, Unsaved
+from orchestrator_training.channel import EVENT, AttemptSpec, Ended, Event, Noted, Unsaved
 
 POLL_S = 0.2
 
 
 class ScriptProcess:
-    def __init__(self, order: Order, environment: Mapping[str, str], log: Log) -> None:
+    def __init__(self, spec: AttemptSpec, environment: Mapping[str, str], log: Log) -> None:
         self.events: queue.Queue[Event] = queue.Queue()
-        self._channel = order.folder / "channel"
-        for folder in (self._channel, order.restored, order.result):
+        self._channel = spec.folder / "channel"
+        for folder in (self._channel, spec.restored, spec.result):
             folder.mkdir(exist_ok=True)
         (self._channel / "events").write_bytes(b"")
-        self._folder = CheckpointFolder(order)
+        self._folder = CheckpointFolder(spec)
         self._read = 0
         self.signalled = self._stopped = False
         self._status = 0
         self._obstacle = ""
         self._failure: Exception | None = None
         variables = {
-            "ORCHESTRATE_CHECKPOINT_DIR": str(order.restored),
-            "ORCHESTRATE_OUTPUT_DIR": str(order.result),
+            "ORCHESTRATE_CHECKPOINT_DIR": str(spec.restored),
+            "ORCHESTRATE_OUTPUT_DIR": str(spec.result),
             "ORCHESTRATE_CHANNEL": str(self._channel),
-            "ORCHESTRATE_SAVE_STEPS": str(order.assignment.every.steps or 0),
-            "ORCHESTRATE_PAUSE_AT": str(order.pause_at or 0),
+            "ORCHESTRATE_SAVE_STEPS": str(spec.assignment.every.steps or 0),
+            "ORCHESTRATE_PAUSE_AT": str(spec.pause_at or 0),
         }
         # With the trap, the shell waits for a program that saves on the signal, and then starts no other.
-        command = in_a_shell(f"trap 'exit $?' TERM; {order.task.job.command}")
-        network = interfaces(order) if order.assignment.nodes > 1 else {}
-        self._child = Child(
-            command, order.user_code, {**network, **environment, **for_a_launcher(order), **variables}, log
+        command = shell_command(f"trap 'exit $?' TERM; {spec.task.job.command}")
+        network = network_variables(spec) if spec.assignment.nodes > 1 else {}
+        self._child = ChildProcess(
+            command, spec.user_code, {**network, **environment, **torchrun_variables(spec), **variables}, log
         )
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -71,7 +71,7 @@ class ScriptProcess:
     def ask_to_save(self) -> None:
         (self._channel / "save").touch()
 
-    def carry_on(self) -> None:
+    def unpause(self) -> None:
         (self._channel / "carry_on").touch()
 
     def kill(self) -> None:
@@ -94,7 +94,7 @@ class ScriptProcess:
         except Exception as error:
             self._failure = error
             return
-        self._status = -signal.SIGKILL if status == BY_SIGNAL + signal.SIGKILL else status
+        self._status = -signal.SIGKILL if status == SHELL_SIGNAL_OFFSET + signal.SIGKILL else status
         # A script that saves on the signal and exits with 0 has not finished.
         if self.signalled or self._stopped:
             self.events.put(Ended(reason=EndReason.PREEMPTED, evidence="the command was told to stop"))

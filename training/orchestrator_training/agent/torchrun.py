@@ -12,25 +12,25 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator_training.agent.children import STOP_GRACE_S, Child, Log, log_lines, rank_log
-from orchestrator_training.agent.meeting import for_a_launcher
-from orchestrator_training.channel import PATIENCE, Order
+from orchestrator_training.agent.processes import STOP_GRACE_S, ChildProcess, Log, log_lines, with_rank_prefix
+from orchestrator_training.agent.rendezvous import torchrun_variables
+from orchestrator_training.channel import PEER_TIMEOUT, AttemptSpec
 
 RANK = Path(__file__).with_name("rank.py")
 
 
-class Torchrun:
+class TorchrunRanks:
     """It restarts nothing: after a failure, the controller decides on the next attempt and its checkpoint."""
 
     def __init__(
         self,
         command: Sequence[str],
-        order: Order,
+        spec: AttemptSpec,
         environment: Mapping[str, str],
         channels: Sequence[socket.socket],
         log: Log,
     ) -> None:
-        self._ranks = [_Rank(channel, rank_log(log, number)) for number, channel in enumerate(channels)]
+        self._ranks = [_Rank(channel, with_rank_prefix(log, number)) for number, channel in enumerate(channels)]
         # The attempt's own folder can be too long for a socket's address.
         self._folder = Path(tempfile.mkdtemp(prefix="ranks"))
         self._door = socket.create_server(address := str(self._folder / "door"), family=socket.AF_UNIX)
@@ -38,16 +38,16 @@ class Torchrun:
         python = command[0]
         options = (
             "--max-restarts=0",
-            f"--rdzv-conf=timeout={PATIENCE.total_seconds():.0f}",
+            f"--rdzv-conf=timeout={PEER_TIMEOUT.total_seconds():.0f}",
             # If it gets a machine's SIGTERM itself, it must leave time for the last save.
             f"--shutdown-timeout={STOP_GRACE_S:.0f}",
-            f"--log-dir={order.folder / 'torchrun'}",
+            f"--log-dir={spec.folder / 'torchrun'}",
             "--no-python",
         )
-        self._launcher = Child(
+        self._launcher = ChildProcess(
             [python, "-P", "-m", "torch.distributed.run", *options, python, "-I", "-S", str(RANK), address, *command],
-            order.user_code,
-            {**environment, **for_a_launcher(order)},
+            spec.user_code,
+            {**environment, **torchrun_variables(spec)},
             log,
         )
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Protocol
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.agent.children import Child, Log, rank_log
-from orchestrator_training.agent.meeting import for_a_process, interfaces
-from orchestrator_training.agent.torchrun import Torchrun
-from orchestrator_training.channel import CARRY_ON, EVENT, SAVE, Ended, Event, Order
+from orchestrator_training.agent.processes import ChildProcess, Log, with_rank_prefix
+from orchestrator_training.agent.rendezvous import network_variables, rank_variables
+from orchestrator_training.agent.torchrun import TorchrunRanks
+from orchestrator_training.channel import EVENT, SAVE, UNPAUSE, AttemptSpec, Ended, Event
 
 TRAINER = ("-P", "-u", "-m", "orchestrator_training.trainer")
 
@@ -28,30 +28,30 @@ class Trainer(Protocol):
 
     def ask_to_save(self) -> None: ...
 
-    def carry_on(self) -> None:
+    def unpause(self) -> None:
         """End the pause that the order asked for."""
 
     def kill(self) -> None: ...
 
 
-class Siblings:
+class LocalRanks:
     """The processes of a single machine. They need no launcher, and no port."""
 
     def __init__(
         self,
         command: Sequence[str],
-        order: Order,
+        spec: AttemptSpec,
         environment: Mapping[str, str],
         channels: Sequence[socket.socket],
         log: Log,
     ) -> None:
-        order.meeting_place.unlink(missing_ok=True)
-        self._children: list[Child] = []
+        spec.rendezvous_file.unlink(missing_ok=True)
+        self._children: list[ChildProcess] = []
         for rank, channel in enumerate(channels):
             with channel:
-                own, fd = {**environment, **for_a_process(order, rank)}, channel.fileno()
+                own, fd = {**environment, **rank_variables(spec, rank)}, channel.fileno()
                 self._children.append(
-                    Child([*command, str(fd)], order.user_code, own, rank_log(log, rank), pass_fds=[fd])
+                    ChildProcess([*command, str(fd)], spec.user_code, own, with_rank_prefix(log, rank), pass_fds=[fd])
                 )
 
     def statuses(self) -> list[int | None]:
@@ -66,14 +66,14 @@ class Siblings:
 
 
 class TrainerProcess:
-    def __init__(self, command: Sequence[str], order: Order, environment: Mapping[str, str], log: Log) -> None:
-        order_file = order.folder / "order.json"
-        order_file.write_text(order.model_dump_json(), "utf-8")
+    def __init__(self, command: Sequence[str], spec: AttemptSpec, environment: Mapping[str, str], log: Log) -> None:
+        spec_file = spec.folder / "spec.json"
+        spec_file.write_text(spec.model_dump_json(), "utf-8")
         self.events: queue.Queue[Event] = queue.Queue()
         self._status: int | None = None
-        self._sockets, theirs = zip(*(socket.socketpair() for _ in range(order.assignment.gpus)), strict=True)
-        start = Torchrun if order.assignment.nodes > 1 else Siblings
-        self._ranks = start([*command, str(order_file)], order, {**interfaces(order), **environment}, theirs, log)
+        self._sockets, theirs = zip(*(socket.socketpair() for _ in range(spec.assignment.gpus)), strict=True)
+        start = TorchrunRanks if spec.assignment.nodes > 1 else LocalRanks
+        self._ranks = start([*command, str(spec_file)], spec, {**network_variables(spec), **environment}, theirs, log)
         self._readers = [
             threading.Thread(target=self._read_events, args=(ours, rank), daemon=True)
             for rank, ours in enumerate(self._sockets)
@@ -99,8 +99,8 @@ class TrainerProcess:
     def ask_to_save(self) -> None:
         self._send(SAVE)
 
-    def carry_on(self) -> None:
-        self._send(CARRY_ON)
+    def unpause(self) -> None:
+        self._send(UNPAUSE)
 
     def kill(self) -> None:
         self._ranks.end()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.manifests import delete_folder, upload_folder
-from orchestrator_training.agent.children import Stopped
+from orchestrator_training.agent.processes import AttemptStopped
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import LONGEST_PAUSE_S
 from orchestrator_training.channel import Ended
@@ -17,7 +17,7 @@ PAUSE_OVER_TRY = 4
 """Each try is billed as transfer, so a long one is followed by a long pause."""
 
 
-class Uploads:
+class Uploader:
     def __init__(self, store: Store, fingerprint: str, reporter: Reporter, the_end: Callable[[], Ended | None]) -> None:
         """`the_end` says why the attempt can wait no longer, once that is so."""
         self._store, self._fingerprint, self._reporter, self._the_end = store, fingerprint, reporter, the_end
@@ -41,17 +41,17 @@ class Uploads:
                     return False
             else:
                 self._failing_since = None
-                self._reporter.say_unsaved("store", "")
+                self._reporter.report_unsaved("store", "")
                 return True
 
     def _note(self, error: StoreUnavailable, began_at: float) -> None:
         self._failing_since = self._failing_since or began_at
         if time.monotonic() - self._failing_since >= COMPLAIN_AFTER_S:
-            self._reporter.say_unsaved("store", f"the store does not take it: {error}")
+            self._reporter.report_unsaved("store", f"the store does not take it: {error}")
 
     def _pause(self, seconds: float, error: StoreUnavailable) -> None:
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             if end := self._the_end():
-                raise Stopped(end.but(evidence=f"{end.evidence}, and the store did not take its work: {error}"))
+                raise AttemptStopped(end.but(evidence=f"{end.evidence}, and the store did not take its work: {error}"))
             time.sleep(0.1)

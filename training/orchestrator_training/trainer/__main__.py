@@ -9,39 +9,39 @@ import traceback
 from pathlib import Path
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.channel import Ended, Order, reason_in
-from orchestrator_training.trainer.link import BadHost, Diverged, Link
+from orchestrator_training.channel import AttemptSpec, Ended, classify_error
+from orchestrator_training.trainer.connection import AgentConnection, BadHost, Diverged
 
 
-def main(order_file: str, socket_fd: str) -> None:
-    link, is_done = Link(int(socket_fd)), threading.Event()
+def main(spec_file: str, socket_fd: str) -> None:
+    agent, is_done = AgentConnection(int(socket_fd)), threading.Event()
     # A thread of torch's process group that frees a tensor while Python is being torn down aborts the process.
     # Handlers run last to first, so those of the libraries, such as a tracker's final upload, come before this one.
     atexit.register(lambda: os._exit(0) if is_done.is_set() else None)
     try:
-        order = Order.model_validate_json(Path(order_file).read_bytes())
+        spec = AttemptSpec.model_validate_json(Path(spec_file).read_bytes())
         # The libraries' imports leave millions of objects and no garbage. Looking for some takes a third of the start.
         gc.disable()
-        if order.assignment.engine == "unsloth":
-            _import_unsloth(order)
+        if spec.assignment.engine == "unsloth":
+            _import_unsloth(spec)
         from orchestrator_training.trainer.training import train
 
         gc.freeze()
         gc.enable()
-        link.send(train(order, link))
+        agent.send(train(spec, agent))
         is_done.set()
     except Exception as error:
         traceback.print_exc()
-        link.send(Ended(reason=reason_for(error), evidence="".join(traceback.format_exception_only(error)).strip()))
+        agent.send(Ended(reason=reason_for(error), evidence="".join(traceback.format_exception_only(error)).strip()))
         # At exit, torch would wait for the other processes, which are waiting for this one.
         os._exit(1)
 
 
-def _import_unsloth(order: Order) -> None:
+def _import_unsloth(spec: AttemptSpec) -> None:
     """It patches transformers and TRL, so it comes before them."""
     import torch
 
-    if order.assignment.on_cpu or torch.cuda.is_available():
+    if spec.assignment.on_cpu or torch.cuda.is_available():
         import unsloth  # noqa: F401
 
 
@@ -50,7 +50,7 @@ def reason_for(error: Exception) -> EndReason:
         return EndReason.DIVERGED
     if isinstance(error, BadHost):
         return EndReason.HOST_FAULT
-    return reason_in(f"\n{type(error).__name__}: {error} {error.__context__}")
+    return classify_error(f"\n{type(error).__name__}: {error} {error.__context__}")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from transformers import PrinterCallback
 from orchestrator.rendering.renderer import Renderer
 from orchestrator.rendering.templates import choose_template
 from orchestrator.store.records import utc_now
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import models, rewards
-from orchestrator_training.trainer.resumable import Resumable
+from orchestrator_training.trainer.resumable import ResumableTrainer
 from orchestrator_training.trainer.rows import (
     Note,
     PairCollator,
@@ -23,7 +23,7 @@ from orchestrator_training.trainer.rows import (
     read_split,
 )
 from orchestrator_training.trainer.scoring import Scorer
-from orchestrator_training.trainer.settings import settings
+from orchestrator_training.trainer.settings import make_trl_config
 from orchestrator_training.trainer.tokenizers import (
     CONFIG,
     GENERATION_CONFIG,
@@ -36,32 +36,32 @@ from orchestrator_training.trainer.weights import load_weights
 _MIXINS = {"sft": (), "dpo": (RenderedPairs,), "grpo": (RenderedPrompts,)}
 
 
-def build(order: Order, note: Note) -> tuple[Any, Scorer]:
-    task, job, method = order.task, order.task.job, order.task.job.method
-    config = settings(getattr(trl, f"{method.upper()}Config"), order)
+def build_trainer(spec: AttemptSpec, note: Note) -> tuple[Any, Scorer]:
+    task, job, method = spec.task, spec.task.job, spec.task.job.method
+    config = make_trl_config(getattr(trl, f"{method.upper()}Config"), spec)
     options: dict[str, Any] = {}
     if method == "grpo":
-        options["reward_funcs"] = rewards.load_rewards(task.rewards or job.grpo.rewards, order.user_code)
-    start = models.starting_point(order)
-    tokenizer = load_tokenizer(*start, models.load_options(order))
+        options["reward_funcs"] = rewards.load_rewards(task.rewards or job.grpo.rewards, spec.user_code)
+    start = models.starting_point(spec)
+    tokenizer = load_tokenizer(*start, models.load_options(spec))
     generation_config = read_config(GENERATION_CONFIG, *start)
-    renderer = _renderer(order, tokenizer, [generation_config, read_config(CONFIG, *start)])
-    train, held_out, regression = (read_split(order, name, renderer, note) for name in ("train", "eval", "regression"))
+    renderer = _renderer(spec, tokenizer, [generation_config, read_config(CONFIG, *start)])
+    train, held_out, regression = (read_split(spec, name, renderer, note) for name in ("train", "eval", "regression"))
     stops = _teach_stops(tokenizer, renderer, train)
     highest_id = max(max(example.ids) for split in (train, held_out, regression) for example in split.examples)
-    model, new_adapter, starting_adapter, vocabulary_grew = models.load(order, start, highest_id, len(tokenizer))
+    model, new_adapter, starting_adapter, vocabulary_grew = models.load(spec, start, highest_id, len(tokenizer))
     model.generation_config.eos_token_id = stops
     if hasattr(model.config, "vision_config"):
         # Text gives a vision tower no gradient, for which DDP would wait.
         config.ddp_find_unused_parameters = True
     if method != "sft" and job.tuning == "full":
         # TRL loads the reference by the model's name.
-        config.model_init_kwargs = {**models.load_options(order), "revision": task.revision, "device_map": None}
+        config.model_init_kwargs = {**models.load_options(spec), "revision": task.revision, "device_map": None}
     if method == "dpo":
         padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         options["data_collator"] = PairCollator(padding)
-    bases = (*_MIXINS[method], Resumable, getattr(trl, f"{method.upper()}Trainer"))
-    kind = type("Trainer", bases, {"order": order, "renderer": renderer})
+    bases = (*_MIXINS[method], ResumableTrainer, getattr(trl, f"{method.upper()}Trainer"))
+    kind = type("Trainer", bases, {"spec": spec, "renderer": renderer})
     options |= {"peft_config": new_adapter} if new_adapter else {}
     trainer = kind(model, args=config, train_dataset=as_dataset(train, method), processing_class=tokenizer, **options)
     trainer.remove_callback(PrinterCallback)
@@ -77,15 +77,15 @@ def build(order: Order, note: Note) -> tuple[Any, Scorer]:
     for parameter in trainer.model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.to(torch.float32)
-    weights = order.restored if order.start_step else starting_adapter
+    weights = spec.restored if spec.start_step else starting_adapter
     if weights:
-        load_weights(trainer.model, weights, models.load_options(order))
-    return trainer, Scorer(trainer, order, held_out, regression, stops)
+        load_weights(trainer.model, weights, models.load_options(spec))
+    return trainer, Scorer(trainer, spec, held_out, regression, stops)
 
 
-def _renderer(order: Order, tokenizer: Any, configs: list[dict[str, Any]]) -> Renderer:
-    task, vocabulary = order.task, vocabulary_of(tokenizer, configs)
-    rows = (row for name in ("train", "eval", "regression") for row in read_rows(order, name))
+def _renderer(spec: AttemptSpec, tokenizer: Any, configs: list[dict[str, Any]]) -> Renderer:
+    task, vocabulary = spec.task, vocabulary_of(tokenizer, configs)
+    rows = (row for name in ("train", "eval", "regression") for row in read_rows(spec, name))
     template = task.chat_template or choose_template(task.job, vocabulary.templates, vocabulary, rows)
     return Renderer(vocabulary, template, task.job, task.launched_at or utc_now())
 

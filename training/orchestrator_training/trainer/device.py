@@ -2,7 +2,7 @@
 
 import torch
 
-from orchestrator_training.trainer.link import BadHost
+from orchestrator_training.trainer.connection import BadHost
 
 SIDE = 64
 

@@ -4,7 +4,7 @@ import math
 from itertools import islice
 from typing import Any
 
-from orchestrator_training.trainer.link import Diverged
+from orchestrator_training.trainer.connection import Diverged
 
 SKIPPED_STEPS = 30
 """In fp16 an infinite gradient is routine: the scaler skips that step and halves its scale. This many are not."""

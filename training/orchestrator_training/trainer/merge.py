@@ -31,7 +31,7 @@ def merge(source: str, revision: str | None, adapter: Path, folder: Path, option
     tokenizer = load_tokenizer(source, revision, adapter, options)
     if options.get("trust_remote_code") or not _merge_by_shards(source, revision, adapter, folder):
         model = AutoModelForCausalLM.from_pretrained(source, **options | {"revision": revision, "dtype": "auto"})
-        with_room_for(model, embedded_tokens(adapter))
+        grow_embeddings(model, count_embedded_tokens(adapter))
         merged = PeftModel.from_pretrained(model, adapter).merge_and_unload(safe_merge=True)
         # A head that was trained whole is no longer the embeddings.
         if merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
@@ -42,14 +42,14 @@ def merge(source: str, revision: str | None, adapter: Path, folder: Path, option
         write_stops(folder, json.loads((adapter / GENERATION_CONFIG).read_bytes()))
 
 
-def embedded_tokens(adapter: Path) -> int:
+def count_embedded_tokens(adapter: Path) -> int:
     """How many tokens the adapter has embeddings for, or 0 if it uses those of its base."""
     weights = load_peft_weights(str(adapter), device="cpu")
     tables = [weights[name] for name in weights if re.search(r"(embed_tokens|wte|lm_head)\.(\w+\.)*weight$", name)]
     return max((len(table) for table in tables if table.dim() == 2), default=0)
 
 
-def with_room_for(model: Any, tokens: int) -> None:
+def grow_embeddings(model: Any, tokens: int) -> None:
     if tokens > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(tokens, mean_resizing=False)
 

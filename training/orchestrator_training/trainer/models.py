@@ -8,9 +8,9 @@ from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
-from orchestrator_training.trainer.merge import embedded_tokens, merge, with_room_for
+from orchestrator_training.trainer.merge import count_embedded_tokens, grow_embeddings, merge
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -33,40 +33,40 @@ class Loaded(NamedTuple):
     vocabulary_grew: bool
 
 
-def starting_point(order: Order) -> Start:
-    start = Start(str(order.model_folder or order.task.model), order.task.revision, _starting_adapter(order))
-    if not (start.adapter and order.task.job.tuning == "full"):
+def starting_point(spec: AttemptSpec) -> Start:
+    start = Start(str(spec.model_folder or spec.task.model), spec.task.revision, _starting_adapter(spec))
+    if not (start.adapter and spec.task.job.tuning == "full"):
         return start
     if ranks.local_rank() == 0:
-        merge(start.source, start.revision, start.adapter, order.folder / "base", load_options(order))
+        merge(start.source, start.revision, start.adapter, spec.folder / "base", load_options(spec))
     ranks.wait_for_all()
-    return Start(str(order.folder / "base"), None, None)
+    return Start(str(spec.folder / "base"), None, None)
 
 
-def load(order: Order, start: Start, highest_id: int, tokenizer_size: int) -> Loaded:
+def load(spec: AttemptSpec, start: Start, highest_id: int, tokenizer_size: int) -> Loaded:
     """`highest_id` is that of the tokens in the rows. A model that has no embedding for it gets more."""
-    job, (source, revision, adapter) = order.task.job, start
-    if order.assignment.engine == "unsloth":
+    job, (source, revision, adapter) = spec.task.job, start
+    if spec.assignment.engine == "unsloth":
         from orchestrator_training.trainer import unsloth_models
 
-        model = unsloth_models.load_base(order, source, revision, _dtype(order), load_options(order))
+        model = unsloth_models.load_base(spec, source, revision, weights_dtype(spec), load_options(spec))
     else:
-        on_gpu = not (order.assignment.on_cpu or order.assignment.sharded)
-        options = {"device_map": {"": ranks.local_rank() if on_gpu else "cpu"}, **_quantization(order)}
-        options |= load_options(order) | {"revision": revision, "dtype": _dtype(order)}
+        on_gpu = not (spec.assignment.on_cpu or spec.assignment.sharded)
+        options = {"device_map": {"": ranks.local_rank() if on_gpu else "cpu"}, **_quantization(spec)}
+        options |= load_options(spec) | {"revision": revision, "dtype": weights_dtype(spec)}
         model = AutoModelForCausalLM.from_pretrained(source, **options)
         _keep_trainable(model)
     size = model.get_input_embeddings().weight.shape[0]
     # New embeddings are drawn at random, and each attempt must draw the same.
     set_seed(job.train.seed)
-    with_room_for(model, max(tokenizer_size * (highest_id >= size), embedded_tokens(adapter) if adapter else 0))
+    grow_embeddings(model, max(tokenizer_size * (highest_id >= size), count_embedded_tokens(adapter) if adapter else 0))
     has_grown = model.get_input_embeddings().weight.shape[0] != size
     if job.tuning == "full":
         return Loaded(model, None, None, has_grown)
-    if order.assignment.engine == "unsloth":
-        return Loaded(unsloth_models.with_adapter(order, model, adapter, load_options(order)), None, adapter, has_grown)
+    if spec.assignment.engine == "unsloth":
+        return Loaded(unsloth_models.with_adapter(spec, model, adapter, load_options(spec)), None, adapter, has_grown)
     if adapter is None:
-        return Loaded(model, _new_adapter(order), None, has_grown)
+        return Loaded(model, new_adapter_config(spec), None, has_grown)
     model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
     for module in model.modules():
         if isinstance(getattr(module, "lora_dropout", None), torch.nn.ModuleDict):
@@ -74,9 +74,9 @@ def load(order: Order, start: Start, highest_id: int, tokenizer_size: int) -> Lo
     return Loaded(model, None, adapter, has_grown)
 
 
-def load_options(order: Order) -> dict[str, Any]:
+def load_options(spec: AttemptSpec) -> dict[str, Any]:
     """What the user wants passed to `from_pretrained`, such as attn_implementation."""
-    job = order.task.job
+    job = spec.task.job
     theirs: Any = job.train.args.get("model_init_kwargs") or {}
     return {"trust_remote_code": bool(job.is_on("trust_remote_code")), **theirs}
 
@@ -88,22 +88,22 @@ def _keep_trainable(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def _starting_adapter(order: Order) -> Path | None:
-    if (adapter := order.task.adapter) is None:
+def _starting_adapter(spec: AttemptSpec) -> Path | None:
+    if (adapter := spec.task.adapter) is None:
         return None
     if adapter.in_bundle:
-        return order.starting_adapter
+        return spec.starting_adapter
     wanted = ["adapter_*", "tokenizer*", "chat_template*", "special_tokens_map.json", "generation_config.json"]
     return Path(snapshot_download(adapter.name, revision=adapter.revision, allow_patterns=wanted))
 
 
-def _dtype(order: Order) -> Any:
+def weights_dtype(spec: AttemptSpec) -> Any:
     """Weights that are trained stay in fp32, or updates at a rate of 1e-6 would be rounded away."""
-    return torch.float32 if order.task.job.tuning == "full" else _DTYPES[order.assignment.precision]
+    return torch.float32 if spec.task.job.tuning == "full" else _DTYPES[spec.assignment.precision]
 
 
-def _quantization(order: Order) -> dict[str, Any]:
-    job = order.task.job
+def _quantization(spec: AttemptSpec) -> dict[str, Any]:
+    job = spec.task.job
     if job.tuning != "qlora":
         return {}
     if job.quantization == "int8":
@@ -112,13 +112,13 @@ def _quantization(order: Order) -> dict[str, Any]:
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=_dtype(order),
+        bnb_4bit_compute_dtype=weights_dtype(spec),
     )
     return {"quantization_config": nf4}
 
 
-def _new_adapter(order: Order) -> Any:
-    lora = order.task.job.lora
+def new_adapter_config(spec: AttemptSpec) -> Any:
+    lora = spec.task.job.lora
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,

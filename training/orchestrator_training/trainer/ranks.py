@@ -6,23 +6,23 @@ from typing import TypeVar
 import torch
 from torch import distributed
 
-from orchestrator_training.channel import PATIENCE, Order
+from orchestrator_training.channel import PEER_TIMEOUT, AttemptSpec
 
 T = TypeVar("T")
 
 
-def join(order: Order) -> None:
+def join(spec: AttemptSpec) -> None:
     """On one machine they meet in a file, and on several at torchrun's store. accelerate takes up the group."""
-    if order.assignment.processes == 1:
+    if spec.assignment.processes == 1:
         return
-    if not order.assignment.on_cpu:
+    if not spec.assignment.on_cpu:
         torch.cuda.set_device(local_rank())
     distributed.init_process_group(
-        "gloo" if order.assignment.on_cpu else "nccl",
-        init_method="env://" if order.port else f"file://{order.meeting_place}",
+        "gloo" if spec.assignment.on_cpu else "nccl",
+        init_method="env://" if spec.port else f"file://{spec.rendezvous_file}",
         rank=rank(),
-        world_size=order.assignment.processes,
-        timeout=PATIENCE,
+        world_size=spec.assignment.processes,
+        timeout=PEER_TIMEOUT,
     )
 
 
@@ -43,7 +43,7 @@ def count() -> int:
     return int(distributed.get_world_size()) if distributed.is_initialized() else 1
 
 
-def from_each(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     values = [value] * count()
     if len(values) > 1:
         distributed.all_gather_object(values, value)
@@ -52,8 +52,8 @@ def from_each(value: T) -> list[T]:
 
 def from_first(value: T) -> T:
     """What the first process says, so that all take the same turn."""
-    return from_each(value)[0]
+    return all_gather(value)[0]
 
 
 def wait_for_all() -> None:
-    from_each(None)
+    all_gather(None)

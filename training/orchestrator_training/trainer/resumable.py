@@ -7,7 +7,7 @@ import torch
 from transformers import Trainer
 
 from orchestrator.job.batching import Batching
-from orchestrator_training.channel import Order, link_files
+from orchestrator_training.channel import AttemptSpec, link_files
 from orchestrator_training.trainer import ranks, sharding
 from orchestrator_training.trainer.sampler import ResumableSampler
 from orchestrator_training.trainer.tokenizers import write_stops
@@ -16,8 +16,8 @@ from orchestrator_training.trainer.weights import save_weights
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
 
 
-class Resumable(Trainer):  # type: ignore[misc]
-    order: Order
+class ResumableTrainer(Trainer):  # type: ignore[misc]
+    spec: AttemptSpec
     vocabulary_grew = False
     delivered_generation_config: dict[str, Any]
 
@@ -28,12 +28,12 @@ class Resumable(Trainer):  # type: ignore[misc]
 
     def _get_train_sampler(self, *_: Any) -> ResumableSampler:
         args = self.args
-        asked = self.order.task.job.train.args
+        asked = self.spec.task.job.train.args
         in_order = asked.get("train_sampling_strategy") == "sequential" or (
             "shuffle_dataset" in asked and not args.shuffle_dataset
         )
         return ResumableSampler(
-            Batching.of(self.order.task.job),
+            Batching.of(self.spec.task.job),
             len(self.train_dataset),
             None if in_order else args.seed if args.data_seed is None else args.data_seed,
             lambda: self.state.global_step,
@@ -44,7 +44,7 @@ class Resumable(Trainer):  # type: ignore[misc]
         save_weights(self.model, Path(output_dir), with_embeddings=self.vocabulary_grew)
         if ranks.is_first():
             # A tokenizer takes long to write, and never changes.
-            if not (tokenizer := self.order.folder / "tokenizer").exists():
+            if not (tokenizer := self.spec.folder / "tokenizer").exists():
                 self.processing_class.save_pretrained(tokenizer)
             link_files(tokenizer, Path(output_dir))
             write_stops(Path(output_dir), self.delivered_generation_config)
@@ -52,7 +52,7 @@ class Resumable(Trainer):  # type: ignore[misc]
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         # After the last step the optimizer is of no use, and it is two thirds of a checkpoint.
         if self.state.global_step < self.state.max_steps:
-            state = sharding.whole_optimizer_state(self.optimizer)
+            state = sharding.gather_optimizer_state(self.optimizer)
             if ranks.is_first():
                 # Python's file names a full disk, where torch's own writer speaks of a stream.
                 with Path(output_dir, OPTIMIZER).open("wb") as file:

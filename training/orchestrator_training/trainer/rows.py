@@ -15,7 +15,7 @@ from orchestrator.data.rows import Row
 from orchestrator.rendering.chat import opens_a_thought
 from orchestrator.rendering.examples import IGNORED, Example, shared_tokens, within_length
 from orchestrator.rendering.renderer import Renderer
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 
 Note = Callable[[str], None]
 _WHAT = {"train": "training row", "eval": "held-out row", "regression": "regression row"}
@@ -33,15 +33,15 @@ class Split(NamedTuple):
         return [example for row in self.rows for example in row]
 
 
-def read_rows(order: Order, name: str) -> Iterator[Row]:
-    if order.split(name).exists():
-        with order.split(name).open("rb") as lines:
+def read_rows(spec: AttemptSpec, name: str) -> Iterator[Row]:
+    if spec.split(name).exists():
+        with spec.split(name).open("rb") as lines:
             yield from map(json.loads, lines)
 
 
-def read_split(order: Order, name: str, renderer: Renderer, note: Note) -> Split:
-    job, split, left_out = order.task.job, Split([], []), 0
-    for number, row in enumerate(read_rows(order, name), 1):
+def read_split(spec: AttemptSpec, name: str, renderer: Renderer, note: Note) -> Split:
+    job, split, left_out = spec.task.job, Split([], []), 0
+    for number, row in enumerate(read_rows(spec, name), 1):
         try:
             rendered = renderer.render(row, answers_only=name == "regression")
         except BadRow as bad:

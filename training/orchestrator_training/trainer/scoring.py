@@ -16,7 +16,7 @@ from orchestrator.data.rows import Row
 from orchestrator.job.batching import Batching
 from orchestrator.rendering.examples import IGNORED, Example
 from orchestrator.store.records import Scores
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
 from orchestrator_training.trainer.rows import Split
 from orchestrator_training.trainer.sampler import seeded
@@ -35,8 +35,8 @@ class Interrupted(Exception):
 class Scorer:
     """Measures the trainer's model on the held-out rows and the regression set."""
 
-    def __init__(self, trainer: Any, order: Order, held_out: Split, regression: Split, stops: list[int]) -> None:
-        self._trainer, self._order, self._job = trainer, order, order.task.job
+    def __init__(self, trainer: Any, spec: AttemptSpec, held_out: Split, regression: Split, stops: list[int]) -> None:
+        self._trainer, self._spec, self._job = trainer, spec, spec.task.job
         self._tokenizer, self._stops = trainer.processing_class, stops
         self.must_stop: Callable[[], bool] = lambda: False
         limit = self._job.evaluation.max_rows
@@ -88,7 +88,7 @@ class Scorer:
         return scores, margins.tolist()
 
     def _rewards(self) -> Scores:
-        assignment, functions = self._order.assignment, self._trainer.reward_funcs
+        assignment, functions = self._spec.assignment, self._trainer.reward_funcs
         # The ledger has counted a generation batch's cache, unless vLLM holds that.
         size = assignment.micro_batch if assignment.vllm else Batching.of(self._job).generation_batch // ranks.count()
         rows = self._in_batches(self._answer_and_reward, self._held_out, size)
@@ -128,7 +128,7 @@ class Scorer:
     def _log_probs(self, examples: list[Example]) -> list[float]:
         """Of each example's trained tokens, summed."""
         # Unsloth's models give only a batch's mean.
-        unsloth = self._order.assignment.engine == "unsloth"
+        unsloth = self._spec.assignment.engine == "unsloth"
 
         def forward(batch: list[Example]) -> list[float]:
             inputs = self._padded([list(example.ids) for example in batch], "right")
@@ -137,7 +137,7 @@ class Scorer:
                 return [-self._trainer.model(**inputs).loss.item() * batch[0].trained_count]
             return list(self._trainer.model(**inputs, fused_lm_head=True).log_probs.double().sum(dim=1).tolist())
 
-        return self._in_batches(forward, examples, 1 if unsloth else self._order.assignment.micro_batch)
+        return self._in_batches(forward, examples, 1 if unsloth else self._spec.assignment.micro_batch)
 
     def _in_batches(self, function: Callable[[list[Any]], list[U]], items: list[Any], size: int) -> list[U]:
         """Items of like length go together. Each process takes as many batches as the others, which FSDP needs."""
@@ -149,7 +149,7 @@ class Scorer:
                 raise Interrupted
             batch = batches[min(first + ranks.rank(), len(batches) - 1)]
             results.update(zip(batch, function([items[place] for place in batch]), strict=True))
-        results = {place: result for each in ranks.from_each(results) for place, result in each.items()}
+        results = {place: result for each in ranks.all_gather(results) for place, result in each.items()}
         return [results[place] for place in range(len(items))]
 
     def _padded(self, rows: list[list[int]], side: str, filler: int | None = None) -> dict[str, Any]:

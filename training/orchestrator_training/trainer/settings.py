@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import SWITCH_WORDS
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 
 # We evaluate, load the model and render the rows ourselves, and the generation batch is given in completions.
 _READ_BY_US = {
@@ -20,14 +20,14 @@ _READ_BY_US = {
 }
 
 
-def settings(kind: Any, order: Order) -> Any:
+def make_trl_config(kind: Any, spec: AttemptSpec) -> Any:
     """An instance of `kind`, which is the config class of the job's method."""
-    task, job, assignment = order.task, order.task.job, order.assignment
+    task, job, assignment = spec.task, spec.task.job, spec.assignment
     names = {field.name: str(field.type) for field in fields(kind)}
     # transformers renamed this after the last version that Unsloth allows.
     checkpointing = "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
     ours = {
-        "output_dir": str(order.saves),
+        "output_dir": str(spec.saves),
         "run_name": f"{job.name}-{task.run_id}",
         "max_steps": task.total_steps,
         "per_device_train_batch_size": assignment.micro_batch,
@@ -48,7 +48,7 @@ def settings(kind: Any, order: Order) -> Any:
         "disable_tqdm": True,
         "report_to": "none",
         "ddp_find_unused_parameters": False,
-        **_for_method(order),
+        **_for_method(spec),
     }
     if assignment.on_cpu:
         # TRL pads to multiples of 128 for the sake of GPU kernels. On a CPU that is only more work.
@@ -67,8 +67,8 @@ def settings(kind: Any, order: Order) -> Any:
     return kind(**ours | theirs)
 
 
-def _for_method(order: Order) -> dict[str, Any]:
-    job = order.task.job
+def _for_method(spec: AttemptSpec) -> dict[str, Any]:
+    job = spec.task.job
     if job.method == "sft":
         return {"max_length": job.max_length, "eval_packing": False}
     if job.method == "dpo":
@@ -79,5 +79,5 @@ def _for_method(order: Order) -> dict[str, Any]:
         "num_generations": job.grpo.generations,
         "max_completion_length": job.grpo.max_completion_length,
         "generation_batch_size": Batching.of(job).generation_batch,
-        **(vllm if order.assignment.vllm else {}),
+        **(vllm if spec.assignment.vllm else {}),
     }

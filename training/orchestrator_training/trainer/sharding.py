@@ -32,7 +32,7 @@ def share_held(model: Any) -> float:
     return float(held / sum(each.numel() for each in model.parameters()))
 
 
-def whole(value: Any) -> Any:
+def gather_tensor(value: Any) -> Any:
     """All processes must call this together. Only the first gets the tensor."""
     if not isinstance(value, DTensor):
         return value
@@ -40,9 +40,11 @@ def whole(value: Any) -> Any:
     return gathered.cpu() if ranks.is_first() else None
 
 
-def whole_optimizer_state(optimizer: Any) -> dict[str, Any]:
+def gather_optimizer_state(optimizer: Any) -> dict[str, Any]:
     saved: dict[str, Any] = optimizer.state_dict()
-    state = {index: {name: whole(value) for name, value in each.items()} for index, each in saved["state"].items()}
+    state = {
+        index: {name: gather_tensor(value) for name, value in each.items()} for index, each in saved["state"].items()
+    }
     return saved | {"state": state}
 
 

@@ -7,15 +7,15 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from unsloth import FastLanguageModel
 
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer.weights import load_weights
 
 
-def load_base(order: Order, source: str, revision: str | None, dtype: Any, options: dict[str, Any]) -> Any:
-    job, lora = order.task.job, order.task.job.lora
+def load_base(spec: AttemptSpec, source: str, revision: str | None, dtype: Any, options: dict[str, Any]) -> Any:
+    job, lora = spec.task.job, spec.task.job.lora
     quantization = job.quantization if job.tuning == "qlora" else None
     vllm = {"fast_inference": True, "gpu_memory_utilization": job.grpo.gpu_memory_utilization}
-    if order.assignment.vllm and revision:
+    if spec.assignment.vllm and revision:
         # With vLLM, Unsloth would drop the revision.
         source, revision = snapshot_download(source, revision=revision, ignore_patterns=["*/*", "*.bin"]), None
     # Its tokenizer is not used, since it changes the templates of some models.
@@ -29,22 +29,22 @@ def load_base(order: Order, source: str, revision: str | None, dtype: Any, optio
         load_in_4bit=quantization == "nf4",
         load_in_8bit=quantization == "int8",
         full_finetuning=job.tuning == "full",
-        use_gradient_checkpointing=_checkpointing(order),
+        use_gradient_checkpointing=_checkpointing(spec),
         random_state=job.train.seed,
-        **({**vllm, "max_lora_rank": lora.rank} if order.assignment.vllm else {}),
+        **({**vllm, "max_lora_rank": lora.rank} if spec.assignment.vllm else {}),
         **options,
     )
     return model
 
 
-def with_adapter(order: Order, model: Any, adapter: Path | None, options: dict[str, Any]) -> Any:
-    job, lora = order.task.job, order.task.job.lora
+def with_adapter(spec: AttemptSpec, model: Any, adapter: Path | None, options: dict[str, Any]) -> Any:
+    job, lora = spec.task.job, spec.task.job.lora
     model = FastLanguageModel.get_peft_model(
         model,
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        use_gradient_checkpointing=_checkpointing(order),
+        use_gradient_checkpointing=_checkpointing(spec),
         random_state=job.train.seed,
         use_rslora=bool(adapter and json.loads((adapter / "adapter_config.json").read_bytes()).get("use_rslora")),
         modules_to_save=list(lora.train_fully or ()) or None,
@@ -55,6 +55,6 @@ def with_adapter(order: Order, model: Any, adapter: Path | None, options: dict[s
     return model
 
 
-def _checkpointing(order: Order) -> str | bool:
-    is_on = order.task.job.train.activation_checkpointing or order.assignment.activation_checkpointing
+def _checkpointing(spec: AttemptSpec) -> str | bool:
+    is_on = spec.task.job.train.activation_checkpointing or spec.assignment.activation_checkpointing
     return "unsloth" if is_on else False

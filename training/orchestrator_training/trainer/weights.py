@@ -9,7 +9,7 @@ from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 from orchestrator_training.trainer import ranks
-from orchestrator_training.trainer.sharding import reshard, whole
+from orchestrator_training.trainer.sharding import gather_tensor, reshard
 
 
 def weights_hash(model: Any) -> str:
@@ -17,7 +17,7 @@ def weights_hash(model: Any) -> str:
     reshard(model)
     digest = hashlib.sha256()
     for parameter in model.parameters():
-        if parameter.requires_grad and (tensor := whole(parameter)) is not None:
+        if parameter.requires_grad and (tensor := gather_tensor(parameter)) is not None:
             digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy())
     return ranks.from_first(digest.hexdigest())
 
@@ -32,7 +32,7 @@ def save_weights(model: Any, folder: Path, *, with_embeddings: bool) -> None:
         if tensor.requires_grad or with_embeddings or not adapted:
             # A tied head must stay the same tensor as the embeddings.
             if id(tensor) not in gathered:
-                gathered[id(tensor)] = whole(tensor.detach())
+                gathered[id(tensor)] = gather_tensor(tensor.detach())
             state[name] = gathered[id(tensor)]
     if not ranks.is_first():
         return

@@ -3,11 +3,11 @@
 import signal
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.agent.children import how_it_ended
-from orchestrator_training.channel import Ended, reason_in
+from orchestrator_training.agent.processes import describe_exit
+from orchestrator_training.channel import Ended, classify_error
 
 
-def verdict(
+def explain_exit(
     what: str, status: int, *, said: Ended | None, stop: Ended | None, last_lines: str, oom_killed: bool
 ) -> Ended:
     """`said` is the process's own last word, and `stop` is why the agent wanted it to end."""
@@ -23,5 +23,5 @@ def verdict(
         return said
     if -status in {signal.SIGKILL, signal.SIGTERM}:
         return Ended(reason=EndReason.HOST_FAULT, evidence=f"{what} was ended by {signal.Signals(-status).name}")
-    evidence = f"{what} {how_it_ended(status)}\n{last_lines}".rstrip()
-    return Ended(reason=reason_in(evidence), evidence=evidence)
+    evidence = f"{what} {describe_exit(status)}\n{last_lines}".rstrip()
+    return Ended(reason=classify_error(evidence), evidence=evidence)

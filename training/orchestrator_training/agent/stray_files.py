@@ -17,7 +17,7 @@ SEARCHED_BYTES = 2**24
 _CLUTTER = re.compile(r"\..*|__pycache__|site-packages|node_modules|wandb|.*\.egg-info|.*\.(tmp|partial|lock)")
 
 
-class Leftovers:
+class StrayFiles:
     """The files of one folder that are new or changed since this was made."""
 
     def __init__(self, folder: Path, secrets: tuple[str, ...]) -> None:

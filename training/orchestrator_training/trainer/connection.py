@@ -18,7 +18,7 @@ class BadHost(Exception):
     """The machine is at fault, and another may work."""
 
 
-class Link:
+class AgentConnection:
     def __init__(self, socket_fd: int) -> None:
         self.stop_asked = False
         self.save_asked = False

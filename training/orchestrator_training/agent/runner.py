@@ -16,27 +16,27 @@ from orchestrator.job.times import Interval
 from orchestrator.store.records import STANDBY_LIMIT, Allowance, Assignment, Drill, EndReason, Scores, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.checkpoints import Checkpoints
-from orchestrator_training.agent.children import STOP_GRACE_S, Errands, Stopped
-from orchestrator_training.agent.finishing import Finishing
-from orchestrator_training.agent.host import oom_kills
+from orchestrator_training.agent.exits import explain_exit
+from orchestrator_training.agent.host import count_oom_kills
 from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.peers import Peers
-from orchestrator_training.agent.preparation import Prepared, prepare
+from orchestrator_training.agent.preparation import PreparedMachine, prepare
+from orchestrator_training.agent.processes import STOP_GRACE_S, AttemptStopped, CommandRunner
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.agent.retry import patiently
+from orchestrator_training.agent.results import ResultPublisher
+from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.script_process import ScriptProcess
-from orchestrator_training.agent.stall import Stall
+from orchestrator_training.agent.stall_watchdog import StallWatchdog
 from orchestrator_training.agent.trainer_process import TRAINER, Trainer, TrainerProcess
-from orchestrator_training.agent.uploads import Uploads
-from orchestrator_training.agent.verdict import verdict
+from orchestrator_training.agent.uploads import Uploader
 from orchestrator_training.channel import (
+    AttemptSpec,
     Ended,
     Entered,
     Evaluated,
     Event,
     Finished,
     Noted,
-    Order,
     Resumed,
     Saved,
     Stepped,
@@ -51,18 +51,20 @@ LEAST_RESERVE_S = 3.0
 """The part of an allowance that is kept for saving, before any save has been timed."""
 
 
-class Attempt:
-    def __init__(self, run: RunStore, order: Order, reporter: Reporter, notices: Notices, stall: Stall) -> None:
-        self._stall = stall
+class AttemptRunner:
+    def __init__(
+        self, run: RunStore, spec: AttemptSpec, reporter: Reporter, notices: Notices, stall: StallWatchdog
+    ) -> None:
+        self._watchdog = stall
         self._notices = notices
         self._saved_for_risk = False
         self._run = run
-        self._order = order
+        self._spec = spec
         self._reporter = reporter
-        self._uploads = Uploads(run.store, order.task.fingerprint, reporter, self._the_end)
-        self._checkpoints = Checkpoints(run, order, reporter, self._uploads)
-        self._peers = Peers(run, order)
-        self._errands = Errands(reporter.log, self._reason_to_stop)
+        self._uploader = Uploader(run.store, spec.task.fingerprint, reporter, self._the_end)
+        self._checkpoints = Checkpoints(run, spec, reporter, self._uploader)
+        self._peers = Peers(run, spec)
+        self._commands = CommandRunner(reporter.log, self._reason_to_stop)
         self._drill: Drill | None = None
         self._step_times: deque[float] = deque(maxlen=10)
         self._save_s: float | None = None
@@ -78,16 +80,16 @@ class Attempt:
     def run(self, command: Sequence[str] | None, *, rented: bool) -> Ended:
         """`command` replaces our trainer's."""
         try:
-            prepared = prepare(self._run.store, self._order, self._reporter, self._errands, rented=rented)
+            prepared = prepare(self._run.store, self._spec, self._reporter, self._commands, rented=rented)
             prepared = self._in_its_turn(prepared)
-            finishing = Finishing(self._run, prepared, self._reporter, self._errands, self._uploads)
+            publisher = ResultPublisher(self._run, prepared, self._reporter, self._commands, self._uploader)
             ended = self._train(prepared, command)
             self._is_finishing = True
             if ended.reason is EndReason.SUCCEEDED:
-                finishing.finish()
+                publisher.finish()
             elif self._script and not self._goes_on_elsewhere(ended):
-                finishing.keep_the_unfinished([] if self._stop else self._script.untaken)
-        except Stopped as stop:
+                publisher.keep_the_unfinished([] if self._stop else self._script.untaken)
+        except AttemptStopped as stop:
             return stop.ended
         finally:
             self._peers.dismiss()
@@ -96,36 +98,36 @@ class Attempt:
     def _goes_on_elsewhere(self, ended: Ended) -> bool:
         return ended.reason is EndReason.PREEMPTED or self._reporter.control.moving
 
-    def _in_its_turn(self, prepared: Prepared) -> Prepared:
+    def _in_its_turn(self, prepared: PreparedMachine) -> PreparedMachine:
         """A standby waits for the attempt before it to save, and is then told which checkpoint that is."""
-        while (assignment := self._reporter.control.names(self._order.assignment.attempt)) is None:
+        while (assignment := self._reporter.control.names(self._spec.assignment.attempt)) is None:
             if stop := self._reason_to_stop():
-                raise Stopped(stop)
+                raise AttemptStopped(stop)
             self._reporter.update(phase="waiting")
-            self._stall.progress()
+            self._watchdog.progress()
             time.sleep(0.1)
         self._reporter.update(phase="restoring")
-        self._order = self._order.but(assignment=assignment)
-        self._checkpoints = Checkpoints(self._run, self._order, self._reporter, self._uploads)
-        return prepared._replace(order=prepared.order.but(assignment=assignment))
+        self._spec = self._spec.but(assignment=assignment)
+        self._checkpoints = Checkpoints(self._run, self._spec, self._reporter, self._uploader)
+        return prepared._replace(spec=prepared.spec.but(assignment=assignment))
 
-    def _train(self, prepared: Prepared, command: Sequence[str] | None) -> Ended:
+    def _train(self, prepared: PreparedMachine, command: Sequence[str] | None) -> Ended:
         step = restored.step if (restored := self._checkpoints.restore()) else 0
         self._reporter.update(resumed_from=step, step=step, saved_step=step)
-        self._drill = next_drill(self._order.assignment, step)
-        order = prepared.order.but(start_step=step, pause_at=self._drill and self._drill.step)
+        self._drill = next_drill(self._spec.assignment, step)
+        spec = prepared.spec.but(start_step=step, pause_at=self._drill and self._drill.step)
         if stop := self._reason_to_stop():
             return stop
-        order, kills = order.but(port=self._peers.start(restored)), oom_kills()
+        spec, kills = spec.but(port=self._peers.start(restored)), count_oom_kills()
         trainer: Trainer
-        if order.task.job.command:
+        if spec.task.job.command:
             self._reporter.update(phase="training")
-            trainer = self._script = ScriptProcess(order, prepared.environment, self._reporter.log)
+            trainer = self._script = ScriptProcess(spec, prepared.environment, self._reporter.log)
             self._is_running_a_command = True
         else:
             self._reporter.update(phase="loading")
             command = command or (prepared.python or sys.executable, *TRAINER)
-            trainer = TrainerProcess(command, order, prepared.environment, self._reporter.log)
+            trainer = TrainerProcess(command, spec, prepared.environment, self._reporter.log)
         try:
             while (status := trainer.exit_status()) is None:
                 with suppress(queue.Empty):
@@ -134,15 +136,15 @@ class Attempt:
         finally:
             self._is_running_a_command = False
             trainer.kill()
-        ended = verdict(
-            "the command" if order.task.job.command else "the trainer",
+        ended = explain_exit(
+            "the command" if spec.task.job.command else "the trainer",
             status,
             said=self._ended,
-            stop=self._stall.verdict or self._stop or self._notice(),
+            stop=self._watchdog.verdict or self._stop or self._notice(),
             last_lines=self._reporter.tail(),
-            oom_killed=oom_kills() > kills,
+            oom_killed=count_oom_kills() > kills,
         )
-        output = "\n".join(self._reporter.last_lines.copy()) if order.task.job.command else ""
+        output = "\n".join(self._reporter.last_lines.copy()) if spec.task.job.command else ""
         ended = self._peers.cause_of(ended, output)
         self._peers.dismiss()
         self._reporter.update(phase="uploading")
@@ -157,7 +159,7 @@ class Attempt:
     def _handle(self, event: Event, trainer: Trainer) -> None:
         reporter = self._reporter
         if not isinstance(event, Unsaved):
-            self._stall.progress(event.seconds if isinstance(event, Stepped) else 0)
+            self._watchdog.progress(event.seconds if isinstance(event, Stepped) else 0)
         match event:
             case Entered(phase=phase):
                 reporter.update(phase=phase)
@@ -172,7 +174,7 @@ class Attempt:
                     reporter.update(scores_before=scores, eval_loss_before=scores.get("loss"))
                 if not again:
                     reporter.measure(step, {f"eval_{name}": score for name, score in scores.items()})
-                    reporter.log(f"step {step}/{self._order.task.total_steps}  held-out {_shown(scores)}")
+                    reporter.log(f"step {step}/{self._spec.task.total_steps}  held-out {_shown(scores)}")
             case Resumed(receipt=receipt):
                 reporter.update(receipt=receipt)
                 reporter.log(str(receipt))
@@ -186,17 +188,17 @@ class Attempt:
                     self._checkpoints.upload()
                 elif not self._stop:
                     reporter.log(f"Step {step} stays on the machine: the budget has room for only one more upload.")
-                if self._order.assignment.every == Interval() and not self._order.task.job.command:
+                if self._spec.assignment.every == Interval() and not self._spec.task.job.command:
                     reporter.log(
                         f"Saved step {step} in {seconds:.1f} s. The next is due in about {span(self._interval_s())}."
                     )
                 # A script without the callback shows its steps by its checkpoints alone.
-                if self._order.task.job.command and not self._step_times:
+                if self._spec.task.job.command and not self._step_times:
                     reporter.update(step=step)
                     if self._drill and self._drill.step <= step:
                         self._set_off(self._drill, trainer)
             case Unsaved(obstacle=obstacle):
-                reporter.say_unsaved("command", obstacle)
+                reporter.report_unsaved("command", obstacle)
             case Noted(text=text):
                 reporter.note(text)
             case Ended():
@@ -215,7 +217,7 @@ class Attempt:
         if "loss" in metrics:
             reporter.update(loss=metrics["loss"], reward=metrics.get("reward", reporter.heartbeat.reward))
             shown = _shown({name: metrics[name] for name in ("loss", "reward") if name in metrics})
-            total_steps = event.total_steps or self._order.task.total_steps
+            total_steps = event.total_steps or self._spec.task.total_steps
             reporter.log(f"step {event.step}/{total_steps}  {shown}  {event.seconds:.2f} s")
 
     def _set_off(self, drill: Drill, trainer: Trainer) -> None:
@@ -226,11 +228,11 @@ class Attempt:
             while not self._notices.notice:
                 time.sleep(0.01)
             self._enforce(trainer)
-            trainer.carry_on()
+            trainer.unpause()
         else:
             # Earlier checkpoints and the heartbeat go out first, so that the drill always ends the same way.
             self._checkpoints.wait()
-            patiently(self._reporter.flush)
+            with_retries(self._reporter.flush)
             trainer.kill()
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -257,7 +259,7 @@ class Attempt:
 
     def _interval_s(self) -> float:
         """The trainer itself keeps to an interval in steps, so that its saves fall on exactly those."""
-        every, terms = self._order.assignment.every, self._order.assignment.terms
+        every, terms = self._spec.assignment.every, self._spec.assignment.terms
         if every.steps:
             return math.inf
         size_gib = self._reporter.heartbeat.checkpoint_gib
@@ -265,9 +267,9 @@ class Attempt:
 
     def _reason_to_stop(self) -> Ended | None:
         control = self._reporter.control
-        if end := self._stall.verdict or self._the_end():
+        if end := self._watchdog.verdict or self._the_end():
             return end
-        assignment = self._order.assignment
+        assignment = self._spec.assignment
         if not control.names(assignment.attempt):
             if assignment.started_at and utc_now() - assignment.started_at > STANDBY_LIMIT:
                 return Ended(reason=EndReason.CANCELLED, evidence="it was never told to take over")
@@ -284,7 +286,7 @@ class Attempt:
 
     def _can_pay_for_a_save(self) -> bool:
         """Whether uploading one would leave the reserve untouched."""
-        assignment, heartbeat = self._order.assignment, self._reporter.heartbeat
+        assignment, heartbeat = self._spec.assignment, self._reporter.heartbeat
         save_usd = assignment.save_usd(heartbeat)
         return not save_usd or _seconds_in(self._allowance_after(save_usd + assignment.reserve_usd(heartbeat))) > 0
 
@@ -294,7 +296,7 @@ class Attempt:
 
     def _the_end(self) -> Ended | None:
         """Why it can't even wait for the store any longer."""
-        if not self._reporter.control.expects(self._order.assignment.attempt):
+        if not self._reporter.control.expects(self._spec.assignment.attempt):
             return Ended(reason=EndReason.CANCELLED, evidence="the controller has given this attempt up")
         if self._seconds_left() <= 0:
             return Ended(reason=self._allowance().reason, evidence=self._allowance().evidence)

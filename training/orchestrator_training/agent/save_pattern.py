@@ -39,7 +39,7 @@ class _Writes:
     may_begin_a_save: bool = True
 
 
-class Rhythm:
+class SavePattern:
     """Times are seconds on any one clock."""
 
     def __init__(self, began_at: float, restored: Iterable[str] = (), usual: Iterable[str] = ()) -> None:

@@ -16,7 +16,7 @@ import psutil
 from orchestrator.base.wording import span
 from orchestrator.store.records import LAST_WORDS, LEASE, EndReason, utc_now
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.channel import Ended, Order
+from orchestrator_training.channel import AttemptSpec, Ended
 
 BETWEEN_STEPS_S = 900.0
 ELSEWHERE_S = 1800.0
@@ -30,11 +30,13 @@ DUMP_S = 2.0
 FRAMES_SHOWN = 8
 
 
-class Stall:
+class StallWatchdog:
     """It works on a thread of its own, because the agent may be what hangs."""
 
-    def __init__(self, order: Order, reporter: Reporter, give_up: Callable[[Ended], None], *, rented: bool) -> None:
-        self._order, self._reporter, self._give_up, self._rented = order, reporter, give_up, rented
+    def __init__(
+        self, spec: AttemptSpec, reporter: Reporter, give_up: Callable[[Ended], None], *, rented: bool
+    ) -> None:
+        self._spec, self._reporter, self._give_up, self._rented = spec, reporter, give_up, rented
         self._signs = 0
         self._slowest_step_s = 0.0
         self._verdict: Ended | None = None
@@ -53,11 +55,11 @@ class Stall:
             return self._verdict
 
     def _limit_s(self) -> float:
-        job = self._order.task.job
+        job = self._spec.task.job
         if job.limits.stall:
             return job.limits.stall.total_seconds()
         stepping = self._slowest_step_s and self._reporter.heartbeat.phase == "training"
-        factor = UNKNOWN_PACE if job.command or self._order.assignment.on_cpu else 1
+        factor = UNKNOWN_PACE if job.command or self._spec.assignment.on_cpu else 1
         return max((BETWEEN_STEPS_S if stepping else ELSEWHERE_S) * factor, SLOWEST_STEPS * self._slowest_step_s)
 
     def _watch(self) -> None:
@@ -65,7 +67,7 @@ class Stall:
         while True:
             time.sleep(pause_s := min(LOOK_EVERY_S, self._limit_s() / 4))
             is_unheard = self._rented and self._reporter.unheard_s > LEASE.total_seconds()
-            if self._is_overdue() or (is_unheard and not self._reporter.outlast_the_lease()):
+            if self._is_overdue() or (is_unheard and not self._reporter.withdraw_heartbeat()):
                 # Nothing that it does can be kept, and the controller counts on this to bound its cost.
                 _signal(_children(), signal.SIGKILL)
                 os._exit(0)
@@ -85,7 +87,7 @@ class Stall:
 
     def _is_computing(self) -> bool:
         """Our trainer reports each batch, so there neither output nor an upload passes for progress."""
-        return not self._order.task.job.command and self._reporter.heartbeat.phase in {"training", "evaluating"}
+        return not self._spec.task.job.command and self._reporter.heartbeat.phase in {"training", "evaluating"}
 
     def _state(self) -> tuple[object, ...]:
         return self._reporter.heartbeat.phase, self._signs, self._is_computing() or self._reporter.lines_logged

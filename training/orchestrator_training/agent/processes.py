@@ -18,7 +18,7 @@ from orchestrator_training.channel import Ended
 
 STOP_GRACE_S = 300.0
 """How long a trainer that was asked to stop may take over its step and its save."""
-BY_SIGNAL = 128
+SHELL_SIGNAL_OFFSET = 128
 """A shell reports the end of a program by signal N as this plus N."""
 LONGEST_READ = 2**16
 """Characters of one line. The log keeps fewer, and the rest is passed over."""
@@ -26,7 +26,7 @@ LONGEST_READ = 2**16
 Log = Callable[[str], None]
 
 
-class Stopped(Exception):
+class AttemptStopped(Exception):
     """The attempt had to end while a step of its own was at work."""
 
     def __init__(self, ended: Ended) -> None:
@@ -34,7 +34,7 @@ class Stopped(Exception):
         self.ended = ended
 
 
-class Child:
+class ChildProcess:
     """A process in a group of its own, so that what it starts ends with it."""
 
     def __init__(
@@ -95,31 +95,31 @@ def log_lines(output: IO[str], log: Log) -> threading.Thread:
     return reader
 
 
-def rank_log(log: Log, rank: int) -> Log:
+def with_rank_prefix(log: Log, rank: int) -> Log:
     return log if rank == 0 else lambda line: log(f"[{rank}] {line}")
 
 
 @dataclass(frozen=True)
-class Errands:
+class CommandRunner:
     """Runs the commands that come before and after training."""
 
     log: Log
     reason_to_stop: Callable[[], Ended | None]
 
     def run(self, command: Sequence[str], folder: Path, environment: Mapping[str, str] = os.environ) -> int:
-        child = Child(command, folder, environment, self.log)
+        child = ChildProcess(command, folder, environment, self.log)
         try:
             while child.process.poll() is None:
                 if stop := self.reason_to_stop():
-                    raise Stopped(stop)
+                    raise AttemptStopped(stop)
                 time.sleep(0.05)
         finally:
             status = child.end()
         # A machine that is taken away ends its processes too.
         if status and (stop := self.reason_to_stop()):
-            raise Stopped(stop)
+            raise AttemptStopped(stop)
         return status
 
 
-def how_it_ended(status: int) -> str:
+def describe_exit(status: int) -> str:
     return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
