@@ -96,8 +96,8 @@ def ours(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     attempt = next_attempt(run, MarketView(Offers(offers=(local_offer(),))), utc_now())
     assert isinstance(attempt, Attempt)
     RunStore(store).announce(Control(current=attempt.assignment))
-    measure = Reporter.measure
-    Reporter.measure = lambda *arguments: ends.append(time.monotonic()) or measure(*arguments)
+    measure = Reporter.record_metrics
+    Reporter.record_metrics = lambda *arguments: ends.append(time.monotonic()) or measure(*arguments)
     Agent(store, 1, folder / "machine", Notices()).run()
     assert len(ends) == options.steps, RunStore(store).outcome(1)
     return {

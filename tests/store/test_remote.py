@@ -15,7 +15,7 @@ from orchestrator.store.opening import open_store
 from orchestrator.store.records import Assignment, Control
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.agent.traffic import MeteredStore
+from orchestrator_training.agent.traffic import MeteredStore, TrafficMeter
 from tests.fakes.aws import SECRET_KEY
 
 
@@ -72,12 +72,13 @@ def test_one_run_stays_far_within_the_hubs_request_limit(hub):
     store.create()
     agent, controller = RunStore(store), RunStore(store)
     controller.announce(Control(current=Assignment(attempt=1, micro_batch=1, precision="fp32", on_cpu=True)))
-    reporter = Reporter(MeteredStore(store), agent.control().current, agent.control(), Masker({}))
+    metered = MeteredStore(store)
+    reporter = Reporter(metered, TrafficMeter(metered, 1), agent.control().current, agent.control(), Masker({}))
     reporter.close()
     hub.requests = 0
     for step in range(round(300 / store.poll_s)):
         reporter.log("a line")
-        reporter.measure(step, {"loss": 1})
+        reporter.record_metrics(step, {"loss": 1})
         reporter.flush()
         agent.control()
         assert controller.outcome(1) is None

@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import shutil
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -160,7 +159,7 @@ class Bench:
     def train_in_processes(self, **terms):
         """As the agent starts them."""
         order, python, environment = self.prepared(**terms)
-        command, lines, events = (python or sys.executable, *TRAINER), [], []
+        command, lines, events = (python, *TRAINER), [], []
         trainer = TrainerProcess(command, order, environment, lines.append)
         try:
             while (status := trainer.exit_status()) is None:

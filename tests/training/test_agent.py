@@ -48,7 +48,7 @@ def gated(operation):
     return call
 
 if rented := "SHORTER_LEASE" in os.environ:
-    stall_watchdog.LOOK_EVERY_S = 0.2
+    stall_watchdog.CHECK_EVERY_S = 0.2
     sys.modules["orchestrator_training.agent.preparation"].training_pythons = lambda *_, **__: []
 
 def unless_full(operation):
@@ -60,8 +60,8 @@ def unless_full(operation):
         return operation(values)
     return call
 
-uploads.COMPLAIN_AFTER_S = retry.PATIENCE_S = float(os.environ.get("PATIENCE_S", 600))
-uploads.LONGEST_PAUSE_S = 0.5
+uploads.REPORT_FAILURE_AFTER_S = retry.RETRY_FOR_S = float(os.environ.get("PATIENCE_S", 600))
+uploads.MAX_PAUSE_S = 0.5
 store.put_many, store.get_file = unless_full(gated(store.put_many)), gated(store.get_file)
 Agent(store, int(attempt), Path(folder), notices, [sys.executable, "-u", script], rented=rented).run()
 '''

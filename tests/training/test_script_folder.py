@@ -227,9 +227,9 @@ def test_what_a_script_writes_around_the_signal_is_taken_only_if_it_is_whole(mac
         machine.wait(3)
     machine.write(*before, text=2)
     machine.wait(2)
-    machine.folder.note_the_signal()
+    machine.folder.record_stop_signal()
     machine.write(*after, text=2)
-    files = machine.keep(machine.folder.take_the_last(status))
+    files = machine.keep(machine.folder.take_last(status))
     assert (files and (files["a"], files["b"])) == kept
 
 
@@ -291,7 +291,7 @@ def test_a_link_comes_back_as_a_link(machine, tmp_path):
 
 
 def test_of_a_working_folder_the_newest_files_that_fit_are_kept(machine, tmp_path, monkeypatch):
-    monkeypatch.setattr(stray_files, "MOST_BYTES", 10)
+    monkeypatch.setattr(stray_files, "MAX_BYTES", 10)
     machine.write("train.py")
     found = stray_files.StrayFiles(machine.root, ())
     machine.write("dataset", "early.pt", "final.pt", text="12345")
@@ -364,4 +364,4 @@ def test_a_first_save_that_a_failure_follows_is_kept(machine):
     machine.wait(3600)
     machine.write("model.pt")
     assert machine.wait(90) == []
-    assert machine.keep(machine.folder.take_the_last(1)) == {"model.pt": "x"}
+    assert machine.keep(machine.folder.take_last(1)) == {"model.pt": "x"}

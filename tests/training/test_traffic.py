@@ -16,7 +16,7 @@ from orchestrator.store.run_store import RunStore
 from orchestrator.store.s3 import S3Store
 from orchestrator.store.tariff import Tariff
 from orchestrator_training.agent import reporter as reporting
-from orchestrator_training.agent.traffic import MeteredStore
+from orchestrator_training.agent.traffic import MeteredStore, TrafficMeter
 from orchestrator_training.channel import Ended
 from tests.support.world import World
 
@@ -46,6 +46,11 @@ class LikeS3(FolderStore):
         return super().list(prefix)
 
 
+def reporter_on(store, assignment, control):
+    metered = MeteredStore(store)
+    return reporting.Reporter(metered, TrafficMeter(metered, assignment.attempt), assignment, control, Masker({}))
+
+
 class Pair:
     """The real reporter and observer on one virtual clock."""
 
@@ -59,7 +64,7 @@ class Pair:
         monkeypatch.setattr(reporting.threading.Thread, "join", lambda _: None)
         assignment = self.attempt.assignment.but(tariff=Tariff(write_usd=PRICES["put"], read_usd=PRICES["get"]))
         control = self.world.store.control()
-        self.reporter = reporting.Reporter(MeteredStore(self.store), assignment, control, Masker({}))
+        self.reporter = reporter_on(self.store, assignment, control)
 
     def train(self, seconds, each_step=lambda: None):
         until_s = self.elapsed_s + seconds
@@ -67,7 +72,7 @@ class Pair:
         def wait(pause_s):
             self.elapsed_s, self.world.now = self.elapsed_s + pause_s, self.world.now + timedelta(seconds=pause_s)
             self.reporter.log("a line")
-            self.reporter.measure(1, {"loss": 1})
+            self.reporter.record_metrics(1, {"loss": 1})
             each_step()
             self.look()
             return self.elapsed_s >= until_s
@@ -127,8 +132,6 @@ def test_an_upload_that_could_not_leave_is_not_counted(pair, monkeypatch):
 
 def test_an_agent_that_is_restarted_goes_on_counting(pair):
     pair.world.beat(sent_gib=2, traffic_usd=0.5)
-    again = reporting.Reporter(
-        MeteredStore(pair.store), pair.attempt.assignment, pair.world.store.control(), Masker({})
-    )
+    again = reporter_on(pair.store, pair.attempt.assignment, pair.world.store.control())
     again.flush()
     assert (again.heartbeat.sent_gib, again.heartbeat.traffic_usd) == pytest.approx((2, 0.5), abs=1e-4)

@@ -27,7 +27,7 @@ LONGEST_S = 900
 
 
 def unmet(pins: list[str]) -> list[str]:
-    """The pins that this Python lacks. A build label such as +cpu makes no difference."""
+    """List the pins that this Python lacks. A build label such as +cpu makes no difference."""
 
     def installed(name: str) -> str | None:
         try:
@@ -39,6 +39,7 @@ def unmet(pins: list[str]) -> list[str]:
 
 
 def find_uv(folder: Path) -> str:
+    """Return the path of uv, which is installed into `folder` if need be."""
     own = folder / "uv" / "bin" / "uv"
     found = str(own) if own.exists() else shutil.which("uv")
     if found:
@@ -49,7 +50,8 @@ def find_uv(folder: Path) -> str:
     return str(own)
 
 
-def take_secrets(spec: dict[str, Any]) -> None:
+def load_secrets(spec: dict[str, Any]) -> None:
+    """Move the secrets from the launch request, or from SSM, into the environment."""
     packed = os.environ.pop("ORCHESTRATE_SECRETS", "")
     if packed:
         os.environ.update(json.loads(base64.b64decode(packed)))
@@ -64,8 +66,9 @@ def take_secrets(spec: dict[str, Any]) -> None:
 
 
 def use_the_runs_session(folder: Path) -> None:
-    """Every AWS client then gets its keys from `renew`, also in the agent of an earlier release."""
-    session, config = folder / "session.json", folder / "aws-config"
+    """Have every AWS client get its keys from `renew`, also in the agent of an earlier release."""
+    session = folder / "session.json"
+    config = folder / "aws-config"
     session.touch(0o600)
     session.write_text(os.environ.pop("ORCHESTRATE_RUN_SESSION"))
     config.write_text(f'[default]\ncredential_process = "{sys.executable}" "{__file__}" {RENEW} "{session}"\n')
@@ -119,11 +122,12 @@ def main(folder: Path, packed_spec: str, *options: str) -> None:
     # A prebuilt image has the packages already.
     if Path(sys.prefix) != venv and unmet(spec["pins"]):
         print("Installing the agent's packages.", flush=True)
-        uv, python = find_uv(folder), str(venv / "bin" / "python")
+        uv = find_uv(folder)
+        python = str(venv / "bin" / "python")
         subprocess.check_call([uv, "venv", "-q", "--clear", "--python", PYTHON, str(venv)])
         subprocess.check_call([uv, "pip", "install", "-q", "--no-deps", "--python", python, *spec["pins"]])
         os.execv(python, [python, __file__, str(folder), packed_spec, *options])
-    take_secrets(spec)
+    load_secrets(spec)
     if "ORCHESTRATE_RUN_SESSION" in os.environ:
         use_the_runs_session(folder)
     fetch_code(spec["store"], folder / "code.zip")
@@ -131,15 +135,10 @@ def main(folder: Path, packed_spec: str, *options: str) -> None:
         code.extractall(folder / "code")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "code"), os.environ.get("PYTHONPATH")]))
     print("Starting the agent.", flush=True)
-    agent = [
-        sys.executable,
-        "-m",
-        "orchestrator_training.agent",
-        spec["store"],
-        str(spec["attempt"]),
-        str(folder / "work"),
-    ]
-    agent += ["--metadata", spec["metadata"]] if "metadata" in spec else []
+    agent = [sys.executable, "-m", "orchestrator_training.agent"]
+    agent += [spec["store"], str(spec["attempt"]), str(folder / "work")]
+    if "metadata" in spec:
+        agent += ["--metadata", spec["metadata"]]
     os.execv(sys.executable, [*agent, "--rented", *options])
 
 

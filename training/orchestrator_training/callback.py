@@ -26,9 +26,12 @@ def attach(trainer: Any) -> Any:
     """Have `trainer.train()` report its steps, save when orchestrate asks, and resume. Returns the trainer."""
     if "ORCHESTRATE_CHANNEL" not in os.environ:
         return trainer
-    folder, train, make_sampler = os.environ["ORCHESTRATE_CHECKPOINT_DIR"], trainer.train, trainer._get_train_sampler
+    folder = os.environ["ORCHESTRATE_CHECKPOINT_DIR"]
+    train = trainer.train
+    make_sampler = trainer._get_train_sampler
     if trainer.is_world_process_zero():
-        if (marker := Path(os.environ["ORCHESTRATE_CHANNEL"], "attached")).exists():
+        marker = Path(os.environ["ORCHESTRATE_CHANNEL"], "attached")
+        if marker.exists():
             raise RuntimeError("a run can attach one trainer only, or the second would resume from the first")
         marker.touch()
     restored = get_last_checkpoint(folder)
@@ -37,8 +40,9 @@ def attach(trainer: Any) -> Any:
     def resume(resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         if restored and trainer.accelerator.scaler is None:
             Path(restored, "scaler.pt").unlink(missing_ok=True)
-        own = None if resume_from_checkpoint is True else resume_from_checkpoint
-        return train(restored or own, *arguments, **options)
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = None
+        return train(restored or resume_from_checkpoint, *arguments, **options)
 
     def sampler_at_this_epoch(*arguments: Any) -> Any:
         sampler = make_sampler(*arguments)
@@ -48,21 +52,27 @@ def attach(trainer: Any) -> Any:
                 torch.randperm(sampler.num_samples, generator=sampler.generator)
         return sampler
 
-    trainer.train, trainer._get_train_sampler = resume, sampler_at_this_epoch
+    trainer.train = resume
+    trainer._get_train_sampler = sampler_at_this_epoch
     trainer._get_output_dir = lambda trial=None: folder
-    trainer.add_callback(_Orchestrated(trainer, state.get("global_step")))
+    trainer.add_callback(_AgentCallback(trainer, state.get("global_step")))
     return trainer
 
 
-class _Orchestrated(TrainerCallback):  # type: ignore[misc]
+class _AgentCallback(TrainerCallback):  # type: ignore[misc]
+    """Reports to the agent, and saves or stops when it asks. They speak through the files of one folder."""
+
     def __init__(self, trainer: Any, restored_step: int | None) -> None:
-        self._trainer, self._restored_step = trainer, restored_step
+        self._trainer = trainer
+        self._restored_step = restored_step
         self._channel = Path(os.environ["ORCHESTRATE_CHANNEL"])
-        self._every, self._pause_at = (int(os.environ[f"ORCHESTRATE_{name}"]) for name in ("SAVE_STEPS", "PAUSE_AT"))
-        self._wanted = self._stopping = False
+        self._save_steps = int(os.environ["ORCHESTRATE_SAVE_STEPS"])
+        self._pause_at = int(os.environ["ORCHESTRATE_PAUSE_AT"])
+        self._is_save_wanted = False
+        self._is_stopping = False
         self._began_at = time.monotonic()
         self._step_s = 0.0
-        self._saved: list[Path] = []
+        self._saved_folders: list[Path] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._restored_step not in (None, state.global_step):
@@ -73,20 +83,23 @@ class _Orchestrated(TrainerCallback):  # type: ignore[misc]
         self._began_at = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        step, self._step_s = state.global_step, time.monotonic() - self._began_at
+        step = state.global_step
+        self._step_s = time.monotonic() - self._began_at
         self._report(state, {})
         while step == self._pause_at and not (self._channel / "carry_on").exists():
             time.sleep(0.01)
         if step >= state.max_steps:
             return
+        # All processes must decide alike, whichever of them has seen a request.
         flags = torch.tensor([float((self._channel / name).exists()) for name in ("stop", "save")], device=args.device)
         stop, save = map(bool, self._trainer.accelerator.reduce(flags, "sum").tolist())
-        self._wanted |= stop or save or control.should_save or bool(self._every and step % self._every == 0)
+        is_due = self._save_steps > 0 and step % self._save_steps == 0
+        self._is_save_wanted |= stop or save or control.should_save or is_due
         # GRPO's unused completions are in no checkpoint, so a save waits for the end of their cycle.
         cycle = (getattr(args, "steps_per_generation", None) or 1) * getattr(args, "num_iterations", 1)
-        control.should_save = self._wanted and step * args.gradient_accumulation_steps % cycle == 0
-        self._stopping = stop and control.should_save
-        if self._stopping:
+        control.should_save = self._is_save_wanted and step * args.gradient_accumulation_steps % cycle == 0
+        self._is_stopping = stop and control.should_save
+        if self._is_stopping:
             control.should_evaluate = control.should_evaluate and args.metric_for_best_model is not None
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -98,25 +111,24 @@ class _Orchestrated(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._trainer.accelerator.wait_for_everyone()
-        self._wanted = False
+        self._is_save_wanted = False
         (self._channel / "save").unlink(missing_ok=True)
-        if self._stopping:
+        if self._is_stopping:
             self._send(kind="ended", reason="preempted")
             # Were train() to return, or the status 0, the script or the shell would go on with a half-trained model.
             raise SystemExit(os.EX_TEMPFAIL)
         # The script did not ask for all these checkpoints, so it may have no limit on them.
-        self._saved.append(Path(os.environ["ORCHESTRATE_CHECKPOINT_DIR"], f"checkpoint-{state.global_step}"))
+        self._saved_folders.append(Path(os.environ["ORCHESTRATE_CHECKPOINT_DIR"], f"checkpoint-{state.global_step}"))
         if args.save_total_limit is None and state.is_world_process_zero:
-            for folder in self._saved[:-2]:
+            for folder in self._saved_folders[:-2]:
                 if str(folder) != state.best_model_checkpoint:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def _report(self, state: Any, metrics: dict[str, float]) -> None:
-        step, total_steps = state.global_step, state.max_steps
         figures = {"seconds": self._step_s, "metrics": metrics}
         if torch.cuda.is_available():
             figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        self._send(kind="stepped", step=step, total_steps=total_steps, **figures)
+        self._send(kind="stepped", step=state.global_step, total_steps=state.max_steps, **figures)
 
     def _send(self, **event: Any) -> None:
         if self._trainer.is_world_process_zero():

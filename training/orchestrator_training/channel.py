@@ -1,6 +1,6 @@
 """What the agent and the trainer say to each other.
 
-The agent writes an order and starts the trainer, which reports on a socket, one JSON line at a time.
+The agent writes an `AttemptSpec` and starts the trainer, which reports on a socket, one JSON line at a time.
 The agent answers with single bytes. SIGTERM asks the trainer to finish its step, save and stop.
 """
 
@@ -15,12 +15,15 @@ from pydantic import Field, TypeAdapter
 from orchestrator.base.frozen import Frozen
 from orchestrator.store.records import Assignment, EndReason, Phase, ResumeReceipt, Scores, Summary, Task
 
-UNPAUSE, SAVE = b"c", b"s"
+UNPAUSE = b"c"
+SAVE = b"s"
 PEER_TIMEOUT = timedelta(hours=2)
 """How long processes wait for each other, while one downloads the model or writes a checkpoint."""
 
 
 class AttemptSpec(Frozen):
+    """All that one node needs to know to train one attempt, and where its files lie under `folder`."""
+
     task: Task
     assignment: Assignment
     folder: Path
@@ -29,21 +32,24 @@ class AttemptSpec(Frozen):
     start_step: int = 0
     """Above 0, the verified checkpoint of that step is in `restored`."""
     pause_at: int | None = None
-    """After reporting this step, wait for CARRY_ON. It lets a drill land on an exact step."""
+    """After reporting this step, wait for UNPAUSE. It lets a drill land on an exact step."""
     node: int = 0
     first_node: str = "127.0.0.1"
     port: int | None = None
-    """On the first node, where the processes of several nodes meet."""
+    """The port on the first node at which the processes of several nodes meet."""
 
     def split(self, name: str) -> Path:
+        """The file with the rows of `train`, `eval` or `regression`."""
         return self.folder / f"{name}.jsonl"
 
     @property
     def restored(self) -> Path:
+        """The checkpoint that is resumed. A user's own command also saves here."""
         return self.folder / "restored"
 
     @property
     def saves(self) -> Path:
+        """The folder of the checkpoints that wait for their upload."""
         return self.folder / "saves"
 
     @property
@@ -61,6 +67,7 @@ class AttemptSpec(Frozen):
 
     @property
     def user_code(self) -> Path:
+        """The user's files, and the working folder of whatever trains."""
         return self.folder / "workdir"
 
     @property
@@ -69,6 +76,7 @@ class AttemptSpec(Frozen):
 
     @property
     def rendezvous_file(self) -> Path:
+        """The file through which the processes of a single machine find each other."""
         return self.folder / "ranks"
 
     def checkpoint(self, step: int) -> Path:
@@ -77,7 +85,7 @@ class AttemptSpec(Frozen):
 
 
 def link_files(source: Path, target: Path) -> None:
-    """A copy of a folder that takes no room, for files that are never rewritten."""
+    """Copy a folder as hard links, which take no room. It is for files that are never rewritten."""
 
     def link(old: str, new: str) -> None:
         try:
@@ -89,6 +97,8 @@ def link_files(source: Path, target: Path) -> None:
 
 
 class Entered(Frozen):
+    """A new phase has begun."""
+
     kind: Literal["entered"] = "entered"
     phase: Phase
 
@@ -100,6 +110,8 @@ class Alive(Frozen):
 
 
 class Stepped(Frozen):
+    """An optimizer step is done."""
+
     kind: Literal["stepped"] = "stepped"
     step: int
     seconds: float
@@ -110,6 +122,8 @@ class Stepped(Frozen):
 
 
 class Evaluated(Frozen):
+    """The model has been scored on the held-out rows."""
+
     kind: Literal["evaluated"] = "evaluated"
     step: int
     scores: Scores
@@ -118,11 +132,15 @@ class Evaluated(Frozen):
 
 
 class Resumed(Frozen):
+    """The checkpoint has been loaded, and matches what was saved."""
+
     kind: Literal["resumed"] = "resumed"
     receipt: ResumeReceipt
 
 
 class Finished(Frozen):
+    """The result is on the disk."""
+
     kind: Literal["finished"] = "finished"
     summary: Summary
     scores: Scores | None
@@ -130,23 +148,31 @@ class Finished(Frozen):
 
 
 class Saved(Frozen):
+    """A checkpoint is on the disk, ready for its upload."""
+
     kind: Literal["saved"] = "saved"
     step: int
     seconds: float
 
 
 class Unsaved(Frozen):
+    """A user's own script has gone long without a checkpoint, or has one again."""
+
     kind: Literal["unsaved"] = "unsaved"
     obstacle: str
     """What keeps a script's work from becoming a checkpoint. Empty once that has passed."""
 
 
 class Noted(Frozen):
+    """Something that the user must be told."""
+
     kind: Literal["noted"] = "noted"
     text: str
 
 
 class Ended(Frozen):
+    """Why a trainer has ended, or why an attempt ends."""
+
     kind: Literal["ended"] = "ended"
     reason: EndReason
     evidence: str = ""
@@ -157,7 +183,7 @@ EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="ki
 
 
 # Libraries wrap these errors in their own, so the words are all that they share.
-_SIGNS = {
+_ERROR_TEXTS = {
     EndReason.CUDA_OUT_OF_MEMORY: ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"),
     EndReason.HOST_OUT_OF_MEMORY: ("can't allocate memory", "Cannot allocate memory", "\nMemoryError"),
     EndReason.DISK_FULL: ("No space left on device", "Disk quota exceeded"),
@@ -172,5 +198,8 @@ _SIGNS = {
 
 
 def classify_error(error: str) -> EndReason:
-    found = (reason for reason, signs in _SIGNS.items() if any(sign in error for sign in signs))
-    return next(found, EndReason.USER_ERROR)
+    """Tell the reason for an end from the text of a library's error. An unknown one is the user's."""
+    for reason, texts in _ERROR_TEXTS.items():
+        if any(text in error for text in texts):
+            return reason
+    return EndReason.USER_ERROR

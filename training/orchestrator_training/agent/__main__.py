@@ -17,6 +17,7 @@ if __name__ == "__main__":
     parser.add_argument("--node", type=int, default=0, help="this machine's place in its cluster")
     parser.add_argument("--first-node", default="127.0.0.1", help="address of the cluster's node 0")
     options = parser.parse_args()
-    store, notices = open_store(options.store), Notices(options.metadata)
+    store = open_store(options.store)
+    notices = Notices(options.metadata)
     agent = Agent(store, options.attempt, options.folder, notices, rented=options.rented)
     agent.run(options.node, options.first_node)

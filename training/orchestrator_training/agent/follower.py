@@ -2,121 +2,155 @@
 
 import queue
 import shutil
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from orchestrator.base.masking import Masker
-from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.manifests import download_folder
 from orchestrator.store.records import LEASE, Control, EndReason, NodeReport, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.exits import explain_exit
 from orchestrator_training.agent.host import count_oom_kills
 from orchestrator_training.agent.notices import Notices
-from orchestrator_training.agent.peers import as_a_node
+from orchestrator_training.agent.peers import reclassify_lost_contact
 from orchestrator_training.agent.preparation import PreparedMachine, prepare
 from orchestrator_training.agent.processes import AttemptStopped, CommandRunner
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.script_process import ScriptProcess
-from orchestrator_training.agent.traffic import MeteredStore
+from orchestrator_training.agent.traffic import TrafficMeter
 from orchestrator_training.agent.trainer_process import TRAINER, Trainer, TrainerProcess
 from orchestrator_training.channel import AttemptSpec, Ended, Saved
 
 
-class NodeReporter(Reporter):
-    """It exchanges reports with the first node, and its log goes to the machine's console."""
+class FollowerReporter(Reporter):
+    """Exchanges reports with the first node, in place of heartbeats. Its log goes to the machine's console."""
 
     def __init__(
-        self, store: MeteredStore, spec: AttemptSpec, control: Control, mask: Masker, notices: Notices
+        self, store: Store, traffic: TrafficMeter, spec: AttemptSpec, control: Control, mask: Masker, notices: Notices
     ) -> None:
-        self.first: NodeReport | None = None
-        self.heard_at = time.monotonic()
-        self._node, self._notices = spec.node, notices
-        super().__init__(store, spec.assignment, control, mask)
+        self.first_node_report: NodeReport | None = None
+        self.first_node_heard_at = time.monotonic()
+        self._node = spec.node
+        self._notices = notices
+        super().__init__(store, traffic, spec.assignment, control, mask)
 
     def log(self, line: str) -> None:
-        self.last_lines.append(line := self.sanitize(line))
+        line = self.sanitize(line)
+        self._last_lines.append(line)
         print(line, flush=True)
 
     def flush(self, ended: Ended | None = None) -> None:
-        own = NodeReport(at=utc_now(), notice=self._notices.notice)
-        own = own.but(reason=ended.reason, evidence=self.sanitize(ended.evidence)) if ended else own
-        self._run.write_node(self._attempt, self._node, own)
-        self._listen()
-
-    def _news(self) -> object:
-        return self._notices.notice
-
-    def _has_costly_news(self) -> bool:
-        return False
-
-    def _listen(self) -> None:
-        with suppress(StoreUnavailable):
-            if (first := self._run.node(self._attempt, 0)) != self.first:
-                self.first, self.heard_at = first, time.monotonic()
+        """Write this node's report, and read the first node's."""
+        report = NodeReport(at=utc_now(), notice=self._notices.notice)
+        if ended:
+            report = report.but(reason=ended.reason, evidence=self.sanitize(ended.evidence))
+        self._run.write_node(self._attempt, self._node, report)
+        self._poll()
 
     def finish(self, ended: Ended) -> None:
         self.close()
         with_retries(partial(self.flush, ended))
 
+    def _urgent_state(self) -> object:
+        return self._notices.notice
+
+    def _has_unreported_cost(self) -> bool:
+        return False
+
+    def _poll(self) -> None:
+        with suppress(StoreUnavailable):
+            report = self._run.node(self._attempt, 0)
+            if report != self.first_node_report:
+                self.first_node_report = report
+                self.first_node_heard_at = time.monotonic()
+
 
 class Follower:
-    def __init__(self, run: RunStore, spec: AttemptSpec, reporter: NodeReporter) -> None:
-        self._run, self._spec, self._reporter = run, spec, reporter
+    """Runs this node's share of an attempt, from when the first node starts until it ends."""
 
-    def run(self, command: Sequence[str] | None, *, rented: bool) -> Ended:
-        reporter = self._reporter
+    def __init__(self, run: RunStore, spec: AttemptSpec, reporter: FollowerReporter) -> None:
+        self._run = run
+        self._spec = spec
+        self._reporter = reporter
+
+    def run(self, trainer_command: Sequence[str] | None, *, rented: bool) -> Ended:
+        """Train, and return how this node ended. `trainer_command` replaces the command of our trainer."""
+        store = self._run.store
+        commands = CommandRunner(self._reporter.log, self._reason_to_stop)
         try:
-            prepared = prepare(
-                self._run.store, self._spec, reporter, CommandRunner(reporter.log, self._stop), rented=rented
-            )
-        except AttemptStopped as stopped:
-            return stopped.ended
-        while not ((first := reporter.first) and first.port):
-            if stop := self._stop():
-                return stop
-            time.sleep(0.1)
-        spec = prepared.spec.but(port=first.port)
-        if ref := first.checkpoint:
-            with_retries(partial(download_folder, self._run.store, ref.prefix, spec.restored, spec.task.fingerprint))
-            spec = spec.but(start_step=ref.step)
-        return self._train(prepared._replace(spec=spec), command)
+            prepared = prepare(store, self._spec, self._reporter, commands, rented=rented)
+            start = self._wait_for_start()
+        except AttemptStopped as stop:
+            return stop.ended
+        spec = prepared.spec.but(port=start.port)
+        if start.checkpoint:
+            with_retries(partial(download_folder, store, start.checkpoint.prefix, spec.restored, spec.task.fingerprint))
+            spec = spec.but(start_step=start.checkpoint.step)
+        return self._train(prepared._replace(spec=spec), trainer_command)
 
-    def _train(self, prepared: PreparedMachine, command: Sequence[str] | None) -> Ended:
-        (spec, python, environment), reporter = prepared, self._reporter
-        kills, said, stop, is_signalled = count_oom_kills(), None, None, False
+    def _wait_for_start(self) -> NodeReport:
+        """Wait for the report in which the first node names its port and the checkpoint."""
+        while True:
+            report = self._reporter.first_node_report
+            if report and report.port:
+                return report
+            stop = self._reason_to_stop()
+            if stop:
+                raise AttemptStopped(stop)
+            time.sleep(0.1)
+
+    def _train(self, prepared: PreparedMachine, trainer_command: Sequence[str] | None) -> Ended:
+        spec = prepared.spec
+        reporter = self._reporter
+        oom_kills_before = count_oom_kills()
         trainer: Trainer
-        if is_own := bool(spec.task.job.command):
-            trainer = ScriptProcess(spec, environment, reporter.log)
+        if spec.task.job.command:
+            trainer = ScriptProcess(spec, prepared.environment, reporter.log)
         else:
-            trainer = TrainerProcess(command or (python or sys.executable, *TRAINER), spec, environment, reporter.log)
+            command = trainer_command or (prepared.python, *TRAINER)
+            trainer = TrainerProcess(command, spec, prepared.environment, reporter.log)
+        reported_end: Ended | None = None
+        stop: Ended | None = None
+        was_asked_to_stop = False
         try:
             while (status := trainer.exit_status()) is None:
                 with suppress(queue.Empty):
-                    if isinstance(event := trainer.events.get(timeout=0.1), Ended):
-                        said = said or event
+                    event = trainer.events.get(timeout=0.1)
+                    if isinstance(event, Ended):
+                        reported_end = reported_end or event
                     elif isinstance(event, Saved):
                         shutil.rmtree(spec.checkpoint(event.step), ignore_errors=True)
-                if reporter.first and reporter.first.signalled and not is_signalled:
-                    is_signalled = True
+                first = reporter.first_node_report
+                if first and first.signalled and not was_asked_to_stop:
+                    was_asked_to_stop = True
                     trainer.ask_to_stop()
-                if stop := stop or self._stop():
+                stop = stop or self._reason_to_stop()
+                if stop:
                     trainer.kill()
         finally:
             trainer.kill()
-        what, killed = "the command" if is_own else "the trainer", count_oom_kills() > kills
-        ended = explain_exit(what, status, said=said, stop=stop, last_lines=reporter.tail(), oom_killed=killed)
-        return as_a_node(ended, "\n".join(reporter.last_lines.copy()) * is_own)
+        ended = explain_exit(
+            "the command" if spec.task.job.command else "the trainer",
+            status,
+            said=reported_end,
+            stop=stop,
+            last_lines=reporter.tail(),
+            oom_killed=count_oom_kills() > oom_kills_before,
+        )
+        script_output = reporter.recent_output() if spec.task.job.command else ""
+        return reclassify_lost_contact(ended, script_output)
 
-    def _stop(self) -> Ended | None:
-        """Its own notice is no reason: the first node is told, and all save together."""
+    def _reason_to_stop(self) -> Ended | None:
+        """Say why this node must stop. Its own notice is no reason: the first node is told, and all save together."""
         reporter = self._reporter
+        first = reporter.first_node_report
         is_wanted = reporter.control.expects(self._spec.assignment.attempt)
-        is_heard = time.monotonic() - reporter.heard_at < LEASE.total_seconds()
-        if is_wanted and is_heard and not (reporter.first and reporter.first.reason):
+        is_first_heard = time.monotonic() - reporter.first_node_heard_at < LEASE.total_seconds()
+        has_first_ended = first is not None and first.reason is not None
+        if is_wanted and is_first_heard and not has_first_ended:
             return None
         return Ended(reason=EndReason.CANCELLED, evidence="the first node has ended")

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 
 from orchestrator.base.home import home
-from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import EndReason, NodeReport
 from orchestrator.store.run_store import TASK, RunStore
@@ -21,40 +21,64 @@ from orchestrator_training.channel import PEER_TIMEOUT
 
 
 def find_live_run(url: str) -> str | None:
-    """The store of the run under `url` whose first node is heard from. A restarted task leaves dead ones."""
-    store, give_up_at = open_store(url), time.monotonic() + PEER_TIMEOUT.total_seconds()
-    heard: dict[str, NodeReport] = {}
-    said = ""
+    """Wait for a run under `url` whose first node keeps reporting, and return the address of its store.
+
+    A restarted task leaves dead runs there. Returns None if no live one appears.
+    """
+    store = open_store(url)
+    give_up_at = time.monotonic() + PEER_TIMEOUT.total_seconds()
+    earliest_reports: dict[str, NodeReport] = {}
+    printed_error = ""
     while time.monotonic() < give_up_at:
         try:
-            for name in [key.partition("/")[0] for key in store.list("") if key.partition("/")[2] == TASK]:
-                run = RunStore(open_store(found := below(url, name)))
-                current = control.current if (control := run.control()) else None
-                if current and (first := run.node(current.attempt, 0)) and heard.setdefault(name, first) != first:
-                    return found
+            for run_id in _list_runs(store):
+                run_url = below(url, run_id)
+                report = _first_node_report(RunStore(open_store(run_url)))
+                if report is None:
+                    continue
+                earliest = earliest_reports.setdefault(run_id, report)
+                if report != earliest:
+                    return run_url
         except StoreUnavailable as error:
             # The first node may have yet to create the bucket.
-            if said != (said := str(error)):
-                print(f"Waiting for the store: {said}", flush=True)
+            if str(error) != printed_error:
+                printed_error = str(error)
+                print(f"Waiting for the store: {error}", flush=True)
         time.sleep(store.poll_s)
     return None
 
 
-def follow(url: str, arguments: list[str]) -> None:
-    """Until the run has succeeded or come to rest."""
-    run, served, idle_since = RunStore(open_store(url)), 0, time.monotonic()
+def follow(url: str, agent_options: list[str]) -> None:
+    """Run an agent for each attempt, until the run has succeeded or come to rest."""
+    run = RunStore(open_store(url))
+    attempt = 0
+    idle_since = time.monotonic()
     while time.monotonic() - idle_since < PEER_TIMEOUT.total_seconds():
         with suppress(StoreUnavailable):
-            if not ((control := run.control()) and control.current):
+            control = run.control()
+            if control is None or control.current is None:
                 return
-            if control.current.attempt > served:
-                served = control.current.attempt
+            if control.current.attempt > attempt:
+                attempt = control.current.attempt
                 with tempfile.TemporaryDirectory(prefix="node-", dir=home()) as folder:
-                    _run_agent([url, str(served), folder, *arguments])
+                    _run_agent([url, str(attempt), folder, *agent_options])
                 idle_since = time.monotonic()
-            if (outcome := run.outcome(served)) and outcome.reason is EndReason.SUCCEEDED:
+            outcome = run.outcome(attempt)
+            if outcome and outcome.reason is EndReason.SUCCEEDED:
                 return
         time.sleep(run.store.poll_s)
+
+
+def _list_runs(store: Store) -> list[str]:
+    split_keys = (key.partition("/") for key in store.list(""))
+    return [run_id for run_id, _, name in split_keys if name == TASK]
+
+
+def _first_node_report(run: RunStore) -> NodeReport | None:
+    control = run.control()
+    if control is None or control.current is None:
+        return None
+    return run.node(control.current.attempt, 0)
 
 
 def _run_agent(arguments: list[str]) -> None:
@@ -74,7 +98,8 @@ def main() -> None:
     parser.add_argument("--first-node", required=True, help="address of the cluster's node 0")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    if (url := find_live_run(options.store)) is None:
+    url = find_live_run(options.store)
+    if url is None:
         sys.exit(f"No run has appeared in {options.store}. All nodes must be able to read and write that store.")
     # How the run ends is for the first node to say. A failure here would have SkyPilot end that node too.
     follow(url, [f"--node={options.node}", f"--first-node={options.first_node}"])

@@ -15,28 +15,33 @@ LINK_LOCAL = "http://169.254."
 
 
 class Notices:
+    """Watches for a notice. It takes over SIGTERM and SIGINT, and polls `metadata_url` if one is given."""
+
     def __init__(self, metadata_url: str | None = None) -> None:
         self.notice: str | None = None
+        """What the notice was, once one has come."""
         self.aws_noticed_at: datetime | None = None
         self.at_risk = False
         """A rebalance hint has come. It often precedes a notice, but the machine may also stay."""
         # GitHub's runner sends SIGINT first.
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "notice", self.notice or "the machine was given notice"))
-        switched_off = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-        if metadata_url and not (switched_off and metadata_url.startswith(LINK_LOCAL)):
-            threading.Thread(target=self._watch, args=(metadata_url,), daemon=True).start()
+            signal.signal(number, self._on_signal)
+        is_switched_off = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+        if metadata_url and not (is_switched_off and metadata_url.startswith(LINK_LOCAL)):
+            threading.Thread(target=self._watch_metadata, args=(metadata_url,), daemon=True).start()
 
-    def _watch(self, url: str) -> None:
+    def _on_signal(self, *_: object) -> None:
+        self.notice = self.notice or "the machine was given notice"
+
+    def _watch_metadata(self, url: str) -> None:
         opener = build_opener(ProxyHandler({}))
 
         def call(method: str, path: str, header: str, value: str) -> str:
-            with opener.open(
-                Request(f"{url}/latest/{path}", method=method, headers={header: value}), timeout=2
-            ) as reply:
+            request = Request(f"{url}/latest/{path}", method=method, headers={header: value})
+            with opener.open(request, timeout=2) as reply:
                 return str(reply.read().decode())
 
-        def has(path: str, token: str) -> bool:
+        def exists(path: str, token: str) -> bool:
             try:
                 return bool(call("GET", f"meta-data/{path}", "X-aws-ec2-metadata-token", token))
             except HTTPError as error:
@@ -48,8 +53,8 @@ class Notices:
             # After any error, such as the 401 of an expired token, a new token is fetched.
             with suppress(OSError, HTTPException, ValueError):
                 token = call("PUT", "api/token", "X-aws-ec2-metadata-token-ttl-seconds", "21600")
-                while not has("spot/instance-action", token):
-                    self.at_risk = self.at_risk or has("events/recommendations/rebalance", token)
+                while not exists("spot/instance-action", token):
+                    self.at_risk = self.at_risk or exists("events/recommendations/rebalance", token)
                     time.sleep(POLL_S)
                 self.aws_noticed_at = datetime.now(UTC)
                 self.notice = "AWS gave its two-minute notice"

@@ -1,7 +1,8 @@
 """Makes the machine ready to train: packages, the bundle's files, and the user's set-up."""
 
 import os
-import shutil
+import stat
+import sys
 import zipfile
 from functools import partial
 from pathlib import Path
@@ -18,15 +19,15 @@ from orchestrator_training.agent.host import (
     count_usable_cpus,
     find_gpu_fault,
     find_network_fault,
-    gpus_to_use,
+    visible_devices,
 )
 from orchestrator_training.agent.packages import InstallFailed, training_pythons
-from orchestrator_training.agent.processes import AttemptStopped, CommandRunner
+from orchestrator_training.agent.processes import AttemptStopped, CommandRunner, shell_command
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.channel import AttemptSpec, Ended
 
-_DEFAULTS = {
+_DEFAULT_VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
@@ -40,18 +41,21 @@ _DEFAULTS = {
 
 
 class PreparedMachine(NamedTuple):
+    """What a trainer is started with."""
+
     spec: AttemptSpec
-    python: str | None
+    python: str
     environment: dict[str, str]
 
 
 def prepare(
     store: Store, spec: AttemptSpec, reporter: Reporter, commands: CommandRunner, *, rented: bool
 ) -> PreparedMachine:
-    """Raises `Stopped` if training can't begin."""
+    """Check the machine, and install and fetch what training needs. Raises `AttemptStopped` if it can't begin."""
     job = spec.task.job
     spec.user_code.mkdir(parents=True, exist_ok=True)
-    if fault := _host_fault(spec, rented):
+    fault = _find_host_fault(spec, rented)
+    if fault:
         raise AttemptStopped(Ended(reason=EndReason.HOST_FAULT, evidence=fault))
     if rented or job.setup or spec.assignment.engine != "trl":
         reporter.update(phase="installing")
@@ -59,48 +63,60 @@ def prepare(
         pythons = training_pythons(spec, commands, rented=rented)
     except InstallFailed as error:
         raise AttemptStopped(Ended(reason=EndReason.NEVER_STARTED, evidence=f"{error}\n{reporter.tail()}")) from None
-    environment = _environment(spec, pythons)
+    environment = _make_environment(spec, pythons)
     if spec.task.has_user_code:
-        _fetch(store, USER_CODE, archive := spec.folder / "user.zip")
+        archive = spec.folder / "user.zip"
+        _fetch(store, USER_CODE, archive)
         _unpack(archive, spec.user_code)
-    kills = count_oom_kills()
-    if job.setup and (status := commands.run(shell_command(job.setup), spec.user_code, environment)):
-        raise AttemptStopped(
-            explain_exit(
-                "setup", status, said=None, stop=None, last_lines=reporter.tail(), oom_killed=count_oom_kills() > kills
+    if job.setup:
+        oom_kills_before = count_oom_kills()
+        status = commands.run(shell_command(job.setup), spec.user_code, environment)
+        if status:
+            oom_killed = count_oom_kills() > oom_kills_before
+            raise AttemptStopped(
+                explain_exit("setup", status, said=None, stop=None, last_lines=reporter.tail(), oom_killed=oom_killed)
             )
-        )
     reporter.update(phase="restoring")
-    spec = spec if job.command else _fetch_model_and_rows(store, spec, rented)
-    return PreparedMachine(spec, next(iter(pythons), None), environment)
+    if not job.command:
+        spec = _fetch_model_and_rows(store, spec, rented)
+    python = pythons[0] if pythons else sys.executable
+    return PreparedMachine(spec, python, environment)
 
 
-def shell_command(command: str) -> list[str]:
-    """One that fails if any part of the command does, also in front of a `| tee`."""
-    return [bash, "-eo", "pipefail", "-c", command] if (bash := shutil.which("bash")) else ["/bin/sh", "-ec", command]
-
-
-def _host_fault(spec: AttemptSpec, rented: bool) -> str | None:
-    task, assignment = spec.task, spec.assignment
-    if not assignment.on_cpu and (fault := find_gpu_fault(assignment, {**os.environ, **task.job.env})):
-        return fault
-    from_hub = task.model and not (task.model_digest or task.model_in_bundle)
-    return find_network_fault(task) if rented and from_hub and assignment.checks_speed else None
+def _find_host_fault(spec: AttemptSpec, rented: bool) -> str | None:
+    task = spec.task
+    if not spec.assignment.on_cpu:
+        fault = find_gpu_fault(spec.assignment, {**os.environ, **task.job.env})
+        if fault:
+            return fault
+    is_from_hub = task.model and not (task.model_digest or task.model_in_bundle)
+    if rented and is_from_hub and spec.assignment.checks_speed:
+        return find_network_fault(task)
+    return None
 
 
 def _fetch_model_and_rows(store: Store, spec: AttemptSpec, rented: bool) -> AttemptSpec:
+    """Download the bundle's model, adapter and rows. Returns the spec with the model's folder, if one came."""
     task = spec.task
     if rented and task.model_in_bundle:
-        spec = spec.but(model_folder=spec.folder / "model")
-        with_retries(partial(download_folder, store, MODEL, spec.folder / "model", task.fingerprint))
-    elif task.model_digest and not (Path(task.model).is_dir() and folder_digest(Path(task.model)) == task.model_digest):
+        model_folder = spec.folder / "model"
+        with_retries(partial(download_folder, store, MODEL, model_folder, task.fingerprint))
+        spec = spec.but(model_folder=model_folder)
+    elif task.model_digest and not _has_digest(Path(task.model), task.model_digest):
         evidence = f"the model in {task.model} has changed since the launch; put it back, or launch a new run"
         raise AttemptStopped(Ended(reason=EndReason.USER_ERROR, evidence=evidence))
     if task.adapter and task.adapter.in_bundle:
         with_retries(partial(download_folder, store, ADAPTER, spec.starting_adapter, task.fingerprint))
-    for name in ("train", "eval", *(["regression"] if task.job.evaluation.regression else [])):
-        _fetch(store, split_key(name), spec.split(name))
+    splits = ["train", "eval"]
+    if task.job.evaluation.regression:
+        splits.append("regression")
+    for split in splits:
+        _fetch(store, split_key(split), spec.split(split))
     return spec
+
+
+def _has_digest(folder: Path, digest: str) -> bool:
+    return folder.is_dir() and folder_digest(folder) == digest
 
 
 def _fetch(store: Store, key: str, path: Path) -> None:
@@ -111,12 +127,16 @@ def _fetch(store: Store, key: str, path: Path) -> None:
 def _unpack(path: Path, folder: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
-            Path(archive.extract(entry, folder)).chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
+            extracted = Path(archive.extract(entry, folder))
+            stored_mode = entry.external_attr >> 16
+            extracted.chmod(0o755 if stored_mode & stat.S_IXUSR else 0o644)
 
 
-def _environment(spec: AttemptSpec, pythons: list[str]) -> dict[str, str]:
-    task, assignment = spec.task, spec.assignment
-    defaults = {**_DEFAULTS, "WANDB_RUN_ID": task.run_id}
+def _make_environment(spec: AttemptSpec, pythons: list[str]) -> dict[str, str]:
+    """Our defaults, then the machine's variables, then the job's, and last those that no job may change."""
+    task = spec.task
+    assignment = spec.assignment
+    defaults = {**_DEFAULT_VARIABLES, "WANDB_RUN_ID": task.run_id}
     if not assignment.vllm:  # Its memory pool can't use expandable segments.
         defaults["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     cpus = count_usable_cpus()
@@ -133,7 +153,7 @@ def _environment(spec: AttemptSpec, pythons: list[str]) -> dict[str, str]:
         environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
     # With more GPUs in sight than were planned for, the Trainer would multiply the batch size.
     return environment | {
-        "CUDA_VISIBLE_DEVICES": "" if assignment.on_cpu else gpus_to_use(assignment, environment),
+        "CUDA_VISIBLE_DEVICES": "" if assignment.on_cpu else visible_devices(assignment, environment),
         "ORCHESTRATE_ATTEMPT": str(assignment.attempt),
         "ORCHESTRATE_GPU_COUNT": str(assignment.gpus),
         "ORCHESTRATE_RUN_ID": task.run_id,

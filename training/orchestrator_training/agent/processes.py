@@ -1,6 +1,7 @@
-"""Starting other programs, with their output in the attempt's log."""
+"""Starts other programs, with their output in the attempt's log."""
 
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -20,14 +21,14 @@ STOP_GRACE_S = 300.0
 """How long a trainer that was asked to stop may take over its step and its save."""
 SHELL_SIGNAL_OFFSET = 128
 """A shell reports the end of a program by signal N as this plus N."""
-LONGEST_READ = 2**16
-"""Characters of one line. The log keeps fewer, and the rest is passed over."""
+MAX_READ_CHARS = 2**16
+"""How much of one line is read. The log keeps less, and the rest is passed over."""
 
 Log = Callable[[str], None]
 
 
 class AttemptStopped(Exception):
-    """The attempt had to end while a step of its own was at work."""
+    """The attempt must end, though the agent was in the middle of something, such as an install or an upload."""
 
     def __init__(self, ended: Ended) -> None:
         super().__init__(ended.evidence)
@@ -55,71 +56,84 @@ class ChildProcess:
         # Short of memory, the kernel should kill this, and leave the agent to say so.
         with suppress(OSError):
             Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("500")
-        self._ended = False
+        self._is_killed = False
         assert self.process.stdout
         self._reader = log_lines(self.process.stdout, log)
 
-    def signal_all(self, number: int) -> None:
+    def signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
 
     def terminate(self) -> None:
-        """SIGTERM for all but a `tee`, whose end would break the pipe of a script that prints while it saves."""
+        """Send the group SIGTERM. A `tee` is spared, so that a script behind it can print while it saves."""
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
                 if os.getpgid(process.pid) == self.process.pid and process.name() != "tee":
                     process.terminate()
 
-    def end(self) -> int:
-        """Kill what is left of it, and return its status."""
-        if not self._ended:
-            self._ended = True
-            self.signal_all(signal.SIGKILL)
+    def kill(self) -> int:
+        """Kill what is left of the group, and return the process's exit status."""
+        if not self._is_killed:
+            self._is_killed = True
+            self.signal_group(signal.SIGKILL)
             # A daemon that it started may hold the pipe open, so the wait for its end is limited.
             self._reader.join(timeout=2)
         return self.process.wait()
 
 
 def log_lines(output: IO[str], log: Log) -> threading.Thread:
-    """Returns the thread that does so, which ends with the output."""
+    """Start a thread that copies the lines of `output` to the log. It ends with the output."""
 
     def read() -> None:
         with output:
-            is_rest = False
-            for line in iter(partial(output.readline, LONGEST_READ), ""):
-                if line.strip() and not is_rest:
+            is_rest_of_line = False
+            for line in iter(partial(output.readline, MAX_READ_CHARS), ""):
+                if line.strip() and not is_rest_of_line:
                     log(line.rstrip())
-                is_rest = not line.endswith("\n")
+                is_rest_of_line = not line.endswith("\n")
 
-    (reader := threading.Thread(target=read, daemon=True)).start()
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
     return reader
 
 
 def with_rank_prefix(log: Log, rank: int) -> Log:
-    return log if rank == 0 else lambda line: log(f"[{rank}] {line}")
+    """Make a log that puts the rank in front of each line, for any process but the first."""
+    if rank == 0:
+        return log
+    return lambda line: log(f"[{rank}] {line}")
+
+
+def shell_command(command: str) -> list[str]:
+    """Wrap a command in a shell that fails if any part of it does, also in front of a `| tee`."""
+    bash = shutil.which("bash")
+    if bash:
+        return [bash, "-eo", "pipefail", "-c", command]
+    return ["/bin/sh", "-ec", command]
 
 
 @dataclass(frozen=True)
 class CommandRunner:
-    """Runs the commands that come before and after training."""
+    """Runs the commands that come before and after training: installs, the set-up and the merge."""
 
     log: Log
     reason_to_stop: Callable[[], Ended | None]
 
     def run(self, command: Sequence[str], folder: Path, environment: Mapping[str, str] = os.environ) -> int:
+        """Run a command, and return its exit status. Raises `AttemptStopped` once there is a reason to stop."""
         child = ChildProcess(command, folder, environment, self.log)
         try:
             while child.process.poll() is None:
-                if stop := self.reason_to_stop():
-                    raise AttemptStopped(stop)
+                self._raise_if_stopped()
                 time.sleep(0.05)
         finally:
-            status = child.end()
-        # A machine that is taken away ends its processes too.
-        if status and (stop := self.reason_to_stop()):
-            raise AttemptStopped(stop)
+            status = child.kill()
+        if status:
+            # A machine that is taken away ends its processes too.
+            self._raise_if_stopped()
         return status
 
-
-def describe_exit(status: int) -> str:
-    return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+    def _raise_if_stopped(self) -> None:
+        stop = self.reason_to_stop()
+        if stop:
+            raise AttemptStopped(stop)

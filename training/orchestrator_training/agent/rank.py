@@ -20,20 +20,22 @@ def main(address: str, *command: str) -> None:
     agent = socket.socket(socket.AF_UNIX)
     agent.connect(address)
     agent.sendall(f"{os.environ['LOCAL_RANK']}\n".encode())
-    channel, output = socket.recv_fds(agent, 1, 2)[1]
+    _, descriptors, _, _ = socket.recv_fds(agent, 1, 2)
+    channel, output = descriptors
     trainer = subprocess.Popen([*command, str(channel)], stdout=output, stderr=output, pass_fds=[channel])
     os.close(channel)
     os.close(output)
     # This thread keeps the process, so that the agent and not torchrun ends the others after a failure.
-    threading.Thread(target=_end_with, args=(agent,)).start()
+    threading.Thread(target=_exit_with_agent, args=(agent,)).start()
     agent.sendall(f"{trainer.pid}\n".encode())
     agent.sendall(f"{trainer.wait()}\n".encode())
 
 
-def _end_with(agent: socket.socket) -> None:
-    """torchrun has made this the leader of a group, which holds whatever the trainer has started."""
+def _exit_with_agent(agent: socket.socket) -> None:
+    """Wait for the agent to hang up, and then kill this process and whatever the trainer has started."""
     with suppress(OSError):
         agent.recv(1)
+    # torchrun has made this process the leader of a group.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

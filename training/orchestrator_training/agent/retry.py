@@ -1,4 +1,4 @@
-"""Waiting out a store that can't be reached."""
+"""Waits out a store that can't be reached."""
 
 import time
 from collections.abc import Callable
@@ -6,15 +6,15 @@ from typing import TypeVar
 
 from orchestrator.store.base import StoreUnavailable
 
-PATIENCE_S = 600.0
-LONGEST_PAUSE_S = 15.0
+RETRY_FOR_S = 600.0
+MAX_PAUSE_S = 15.0
 
 T = TypeVar("T")
 
 
 def with_retries(operation: Callable[[], T]) -> T:
-    """The result of `operation`, which is repeated while the store is unavailable, for a limited time."""
-    give_up_at = time.monotonic() + PATIENCE_S
+    """Call `operation`, and repeat it for a limited time while the store is unavailable."""
+    give_up_at = time.monotonic() + RETRY_FOR_S
     pause_s = 0.1
     while True:
         try:
@@ -23,4 +23,4 @@ def with_retries(operation: Callable[[], T]) -> T:
             if time.monotonic() > give_up_at:
                 raise
         time.sleep(pause_s)
-        pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+        pause_s = min(2 * pause_s, MAX_PAUSE_S)

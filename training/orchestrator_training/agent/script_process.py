@@ -10,8 +10,7 @@ import time
 from collections.abc import Mapping
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.agent.preparation import shell_command
-from orchestrator_training.agent.processes import SHELL_SIGNAL_OFFSET, ChildProcess, Log
+from orchestrator_training.agent.processes import SHELL_SIGNAL_OFFSET, ChildProcess, Log, shell_command
 from orchestrator_training.agent.rendezvous import network_variables, torchrun_variables
 from orchestrator_training.agent.script_folder import CheckpointFolder
 from orchestrator_training.channel import EVENT, AttemptSpec, Ended, Event, Noted, Unsaved
@@ -20,6 +19,8 @@ POLL_S = 0.2
 
 
 class ScriptProcess:
+    """Runs the job's `command`, and turns its files and what its callback writes into a trainer's events."""
+
     def __init__(self, spec: AttemptSpec, environment: Mapping[str, str], log: Log) -> None:
         self.events: queue.Queue[Event] = queue.Queue()
         self._channel = spec.folder / "channel"
@@ -27,11 +28,13 @@ class ScriptProcess:
             folder.mkdir(exist_ok=True)
         (self._channel / "events").write_bytes(b"")
         self._folder = CheckpointFolder(spec)
-        self._read = 0
-        self.signalled = self._stopped = False
+        self._event_bytes_read = 0
+        self.was_signalled = False
+        """Whether it was told to stop by SIGTERM, for want of the callback."""
+        self._has_callback_stopped = False
         self._status = 0
         self._obstacle = ""
-        self._failure: Exception | None = None
+        self._watcher_error: Exception | None = None
         variables = {
             "ORCHESTRATE_CHECKPOINT_DIR": str(spec.restored),
             "ORCHESTRATE_OUTPUT_DIR": str(spec.result),
@@ -42,30 +45,29 @@ class ScriptProcess:
         # With the trap, the shell waits for a program that saves on the signal, and then starts no other.
         command = shell_command(f"trap 'exit $?' TERM; {spec.task.job.command}")
         network = network_variables(spec) if spec.assignment.nodes > 1 else {}
-        self._child = ChildProcess(
-            command, spec.user_code, {**network, **environment, **torchrun_variables(spec), **variables}, log
-        )
+        environment = {**network, **environment, **torchrun_variables(spec), **variables}
+        self._child = ChildProcess(command, spec.user_code, environment, log)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
     def exit_status(self) -> int | None:
         if self._watcher.is_alive() or not self.events.empty():
             return None
-        if self._failure:
-            raise self._failure
+        if self._watcher_error:
+            raise self._watcher_error
         return self._status
 
     @property
-    def untaken(self) -> list[str]:
+    def unsaved_files(self) -> list[str]:
         """The files of the checkpoint folder that are newer than any checkpoint."""
-        return self._folder.untaken
+        return self._folder.unsaved_files
 
     def ask_to_stop(self) -> None:
         (self._channel / "stop").touch()
         # A script with the callback stops by itself. The signal would end its launcher and its data loaders.
         if not self._has_callback:
-            self.signalled = True
-            self._folder.note_the_signal()
+            self.was_signalled = True
+            self._folder.record_stop_signal()
             self._child.terminate()
 
     def ask_to_save(self) -> None:
@@ -75,7 +77,7 @@ class ScriptProcess:
         (self._channel / "carry_on").touch()
 
     def kill(self) -> None:
-        self._child.end()
+        self._child.kill()
 
     @property
     def _has_callback(self) -> bool:
@@ -84,38 +86,47 @@ class ScriptProcess:
     def _watch(self) -> None:
         try:
             while self._child.process.poll() is None:
-                self._look()
+                self._poll()
                 time.sleep(POLL_S)
-            status = self._child.end()
-            self._look(status)
-            if self.signalled and self._folder.has_more:
+            status = self._child.kill()
+            self._poll(status)
+            if self.was_signalled and self._folder.has_unproven_save:
                 text = f"The command ended with status {status}, so what it saved last may be torn, and is left out."
                 self.events.put(Noted(text=text))
         except Exception as error:
-            self._failure = error
+            self._watcher_error = error
             return
-        self._status = -signal.SIGKILL if status == SHELL_SIGNAL_OFFSET + signal.SIGKILL else status
+        was_killed = status == SHELL_SIGNAL_OFFSET + signal.SIGKILL
+        self._status = -signal.SIGKILL if was_killed else status
         # A script that saves on the signal and exits with 0 has not finished.
-        if self.signalled or self._stopped:
+        if self.was_signalled or self._has_callback_stopped:
             self.events.put(Ended(reason=EndReason.PREEMPTED, evidence="the command was told to stop"))
         elif status == 0:
             self.events.put(Ended(reason=EndReason.SUCCEEDED))
 
-    def _look(self, status: int | None = None) -> None:
-        """A step is reported after the checkpoints that came before it."""
-        with (self._channel / "events").open("rb") as file:
-            file.seek(self._read)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._read += sum(map(len, lines))
-        folder = self._folder
-        is_over = status is not None and not self._has_callback
-        if saved := folder.take_the_last(status or 0) if is_over else folder.take(trainer_only=self._has_callback):
+    def _poll(self, status: int | None = None) -> None:
+        """Queue what has happened since the last poll. `status` is given once the command has exited."""
+        # The lines are read first and queued last, so that a step follows the checkpoints that came before it.
+        lines = self._read_new_lines()
+        if status is None or self._has_callback:
+            saved = self._folder.take(trainer_only=self._has_callback)
+        else:
+            saved = self._folder.take_last(status)
+        if saved:
             self.events.put(saved)
-        if (obstacle := folder.obstacle if status is None else "") != self._obstacle:
+        obstacle = self._folder.obstacle if status is None else ""
+        if obstacle != self._obstacle:
             self._obstacle = obstacle
             self.events.put(Unsaved(obstacle=obstacle))
         for event in map(EVENT.validate_json, lines):
             if isinstance(event, Ended):
-                self._stopped = True
+                self._has_callback_stopped = True
             else:
                 self.events.put(event)
+
+    def _read_new_lines(self) -> list[bytes]:
+        with (self._channel / "events").open("rb") as file:
+            file.seek(self._event_bytes_read)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._event_bytes_read += sum(map(len, lines))
+        return lines

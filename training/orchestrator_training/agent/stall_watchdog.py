@@ -10,123 +10,169 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from orchestrator.base.wording import span
-from orchestrator.store.records import LAST_WORDS, LEASE, EndReason, utc_now
+from orchestrator.store.records import LAST_WORDS, LEASE, EndReason, Phase, utc_now
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.channel import AttemptSpec, Ended
 
-BETWEEN_STEPS_S = 900.0
-ELSEWHERE_S = 1800.0
-UNKNOWN_PACE = 4
+STEP_LIMIT_S = 900.0
+"""How long training may show no progress, once it has taken a step."""
+OTHER_LIMIT_S = 1800.0
+"""The same for any other phase."""
+UNKNOWN_PACE_FACTOR = 4
 """A CPU, or a command of the user's, gets this many times as long."""
-SLOWEST_STEPS = 10
-LOOK_EVERY_S = 10.0
+SLOWEST_STEP_FACTOR = 10
+"""The limit is at least this many times the slowest step so far."""
+CHECK_EVERY_S = 10.0
 BUSY_BYTES_PER_S = 100_000
 """Heartbeats stay far below this, and any download, upload or save that is worth waiting for is above it."""
-DUMP_S = 2.0
+STACK_DUMP_S = 2.0
 FRAMES_SHOWN = 8
 
 
+class _Activity(NamedTuple):
+    """What is compared between two checks. Any change is progress."""
+
+    phase: Phase
+    events: int
+    lines_logged: int
+
+
 class StallWatchdog:
-    """It works on a thread of its own, because the agent may be what hangs."""
+    """Ends an attempt that hangs, and a rented machine that has outlasted its lease or its allowance.
+
+    It works on a thread of its own, because the agent may be what hangs. In that case it calls `give_up`.
+    """
 
     def __init__(
         self, spec: AttemptSpec, reporter: Reporter, give_up: Callable[[Ended], None], *, rented: bool
     ) -> None:
-        self._spec, self._reporter, self._give_up, self._rented = spec, reporter, give_up, rented
-        self._signs = 0
+        self._spec = spec
+        self._reporter = reporter
+        self._give_up = give_up
+        self._rented = rented
+        self._events = 0
         self._slowest_step_s = 0.0
-        self._verdict: Ended | None = None
-        self._judging = threading.Lock()
+        self._hang: Ended | None = None
+        self._hang_lock = threading.Lock()
         # A stack dump ends its process with SIGABRT, and a core file of a trainer could fill the disk.
-        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, hard_limit))
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def progress(self, step_s: float = 0) -> None:
-        self._signs += 1
+    def record_progress(self, step_s: float = 0) -> None:
+        """Count a sign of progress. If it is a step, `step_s` is how long that took."""
+        self._events += 1
         self._slowest_step_s = max(self._slowest_step_s, step_s)
 
     @property
-    def verdict(self) -> Ended | None:
-        with self._judging:
-            return self._verdict
+    def hang(self) -> Ended | None:
+        """The hang that was found, if any. While stacks are being dumped, this waits for them."""
+        with self._hang_lock:
+            return self._hang
 
     def _limit_s(self) -> float:
         job = self._spec.task.job
         if job.limits.stall:
             return job.limits.stall.total_seconds()
-        stepping = self._slowest_step_s and self._reporter.heartbeat.phase == "training"
-        factor = UNKNOWN_PACE if job.command or self._spec.assignment.on_cpu else 1
-        return max((BETWEEN_STEPS_S if stepping else ELSEWHERE_S) * factor, SLOWEST_STEPS * self._slowest_step_s)
+        is_stepping = self._slowest_step_s > 0 and self._reporter.heartbeat.phase == "training"
+        limit_s = STEP_LIMIT_S if is_stepping else OTHER_LIMIT_S
+        if job.command or self._spec.assignment.on_cpu:
+            limit_s *= UNKNOWN_PACE_FACTOR
+        return max(limit_s, SLOWEST_STEP_FACTOR * self._slowest_step_s)
 
     def _watch(self) -> None:
-        last, since, moved = self._state(), time.monotonic(), _bytes_moved()
+        last_activity = self._activity()
+        progressed_at = time.monotonic()
+        bytes_before = _bytes_moved()
         while True:
-            time.sleep(pause_s := min(LOOK_EVERY_S, self._limit_s() / 4))
-            is_unheard = self._rented and self._reporter.unheard_s > LEASE.total_seconds()
-            if self._is_overdue() or (is_unheard and not self._reporter.withdraw_heartbeat()):
+            pause_s = min(CHECK_EVERY_S, self._limit_s() / 4)
+            time.sleep(pause_s)
+            if self._rented and (self._is_past_allowance() or self._is_cut_off()):
                 # Nothing that it does can be kept, and the controller counts on this to bound its cost.
-                _signal(_children(), signal.SIGKILL)
+                _send_signals(_living_children(), signal.SIGKILL)
                 os._exit(0)
-            before, moved = moved, _bytes_moved()
-            is_busy = not self._is_computing() and abs(moved - before) > BUSY_BYTES_PER_S * pause_s
-            is_held_up = self._reporter.heartbeat.phase == "uploading" and self._reporter.heartbeat.unsaved
-            if (state := self._state()) != last or is_busy or is_held_up:
-                last, since = state, time.monotonic()
-            elif time.monotonic() - since > self._limit_s():
-                self._judge()
-                since = time.monotonic()
+            bytes_now = _bytes_moved()
+            is_transferring = not self._is_computing() and abs(bytes_now - bytes_before) > BUSY_BYTES_PER_S * pause_s
+            bytes_before = bytes_now
+            activity = self._activity()
+            if activity != last_activity or is_transferring or self._is_waiting_for_store():
+                last_activity = activity
+                progressed_at = time.monotonic()
+            elif time.monotonic() - progressed_at > self._limit_s():
+                self._end_hang()
+                progressed_at = time.monotonic()
 
-    def _is_overdue(self) -> bool:
-        """While the allowance is a slice of the month's budget, the machine's own timer comes later."""
+    def _is_past_allowance(self) -> bool:
+        # While the allowance is a slice of the month's budget, the machine's own timer comes later.
         ends_at = self._reporter.assignment.allowance.ends_at
-        return bool(self._rented and ends_at and utc_now() > ends_at + LAST_WORDS)
+        return ends_at is not None and utc_now() > ends_at + LAST_WORDS
+
+    def _is_cut_off(self) -> bool:
+        """Whether the lease has run out, and the store is not merely full."""
+        if self._reporter.seconds_since_heartbeat <= LEASE.total_seconds():
+            return False
+        return not self._reporter.withdraw_heartbeat()
+
+    def _is_waiting_for_store(self) -> bool:
+        heartbeat = self._reporter.heartbeat
+        return heartbeat.phase == "uploading" and bool(heartbeat.unsaved)
 
     def _is_computing(self) -> bool:
-        """Our trainer reports each batch, so there neither output nor an upload passes for progress."""
+        """Whether our trainer is at work. It reports each batch, so neither output nor an upload counts as progress."""
         return not self._spec.task.job.command and self._reporter.heartbeat.phase in {"training", "evaluating"}
 
-    def _state(self) -> tuple[object, ...]:
-        return self._reporter.heartbeat.phase, self._signs, self._is_computing() or self._reporter.lines_logged
+    def _activity(self) -> _Activity:
+        lines_logged = 0 if self._is_computing() else self._reporter.lines_logged
+        return _Activity(self._reporter.heartbeat.phase, self._events, lines_logged)
 
-    def _judge(self) -> None:
-        said = f"there was no progress for {span(self._limit_s())} while {self._reporter.heartbeat.phase}"
-        if not (children := _children()):
-            frame = sys._current_frames()[threading.main_thread().ident or 0]
-            stack = "".join(reversed(traceback.format_stack(frame, FRAMES_SHOWN))).rstrip()
-            self._give_up(self._verdict or Ended(reason=EndReason.HUNG, evidence=f"{said}\n{stack}"))
+    def _end_hang(self) -> None:
+        """Find out where the work is stuck, and end it."""
+        problem = f"there was no progress for {span(self._limit_s())} while {self._reporter.heartbeat.phase}"
+        children = _living_children()
+        if not children:
+            own_hang = Ended(reason=EndReason.HUNG, evidence=f"{problem}\n{_main_thread_stack()}")
+            self._give_up(self._hang or own_hang)
             return
-        with self._judging:
-            self._reporter.log(f"Dumping stacks: {said}.")
+        with self._hang_lock:
+            self._reporter.log(f"Dumping stacks: {problem}.")
+            workers = [child for child in children if not _is_launcher(child)]
             # With PYTHONFAULTHANDLER, any Python prints its threads' stacks, the main one last.
-            _signal([each for each in children if not _only_launches(each)], signal.SIGABRT, signal.SIGCONT)
-            time.sleep(DUMP_S)
-            lines = "\n".join(self._reporter.last_lines.copy()).rpartition("(most recent call first):")[2].splitlines()
-            frames = [line for line in lines if 'File "' in line][:FRAMES_SHOWN]
-            self._verdict = Ended(reason=EndReason.HUNG, evidence="\n".join((said, *frames)))
-            _signal(children, signal.SIGKILL)
+            _send_signals(workers, signal.SIGABRT, signal.SIGCONT)
+            time.sleep(STACK_DUMP_S)
+            _, _, last_stack = self._reporter.recent_output().rpartition("(most recent call first):")
+            frames = [line for line in last_stack.splitlines() if 'File "' in line]
+            self._hang = Ended(reason=EndReason.HUNG, evidence="\n".join((problem, *frames[:FRAMES_SHOWN])))
+            _send_signals(children, signal.SIGKILL)
 
 
-def _children() -> list[psutil.Process]:
-    found = []
+def _main_thread_stack() -> str:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return "".join(reversed(traceback.format_stack(frame, FRAMES_SHOWN))).rstrip()
+
+
+def _living_children() -> list[psutil.Process]:
+    living = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            found += [] if process.status() == psutil.STATUS_ZOMBIE else [process]
-    return found
+            if process.status() != psutil.STATUS_ZOMBIE:
+                living.append(process)
+    return living
 
 
-def _only_launches(process: psutil.Process) -> bool:
-    """Once torchrun has started its processes, its own stack would only hide theirs."""
+def _is_launcher(process: psutil.Process) -> bool:
+    """Whether it is a torchrun that has started its processes. Its own stack would only hide theirs."""
     with suppress(psutil.Error):
         names = {Path(word).name for word in process.cmdline()[:4]}
         return bool(names & {"torchrun", "torch.distributed.run"} and process.children())
     return False
 
 
-def _signal(processes: list[psutil.Process], *numbers: int) -> None:
+def _send_signals(processes: list[psutil.Process], *numbers: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             for number in numbers:
@@ -134,12 +180,12 @@ def _signal(processes: list[psutil.Process], *numbers: int) -> None:
 
 
 def _bytes_moved() -> int:
-    """By the agent and all that it has started. macOS counts only for the whole computer."""
+    """Count the I/O of the agent and all that it has started. macOS counts only for the whole computer."""
     if sys.platform != "linux":
         network = psutil.net_io_counters()
         return network.bytes_recv + network.bytes_sent if network else 0
     total = 0
-    for process in (psutil.Process(), *_children()):
+    for process in (psutil.Process(), *_living_children()):
         with suppress(psutil.Error, OSError, ValueError):
             counters = process.io_counters()
             total += counters.read_chars + counters.write_chars + counters.read_bytes

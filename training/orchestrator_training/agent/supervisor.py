@@ -14,13 +14,13 @@ from orchestrator.base.masking import Masker
 from orchestrator.store.base import Store
 from orchestrator.store.records import RECLAIMED_WITHIN, Control, EndReason
 from orchestrator.store.run_store import RunStore
-from orchestrator_training.agent.follower import Follower, NodeReporter
+from orchestrator_training.agent.follower import Follower, FollowerReporter
 from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.runner import AttemptRunner
 from orchestrator_training.agent.stall_watchdog import StallWatchdog
-from orchestrator_training.agent.traffic import MeteredStore
+from orchestrator_training.agent.traffic import MeteredStore, TrafficMeter
 from orchestrator_training.channel import AttemptSpec, Ended
 
 ANNOUNCED_WITHIN_S = 120
@@ -28,82 +28,98 @@ FREE_IF_RECLAIMED_WITHIN = timedelta(hours=1)
 
 
 class Agent:
+    """Serves one attempt on one machine. `trainer_command` replaces the command of our trainer."""
+
     def __init__(
         self,
         store: Store,
         attempt: int,
         folder: Path,
         notices: Notices,
-        trainer: Sequence[str] | None = None,
+        trainer_command: Sequence[str] | None = None,
         *,
         rented: bool = False,
     ) -> None:
-        self._meter = MeteredStore(store)
-        self._run = RunStore(self._meter)
+        self._store = MeteredStore(store)
+        self._run = RunStore(self._store)
         self._attempt = attempt
         self._folder = folder
         self._notices = notices
-        self._trainer = trainer
+        self._trainer_command = trainer_command
         self._rented = rented
 
     def run(self, node: int = 0, first_node: str = "127.0.0.1") -> None:
-        run, attempt = self._run, self._attempt
-        control = self._control()
-        if not (control and (assignment := control.expects(attempt))):
+        """Run the attempt as that node of its cluster, unless it is no longer wanted or has ended before."""
+        control = self._wait_for_announcement()
+        if control is None:
+            return
+        assignment = control.expects(self._attempt)
+        if assignment is None:
             return
         # Some providers start a container again when it ends.
-        if with_retries(partial(run.outcome, attempt)):
+        if with_retries(partial(self._run.outcome, self._attempt)):
             return
-        task = with_retries(run.task)
+        task = with_retries(self._run.task)
         spec = AttemptSpec(task=task, assignment=assignment, folder=self._folder, node=node, first_node=first_node)
         mask = Masker(os.environ, task.job.secrets)
-        reporter = (
-            NodeReporter(self._meter, spec, control, mask, self._notices)
-            if node
-            else Reporter(self._meter, assignment, control, mask)
-        )
-        if note := os.environ.get("ORCHESTRATE_BOOT_NOTE"):
-            reporter.note(note.strip())
+        traffic = TrafficMeter(self._store, self._attempt)
+        if node == 0:
+            reporter = Reporter(self._store, traffic, assignment, control, mask)
+        else:
+            reporter = FollowerReporter(self._store, traffic, spec, control, mask, self._notices)
+        boot_note = os.environ.get("ORCHESTRATE_BOOT_NOTE")
+        if boot_note:
+            reporter.note(boot_note.strip())
         try:
-            ended = self._work(spec, reporter)
+            ended = self._run_attempt(spec, reporter, traffic)
         except Exception as error:
             for line in traceback.format_exc().splitlines():
                 reporter.log(line)
-            full = errno.ENOSPC in {getattr(cause, "errno", None) for cause in (error, error.__cause__)}
-            ended = Ended(
-                reason=EndReason.DISK_FULL if full else EndReason.HOST_FAULT,
-                evidence=f"the agent failed: {error}",
-            )
-        self._leave_it_to_aws(spec, reporter)
+            ended = _explain_crash(error)
+        self._let_aws_reclaim(spec, reporter)
         reporter.finish(ended)
 
-    def _leave_it_to_aws(self, spec: AttemptSpec, reporter: Reporter) -> None:
-        """An instance's first hour is free if AWS ends it. The file has the boot script wait for that."""
-        noticed_at, started_at = self._notices.aws_noticed_at, spec.assignment.started_at
-        if noticed_at and started_at and noticed_at - started_at < FREE_IF_RECLAIMED_WITHIN:
-            reporter.update(reclaimed_by=noticed_at + RECLAIMED_WITHIN)
-            with suppress(OSError):
-                (self._folder.parent / "reclaimed").touch()
+    def _wait_for_announcement(self) -> Control | None:
+        """Read the control record, and wait a while if it has not come to this attempt yet.
 
-    def _work(self, spec: AttemptSpec, reporter: Reporter) -> Ended:
-        if isinstance(reporter, NodeReporter):
-            return Follower(self._run, spec, reporter).run(self._trainer, rented=self._rented)
-        stall = StallWatchdog(spec, reporter, partial(_give_up, reporter), rented=self._rented)
-        return AttemptRunner(self._run, spec, reporter, self._notices, stall).run(self._trainer, rented=self._rented)
-
-    def _control(self) -> Control | None:
-        """A tentative launch is announced only once it is accepted, so its machine can be up before the word is."""
+        A tentative launch is announced only once it is accepted, so its machine can be up before the record is.
+        """
         give_up_at = time.monotonic() + ANNOUNCED_WITHIN_S
         while True:
             control = with_retries(self._run.control)
-            is_early = control and control.current and control.current.attempt < self._attempt
-            if not (control and is_early) or control.expects(self._attempt) or time.monotonic() > give_up_at:
+            if control is None or control.current is None:
                 return control
-            time.sleep(self._run.store.poll_s)
+            is_early = control.current.attempt < self._attempt and not control.expects(self._attempt)
+            if not is_early or time.monotonic() > give_up_at:
+                return control
+            time.sleep(self._store.poll_s)
+
+    def _run_attempt(self, spec: AttemptSpec, reporter: Reporter, traffic: TrafficMeter) -> Ended:
+        if isinstance(reporter, FollowerReporter):
+            return Follower(self._run, spec, reporter).run(self._trainer_command, rented=self._rented)
+        watchdog = StallWatchdog(spec, reporter, partial(_finish_and_exit, reporter), rented=self._rented)
+        runner = AttemptRunner(self._run, spec, reporter, traffic, self._notices, watchdog)
+        return runner.run(self._trainer_command, rented=self._rented)
+
+    def _let_aws_reclaim(self, spec: AttemptSpec, reporter: Reporter) -> None:
+        """After a notice in an instance's first hour, leave its end to AWS, because that hour is then free."""
+        noticed_at = self._notices.aws_noticed_at
+        started_at = spec.assignment.started_at
+        if noticed_at and started_at and noticed_at - started_at < FREE_IF_RECLAIMED_WITHIN:
+            reporter.update(reclaimed_by=noticed_at + RECLAIMED_WITHIN)
+            # This file has the boot script wait.
+            with suppress(OSError):
+                (self._folder.parent / "reclaimed").touch()
 
 
-def _give_up(reporter: Reporter, ended: Ended) -> None:
-    """From another thread, while the main one is stuck."""
+def _explain_crash(error: Exception) -> Ended:
+    error_numbers = {getattr(cause, "errno", None) for cause in (error, error.__cause__)}
+    reason = EndReason.DISK_FULL if errno.ENOSPC in error_numbers else EndReason.HOST_FAULT
+    return Ended(reason=reason, evidence=f"the agent failed: {error}")
+
+
+def _finish_and_exit(reporter: Reporter, ended: Ended) -> None:
+    """Write the outcome and end the process. Another thread calls this while the main one is stuck."""
     try:
         reporter.finish(ended)
     finally:

@@ -1,64 +1,62 @@
-"""Counts the machine's traffic with the store, so that the budget can cover it."""
+"""Counts and prices the attempt's traffic, so that the budget can cover it."""
 
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from orchestrator.store.base import PART_BYTES, Store, StoreUnavailable, Value
-from orchestrator.store.records import Assignment
-
-GIB = 2**30
+from orchestrator.store.records import Assignment, Heartbeat, utc_now
+from orchestrator.store.run_store import RunStore
 
 
 class MeteredStore(Store):
+    """A store that counts the requests and the bytes that pass through it."""
+
     def __init__(self, store: Store) -> None:
-        self.url, self.poll_s, self.slowest_report_s = store.url, store.poll_s, store.slowest_report_s
+        self.url = store.url
+        self.poll_s = store.poll_s
+        self.slowest_report_s = store.slowest_report_s
+        self.writes = 0
+        self.reads = 0
+        self.sent_gib = 0.0
+        self.received_gib = 0.0
         self._store = store
-        self._counting = threading.Lock()
-        self._writes = self._reads = self._sent_bytes = self._received_bytes = 0
-
-    @property
-    def sent_gib(self) -> float:
-        return self._sent_bytes / GIB
-
-    def billed_usd(self, assignment: Assignment) -> float:
-        """What the store bills. A cluster's other nodes download what the first does."""
-        tariff = assignment.tariff
-        received_usd = assignment.nodes * self._received_bytes / GIB * tariff.receive_usd_per_gib
-        return self._writes * tariff.write_usd + self._reads * tariff.read_usd + received_usd
+        self._lock = threading.Lock()
 
     def put_many(self, values: Mapping[str, Value]) -> None:
-        """It is counted first, so that a heartbeat can tell of an upload that the machine does not outlive."""
-        sizes = [len(value) if isinstance(value, bytes) else value.stat().st_size for value in values.values()]
+        sizes = [_size_of(value) for value in values.values()]
         total_bytes = sum(sizes)
         writes = sum(map(_requests_for, sizes))
-        sent_before = _bytes_on_the_wire()
-        self._count(writes=writes, sent=total_bytes)
+        wire_bytes_before = _bytes_on_the_wire()
+        # It is counted first, so that a heartbeat can tell of an upload that the machine does not outlive.
+        self._count(writes=writes, sent_bytes=total_bytes)
         try:
             self._store.put_many(values)
         except StoreUnavailable:
             # In an outage, each try of a large upload sends next to nothing.
-            sent_bytes = _bytes_on_the_wire() - sent_before
+            sent_bytes = _bytes_on_the_wire() - wire_bytes_before
             unsent_bytes = max(total_bytes - sent_bytes, 0)
             unmade_writes = (writes - 1) * unsent_bytes // max(total_bytes, 1)
-            self._count(writes=-unmade_writes, sent=-unsent_bytes)
+            self._count(writes=-unmade_writes, sent_bytes=-unsent_bytes)
             raise
 
     def get(self, key: str) -> bytes | None:
         value = self._store.get(key)
-        self._count(reads=1, received=len(value or b""))
+        self._count(reads=1, received_bytes=len(value or b""))
         return value
 
     def get_file(self, key: str, path: Path) -> bool:
-        is_there = self._store.get_file(key, path)
-        size = path.stat().st_size if is_there else 0
-        self._count(reads=1 + _requests_for(size), received=size)
-        return is_there
+        exists = self._store.get_file(key, path)
+        size = path.stat().st_size if exists else 0
+        self._count(reads=1 + _requests_for(size), received_bytes=size)
+        return exists
 
     def list(self, prefix: str) -> dict[str, int]:
         sizes = self._store.list(prefix)
+        # Each page of a listing is priced as a write.
         self._count(writes=1 + len(sizes) // 1000)
         return sizes
 
@@ -71,17 +69,60 @@ class MeteredStore(Store):
     def grant(self, seconds: float) -> dict[str, str]:
         return self._store.grant(seconds)
 
-    def _count(self, *, writes: int = 0, reads: int = 0, sent: int = 0, received: int = 0) -> None:
-        with self._counting:
-            self._writes += writes
-            self._reads += reads
-            self._sent_bytes += sent
-            self._received_bytes += received
+    def _count(self, *, writes: int = 0, reads: int = 0, sent_bytes: int = 0, received_bytes: int = 0) -> None:
+        with self._lock:
+            self.writes += writes
+            self.reads += reads
+            self.sent_gib += sent_bytes / 2**30
+            self.received_gib += received_bytes / 2**30
+
+
+class TrafficMeter:
+    """Sums and prices one attempt's traffic: with the store, onward from it, and from before a restart."""
+
+    def __init__(self, store: MeteredStore, attempt: int) -> None:
+        self._store = store
+        self._earlier_sent_gib = 0.0
+        self._other_fees_usd = 0.0
+        # If the provider has restarted this machine, the attempt has had traffic already.
+        with suppress(StoreUnavailable):
+            earlier = RunStore(store).heartbeat(attempt)
+            if earlier:
+                self._earlier_sent_gib = earlier.sent_gib
+                self._other_fees_usd = earlier.traffic_usd or 0
+
+    @property
+    def sent_gib(self) -> float:
+        """What the attempt has sent to the store, with an upload that is under way."""
+        return self._earlier_sent_gib + self._store.sent_gib
+
+    def add_onward(self, usd: float) -> None:
+        """Count traffic that does not pass between this machine and the store, such as a push to the Hub."""
+        self._other_fees_usd += usd
+
+    def fees_usd(self, assignment: Assignment) -> float:
+        """The cost of requests, downloads and onward traffic: all but the bytes in `sent_gib`."""
+        tariff = assignment.tariff
+        requests_usd = self._store.writes * tariff.write_usd + self._store.reads * tariff.read_usd
+        # A cluster's other nodes download what the first does.
+        received_usd = assignment.nodes * self._store.received_gib * tariff.receive_usd_per_gib
+        return requests_usd + received_usd + self._other_fees_usd
+
+    def total_usd(self, assignment: Assignment) -> float:
+        """The cost of all the traffic so far, as the controller will work it out from a heartbeat."""
+        heartbeat = Heartbeat(at=utc_now(), sent_gib=self.sent_gib, traffic_usd=self.fees_usd(assignment))
+        return assignment.traffic_usd(heartbeat)
+
+
+def _size_of(value: Value) -> int:
+    return len(value) if isinstance(value, bytes) else value.stat().st_size
 
 
 def _requests_for(size: int) -> int:
-    """An upload in parts also takes one request to begin and one to end."""
-    return 1 if size < PART_BYTES else size // PART_BYTES + 3
+    if size < PART_BYTES:
+        return 1
+    # An upload in parts also takes one request to begin and one to end.
+    return size // PART_BYTES + 3
 
 
 def _bytes_on_the_wire() -> int:

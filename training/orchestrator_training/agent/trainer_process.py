@@ -22,20 +22,20 @@ class Trainer(Protocol):
     events: queue.Queue[Event]
 
     def exit_status(self) -> int | None:
-        """None until it has ended and all its events have been taken."""
+        """Return its exit status, or None until it has ended and all its events have been taken."""
 
     def ask_to_stop(self) -> None: ...
 
     def ask_to_save(self) -> None: ...
 
     def unpause(self) -> None:
-        """End the pause that the order asked for."""
+        """End the pause that the spec's `pause_at` asked for."""
 
     def kill(self) -> None: ...
 
 
 class LocalRanks:
-    """The processes of a single machine. They need no launcher, and no port."""
+    """The trainer's processes on a single machine. They need no launcher, and no port."""
 
     def __init__(
         self,
@@ -49,34 +49,44 @@ class LocalRanks:
         self._children: list[ChildProcess] = []
         for rank, channel in enumerate(channels):
             with channel:
-                own, fd = {**environment, **rank_variables(spec, rank)}, channel.fileno()
-                self._children.append(
-                    ChildProcess([*command, str(fd)], spec.user_code, own, with_rank_prefix(log, rank), pass_fds=[fd])
+                descriptor = channel.fileno()
+                child = ChildProcess(
+                    [*command, str(descriptor)],
+                    spec.user_code,
+                    {**environment, **rank_variables(spec, rank)},
+                    with_rank_prefix(log, rank),
+                    pass_fds=[descriptor],
                 )
+                self._children.append(child)
 
     def statuses(self) -> list[int | None]:
+        """Each process's exit status, or None while it runs."""
         return [child.process.poll() for child in self._children]
 
     def terminate_first(self) -> None:
         self._children[0].process.terminate()
 
-    def end(self) -> None:
+    def kill(self) -> None:
         for child in self._children:
-            child.end()
+            child.kill()
 
 
 class TrainerProcess:
+    """Starts our trainer on each GPU of this node, and speaks to its processes as to one."""
+
     def __init__(self, command: Sequence[str], spec: AttemptSpec, environment: Mapping[str, str], log: Log) -> None:
         spec_file = spec.folder / "spec.json"
         spec_file.write_text(spec.model_dump_json(), "utf-8")
         self.events: queue.Queue[Event] = queue.Queue()
         self._status: int | None = None
-        self._sockets, theirs = zip(*(socket.socketpair() for _ in range(spec.assignment.gpus)), strict=True)
-        start = TorchrunRanks if spec.assignment.nodes > 1 else LocalRanks
-        self._ranks = start([*command, str(spec_file)], spec, {**network_variables(spec), **environment}, theirs, log)
+        pairs = [socket.socketpair() for _ in range(spec.assignment.gpus)]
+        self._sockets, trainer_sockets = zip(*pairs, strict=True)
+        environment = {**network_variables(spec), **environment}
+        ranks_class = TorchrunRanks if spec.assignment.nodes > 1 else LocalRanks
+        self._ranks = ranks_class([*command, str(spec_file)], spec, environment, trainer_sockets, log)
         self._readers = [
-            threading.Thread(target=self._read_events, args=(ours, rank), daemon=True)
-            for rank, ours in enumerate(self._sockets)
+            threading.Thread(target=self._read_events, args=(channel, rank), daemon=True)
+            for rank, channel in enumerate(self._sockets)
         ]
         for reader in self._readers:
             reader.start()
@@ -87,7 +97,8 @@ class TrainerProcess:
             # Once one has failed, the others would wait for it for hours.
             if None in statuses and not any(statuses):
                 return None
-            self._status = min(filter(None, statuses), default=0)
+            failures = [status for status in statuses if status]
+            self._status = min(failures, default=0)
             self.kill()
             for reader in self._readers:
                 reader.join(timeout=2)
@@ -103,16 +114,22 @@ class TrainerProcess:
         self._send(UNPAUSE)
 
     def kill(self) -> None:
-        self._ranks.end()
+        self._ranks.kill()
 
-    def _send(self, word: bytes) -> None:
+    def _send(self, request: bytes) -> None:
         with suppress(OSError):
-            self._sockets[0].sendall(word)
+            self._sockets[0].sendall(request)
 
     def _read_events(self, channel: socket.socket, rank: int) -> None:
-        """The first process speaks for all, but any may be the one that fails."""
+        """Queue one process's events. The first speaks for all, but any may be the one that fails."""
         with suppress(OSError), channel.makefile("rb") as lines:
-            for event in (EVENT.validate_json(line) for line in lines if line.endswith(b"\n")):
-                failed = isinstance(event, Ended) and event.reason not in {EndReason.SUCCEEDED, EndReason.PREEMPTED}
-                if rank == 0 or failed:
+            for line in lines:
+                if not line.endswith(b"\n"):
+                    continue
+                event = EVENT.validate_json(line)
+                if rank == 0 or _is_failure(event):
                     self.events.put(event)
+
+
+def _is_failure(event: Event) -> bool:
+    return isinstance(event, Ended) and event.reason not in {EndReason.SUCCEEDED, EndReason.PREEMPTED}
