@@ -13,48 +13,55 @@ from typing import Any
 import transformers
 import trl
 
-_CONFIGS = ("SFTConfig", "DPOConfig", "GRPOConfig", "KTOConfig", "RewardConfig", "RLOOConfig")
+_METHODS = ("SFT", "DPO", "GRPO", "KTO", "Reward", "RLOO")
 
 
-def kind(field: dataclasses.Field[Any]) -> str | list[str]:
-    """`bool`, `int`, `float`, a list of choices, or nothing if it takes more than one kind of value."""
+def describe_values(field: dataclasses.Field[Any]) -> str | list[str]:
+    """Say what a setting takes: `bool`, `int`, `float`, a list of choices, or nothing if it takes several kinds."""
     if "str" in str(field.type) and "bool" not in str(field.type) and "choices" in field.metadata:
         return list(field.metadata["choices"])
     is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
-    kinds = [each for each in (typing.get_args(field.type) if is_union else [field.type]) if each is not type(None)]
-    for each in kinds:
-        if isinstance(each, type) and issubclass(each, enum.Enum) and set(kinds) <= {each, str}:
-            return [member.value for member in each]
+    alternatives = typing.get_args(field.type) if is_union else [field.type]
+    kinds = [kind for kind in alternatives if kind is not type(None)]
+    for kind in kinds:
+        if isinstance(kind, type) and issubclass(kind, enum.Enum) and set(kinds) <= {kind, str}:
+            return [member.value for member in kind]
     return kinds[0].__name__ if kinds in ([bool], [int], [float]) else ""
 
 
-def losses(trainer: Any) -> list[str]:
-    """The names that a trainer compares `loss_type` with. Its config does not list them."""
+def describe_settings(config: Any) -> dict[str, Any]:
+    return {field.name: describe_values(field) for field in dataclasses.fields(config) if field.init}
+
+
+def find_losses(trainer: Any) -> list[str]:
+    """Find the names that a trainer compares `loss_type` with. Its config does not list them."""
     nodes = ast.walk(ast.parse(inspect.getsource(trainer)))
-    tests = (each for each in nodes if isinstance(each, ast.Compare) and ast.unparse(each.left).endswith("loss_type"))
-    return sorted({str(each.value) for test in tests for each in ast.walk(test) if isinstance(each, ast.Constant)})
+    tests = (node for node in nodes if isinstance(node, ast.Compare) and ast.unparse(node.left).endswith("loss_type"))
+    return sorted({str(node.value) for test in tests for node in ast.walk(test) if isinstance(node, ast.Constant)})
 
 
 def table() -> dict[str, Any]:
-    def settings(config: Any) -> dict[str, Any]:
-        return {field.name: kind(field) for field in dataclasses.fields(config) if field.init}
-
-    shared = settings(transformers.TrainingArguments)
-    configs = {name: getattr(trl, name) for name in _CONFIGS}
+    shared = describe_settings(transformers.TrainingArguments)
+    configs = {f"{method}Config": getattr(trl, f"{method}Config") for method in _METHODS}
     configs["Seq2SeqTrainingArguments"] = transformers.Seq2SeqTrainingArguments
-    trainers = {(name := each.replace("Config", "Trainer")): getattr(trl, name) for each in _CONFIGS}
+    trainers = {f"{method}Trainer": getattr(trl, f"{method}Trainer") for method in _METHODS}
     trainers |= {"Trainer": transformers.Trainer, "Seq2SeqTrainer": transformers.Seq2SeqTrainer}
-    own = {name: {k: v for k, v in settings(each).items() if shared.get(k) != v} for name, each in configs.items()}
+    own_settings = {}
+    for name, config in configs.items():
+        settings = describe_settings(config)
+        own_settings[name] = {setting: values for setting, values in settings.items() if shared.get(setting) != values}
     for method in ("DPO", "GRPO"):
-        own[f"{method}Config"]["loss_type"] = losses(trainers[f"{method}Trainer"])
+        own_settings[f"{method}Config"]["loss_type"] = find_losses(trainers[f"{method}Trainer"])
+    arguments = {name: list(inspect.signature(trainer.__init__).parameters)[1:] for name, trainer in trainers.items()}
     return {
         "versions": {name: version(name) for name in ("transformers", "trl")},
         "shared": shared,
-        "configs": {"TrainingArguments": {}} | own,
-        "trainers": {name: list(inspect.signature(each.__init__).parameters)[1:] for name, each in trainers.items()},
+        "configs": {"TrainingArguments": {}} | own_settings,
+        "trainers": arguments,
         "trl": sorted(trl.__all__),
     }
 
 
 if __name__ == "__main__":
-    print("{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table().items()) + "\n}")
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table().items()]
+    print("{\n" + ",\n".join(lines) + "\n}")

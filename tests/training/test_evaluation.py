@@ -89,7 +89,7 @@ def test_a_run_that_gains_nothing_says_so(tmp_path, tiny_model):
 
 
 def test_rewards_without_any_spread_end_the_run(tmp_path, tiny_model):
-    from orchestrator_training.trainer.connection import Diverged
+    from orchestrator_training.trainer.errors import Diverged
 
     (tmp_path / "rewards.py").write_text("def says_is(completions): return [1] * len(completions)")
     short = Bench(tmp_path, tiny_model, "grpo", None, "train.steps=2").train()
@@ -115,7 +115,7 @@ def test_the_rate_rises_over_the_warm_up(tmp_path, tiny_model):
 
 
 def test_fp16_may_skip_some_steps_but_not_all():
-    from orchestrator_training.trainer.connection import Diverged
+    from orchestrator_training.trainer.errors import Diverged
     from orchestrator_training.trainer.health import check_health
 
     history = [{"step": step, "loss": 1.0, "grad_norm": float("nan")} for step in range(1, 31)]

@@ -36,8 +36,8 @@ def test_the_driver_and_the_free_memory_are_checked(tmp_path, script, said):
 
 
 def test_a_kernel_that_cannot_run_is_the_hosts_fault():
-    from orchestrator_training.trainer.connection import BadHost
     from orchestrator_training.trainer.device import check_kernel
+    from orchestrator_training.trainer.errors import BadHost
 
     check_kernel("cpu")
     with pytest.raises(BadHost, match="can't run a kernel"):

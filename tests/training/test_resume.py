@@ -178,7 +178,7 @@ def test_dpo_starts_from_an_earlier_result_which_stays_its_reference(tmp_path, t
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's full device")
 @pytest.mark.parametrize("name", ["optimizer.pt", "trainer_state.json"])
 def test_a_disk_that_fills_during_a_save_is_named(tmp_path, tiny_model, name):
-    from orchestrator_training.trainer.__main__ import reason_for
+    from orchestrator_training.trainer.errors import reason_for
 
     def fill(restored):
         (folder := restored.with_name("saves") / "checkpoint-4").mkdir(parents=True)

@@ -1,1 +1,1 @@
-"""The trainer: TRL and PEFT, driven by an order from the agent."""
+"""The trainer: TRL and PEFT, driven by the agent's spec of an attempt."""

@@ -1,6 +1,6 @@
-"""Builds the TRL trainer that an order asks for."""
+"""Builds the TRL trainer that an attempt needs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import trl
@@ -28,75 +28,100 @@ from orchestrator_training.trainer.tokenizers import (
     CONFIG,
     GENERATION_CONFIG,
     load_tokenizer,
+    make_vocabulary,
     read_config,
-    vocabulary_of,
 )
 from orchestrator_training.trainer.weights import load_weights
 
 _MIXINS = {"sft": (), "dpo": (RenderedPairs,), "grpo": (RenderedPrompts,)}
 
 
-def build_trainer(spec: AttemptSpec, note: Note) -> tuple[Any, Scorer]:
-    task, job, method = spec.task, spec.task.job, spec.task.job.method
+class BuiltTrainer(NamedTuple):
+    """A trainer that is ready to train, and the scorer of its model."""
+
+    trainer: Any
+    scorer: Scorer
+
+
+def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
+    """Load the model, the rows and any checkpoint's weights into TRL's trainer. `note` tells of rows left out."""
+    task = spec.task
+    job = task.job
+    method = job.method
     config = make_trl_config(getattr(trl, f"{method.upper()}Config"), spec)
     options: dict[str, Any] = {}
     if method == "grpo":
         options["reward_funcs"] = rewards.load_rewards(task.rewards or job.grpo.rewards, spec.user_code)
-    start = models.starting_point(spec)
+
+    start = models.prepare_starting_point(spec)
     tokenizer = load_tokenizer(*start, models.load_options(spec))
     generation_config = read_config(GENERATION_CONFIG, *start)
-    renderer = _renderer(spec, tokenizer, [generation_config, read_config(CONFIG, *start)])
-    train, held_out, regression = (read_split(spec, name, renderer, note) for name in ("train", "eval", "regression"))
-    stops = _teach_stops(tokenizer, renderer, train)
+    renderer = _make_renderer(spec, tokenizer, [generation_config, read_config(CONFIG, *start)])
+    train = read_split(spec, "train", renderer, note)
+    held_out = read_split(spec, "eval", renderer, note)
+    regression = read_split(spec, "regression", renderer, note)
+    stop_ids = _set_end_token_and_template(tokenizer, renderer, train)
+
     highest_id = max(max(example.ids) for split in (train, held_out, regression) for example in split.examples)
-    model, new_adapter, starting_adapter, vocabulary_grew = models.load(spec, start, highest_id, len(tokenizer))
-    model.generation_config.eos_token_id = stops
-    if hasattr(model.config, "vision_config"):
+    loaded = models.load_model(spec, start, highest_id, len(tokenizer))
+    loaded.model.generation_config.eos_token_id = stop_ids
+    if hasattr(loaded.model.config, "vision_config"):
         # Text gives a vision tower no gradient, for which DDP would wait.
         config.ddp_find_unused_parameters = True
     if method != "sft" and job.tuning == "full":
         # TRL loads the reference by the model's name.
         config.model_init_kwargs = {**models.load_options(spec), "revision": task.revision, "device_map": None}
     if method == "dpo":
-        padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        options["data_collator"] = PairCollator(padding)
+        padding_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        options["data_collator"] = PairCollator(padding_id)
+    if loaded.new_adapter:
+        options["peft_config"] = loaded.new_adapter
+
     bases = (*_MIXINS[method], ResumableTrainer, getattr(trl, f"{method.upper()}Trainer"))
-    kind = type("Trainer", bases, {"spec": spec, "renderer": renderer})
-    options |= {"peft_config": new_adapter} if new_adapter else {}
-    trainer = kind(model, args=config, train_dataset=as_dataset(train, method), processing_class=tokenizer, **options)
+    trainer_class = type("Trainer", bases, {"spec": spec, "renderer": renderer})
+    dataset = as_dataset(train, method)
+    trainer = trainer_class(loaded.model, args=config, train_dataset=dataset, processing_class=tokenizer, **options)
     trainer.remove_callback(PrinterCallback)
     if method == "dpo":
         # The trainer has only now made a number of its `auto`.
         trainer.data_collator.pad_to_multiple_of = trainer.args.pad_to_multiple_of
-    trainer.vocabulary_grew = vocabulary_grew
-    trainer.delivered_generation_config = generation_config | {"eos_token_id": stops}
-    for adapter in getattr(trainer.model, "peft_config", {}).values():
-        # It must name its base as the user knows it, and not by a path on this machine.
-        adapter.base_model_name_or_path, adapter.revision = task.model, task.revision
-    # TRL casts a quantized model's adapter to bf16, which a checkpoint would not bring back.
-    for parameter in trainer.model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(torch.float32)
-    weights = spec.restored if spec.start_step else starting_adapter
+    trainer.vocabulary_grew = loaded.vocabulary_grew
+    trainer.delivered_generation_config = generation_config | {"eos_token_id": stop_ids}
+    _make_savable(trainer.model, spec)
+    weights = spec.restored if spec.start_step else loaded.starting_adapter
     if weights:
         load_weights(trainer.model, weights, models.load_options(spec))
-    return trainer, Scorer(trainer, spec, held_out, regression, stops)
+    return BuiltTrainer(trainer, Scorer(trainer, spec, held_out, regression, stop_ids))
 
 
-def _renderer(spec: AttemptSpec, tokenizer: Any, configs: list[dict[str, Any]]) -> Renderer:
-    task, vocabulary = spec.task, vocabulary_of(tokenizer, configs)
-    rows = (row for name in ("train", "eval", "regression") for row in read_rows(spec, name))
+def _make_savable(model: Any, spec: AttemptSpec) -> None:
+    """Undo what would keep the saved weights from loading on another machine as they are here."""
+    for adapter in getattr(model, "peft_config", {}).values():
+        # It must name its base as the user knows it, and not by a path on this machine.
+        adapter.base_model_name_or_path = spec.task.model
+        adapter.revision = spec.task.revision
+    # TRL casts a quantized model's adapter to bf16, which a checkpoint would not bring back.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(torch.float32)
+
+
+def _make_renderer(spec: AttemptSpec, tokenizer: Any, configs: list[dict[str, Any]]) -> Renderer:
+    task = spec.task
+    vocabulary = make_vocabulary(tokenizer, configs)
+    rows = (row for split in ("train", "eval", "regression") for row in read_rows(spec, split))
     template = task.chat_template or choose_template(task.job, vocabulary.templates, vocabulary, rows)
     return Renderer(vocabulary, template, task.job, task.launched_at or utc_now())
 
 
-def _teach_stops(tokenizer: Any, renderer: Renderer, train: Split) -> list[int]:
-    """Give the tokenizer the end token and the template of this training. Returns the tokens to stop at."""
+def _set_end_token_and_template(tokenizer: Any, renderer: Renderer, train: Split) -> list[int]:
+    """Give the tokenizer the end token and the template of this training. Returns the ids of the tokens to stop at."""
     trained = (example for example in train.examples if 1 in example.trained)
-    stops = renderer.stops({example.ids[example.trained.rindex(1)] for example in trained})
+    last_trained_ids = {example.ids[example.trained.rindex(1)] for example in trained}
+    stops = renderer.stops(last_trained_ids)
     tokenizer.eos_token = stops[0]
-    template, own = renderer.template_for(stops[0]), renderer.vocabulary.templates
+    template = renderer.template_for(stops[0])
     # A tokenizer with several templates keeps them, if one of them is what was trained.
-    if template not in own.values():
+    if template not in renderer.vocabulary.templates.values():
         tokenizer.chat_template = template
     return list(tokenizer.convert_tokens_to_ids(stops))

@@ -10,15 +10,9 @@ from contextlib import suppress
 from orchestrator_training.channel import SAVE, Event
 
 
-class Diverged(Exception):
-    """The numbers stopped being finite, so nothing after this point is worth saving."""
-
-
-class BadHost(Exception):
-    """The machine is at fault, and another may work."""
-
-
 class AgentConnection:
+    """Sends the agent events, and notes what it asks for. The process ends if the agent does."""
+
     def __init__(self, socket_fd: int) -> None:
         self.stop_asked = False
         self.save_asked = False
@@ -30,13 +24,15 @@ class AgentConnection:
         self._socket.sendall(event.model_dump_json().encode() + b"\n")
 
     def wait_for_agent(self) -> None:
+        """Pause until the agent says to go on."""
         self._answers.get()
 
     def defer_stops(self) -> None:
-        """From here on there are steps to lose, so SIGTERM only sets a flag. Before, it ends the process."""
+        """Have SIGTERM only set `stop_asked`, since from here on there are steps to lose."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stop_asked", True))
 
     def allow_stops(self) -> None:
+        """Have SIGTERM end the process again."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _listen(self) -> None:

@@ -1,13 +1,17 @@
-"""Tries the GPU before a model is downloaded for it."""
+"""Tries the GPU before a model is downloaded for it, and measures the memory that training takes."""
+
+import resource
+import sys
 
 import torch
 
-from orchestrator_training.trainer.connection import BadHost
+from orchestrator_training.trainer.errors import BadHost
 
-SIDE = 64
+MATRIX_SIDE = 64
 
 
 def check_devices(count: int, rank: int) -> None:
+    """Raise `BadHost` unless PyTorch sees `count` GPUs, and this process's one works."""
     if not torch.cuda.is_available():
         raise BadHost("PyTorch can't use this machine's GPU; its driver may be too old, or torch a CPU build")
     if torch.cuda.device_count() < count:
@@ -16,10 +20,21 @@ def check_devices(count: int, rank: int) -> None:
 
 
 def check_kernel(device: str) -> None:
+    """Raise `BadHost` unless the device multiplies two matrices correctly."""
     try:
-        ones = torch.ones(SIDE, SIDE, device=device)
+        ones = torch.ones(MATRIX_SIDE, MATRIX_SIDE, device=device)
         total = (ones @ ones).sum().item()
     except RuntimeError as error:
         raise BadHost(f"the GPU can't run a kernel: {error}") from None
-    if total != SIDE**3:
-        raise BadHost(f"the GPU multiplies wrongly: {total} for {SIDE**3}")
+    if total != MATRIX_SIDE**3:
+        raise BadHost(f"the GPU multiplies wrongly: {total} for {MATRIX_SIDE**3}")
+
+
+def peak_gib(*, on_cpu: bool) -> float:
+    """The most memory that tensors have taken on this process's GPU. On a CPU, it is that of the whole process."""
+    if on_cpu:
+        unit_bytes = 1 if sys.platform == "darwin" else 1024
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+    else:
+        peak_bytes = int(torch.cuda.max_memory_allocated())
+    return round(peak_bytes / 2**30, 3)

@@ -9,18 +9,25 @@ from transformers import Trainer
 from orchestrator.job.batching import Batching
 from orchestrator_training.channel import Alive, AttemptSpec, Entered, Evaluated
 from orchestrator_training.trainer import ranks
-from orchestrator_training.trainer.connection import AgentConnection, Diverged
+from orchestrator_training.trainer.connection import AgentConnection
+from orchestrator_training.trainer.errors import Diverged
 from orchestrator_training.trainer.progress import PROGRESS, Progress
 from orchestrator_training.trainer.scoring import Interrupted, Scorer
 
 EVALUATIONS_WITH_PATIENCE = 10
+"""How many evaluations a run with early stopping has, unless the job sets their interval."""
 
 
 class Evaluator:
+    """Evaluates the model when that is due, reports the scores, and keeps the best weights for early stopping."""
+
     def __init__(self, trainer: Any, scorer: Scorer, spec: AttemptSpec, agent: AgentConnection) -> None:
-        self._trainer, self._scorer, self._spec, self._agent = trainer, scorer, spec, agent
-        self._every = _interval(spec, len(trainer.train_dataset))
-        scorer.must_stop = self._between_batches
+        self._trainer = trainer
+        self._scorer = scorer
+        self._spec = spec
+        self._agent = agent
+        self._every_steps = _interval_steps(spec, len(trainer.train_dataset))
+        scorer.must_stop = self._report_alive_and_check_stop
         self.progress = Progress()
         if spec.start_step:
             self.progress = Progress.model_validate_json((spec.restored / PROGRESS).read_bytes())
@@ -33,14 +40,17 @@ class Evaluator:
     def is_out_of_patience(self) -> bool:
         return self.progress.is_out_of_patience(self._spec.task.job)
 
-    def run_if_due(self, step: int) -> None:
-        """The last step's waits for its checkpoint. One that a notice cuts short is done again after the resume."""
-        if step == 0 or (self._every and step % self._every == 0 and step < self._spec.task.total_steps):
-            self.run(step)
+    def evaluate_if_due(self, step: int) -> None:
+        """Evaluate at the start and at each interval. The last step is left until its checkpoint is saved."""
+        is_on_interval = self._every_steps and step % self._every_steps == 0
+        if step == 0 or (is_on_interval and step < self._spec.task.total_steps):
+            self.evaluate(step)
             self._agent.send(Entered(phase="training"))
 
-    def run(self, step: int) -> None:
-        if not self._scorer or (self.progress.latest and self.progress.latest.step == step):
+    def evaluate(self, step: int) -> None:
+        """Score the model, unless this step has its scores. One that a notice cuts short is redone after the resume."""
+        is_scored = self.progress.latest and self.progress.latest.step == step
+        if is_scored or not self._scorer.has_rows:
             return
         self._agent.send(Entered(phase="evaluating"))
         try:
@@ -61,18 +71,26 @@ class Evaluator:
         # For report_to. TRL's own `log` would mix in the figures of the last training step.
         Trainer.log(self._trainer, {f"eval_{name}": score for name, score in scores.items()})
 
-    def _between_batches(self) -> bool:
+    def _report_alive_and_check_stop(self) -> bool:
         self._agent.send(Alive())
         return ranks.from_first(self._agent.stop_asked)
 
 
-def _interval(spec: AttemptSpec, rows: int) -> int | None:
-    job, total_steps = spec.task.job, spec.task.total_steps
+def _interval_steps(spec: AttemptSpec, rows: int) -> int | None:
+    """The steps between two evaluations, by the job's own key or else by transformers' arguments."""
+    job = spec.task.job
+    total_steps = spec.task.total_steps
     args: dict[str, Any] = job.train.args
     if job.evaluation.every:
         return job.evaluation.every
     if args.get("eval_strategy") == "epoch":
         return Batching.of(job).steps_in_epoch(rows)
-    if steps := args.get("eval_steps") or (args.get("eval_strategy") == "steps" and args.get("logging_steps", 10)):
+    steps = args.get("eval_steps")
+    if not steps and args.get("eval_strategy") == "steps":
+        steps = args.get("logging_steps", 10)
+    if steps:
+        # transformers takes a number below 1 as a share of the run.
         return int(math.ceil(steps * total_steps) if steps < 1 else steps)
-    return math.ceil(total_steps / EVALUATIONS_WITH_PATIENCE) if job.evaluation.patience else None
+    if job.evaluation.patience:
+        return math.ceil(total_steps / EVALUATIONS_WITH_PATIENCE)
+    return None

@@ -15,7 +15,7 @@ from orchestrator_training.trainer.merge import count_embedded_tokens, grow_embe
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
     """Where the model that training starts from is."""
 
     source: str
@@ -23,73 +23,92 @@ class Start(NamedTuple):
     adapter: Path | None
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model that is ready to be handed to TRL."""
 
     model: Any
-    new_adapter: Any
-    """The settings of one that TRL is to add."""
-    starting_adapter: Path | None
     vocabulary_grew: bool
+    new_adapter: Any = None
+    """The settings of one that TRL is to add."""
+    starting_adapter: Path | None = None
 
 
-def starting_point(spec: AttemptSpec) -> Start:
-    start = Start(str(spec.model_folder or spec.task.model), spec.task.revision, _starting_adapter(spec))
+def prepare_starting_point(spec: AttemptSpec) -> StartingPoint:
+    """Locate the model and any adapter to start from. For full tuning, the adapter is merged into the model first."""
+    start = StartingPoint(str(spec.model_folder or spec.task.model), spec.task.revision, _fetch_starting_adapter(spec))
     if not (start.adapter and spec.task.job.tuning == "full"):
         return start
+    merged = spec.folder / "base"
     if ranks.local_rank() == 0:
-        merge(start.source, start.revision, start.adapter, spec.folder / "base", load_options(spec))
+        merge(start.source, start.revision, start.adapter, merged, load_options(spec))
     ranks.wait_for_all()
-    return Start(str(spec.folder / "base"), None, None)
+    return StartingPoint(str(merged), revision=None, adapter=None)
 
 
-def load(spec: AttemptSpec, start: Start, highest_id: int, tokenizer_size: int) -> Loaded:
-    """`highest_id` is that of the tokens in the rows. A model that has no embedding for it gets more."""
-    job, (source, revision, adapter) = spec.task.job, start
+def load_model(spec: AttemptSpec, start: StartingPoint, highest_id: int, tokenizer_size: int) -> LoadedModel:
+    """Load the model with its starting adapter. It gets more embeddings if it lacks one for the rows' `highest_id`."""
+    job = spec.task.job
+    model = _load_base(spec, start)
+    embedded_before = model.get_input_embeddings().weight.shape[0]
+    # New embeddings are drawn at random, and each attempt must draw the same.
+    set_seed(job.train.seed)
+    tokens = count_embedded_tokens(start.adapter) if start.adapter else 0
+    if highest_id >= embedded_before:
+        tokens = max(tokens, tokenizer_size)
+    grow_embeddings(model, tokens)
+    has_grown = model.get_input_embeddings().weight.shape[0] != embedded_before
+    if job.tuning == "full":
+        return LoadedModel(model, has_grown)
     if spec.assignment.engine == "unsloth":
         from orchestrator_training.trainer import unsloth_models
 
-        model = unsloth_models.load_base(spec, source, revision, weights_dtype(spec), load_options(spec))
-    else:
-        on_gpu = not (spec.assignment.on_cpu or spec.assignment.sharded)
-        options = {"device_map": {"": ranks.local_rank() if on_gpu else "cpu"}, **_quantization(spec)}
-        options |= load_options(spec) | {"revision": revision, "dtype": weights_dtype(spec)}
-        model = AutoModelForCausalLM.from_pretrained(source, **options)
-        _keep_trainable(model)
-    size = model.get_input_embeddings().weight.shape[0]
-    # New embeddings are drawn at random, and each attempt must draw the same.
-    set_seed(job.train.seed)
-    grow_embeddings(model, max(tokenizer_size * (highest_id >= size), count_embedded_tokens(adapter) if adapter else 0))
-    has_grown = model.get_input_embeddings().weight.shape[0] != size
-    if job.tuning == "full":
-        return Loaded(model, None, None, has_grown)
-    if spec.assignment.engine == "unsloth":
-        return Loaded(unsloth_models.with_adapter(spec, model, adapter, load_options(spec)), None, adapter, has_grown)
-    if adapter is None:
-        return Loaded(model, new_adapter_config(spec), None, has_grown)
-    model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+        model = unsloth_models.add_adapter(spec, model, start.adapter, load_options(spec))
+        return LoadedModel(model, has_grown, starting_adapter=start.adapter)
+    if start.adapter is None:
+        return LoadedModel(model, has_grown, new_adapter=new_adapter_config(spec))
+    model = PeftModel.from_pretrained(model, start.adapter, is_trainable=True)
     for module in model.modules():
         if isinstance(getattr(module, "lora_dropout", None), torch.nn.ModuleDict):
             module.lora_dropout["default"] = torch.nn.Dropout(job.lora.dropout)
-    return Loaded(model, None, adapter, has_grown)
+    return LoadedModel(model, has_grown, starting_adapter=start.adapter)
+
+
+def _load_base(spec: AttemptSpec, start: StartingPoint) -> Any:
+    dtype = weights_dtype(spec)
+    if spec.assignment.engine == "unsloth":
+        from orchestrator_training.trainer import unsloth_models
+
+        return unsloth_models.load_base(spec, start.source, start.revision, dtype, load_options(spec))
+    loads_to_cpu = spec.assignment.on_cpu or spec.assignment.sharded
+    options = {
+        "device_map": {"": "cpu" if loads_to_cpu else ranks.local_rank()},
+        **_quantization_options(spec),
+        **load_options(spec),
+        "revision": start.revision,
+        "dtype": dtype,
+    }
+    model = AutoModelForCausalLM.from_pretrained(start.source, **options)
+    _keep_trainable(model)
+    return model
 
 
 def load_options(spec: AttemptSpec) -> dict[str, Any]:
     """What the user wants passed to `from_pretrained`, such as attn_implementation."""
     job = spec.task.job
-    theirs: Any = job.train.args.get("model_init_kwargs") or {}
-    return {"trust_remote_code": bool(job.is_on("trust_remote_code")), **theirs}
+    user_options: Any = job.train.args.get("model_init_kwargs") or {}
+    return {"trust_remote_code": bool(job.is_on("trust_remote_code")), **user_options}
 
 
 def _keep_trainable(model: Any) -> None:
-    """On a CPU with AVX-512 bf16, the first evaluation would repack 4-bit weights for a kernel without gradients."""
+    """Keep the first evaluation on a CPU with AVX-512 from repacking 4-bit weights for a kernel without gradients."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
 
 
-def _starting_adapter(spec: AttemptSpec) -> Path | None:
-    if (adapter := spec.task.adapter) is None:
+def _fetch_starting_adapter(spec: AttemptSpec) -> Path | None:
+    adapter = spec.task.adapter
+    if adapter is None:
         return None
     if adapter.in_bundle:
         return spec.starting_adapter
@@ -98,11 +117,11 @@ def _starting_adapter(spec: AttemptSpec) -> Path | None:
 
 
 def weights_dtype(spec: AttemptSpec) -> Any:
-    """Weights that are trained stay in fp32, or updates at a rate of 1e-6 would be rounded away."""
+    """The type to load the model in. Trained weights stay fp32, or updates at a rate of 1e-6 would be rounded away."""
     return torch.float32 if spec.task.job.tuning == "full" else _DTYPES[spec.assignment.precision]
 
 
-def _quantization(spec: AttemptSpec) -> dict[str, Any]:
+def _quantization_options(spec: AttemptSpec) -> dict[str, Any]:
     job = spec.task.job
     if job.tuning != "qlora":
         return {}
@@ -118,6 +137,7 @@ def _quantization(spec: AttemptSpec) -> dict[str, Any]:
 
 
 def new_adapter_config(spec: AttemptSpec) -> Any:
+    """Make PEFT's config for the job's `lora` settings."""
     lora = spec.task.job.lora
     return LoraConfig(
         task_type="CAUSAL_LM",

@@ -11,8 +11,11 @@ from orchestrator_training.channel import PEER_TIMEOUT, AttemptSpec
 T = TypeVar("T")
 
 
-def join(spec: AttemptSpec) -> None:
-    """On one machine they meet in a file, and on several at torchrun's store. accelerate takes up the group."""
+def join_group(spec: AttemptSpec) -> None:
+    """Join torch's process group, which accelerate then takes up.
+
+    On one machine the processes meet in a file, and on several at torchrun's store.
+    """
     if spec.assignment.processes == 1:
         return
     if not spec.assignment.on_cpu:
@@ -31,7 +34,7 @@ def rank() -> int:
 
 
 def local_rank() -> int:
-    """On its own node."""
+    """This process's rank on its own node."""
     return int(os.environ.get("LOCAL_RANK", "0"))
 
 
@@ -39,19 +42,20 @@ def is_first() -> bool:
     return rank() == 0
 
 
-def count() -> int:
+def world_size() -> int:
     return int(distributed.get_world_size()) if distributed.is_initialized() else 1
 
 
 def all_gather(value: T) -> list[T]:
-    values = [value] * count()
+    """Return every process's `value`, by rank. All must call this together."""
+    values = [value] * world_size()
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
 
 
 def from_first(value: T) -> T:
-    """What the first process says, so that all take the same turn."""
+    """Return the first process's `value`, so that all decide alike. All must call this together."""
     return all_gather(value)[0]
 
 

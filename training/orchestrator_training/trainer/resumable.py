@@ -13,10 +13,13 @@ from orchestrator_training.trainer.sampler import ResumableSampler
 from orchestrator_training.trainer.tokenizers import write_stops
 from orchestrator_training.trainer.weights import save_weights
 
-OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
+OPTIMIZER = "optimizer.pt"
+SCHEDULER = "scheduler.pt"
 
 
 class ResumableTrainer(Trainer):  # type: ignore[misc]
+    """A mixin for TRL's trainers, whose data order and checkpoints are the same on any number of GPUs."""
+
     spec: AttemptSpec
     vocabulary_grew = False
     delivered_generation_config: dict[str, Any]
@@ -28,23 +31,29 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
 
     def _get_train_sampler(self, *_: Any) -> ResumableSampler:
         args = self.args
-        asked = self.spec.task.job.train.args
-        in_order = asked.get("train_sampling_strategy") == "sequential" or (
-            "shuffle_dataset" in asked and not args.shuffle_dataset
-        )
+        job = self.spec.task.job
+        is_sequential = job.train.args.get("train_sampling_strategy") == "sequential"
+        is_unshuffled = "shuffle_dataset" in job.train.args and not args.shuffle_dataset
+        if is_sequential or is_unshuffled:
+            seed = None
+        elif args.data_seed is not None:
+            seed = args.data_seed
+        else:
+            seed = args.seed
         return ResumableSampler(
-            Batching.of(self.spec.task.job),
-            len(self.train_dataset),
-            None if in_order else args.seed if args.data_seed is None else args.data_seed,
-            lambda: self.state.global_step,
-            getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1),
+            batching=Batching.of(job),
+            rows=len(self.train_dataset),
+            seed=seed,
+            step=lambda: self.state.global_step,
+            repeats=getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1),
         )
 
     def save_model(self, output_dir: str | Path, *_: Any, **__: Any) -> None:
         save_weights(self.model, Path(output_dir), with_embeddings=self.vocabulary_grew)
         if ranks.is_first():
             # A tokenizer takes long to write, and never changes.
-            if not (tokenizer := self.spec.folder / "tokenizer").exists():
+            tokenizer = self.spec.folder / "tokenizer"
+            if not tokenizer.exists():
                 self.processing_class.save_pretrained(tokenizer)
             link_files(tokenizer, Path(output_dir))
             write_stops(Path(output_dir), self.delivered_generation_config)

@@ -23,31 +23,40 @@ _TAGS = ("<(?:reasoning|think)>", "</(?:reasoning|think)>", "<answer>", "</answe
 
 
 def math_answer(completion: str, answer: str) -> float | None:
+    """Give 1 if the completion's answer equals the row's as mathematics, and no score if the row's is none."""
     from math_verify import verify
 
-    if not (expected := _as_math(answer)):
+    expected = _as_math(answer)
+    if not expected:
         return None
     return float(verify(expected, _as_math(completion)))
 
 
 def exact_match(completion: str, answer: str) -> float:
-    given, expected = (final_answer(text).split() for text in (completion, answer))
-    return float(given == expected)
+    """Give 1 if the final answers are the same, apart from white space."""
+    return float(final_answer(completion).split() == final_answer(answer).split())
 
 
 def reasoning_format(completion: str, answer: str | None) -> float:
-    """Each tag earns an eighth, so that a model which never gets the whole form right still has a way to it."""
-    once = sum(len(re.findall(tag, completion)) == 1 for tag in _TAGS)
-    return once / 8 + 0.5 * (once == len(_TAGS) and bool(_REASONED.fullmatch(completion)))
+    """Give 1 for a thought and then an answer, each between its tags.
+
+    Each tag alone earns an eighth, so that a model which never gets the whole form right still has a way to it.
+    """
+    tags_used_once = sum(len(re.findall(tag, completion)) == 1 for tag in _TAGS)
+    if tags_used_once == len(_TAGS) and _REASONED.fullmatch(completion):
+        return 1.0
+    return tags_used_once / 8
 
 
 def answer_format(completion: str, answer: str | None) -> float:
+    """Give 1 if the completion marks an answer, right or wrong."""
     return float(bool(marked_answer(completion)))
 
 
 def json_answer(completion: str, answer: str | None) -> float:
-    """If the row's answer is JSON too, being valid earns half, and being equal the rest."""
-    given, expected = _as_json(completion), _as_json(answer or "")
+    """Give 1 for valid JSON. If the row's answer is JSON too, being valid earns half, and being equal the rest."""
+    given = _as_json(completion)
+    expected = _as_json(answer or "")
     if given is None:
         return 0
     return 1 if expected is None or given == expected else 0.5
@@ -63,10 +72,19 @@ _BUILT_IN: dict[str, Callable[[str, Any], float | None]] = {
 
 
 def load_rewards(names: Iterable[str], user_code: Path) -> list[Reward]:
-    return [_own(user_code / own[0], own[1]) if (own := own_reward(name)) else _built_in(name) for name in names]
+    """Load each reward by its name: a built-in one, or `file.py:function` in the user's code."""
+    rewards = []
+    for name in names:
+        own = own_reward(name)
+        if own:
+            file, function = own
+            rewards.append(_load_own(user_code / file, function))
+        else:
+            rewards.append(_load_built_in(name))
+    return rewards
 
 
-def _built_in(name: str) -> Reward:
+def _load_built_in(name: str) -> Reward:
     def reward(completions: list[str], problem: list[str], **_: Any) -> list[float | None]:
         scores = []
         for completion, row in zip(completions, map(json.loads, problem), strict=True):
@@ -79,11 +97,11 @@ def _built_in(name: str) -> Reward:
     return reward
 
 
-def _own(path: Path, name: str) -> Reward:
-    """It is called as TRL would call it on the user's own file: with text for text, and messages for messages."""
-    function = getattr(_module(path), name)
+def _load_own(path: Path, name: str) -> Reward:
+    """Wrap a user's function, to call it as TRL would on their own file: text for text, messages for messages."""
+    function = getattr(_import_file(path), name)
     parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def reward(completions: list[str], problem: list[str], **from_trl: Any) -> list[float | None]:
         rows = [json.loads(row) for row in problem]
@@ -99,13 +117,15 @@ def _own(path: Path, name: str) -> Reward:
             ],
         }
         scores = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
-        return _checked(name, _loop().run_until_complete(scores) if inspect.iscoroutine(scores) else scores, len(rows))
+        if inspect.iscoroutine(scores):
+            scores = _event_loop().run_until_complete(scores)
+        return _check_scores(name, scores, len(rows))
 
     reward.__name__ = name
     return reward
 
 
-def _checked(name: str, scores: Any, expected: int) -> list[float | None]:
+def _check_scores(name: str, scores: Any, expected: int) -> list[float | None]:
     try:
         checked = [None if score is None else float(score) for score in scores]
     except (TypeError, ValueError):
@@ -116,13 +136,13 @@ def _checked(name: str, scores: Any, expected: int) -> list[float | None]:
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, because a client or a semaphore of the user's stays with the first that it meets."""
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """The one loop for all calls, because a client or a semaphore of the user's stays with the first that it meets."""
     return asyncio.new_event_loop()
 
 
 @cache
-def _module(path: Path) -> Any:
+def _import_file(path: Path) -> Any:
     # Its neighbours come last, so that a json.py of the user's can't replace a library.
     sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"reward_{path.stem}", path)
@@ -144,11 +164,12 @@ def _as_math(text: str) -> Any:
 
 
 def _as_json(text: str) -> Any:
-    text = (
-        found[-1] if (found := re.findall(r"(?s)<answer>(.*?)</answer>", text)) else after_the_thought(text)
-    ).strip()
+    """Read a text's answer as a JSON object or array. Returns None if it is neither."""
+    tagged = re.findall(r"(?s)<answer>(.*?)</answer>", text)
+    answer = tagged[-1] if tagged else after_the_thought(text)
+    unfenced = re.sub(r"(?s)^```(?:json)?(.*)```$", r"\1", answer.strip())
     try:
-        value = json.loads(re.sub(r"(?s)^```(?:json)?(.*)```$", r"\1", text))
+        value = json.loads(unfenced)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict | list) else None

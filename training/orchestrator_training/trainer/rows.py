@@ -18,7 +18,7 @@ from orchestrator.rendering.renderer import Renderer
 from orchestrator_training.channel import AttemptSpec
 
 Note = Callable[[str], None]
-_WHAT = {"train": "training row", "eval": "held-out row", "regression": "regression row"}
+_ROW_NOUNS = {"train": "training row", "eval": "held-out row", "regression": "regression row"}
 
 
 class Split(NamedTuple):
@@ -34,18 +34,23 @@ class Split(NamedTuple):
 
 
 def read_rows(spec: AttemptSpec, name: str) -> Iterator[Row]:
+    """Read the rows of the split of that name. One without a file has none."""
     if spec.split(name).exists():
         with spec.split(name).open("rb") as lines:
             yield from map(json.loads, lines)
 
 
 def read_split(spec: AttemptSpec, name: str, renderer: Renderer, note: Note) -> Split:
-    job, split, left_out = spec.task.job, Split([], []), 0
+    """Render a split's rows as tokens, and `note` how many are left out for their length."""
+    job = spec.task.job
+    noun = _ROW_NOUNS[name]
+    split = Split(rows=[], problems=[])
+    left_out = 0
     for number, row in enumerate(read_rows(spec, name), 1):
         try:
             rendered = renderer.render(row, answers_only=name == "regression")
         except BadRow as bad:
-            raise ValueError(f"{_WHAT[name]} {number:,}: {bad}") from None
+            raise ValueError(f"{noun} {number:,}: {bad}") from None
         examples = within_length(rendered, job)
         if name == "regression" and rendered.form == "pair":
             examples = examples[:1]
@@ -59,18 +64,18 @@ def read_split(spec: AttemptSpec, name: str, renderer: Renderer, note: Note) -> 
             problem = json.dumps(row | {"is_thinking": opens_a_thought(prompt)})
             split.problems.append({"prompt": prompt, "problem": problem})
     if left_out and not split.rows and name != "eval":
-        raise ValueError(f"no {_WHAT[name]} has its answer within {job.max_length} tokens; raise train.max_length")
+        raise ValueError(f"no {noun} has its answer within {job.max_length} tokens; raise train.max_length")
     if left_out:
-        note(f"Left out {counted(left_out, _WHAT[name])} too long for train.max_length, {job.max_length:,} tokens.")
+        note(f"Left out {counted(left_out, noun)} too long for train.max_length, {job.max_length:,} tokens.")
     return split
 
 
 def as_dataset(split: Split, method: str) -> Any:
-    """Of tokens, so that no trainer renders a row in a way of its own."""
+    """Make the dataset for a method's trainer. It holds tokens, so that no trainer renders a row in its own way."""
     if method == "grpo":
         return Dataset.from_list(split.problems)
     if method == "dpo":
-        return Dataset.from_list([_pair(*row) for row in split.rows])
+        return Dataset.from_list([_pair_row(*row) for row in split.rows])
     examples = split.examples
     ids = [np.asarray(example.ids, np.int32) for example in examples]
     masks = (np.frombuffer(example.trained, bool) for example in examples)
@@ -78,7 +83,7 @@ def as_dataset(split: Split, method: str) -> Any:
     return Dataset.from_dict({"input_ids": ids, "labels": labels})
 
 
-def _pair(chosen: Example, rejected: Example) -> Row:
+def _pair_row(chosen: Example, rejected: Example) -> Row:
     start = min(shared_tokens(chosen.ids, rejected.ids), chosen.trained.index(1), rejected.trained.index(1))
     return {
         "prompt_ids": np.asarray(chosen.ids[:start], np.int32),
@@ -94,8 +99,8 @@ class PairCollator(DataCollatorForPreference):  # type: ignore[misc]
     def torch_call(self, pairs: list[Row]) -> Any:
         batch = super().torch_call(pairs)
         masks = [pair["trained"][side] for side in (0, 1) for pair in pairs]
-        for theirs, ours in zip(batch["completion_mask"], masks, strict=True):
-            theirs[: len(ours)] = torch.tensor(list(ours))
+        for completion_mask, trained in zip(batch["completion_mask"], masks, strict=True):
+            completion_mask[: len(trained)] = torch.tensor(list(trained))
         return batch
 
 

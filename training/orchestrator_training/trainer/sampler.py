@@ -11,7 +11,10 @@ from orchestrator.job.batching import Batching
 
 @dataclass
 class ResumableSampler:
-    """A sampler. It asks for the step instead of being told the epoch, which a resumed loader does not pass on."""
+    """Yields the numbers of one epoch's rows, in the order in which they are trained.
+
+    It asks for the step instead of being told the epoch, which a resumed loader does not pass on.
+    """
 
     batching: Batching
     rows: int
@@ -22,27 +25,29 @@ class ResumableSampler:
     """TRL's GRPO loader hands over a whole generation batch for each micro-batch that is made from it."""
 
     def __len__(self) -> int:
-        return self._dealt * self.batching.generations * self.repeats
+        return self._rows_in_epoch * self.batching.generations * self.repeats
 
     def __iter__(self) -> Iterator[int]:
         epoch, _ = self.batching.position(self.step(), self.rows)
         order = list(range(self.rows))
         if self.seed is not None:
-            order = torch.randperm(self.rows, generator=seeded(self.seed, epoch)).tolist()
+            order = torch.randperm(self.rows, generator=seeded_generator(self.seed, epoch)).tolist()
         generations = self.batching.generations
-        size = self.batching.generation_batch // generations
-        for start in range(0, self._dealt, size):
-            batch = [order[place % self.rows] for place in range(start, start + size) for _ in range(generations)]
+        batch_rows = self.batching.generation_batch // generations
+        for start in range(0, self._rows_in_epoch, batch_rows):
+            rows = [order[place % self.rows] for place in range(start, start + batch_rows)]
+            batch = [row for row in rows for _ in range(generations)]
             yield from batch * self.repeats
 
     @property
-    def _dealt(self) -> int:
+    def _rows_in_epoch(self) -> int:
         return self.batching.steps_in_epoch(self.rows) // self.batching.cycle_steps * self.batching.cycle_rows
 
 
-def seed_of(*parts: int) -> int:
+def derive_seed(*parts: int) -> int:
+    """Make one seed of several numbers, the same in every process."""
     return zlib.crc32(repr(parts).encode())
 
 
-def seeded(*parts: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed_of(*parts))
+def seeded_generator(*parts: int) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*parts))

@@ -6,7 +6,7 @@ These figures depend on the weights alone, so those from before and after a move
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -19,10 +19,11 @@ from orchestrator.store.records import Scores
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
 from orchestrator_training.trainer.rows import Split
-from orchestrator_training.trainer.sampler import seeded
+from orchestrator_training.trainer.sampler import seeded_generator
 from orchestrator_training.trainer.sharding import reshard
 
 GRPO_ROWS = 128
+"""How many held-out prompts are answered, unless the job says."""
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -32,13 +33,27 @@ class Interrupted(Exception):
     """The machine must save, and has no time for the rest of the evaluation."""
 
 
+class Measured(NamedTuple):
+    """What one evaluation has found."""
+
+    scores: Scores
+    margins: list[float]
+    """For DPO, by how much the model prefers each held-out pair's chosen answer."""
+
+
 class Scorer:
     """Measures the trainer's model on the held-out rows and the regression set."""
 
-    def __init__(self, trainer: Any, spec: AttemptSpec, held_out: Split, regression: Split, stops: list[int]) -> None:
-        self._trainer, self._spec, self._job = trainer, spec, spec.task.job
-        self._tokenizer, self._stops = trainer.processing_class, stops
+    def __init__(
+        self, trainer: Any, spec: AttemptSpec, held_out: Split, regression: Split, stop_ids: list[int]
+    ) -> None:
+        self._trainer = trainer
+        self._spec = spec
+        self._job = spec.task.job
+        self._tokenizer = trainer.processing_class
+        self._stop_ids = stop_ids
         self.must_stop: Callable[[], bool] = lambda: False
+        """It is called before each batch, and can interrupt the evaluation."""
         limit = self._job.evaluation.max_rows
         self._held_out: list[Any]
         if self._job.method == "grpo":
@@ -48,11 +63,12 @@ class Scorer:
             self._held_out = [example for row in self._sample(held_out.rows, limit) for example in row]
         self._regression = [example for row in self._sample(regression.rows, limit) for example in row]
 
-    def __bool__(self) -> bool:
+    @property
+    def has_rows(self) -> bool:
         return bool(self._held_out or self._regression)
 
-    def measure(self, reference: Sequence[float]) -> tuple[Scores, list[float]]:
-        """The scores, and for DPO each pair's margin. `reference` holds the base's margins, once they are known."""
+    def measure(self, reference: Sequence[float]) -> Measured:
+        """Score the model. `reference` holds the base's margins, once they are known. Raises `Interrupted`."""
         scores: Scores = {}
         margins: list[float] = []
         self._trainer.model.eval()
@@ -69,12 +85,12 @@ class Scorer:
         finally:
             reshard(self._trainer.model)
             self._trainer.model.train()
-        return scores, margins
+        return Measured(scores, margins)
 
     def _loss(self, examples: list[Example]) -> float:
         return -sum(self._log_probs(examples)) / sum(example.trained_count for example in examples)
 
-    def _preferences(self, reference: Sequence[float]) -> tuple[Scores, list[float]]:
+    def _preferences(self, reference: Sequence[float]) -> Measured:
         examples = self._held_out
         sums = torch.tensor(self._log_probs(examples), dtype=torch.float64).view(-1, 2)
         means = sums / torch.tensor([example.trained_count for example in examples]).view(-1, 2)
@@ -85,17 +101,23 @@ class Scorer:
             "preference_accuracy": _share_above_zero(means[:, 0] - means[:, 1]),
             "reward_accuracy": _share_above_zero(gains),
         }
-        return scores, margins.tolist()
+        return Measured(scores, margins.tolist())
 
     def _rewards(self) -> Scores:
-        assignment, functions = self._spec.assignment, self._trainer.reward_funcs
+        assignment = self._spec.assignment
+        functions = self._trainer.reward_funcs
         # The ledger has counted a generation batch's cache, unless vLLM holds that.
-        size = assignment.micro_batch if assignment.vllm else Batching.of(self._job).generation_batch // ranks.count()
-        rows = self._in_batches(self._answer_and_reward, self._held_out, size)
+        if assignment.vllm:
+            batch_size = assignment.micro_batch
+        else:
+            batch_size = Batching.of(self._job).generation_batch // ranks.world_size()
+        rows = self._in_batches(self._answer_and_reward, self._held_out, batch_size)
         weights = self._trainer.args.reward_weights or [1] * len(functions)
-        scores = {"reward": fmean(sum(w * (score or 0) for w, score in zip(weights, row, strict=True)) for row in rows)}
+        totals = [sum(weight * (score or 0) for weight, score in zip(weights, row, strict=True)) for row in rows]
+        scores = {"reward": fmean(totals)}
         for function, column in zip(functions, zip(*rows, strict=True), strict=True):
-            if given := [score for score in column if score is not None]:
+            given = [score for score in column if score is not None]
+            if given:
                 scores[f"reward/{function.__name__}"] = fmean(given)
         return scores
 
@@ -107,14 +129,12 @@ class Scorer:
             use_cache=True,
             disable_compile=True,
             max_new_tokens=self._job.grpo.max_completion_length,
-            eos_token_id=self._stops,
+            eos_token_id=self._stop_ids,
             pad_token_id=self._tokenizer.pad_token_id,
         )
         generated = self._trainer.model.generate(**inputs, generation_config=greedy)
-        completions = [
-            ids[: next((place + 1 for place, token in enumerate(ids) if token in self._stops), None)]
-            for ids in generated[:, inputs["input_ids"].shape[1] :].tolist()
-        ]
+        prompt_length = inputs["input_ids"].shape[1]
+        completions = [self._cut_after_stop(ids) for ids in generated[:, prompt_length:].tolist()]
         texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
         arguments = {
             "completions": texts,
@@ -125,8 +145,14 @@ class Scorer:
         }
         return list(zip(*(function(**arguments) for function in self._trainer.reward_funcs), strict=True))
 
+    def _cut_after_stop(self, ids: list[int]) -> list[int]:
+        for place, token in enumerate(ids):
+            if token in self._stop_ids:
+                return ids[: place + 1]
+        return ids
+
     def _log_probs(self, examples: list[Example]) -> list[float]:
-        """Of each example's trained tokens, summed."""
+        """Sum the log-probabilities of each example's trained tokens."""
         # Unsloth's models give only a batch's mean.
         unsloth = self._spec.assignment.engine == "unsloth"
 
@@ -139,32 +165,36 @@ class Scorer:
 
         return self._in_batches(forward, examples, 1 if unsloth else self._spec.assignment.micro_batch)
 
-    def _in_batches(self, function: Callable[[list[Any]], list[U]], items: list[Any], size: int) -> list[U]:
-        """Items of like length go together. Each process takes as many batches as the others, which FSDP needs."""
-        places = sorted(range(len(items)), key=lambda place: -len(items[place][0]))
+    def _in_batches(self, function: Callable[[list[Any]], list[U]], rows: list[Any], size: int) -> list[U]:
+        """Apply `function` to batches of rows of like length, and return its results in the rows' order.
+
+        Each process takes as many batches as the others, which FSDP needs.
+        """
+        places = sorted(range(len(rows)), key=lambda place: -len(rows[place][0]))
         batches = [places[start : start + size] for start in range(0, len(places), size)]
         results: dict[int, U] = {}
-        for first in range(0, len(batches), ranks.count()):
+        for first in range(0, len(batches), ranks.world_size()):
             if self.must_stop():
                 raise Interrupted
             batch = batches[min(first + ranks.rank(), len(batches) - 1)]
-            results.update(zip(batch, function([items[place] for place in batch]), strict=True))
-        results = {place: result for each in ranks.all_gather(results) for place, result in each.items()}
-        return [results[place] for place in range(len(items))]
+            results.update(zip(batch, function([rows[place] for place in batch]), strict=True))
+        results = {place: result for share in ranks.all_gather(results) for place, result in share.items()}
+        return [results[place] for place in range(len(rows))]
 
     def _padded(self, rows: list[list[int]], side: str, filler: int | None = None) -> dict[str, Any]:
-        filler = (self._tokenizer.pad_token_id or 0) if filler is None else filler
+        if filler is None:
+            filler = self._tokenizer.pad_token_id or 0
         tensors = [torch.tensor(row, device=self._trainer.accelerator.device) for row in rows]
         return {
             "input_ids": pad_sequence(tensors, True, filler, side),
-            "attention_mask": pad_sequence([torch.ones_like(each) for each in tensors], True, 0, side),
+            "attention_mask": pad_sequence([torch.ones_like(tensor) for tensor in tensors], True, 0, side),
         }
 
-    def _sample(self, items: list[T], limit: int | None) -> list[T]:
-        chosen = torch.randperm(len(items), generator=seeded(self._job.train.seed))[:limit]
-        return [items[place] for place in sorted(chosen.tolist())]
+    def _sample(self, rows: list[T], limit: int | None) -> list[T]:
+        chosen = torch.randperm(len(rows), generator=seeded_generator(self._job.train.seed))[:limit]
+        return [rows[place] for place in sorted(chosen.tolist())]
 
 
 def _share_above_zero(values: Any) -> float:
-    """A tie counts half."""
+    """The share of the values that are above zero. A tie counts half."""
     return float((values.sign().mean().item() + 1) / 2)

@@ -1,4 +1,4 @@
-"""An order as TRL's settings."""
+"""Turns an attempt's spec into TRL's config."""
 
 from dataclasses import fields
 from typing import Any
@@ -20,13 +20,17 @@ _READ_BY_US = {
 }
 
 
-def make_trl_config(kind: Any, spec: AttemptSpec) -> Any:
-    """An instance of `kind`, which is the config class of the job's method."""
-    task, job, assignment = spec.task, spec.task.job, spec.assignment
-    names = {field.name: str(field.type) for field in fields(kind)}
+def make_trl_config(config_class: Any, spec: AttemptSpec) -> Any:
+    """Make the config of the job's method from our settings, with the job's `train.args` over them."""
+    task = spec.task
+    job = task.job
+    assignment = spec.assignment
+    field_types = {field.name: str(field.type) for field in fields(config_class)}
     # transformers renamed this after the last version that Unsloth allows.
-    checkpointing = "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
-    ours = {
+    checkpointing = "activation_checkpointing"
+    if checkpointing not in field_types:
+        checkpointing = "gradient_checkpointing"
+    settings = {
         "output_dir": str(spec.saves),
         "run_name": f"{job.name}-{task.run_id}",
         "max_steps": task.total_steps,
@@ -48,36 +52,40 @@ def make_trl_config(kind: Any, spec: AttemptSpec) -> Any:
         "disable_tqdm": True,
         "report_to": "none",
         "ddp_find_unused_parameters": False,
-        **_for_method(spec),
+        **_method_settings(spec),
     }
     if assignment.on_cpu:
         # TRL pads to multiples of 128 for the sake of GPU kernels. On a CPU that is only more work.
-        ours |= {"pad_to_multiple_of": None, "dataloader_pin_memory": False}
+        settings |= {"pad_to_multiple_of": None, "dataloader_pin_memory": False}
     if assignment.sharded:
         # Gradients that wait for the last micro-batch would be kept whole.
-        each_batch = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-        ours |= {"fsdp": True, "fsdp_config": {"version": 2}, "accelerator_config": each_batch}
+        accelerator = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2}, "accelerator_config": accelerator}
     # `no` is false for a switch, and a word for a setting such as report_to.
-    switches = {name for name, kind in names.items() if "bool" in kind and "str" not in kind}
-    theirs = {
-        name: SWITCH_WORDS.get(str(value).lower(), value) if name in switches else value
-        for name, value in job.train.args.items()
-        if name not in _READ_BY_US
-    }
-    return kind(**ours | theirs)
+    switches = {name for name, type_name in field_types.items() if "bool" in type_name and "str" not in type_name}
+    for name, value in job.train.args.items():
+        if name in _READ_BY_US:
+            continue
+        settings[name] = SWITCH_WORDS.get(str(value).lower(), value) if name in switches else value
+    return config_class(**settings)
 
 
-def _for_method(spec: AttemptSpec) -> dict[str, Any]:
+def _method_settings(spec: AttemptSpec) -> dict[str, Any]:
     job = spec.task.job
     if job.method == "sft":
         return {"max_length": job.max_length, "eval_packing": False}
     if job.method == "dpo":
         return {"max_length": job.max_length}
-    vllm = {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": job.grpo.gpu_memory_utilization}
-    vllm |= {"use_vllm": True, "vllm_max_model_length": job.max_length + job.grpo.max_completion_length}
-    return {
+    settings: dict[str, Any] = {
         "num_generations": job.grpo.generations,
         "max_completion_length": job.grpo.max_completion_length,
         "generation_batch_size": Batching.of(job).generation_batch,
-        **(vllm if spec.assignment.vllm else {}),
     }
+    if spec.assignment.vllm:
+        settings |= {
+            "use_vllm": True,
+            "vllm_mode": "colocate",
+            "vllm_gpu_memory_utilization": job.grpo.gpu_memory_utilization,
+            "vllm_max_model_length": job.max_length + job.grpo.max_completion_length,
+        }
+    return settings

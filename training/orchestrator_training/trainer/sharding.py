@@ -12,28 +12,35 @@ from orchestrator_training.trainer import ranks
 
 
 def enable_on_cpu(trainer: Any) -> None:
-    """accelerate offers FSDP to accelerators only. It works on a CPU too, which is where a rehearsal runs."""
-    state, plugin = trainer.accelerator.state, FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    """Turn FSDP on for a CPU, where a rehearsal runs. It works there, though accelerate does not offer it."""
+    state = trainer.accelerator.state
+    plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
     if state.mixed_precision != "no":
         plugin.set_mixed_precision(state.mixed_precision)
     state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-    state.fsdp_plugin, trainer.is_fsdp_enabled = plugin, True
+    state.fsdp_plugin = plugin
+    trainer.is_fsdp_enabled = True
 
 
 def reshard(model: Any) -> None:
-    """After a forward pass without a backward one, some modules still show their 16-bit working copies."""
+    """Have all modules show their shards. After a forward pass alone, some still show 16-bit working copies."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def share_held(model: Any) -> float:
-    held = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in model.parameters())
-    return float(held / sum(each.numel() for each in model.parameters()))
+    """The share of the model's weights that this process holds."""
+    held = total = 0
+    for parameter in model.parameters():
+        local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+        held += local.numel()
+        total += parameter.numel()
+    return held / total
 
 
 def gather_tensor(value: Any) -> Any:
-    """All processes must call this together. Only the first gets the tensor."""
+    """Put a sharded tensor together for the first process. The others get None, and all must call this together."""
     if not isinstance(value, DTensor):
         return value
     gathered = value.detach().full_tensor()
@@ -41,18 +48,20 @@ def gather_tensor(value: Any) -> Any:
 
 
 def gather_optimizer_state(optimizer: Any) -> dict[str, Any]:
+    """Return the optimizer's state, with each tensor put together as `gather_tensor` does."""
     saved: dict[str, Any] = optimizer.state_dict()
-    state = {
-        index: {name: gather_tensor(value) for name, value in each.items()} for index, each in saved["state"].items()
-    }
-    return saved | {"state": state}
+    gathered = {}
+    for index, state in saved["state"].items():
+        gathered[index] = {name: gather_tensor(value) for name, value in state.items()}
+    return saved | {"state": gathered}
 
 
 def shard_like(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    """`saved`, with each tensor split as its parameter is."""
+    """Split each tensor of a saved optimizer state as its parameter is split."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for index, state in saved["state"].items():
-        if isinstance(like := parameters[index], DTensor):
+        like = parameters[index]
+        if isinstance(like, DTensor):
             for name, value in state.items():
                 if torch.is_tensor(value) and value.shape == like.shape:
                     state[name] = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)

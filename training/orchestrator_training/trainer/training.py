@@ -1,24 +1,26 @@
-"""Carries out an order: builds the trainer, trains, evaluates and writes the result."""
+"""Trains one attempt: builds the trainer, trains, evaluates and writes the result."""
 
 import logging
 from contextlib import suppress
 from importlib import metadata
+from typing import Any
 
+from orchestrator.job.spec import Job
 from orchestrator.results.tensorboard import BOARD_FOLDER, Board
 from orchestrator.store.records import EndReason, Summary
 from orchestrator_training.channel import AttemptSpec, Ended, Entered, Finished, Noted, link_files
 from orchestrator_training.trainer import ranks
 from orchestrator_training.trainer.building import build_trainer
 from orchestrator_training.trainer.connection import AgentConnection
-from orchestrator_training.trainer.device import check_devices
+from orchestrator_training.trainer.device import check_devices, peak_gib
 from orchestrator_training.trainer.evaluations import Evaluator
-from orchestrator_training.trainer.health import ALL_CUT_OFF, NO_SPREAD, has_no_spread, is_all_cut_off
-from orchestrator_training.trainer.peak import peak_gib
+from orchestrator_training.trainer.health import ALL_CUT_OFF, NO_SPREAD, History, has_no_spread, is_all_cut_off
+from orchestrator_training.trainer.progress import Progress, Scored
 from orchestrator_training.trainer.step_callback import NoStepLeft, StepCallback
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "unsloth", "vllm")
 # The first comes with every multiplication. The others are wrong: the reference model is loaded with those settings.
-_MISLEADING = {
+_MISLEADING_WARNINGS = {
     "bitsandbytes.autograd._functions": "inputs will be cast",
     "trl.trainer.dpo_trainer": "`model_init_kwargs` will be ignored",
     "trl.trainer.grpo_trainer": "`model_init_kwargs` will be ignored",
@@ -26,50 +28,75 @@ _MISLEADING = {
 
 
 def train(spec: AttemptSpec, agent: AgentConnection) -> Ended:
+    """Train until the last step or until the agent asks to stop, and return how that ended."""
     assignment = spec.assignment
     if not assignment.on_cpu:
         check_devices(assignment.gpus, ranks.local_rank())
-    ranks.join(spec)
-    for name, words in _MISLEADING.items():
-        logging.getLogger(name).addFilter(lambda record, words=words: words not in record.getMessage())  # type: ignore[misc]
-    trainer, scorer = build_trainer(spec, lambda text: None if spec.start_step else agent.send(Noted(text=text)))
+    ranks.join_group(spec)
+    for logger, words in _MISLEADING_WARNINGS.items():
+        _hide_warning(logger, words)
+
+    def note_once(text: str) -> None:
+        # After a resume, the user has been told already.
+        if not spec.start_step:
+            agent.send(Noted(text=text))
+
+    trainer, scorer = build_trainer(spec, note_once)
     evaluator = Evaluator(trainer, scorer, spec, agent)
-    trainer.add_callback(callback := StepCallback(trainer, evaluator, spec, agent))
+    callback = StepCallback(trainer, evaluator, spec, agent)
+    trainer.add_callback(callback)
     with suppress(NoStepLeft):
         trainer.train(resume_from_checkpoint=str(spec.restored) if spec.start_step else None)
     agent.allow_stops()
     if callback.interrupted or ranks.from_first(agent.stop_asked):
         return Ended(reason=EndReason.PREEMPTED, evidence="the trainer was told to stop")
-    step = trainer.state.global_step
-    evaluator.run(step)
+    evaluator.evaluate(trainer.state.global_step)
+    _write_result(trainer, evaluator.progress, spec, agent)
+    ranks.wait_for_all()
+    return Ended(reason=EndReason.SUCCEEDED)
+
+
+def _hide_warning(logger: str, words: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: words not in record.getMessage())
+
+
+def _write_result(trainer: Any, progress: Progress, spec: AttemptSpec, agent: AgentConnection) -> None:
+    """Write the best weights and the run's curves, and tell the agent what they are."""
     agent.send(Entered(phase="saving"))
-    scored = evaluator.progress.best or evaluator.progress.latest
+    step = trainer.state.global_step
+    history = trainer.state.log_history
+    scored = progress.best or progress.latest
     if scored is None or scored.step == step:
         trainer.save_model(spec.result)
     elif ranks.is_first():
         link_files(spec.best, spec.result)
         ending = f"Stopped early at step {step}" if step < spec.task.total_steps else "The last steps brought no gain"
-        agent.send(
-            Noted(text=f"{ending}. The result has the weights of step {scored.step}, the best of its evaluations.")
-        )
-    if spec.task.job.is_on("mask_truncated_completions") and is_all_cut_off(trainer.state.log_history):
-        agent.send(Noted(text=f"In this run {ALL_CUT_OFF}."))
-    elif has_no_spread(trainer.state.log_history):
-        agent.send(Noted(text=f"In this run {NO_SPREAD}."))
-    elif scored and evaluator.progress.is_no_gain(spec.task.job, scored.scores):
-        agent.send(Noted(text="The result scores no better on the held-out rows than the model that it started from."))
+        text = f"{ending}. The result has the weights of step {scored.step}, the best of its evaluations."
+        agent.send(Noted(text=text))
+    warning = _warn_of_no_learning(spec.task.job, history, progress, scored)
+    if warning:
+        agent.send(Noted(text=warning))
     if ranks.is_first():
         # The Trainer's history is in each checkpoint, so it covers all attempts, and no step twice.
         with Board(spec.result / BOARD_FOLDER) as board:
-            board.write(entry for entry in trainer.state.log_history if "train_runtime" not in entry)
-    summary = Summary(step=scored.step if scored else step, versions=_versions())
-    peak = peak_gib(on_cpu=assignment.on_cpu)
+            board.write(entry for entry in history if "train_runtime" not in entry)
+    summary = Summary(step=scored.step if scored else step, versions=_package_versions())
+    peak = peak_gib(on_cpu=spec.assignment.on_cpu)
     agent.send(Finished(summary=summary, scores=scored.scores if scored else None, peak_gib=peak))
-    ranks.wait_for_all()
-    return Ended(reason=EndReason.SUCCEEDED)
 
 
-def _versions() -> dict[str, str]:
+def _warn_of_no_learning(job: Job, history: History, progress: Progress, scored: Scored | None) -> str | None:
+    """Word a warning, if the finished run shows a sign of having learned nothing."""
+    if job.is_on("mask_truncated_completions") and is_all_cut_off(history):
+        return f"In this run {ALL_CUT_OFF}."
+    if has_no_spread(history):
+        return f"In this run {NO_SPREAD}."
+    if scored and progress.is_no_gain(job, scored.scores):
+        return "The result scores no better on the held-out rows than the model that it started from."
+    return None
+
+
+def _package_versions() -> dict[str, str]:
     versions = {}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

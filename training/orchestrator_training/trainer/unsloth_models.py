@@ -12,33 +12,50 @@ from orchestrator_training.trainer.weights import load_weights
 
 
 def load_base(spec: AttemptSpec, source: str, revision: str | None, dtype: Any, options: dict[str, Any]) -> Any:
-    job, lora = spec.task.job, spec.task.job.lora
+    """Load the base model, with vLLM beside it if the attempt uses that."""
+    job = spec.task.job
     quantization = job.quantization if job.tuning == "qlora" else None
-    vllm = {"fast_inference": True, "gpu_memory_utilization": job.grpo.gpu_memory_utilization}
-    if spec.assignment.vllm and revision:
-        # With vLLM, Unsloth would drop the revision.
-        source, revision = snapshot_download(source, revision=revision, ignore_patterns=["*/*", "*.bin"]), None
+    max_tokens = job.max_length
+    if job.method == "grpo":
+        max_tokens += job.grpo.max_completion_length
+    vllm_options: dict[str, Any] = {}
+    if spec.assignment.vllm:
+        vllm_options = {
+            "fast_inference": True,
+            "gpu_memory_utilization": job.grpo.gpu_memory_utilization,
+            "max_lora_rank": job.lora.rank,
+        }
+        if revision:
+            # With vLLM, Unsloth would drop the revision.
+            source = snapshot_download(source, revision=revision, ignore_patterns=["*/*", "*.bin"])
+            revision = None
     # Its tokenizer is not used, since it changes the templates of some models.
     model, _ = FastLanguageModel.from_pretrained(
         source,
         revision=revision,
         # It would otherwise swap in a quantized copy of its own, which the pinned revision says nothing of.
         use_exact_model_name=True,
-        max_seq_length=job.max_length + (job.grpo.max_completion_length if job.method == "grpo" else 0),
+        max_seq_length=max_tokens,
         dtype=dtype,
         load_in_4bit=quantization == "nf4",
         load_in_8bit=quantization == "int8",
         full_finetuning=job.tuning == "full",
         use_gradient_checkpointing=_checkpointing(spec),
         random_state=job.train.seed,
-        **({**vllm, "max_lora_rank": lora.rank} if spec.assignment.vllm else {}),
+        **vllm_options,
         **options,
     )
     return model
 
 
-def with_adapter(spec: AttemptSpec, model: Any, adapter: Path | None, options: dict[str, Any]) -> Any:
-    job, lora = spec.task.job, spec.task.job.lora
+def add_adapter(spec: AttemptSpec, model: Any, adapter: Path | None, options: dict[str, Any]) -> Any:
+    """Give the model an adapter of the job's shape, with the weights of `adapter` if there is one."""
+    job = spec.task.job
+    lora = job.lora
+    adapter_config = json.loads((adapter / "adapter_config.json").read_bytes()) if adapter else {}
+    target_options = {}
+    if lora.targets != ("all-linear",):
+        target_options["target_modules"] = list(lora.targets)
     model = FastLanguageModel.get_peft_model(
         model,
         r=lora.rank,
@@ -46,9 +63,9 @@ def with_adapter(spec: AttemptSpec, model: Any, adapter: Path | None, options: d
         lora_dropout=lora.dropout,
         use_gradient_checkpointing=_checkpointing(spec),
         random_state=job.train.seed,
-        use_rslora=bool(adapter and json.loads((adapter / "adapter_config.json").read_bytes()).get("use_rslora")),
+        use_rslora=bool(adapter_config.get("use_rslora")),
         modules_to_save=list(lora.train_fully or ()) or None,
-        **({} if lora.targets == ("all-linear",) else {"target_modules": list(lora.targets)}),
+        **target_options,
     )
     if adapter:
         load_weights(model, adapter, options)
