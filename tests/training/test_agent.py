@@ -25,7 +25,7 @@ from tests.support.processes import has_ended, until
 SCRIPTED = Path(__file__).parents[1] / "support" / "scripted_trainer.py"
 AGENT = '''
 import contextlib, os, sys; from pathlib import Path
-from orchestrator.job import saving
+from orchestrator.store import saving
 from orchestrator.store.base import StoreUnavailable
 from orchestrator_training.agent import retry, stall_watchdog, uploads
 from orchestrator_training.agent.notices import Notices
