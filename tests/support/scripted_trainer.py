@@ -1,6 +1,7 @@
 """Speaks the trainer's side of the channel without torch. SCRIPT in the environment makes it misbehave."""
 
 import errno
+import json
 import os
 import signal
 import sys
@@ -20,6 +21,14 @@ if script == "killed":
     os.kill(os.getpid(), signal.SIGKILL)
 link.send(Entered(phase="training"))
 link.defer_stops()
+if script == "unhealthy":
+    from orchestrator_training.trainer import errors, health
+
+    try:
+        health.check_health([json.loads(os.environ["LOGGED"])], fp16=False, masks_cut_off=True)
+    except errors.Diverged as error:
+        link.send(errors.explain_error(error))
+        sys.exit(1)
 for step in range(order.start_step + 1, order.task.total_steps + 1):
     time.sleep(0.02)
     link.send(Stepped(step=step, seconds=0.02, metrics={"loss": 1 / step}))

@@ -1,6 +1,7 @@
 """The agent as a real process, with a scripted trainer."""
 
 import io
+import json
 import os
 import shlex
 import signal
@@ -356,6 +357,18 @@ def test_a_trainer_that_dies_without_a_word_is_explained(rig, script, reason, sa
     rig.start(environment={"SCRIPT": script})
     outcome = rig.finish()
     assert (outcome.reason, said in outcome.evidence) == (reason, True)
+
+
+@pytest.mark.parametrize(
+    ("logged", "had_nothing_to_learn"),
+    [({"frac_reward_zero_std": 1}, True), ({"completions/clipped_ratio": 1}, True), ({"loss": float("inf")}, False)],
+    ids=["no spread", "all cut off", "infinite loss"],
+)
+def test_the_last_heartbeat_says_whether_a_diverged_attempt_had_nothing_to_learn(rig, logged, had_nothing_to_learn):
+    rig.start(environment={"SCRIPT": "unhealthy", "LOGGED": json.dumps({"step": 50, "loss": 0} | logged)})
+    outcome = rig.finish()
+    assert (outcome.reason, outcome.heartbeat.had_nothing_to_learn) == ("diverged", had_nothing_to_learn)
+    assert rig.run.heartbeat(1) == outcome.heartbeat
 
 
 def test_a_trainer_does_not_outlive_its_agent(rig):

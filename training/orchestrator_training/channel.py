@@ -176,6 +176,8 @@ class Ended(Frozen):
     kind: Literal["ended"] = "ended"
     reason: EndReason
     evidence: str = ""
+    had_nothing_to_learn: bool = False
+    """Whether it has `diverged` because GRPO's rewards had no spread, or every completion was cut off."""
 
 
 Event = Entered | Alive | Stepped | Evaluated | Resumed | Finished | Saved | Unsaved | Noted | Ended

@@ -164,7 +164,7 @@ class Reporter:
     def finish(self, ended: Ended) -> None:
         """Write the last heartbeat, and then the outcome."""
         self.close()
-        self.update(is_last=True)
+        self.update(is_last=True, had_nothing_to_learn=ended.had_nothing_to_learn)
         with_retries(self.flush)
         evidence = self.sanitize(ended.evidence)
         outcome = Outcome(at=utc_now(), reason=ended.reason, evidence=evidence, heartbeat=self.heartbeat)

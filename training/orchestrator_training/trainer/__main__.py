@@ -8,9 +8,9 @@ import threading
 import traceback
 from pathlib import Path
 
-from orchestrator_training.channel import AttemptSpec, Ended
+from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer.connection import AgentConnection
-from orchestrator_training.trainer.errors import reason_for
+from orchestrator_training.trainer.errors import explain_error
 
 
 def main(spec_file: str, socket_fd: str) -> None:
@@ -38,8 +38,7 @@ def main(spec_file: str, socket_fd: str) -> None:
         is_done.set()
     except Exception as error:
         traceback.print_exc()
-        evidence = "".join(traceback.format_exception_only(error)).strip()
-        agent.send(Ended(reason=reason_for(error), evidence=evidence))
+        agent.send(explain_error(error))
         # At exit, torch would wait for the other processes, which are waiting for this one.
         os._exit(1)
 

@@ -1,15 +1,30 @@
 """The errors that end a trainer for a known reason, and the reason for any error. It imports no torch."""
 
+import traceback
+
 from orchestrator.store.records import EndReason
-from orchestrator_training.channel import classify_error
+from orchestrator_training.channel import Ended, classify_error
 
 
 class Diverged(Exception):
     """Training has gone wrong, so nothing after this point is worth saving."""
 
+    def __init__(self, message: str, *, had_nothing_to_learn: bool = False) -> None:
+        super().__init__(message)
+        self.had_nothing_to_learn = had_nothing_to_learn
+
 
 class BadHost(Exception):
     """The machine is at fault, and another may work."""
+
+
+def explain_error(error: Exception) -> Ended:
+    """Make the last event of a trainer that has raised `error`."""
+    return Ended(
+        reason=reason_for(error),
+        evidence="".join(traceback.format_exception_only(error)).strip(),
+        had_nothing_to_learn=isinstance(error, Diverged) and error.had_nothing_to_learn,
+    )
 
 
 def reason_for(error: Exception) -> EndReason:

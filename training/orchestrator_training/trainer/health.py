@@ -31,10 +31,10 @@ def check_health(history: History, *, fp16: bool, masks_cut_off: bool = False) -
     if step != FLAT_STEPS:
         return
     if masks_cut_off and is_all_cut_off(history):
-        raise Diverged(f"for {step} steps {ALL_CUT_OFF}")
+        raise Diverged(f"for {step} steps {ALL_CUT_OFF}", had_nothing_to_learn=True)
     if has_no_spread(history):
         advice = "add a reward that is earned in part, or use a stronger model"
-        raise Diverged(f"for {step} steps {NO_SPREAD}; {advice}")
+        raise Diverged(f"for {step} steps {NO_SPREAD}; {advice}", had_nothing_to_learn=True)
 
 
 def is_all_cut_off(history: History) -> bool:
