@@ -1,6 +1,7 @@
 """Speaks the trainer's side of the channel without torch. SCRIPT in the environment makes it misbehave."""
 
 import errno
+import json
 import os
 import signal
 import sys
@@ -8,10 +9,10 @@ import time
 from pathlib import Path
 
 from orchestrator.store.records import EndReason
-from orchestrator_training.channel import Alive, Ended, Entered, Order, Saved, Stepped
-from orchestrator_training.trainer.link import Link
+from orchestrator_training.channel import Alive, AttemptSpec, Ended, Entered, Saved, Stepped
+from orchestrator_training.trainer.connection import AgentConnection
 
-order, link = Order.model_validate_json(Path(sys.argv[1]).read_bytes()), Link(int(sys.argv[2]))
+order, link = AttemptSpec.model_validate_json(Path(sys.argv[1]).read_bytes()), AgentConnection(int(sys.argv[2]))
 script = os.environ.get("SCRIPT")
 print(f"\x1b[31mmy key is {os.environ.get('MY_KEY')}")
 if script == "exit":
@@ -20,6 +21,14 @@ if script == "killed":
     os.kill(os.getpid(), signal.SIGKILL)
 link.send(Entered(phase="training"))
 link.defer_stops()
+if script == "unhealthy":
+    from orchestrator_training.trainer import errors, health
+
+    try:
+        health.check_health([json.loads(os.environ["LOGGED"])], fp16=False, masks_cut_off=True)
+    except errors.Diverged as error:
+        link.send(errors.explain_error(error))
+        sys.exit(1)
 for step in range(order.start_step + 1, order.task.total_steps + 1):
     time.sleep(0.02)
     link.send(Stepped(step=step, seconds=0.02, metrics={"loss": 1 / step}))

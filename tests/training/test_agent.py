@@ -1,6 +1,7 @@
 """The agent as a real process, with a scripted trainer."""
 
 import io
+import json
 import os
 import shlex
 import signal
@@ -18,23 +19,23 @@ from orchestrator.store.records import Allowance, Assignment, Control, Drill, Ta
 from orchestrator.store.run_store import TASK, RunStore, split_key, write_record
 from orchestrator.store.saving import SaveTerms
 from orchestrator.store.streams import StreamReader
-from orchestrator_training.agent.children import log_lines
+from orchestrator_training.agent.processes import log_lines
 from tests.support.jobs import job_with
 from tests.support.processes import has_ended, until
 
 SCRIPTED = Path(__file__).parents[1] / "support" / "scripted_trainer.py"
 AGENT = '''
 import contextlib, os, sys; from pathlib import Path
-from orchestrator.job import saving
+from orchestrator.store import saving
 from orchestrator.store.base import StoreUnavailable
-from orchestrator_training.agent import retry, stall, uploads
+from orchestrator_training.agent import retry, stall_watchdog, uploads
 from orchestrator_training.agent.notices import Notices
 from orchestrator.store.opening import open_store
 from orchestrator_training.agent.supervisor import Agent
 url, attempt, folder, script = sys.argv[1:]
 notices = Notices(os.environ.get("METADATA"))
 saving.SHORTEST_S = float(os.environ.get("SHORTEST_S", saving.SHORTEST_S))
-stall.LEASE /= float(os.environ.get("SHORTER_LEASE", 1))
+stall_watchdog.LEASE /= float(os.environ.get("SHORTER_LEASE", 1))
 store, gate = open_store(url), Path(os.environ.get("GATE", "/absent"))
 
 def gated(operation):
@@ -48,7 +49,7 @@ def gated(operation):
     return call
 
 if rented := "SHORTER_LEASE" in os.environ:
-    stall.LOOK_EVERY_S = 0.2
+    stall_watchdog.CHECK_EVERY_S = 0.2
     sys.modules["orchestrator_training.agent.preparation"].training_pythons = lambda *_, **__: []
 
 def unless_full(operation):
@@ -60,8 +61,8 @@ def unless_full(operation):
         return operation(values)
     return call
 
-uploads.COMPLAIN_AFTER_S = retry.PATIENCE_S = float(os.environ.get("PATIENCE_S", 600))
-uploads.LONGEST_PAUSE_S = 0.5
+uploads.REPORT_FAILURE_AFTER_S = retry.RETRY_FOR_S = float(os.environ.get("PATIENCE_S", 600))
+uploads.MAX_PAUSE_S = 0.5
 store.put_many, store.get_file = unless_full(gated(store.put_many)), gated(store.get_file)
 Agent(store, int(attempt), Path(folder), notices, [sys.executable, "-u", script], rented=rented).run()
 '''
@@ -234,7 +235,7 @@ def test_a_store_that_cannot_be_read_is_waited_for_and_never_means_no_checkpoint
     (rig.folder / "gate").touch()
     rig.start(environment={"GATE": str(rig.folder / "gate")})
     until((rig.folder / "gate").read_text)
-    assert not (rig.folder / "machine-1" / "order.json").exists()
+    assert not (rig.folder / "machine-1" / "spec.json").exists()
     (rig.folder / "gate").unlink()
     assert rig.finish().heartbeat.resumed_from == 7
 
@@ -358,6 +359,18 @@ def test_a_trainer_that_dies_without_a_word_is_explained(rig, script, reason, sa
     assert (outcome.reason, said in outcome.evidence) == (reason, True)
 
 
+@pytest.mark.parametrize(
+    ("logged", "had_nothing_to_learn"),
+    [({"frac_reward_zero_std": 1}, True), ({"completions/clipped_ratio": 1}, True), ({"loss": float("inf")}, False)],
+    ids=["no spread", "all cut off", "infinite loss"],
+)
+def test_the_last_heartbeat_says_whether_a_diverged_attempt_had_nothing_to_learn(rig, logged, had_nothing_to_learn):
+    rig.start(environment={"SCRIPT": "unhealthy", "LOGGED": json.dumps({"step": 50, "loss": 0} | logged)})
+    outcome = rig.finish()
+    assert (outcome.reason, outcome.heartbeat.had_nothing_to_learn) == ("diverged", had_nothing_to_learn)
+    assert rig.run.heartbeat(1) == outcome.heartbeat
+
+
 def test_a_trainer_does_not_outlive_its_agent(rig):
     agent = rig.start(ENDLESS)
     rig.training()
@@ -412,7 +425,7 @@ def test_an_agent_that_is_stuck_itself_says_where(rig):
     (rig.folder / "gate").touch()
     rig.start(environment={"GATE": str(rig.folder / "gate")}, job=IMPATIENT)
     outcome = rig.finish()
-    assert (outcome.reason, "while restoring" in outcome.evidence, "in patiently" in outcome.evidence) == (
+    assert (outcome.reason, "while restoring" in outcome.evidence, "in with_retries" in outcome.evidence) == (
         "hung",
         True,
         True,

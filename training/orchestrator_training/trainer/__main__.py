@@ -1,4 +1,4 @@
-"""python -m orchestrator_training.trainer ORDER_FILE SOCKET_FD"""
+"""python -m orchestrator_training.trainer SPEC_FILE SOCKET_FD"""
 
 import atexit
 import gc
@@ -8,49 +8,47 @@ import threading
 import traceback
 from pathlib import Path
 
-from orchestrator.store.records import EndReason
-from orchestrator_training.channel import Ended, Order, reason_in
-from orchestrator_training.trainer.link import BadHost, Diverged, Link
+from orchestrator_training.channel import AttemptSpec
+from orchestrator_training.trainer.connection import AgentConnection
+from orchestrator_training.trainer.errors import explain_error
 
 
-def main(order_file: str, socket_fd: str) -> None:
-    link, is_done = Link(int(socket_fd)), threading.Event()
+def main(spec_file: str, socket_fd: str) -> None:
+    agent = AgentConnection(int(socket_fd))
+    is_done = threading.Event()
+
+    def skip_teardown() -> None:
+        if is_done.is_set():
+            os._exit(0)
+
     # A thread of torch's process group that frees a tensor while Python is being torn down aborts the process.
     # Handlers run last to first, so those of the libraries, such as a tracker's final upload, come before this one.
-    atexit.register(lambda: os._exit(0) if is_done.is_set() else None)
+    atexit.register(skip_teardown)
     try:
-        order = Order.model_validate_json(Path(order_file).read_bytes())
+        spec = AttemptSpec.model_validate_json(Path(spec_file).read_bytes())
         # The libraries' imports leave millions of objects and no garbage. Looking for some takes a third of the start.
         gc.disable()
-        if order.assignment.engine == "unsloth":
-            _import_unsloth(order)
+        if spec.assignment.engine == "unsloth":
+            _import_unsloth(spec)
         from orchestrator_training.trainer.training import train
 
         gc.freeze()
         gc.enable()
-        link.send(train(order, link))
+        agent.send(train(spec, agent))
         is_done.set()
     except Exception as error:
         traceback.print_exc()
-        link.send(Ended(reason=reason_for(error), evidence="".join(traceback.format_exception_only(error)).strip()))
+        agent.send(explain_error(error))
         # At exit, torch would wait for the other processes, which are waiting for this one.
         os._exit(1)
 
 
-def _import_unsloth(order: Order) -> None:
-    """It patches transformers and TRL, so it comes before them."""
+def _import_unsloth(spec: AttemptSpec) -> None:
+    """Import Unsloth if it can run here. It patches transformers and TRL, so it comes before them."""
     import torch
 
-    if order.assignment.on_cpu or torch.cuda.is_available():
+    if spec.assignment.on_cpu or torch.cuda.is_available():
         import unsloth  # noqa: F401
-
-
-def reason_for(error: Exception) -> EndReason:
-    if isinstance(error, Diverged):
-        return EndReason.DIVERGED
-    if isinstance(error, BadHost):
-        return EndReason.HOST_FAULT
-    return reason_in(f"\n{type(error).__name__}: {error} {error.__context__}")
 
 
 if __name__ == "__main__":

@@ -8,14 +8,14 @@ from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
-from orchestrator_training.channel import Order
+from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
-from orchestrator_training.trainer.merge import embedded_tokens, merge, with_room_for
+from orchestrator_training.trainer.merge import count_embedded_tokens, grow_embeddings, merge
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
     """Where the model that training starts from is."""
 
     source: str
@@ -23,87 +23,106 @@ class Start(NamedTuple):
     adapter: Path | None
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model that is ready to be handed to TRL."""
 
     model: Any
-    new_adapter: Any
-    """The settings of one that TRL is to add."""
-    starting_adapter: Path | None
     vocabulary_grew: bool
+    new_adapter: Any = None
+    """The settings of one that TRL is to add."""
+    starting_adapter: Path | None = None
 
 
-def starting_point(order: Order) -> Start:
-    start = Start(str(order.model_folder or order.task.model), order.task.revision, _starting_adapter(order))
-    if not (start.adapter and order.task.job.tuning == "full"):
+def prepare_starting_point(spec: AttemptSpec) -> StartingPoint:
+    """Locate the model and any adapter to start from. For full tuning, the adapter is merged into the model first."""
+    start = StartingPoint(str(spec.model_folder or spec.task.model), spec.task.revision, _fetch_starting_adapter(spec))
+    if not (start.adapter and spec.task.job.tuning == "full"):
         return start
+    merged = spec.folder / "base"
     if ranks.local_rank() == 0:
-        merge(start.source, start.revision, start.adapter, order.folder / "base", load_options(order))
+        merge(start.source, start.revision, start.adapter, merged, load_options(spec))
     ranks.wait_for_all()
-    return Start(str(order.folder / "base"), None, None)
+    return StartingPoint(str(merged), revision=None, adapter=None)
 
 
-def load(order: Order, start: Start, highest_id: int, tokenizer_size: int) -> Loaded:
-    """`highest_id` is that of the tokens in the rows. A model that has no embedding for it gets more."""
-    job, (source, revision, adapter) = order.task.job, start
-    if order.assignment.engine == "unsloth":
-        from orchestrator_training.trainer import unsloth_models
-
-        model = unsloth_models.load_base(order, source, revision, _dtype(order), load_options(order))
-    else:
-        on_gpu = not (order.assignment.on_cpu or order.assignment.sharded)
-        options = {"device_map": {"": ranks.local_rank() if on_gpu else "cpu"}, **_quantization(order)}
-        options |= load_options(order) | {"revision": revision, "dtype": _dtype(order)}
-        model = AutoModelForCausalLM.from_pretrained(source, **options)
-        _keep_trainable(model)
-    size = model.get_input_embeddings().weight.shape[0]
+def load_model(spec: AttemptSpec, start: StartingPoint, highest_id: int, tokenizer_size: int) -> LoadedModel:
+    """Load the model with its starting adapter. It gets more embeddings if it lacks one for the rows' `highest_id`."""
+    job = spec.task.job
+    model = _load_base(spec, start)
+    embedded_before = model.get_input_embeddings().weight.shape[0]
     # New embeddings are drawn at random, and each attempt must draw the same.
     set_seed(job.train.seed)
-    with_room_for(model, max(tokenizer_size * (highest_id >= size), embedded_tokens(adapter) if adapter else 0))
-    has_grown = model.get_input_embeddings().weight.shape[0] != size
+    tokens = count_embedded_tokens(start.adapter) if start.adapter else 0
+    if highest_id >= embedded_before:
+        tokens = max(tokens, tokenizer_size)
+    grow_embeddings(model, tokens)
+    has_grown = model.get_input_embeddings().weight.shape[0] != embedded_before
     if job.tuning == "full":
-        return Loaded(model, None, None, has_grown)
-    if order.assignment.engine == "unsloth":
-        return Loaded(unsloth_models.with_adapter(order, model, adapter, load_options(order)), None, adapter, has_grown)
-    if adapter is None:
-        return Loaded(model, _new_adapter(order), None, has_grown)
-    model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+        return LoadedModel(model, has_grown)
+    if spec.assignment.engine == "unsloth":
+        from orchestrator_training.trainer import unsloth_models
+
+        model = unsloth_models.add_adapter(spec, model, start.adapter, load_options(spec))
+        return LoadedModel(model, has_grown, starting_adapter=start.adapter)
+    if start.adapter is None:
+        return LoadedModel(model, has_grown, new_adapter=new_adapter_config(spec))
+    model = PeftModel.from_pretrained(model, start.adapter, is_trainable=True)
     for module in model.modules():
         if isinstance(getattr(module, "lora_dropout", None), torch.nn.ModuleDict):
             module.lora_dropout["default"] = torch.nn.Dropout(job.lora.dropout)
-    return Loaded(model, None, adapter, has_grown)
+    return LoadedModel(model, has_grown, starting_adapter=start.adapter)
 
 
-def load_options(order: Order) -> dict[str, Any]:
+def _load_base(spec: AttemptSpec, start: StartingPoint) -> Any:
+    dtype = weights_dtype(spec)
+    if spec.assignment.engine == "unsloth":
+        from orchestrator_training.trainer import unsloth_models
+
+        return unsloth_models.load_base(spec, start.source, start.revision, dtype, load_options(spec))
+    loads_to_cpu = spec.assignment.on_cpu or spec.assignment.sharded
+    options = {
+        "device_map": {"": "cpu" if loads_to_cpu else ranks.local_rank()},
+        **_quantization_options(spec),
+        **load_options(spec),
+        "revision": start.revision,
+        "dtype": dtype,
+    }
+    model = AutoModelForCausalLM.from_pretrained(start.source, **options)
+    _keep_trainable(model)
+    return model
+
+
+def load_options(spec: AttemptSpec) -> dict[str, Any]:
     """What the user wants passed to `from_pretrained`, such as attn_implementation."""
-    job = order.task.job
-    theirs: Any = job.train.args.get("model_init_kwargs") or {}
-    return {"trust_remote_code": bool(job.is_on("trust_remote_code")), **theirs}
+    job = spec.task.job
+    user_options: Any = job.train.args.get("model_init_kwargs") or {}
+    return {"trust_remote_code": bool(job.is_on("trust_remote_code")), **user_options}
 
 
 def _keep_trainable(model: Any) -> None:
-    """On a CPU with AVX-512 bf16, the first evaluation would repack 4-bit weights for a kernel without gradients."""
+    """Keep the first evaluation on a CPU with AVX-512 from repacking 4-bit weights for a kernel without gradients."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
 
 
-def _starting_adapter(order: Order) -> Path | None:
-    if (adapter := order.task.adapter) is None:
+def _fetch_starting_adapter(spec: AttemptSpec) -> Path | None:
+    adapter = spec.task.adapter
+    if adapter is None:
         return None
     if adapter.in_bundle:
-        return order.starting_adapter
+        return spec.starting_adapter
     wanted = ["adapter_*", "tokenizer*", "chat_template*", "special_tokens_map.json", "generation_config.json"]
     return Path(snapshot_download(adapter.name, revision=adapter.revision, allow_patterns=wanted))
 
 
-def _dtype(order: Order) -> Any:
-    """Weights that are trained stay in fp32, or updates at a rate of 1e-6 would be rounded away."""
-    return torch.float32 if order.task.job.tuning == "full" else _DTYPES[order.assignment.precision]
+def weights_dtype(spec: AttemptSpec) -> Any:
+    """The type to load the model in. Trained weights stay fp32, or updates at a rate of 1e-6 would be rounded away."""
+    return torch.float32 if spec.task.job.tuning == "full" else _DTYPES[spec.assignment.precision]
 
 
-def _quantization(order: Order) -> dict[str, Any]:
-    job = order.task.job
+def _quantization_options(spec: AttemptSpec) -> dict[str, Any]:
+    job = spec.task.job
     if job.tuning != "qlora":
         return {}
     if job.quantization == "int8":
@@ -112,13 +131,14 @@ def _quantization(order: Order) -> dict[str, Any]:
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=_dtype(order),
+        bnb_4bit_compute_dtype=weights_dtype(spec),
     )
     return {"quantization_config": nf4}
 
 
-def _new_adapter(order: Order) -> Any:
-    lora = order.task.job.lora
+def new_adapter_config(spec: AttemptSpec) -> Any:
+    """Make PEFT's config for the job's `lora` settings."""
+    lora = spec.task.job.lora
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
