@@ -355,6 +355,8 @@ class NodeReport(Record):
     reason: EndReason | None = None
     """Set once it has ended."""
     evidence: str = ""
+    lost_contact: bool = False
+    """Whether it has failed only because another node has gone."""
     port: int | None = None
     """The first node sets it when all are to train, from `checkpoint`."""
     checkpoint: CheckpointRef | None = None

@@ -178,6 +178,8 @@ class Ended(Frozen):
     evidence: str = ""
     had_nothing_to_learn: bool = False
     """Whether it has `diverged` because GRPO's rewards had no spread, or every completion was cut off."""
+    lost_contact: bool = False
+    """Whether it has failed only because another node has gone."""
 
 
 Event = Entered | Alive | Stepped | Evaluated | Resumed | Finished | Saved | Unsaved | Noted | Ended

@@ -47,7 +47,9 @@ class FollowerReporter(Reporter):
         """Write this node's report, and read the first node's."""
         report = NodeReport(at=utc_now(), notice=self._notices.notice)
         if ended:
-            report = report.but(reason=ended.reason, evidence=self.sanitize(ended.evidence))
+            report = report.but(
+                reason=ended.reason, evidence=self.sanitize(ended.evidence), lost_contact=ended.lost_contact
+            )
         self._run.write_node(self._attempt, self._node, report)
         self._poll()
 

@@ -30,7 +30,6 @@ _LOST_CONTACT_ERRORS = (
     "remote process exited",
     "Watchdog caught collective operation timeout",
 )
-_LOST_CONTACT = "it lost contact with another node"
 _NOT_FAILURES = {EndReason.SUCCEEDED, EndReason.CANCELLED, EndReason.PREEMPTED}
 
 
@@ -38,7 +37,8 @@ def reclassify_lost_contact(ended: Ended, output: str) -> Ended:
     """Turn an error that only says that another node has gone into a host fault, since it is not the job's."""
     text = f"{ended.evidence}\n{output}"
     if ended.reason is EndReason.USER_ERROR and any(error in text for error in _LOST_CONTACT_ERRORS):
-        return Ended(reason=EndReason.HOST_FAULT, evidence=f"{_LOST_CONTACT}: {ended.evidence}")
+        evidence = f"it lost contact with another node: {ended.evidence}"
+        return Ended(reason=EndReason.HOST_FAULT, evidence=evidence, lost_contact=True)
     return ended
 
 
@@ -103,7 +103,7 @@ class Peers:
             return preemption
         own = reclassify_lost_contact(ended, output)
         for failure in (own, *self._failures()):
-            if _LOST_CONTACT not in failure.evidence:
+            if not failure.lost_contact:
                 return failure
         if vanished:
             return Ended(reason=EndReason.PREEMPTED, evidence=f"node {vanished[0]} vanished without notice")
@@ -124,7 +124,7 @@ class Peers:
 
     def _failures(self) -> list[Ended]:
         return [
-            Ended(reason=report.reason, evidence=f"on node {node}, {report.evidence}")
+            Ended(reason=report.reason, evidence=f"on node {node}, {report.evidence}", lost_contact=report.lost_contact)
             for node, report in self._reports.items()
             if report and report.reason and report.reason not in _NOT_FAILURES
         ]
