@@ -66,8 +66,8 @@ if TYPE_CHECKING:
     from orchestrator.planning.checks.job import Check as Check
     from orchestrator.planning.memory.ledger import Ledger as Ledger
     from orchestrator.planning.placement.plan import Plan as Plan
-    from orchestrator.planning.replay.player import Simulation as Simulation
-    from orchestrator.planning.replay.player import simulate as simulate
+    from orchestrator.planning.replay.simulation import Simulation as Simulation
+    from orchestrator.planning.replay.simulation import simulate as simulate
     from orchestrator.reports.documents import render as render
     from orchestrator.reports.summary import Report as Report
     from orchestrator.results.delivery import Fetched as Fetched
@@ -117,7 +117,7 @@ _NAMES = {
     "planning.checks.job": "Check",
     "planning.memory.ledger": "Ledger",
     "planning.placement.plan": "Plan",
-    "planning.replay.player": "Simulation simulate",
+    "planning.replay.simulation": "Simulation simulate",
     "reports.documents": "render",
     "reports.summary": "Report",
     "results.delivery": "Fetched",

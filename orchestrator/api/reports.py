@@ -6,7 +6,7 @@ from orchestrator.control.client import ControllerClient
 from orchestrator.control.process.bills import confirm_bills
 from orchestrator.job.values import option
 from orchestrator.market.accounts import Accounts
-from orchestrator.reports.documents import report_of
+from orchestrator.reports.documents import load_report
 from orchestrator.reports.period import When, read_period
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.store.records import utc_now
@@ -19,5 +19,5 @@ def report(
     by, period = option("--by", read_grouping, by), read_period(since, until, utc_now())
     database, accounts = ControllerClient().refreshed(), Accounts()
     troubles = [] if accounts.offline else confirm_bills(database, accounts, utc_now())
-    made = report_of(database, [runs] if isinstance(runs, str) else list(runs), *period, by, rehearsals)
+    made = load_report(database, [runs] if isinstance(runs, str) else list(runs), *period, by, rehearsals)
     return made.but(notes=(*made.notes, *troubles))

@@ -21,7 +21,7 @@ from orchestrator.workflows.schedules.editing import (
     status_with_warnings,
 )
 from orchestrator.workflows.schedules.record import OPEN, Missed, Overlap, Rules, Schedules
-from orchestrator.workflows.schedules.status import ScheduleStatus, history_of, next_times
+from orchestrator.workflows.schedules.status import ScheduleStatus, next_times, night_history
 from orchestrator.workflows.schedules.times import read_cron, read_finish_by, read_zone, to_utc
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan
@@ -114,7 +114,7 @@ def schedule_history(name: str, *, count: int | None = None) -> list[NightStatus
     """List a schedule's nights, or the newest `count`, oldest first."""
     schedules = Schedules(ControllerClient().refreshed())
     most = None if count is None else min(max(count, 0), sys.maxsize)
-    return history_of(schedules, schedules.find(name), most, utc_now())
+    return night_history(schedules, schedules.find(name), most, utc_now())
 
 
 def schedule_run(name: str, *, review: Callable[[Plan | SweepPlan], None] | None = None) -> NightStatus:

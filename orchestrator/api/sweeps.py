@@ -9,7 +9,7 @@ from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs, read_metric
 from orchestrator.workflows.sweeps.draft import SweepDraft, SweepPlan, draft_sweep, start_sweep
-from orchestrator.workflows.sweeps.record import Sweeps, runs_named
+from orchestrator.workflows.sweeps.record import Sweeps, find_runs
 from orchestrator.workflows.sweeps.trials import GridOption, read_grid_option
 from orchestrator.workflows.sweeps.workflow import SweepStatus, SweepWorkflow
 
@@ -70,7 +70,7 @@ def compare(runs: Iterable[str] = (), *, metric: str | None = None) -> Compariso
     """
     references = [runs] if isinstance(runs, str) else list(runs)
     sweeps = Sweeps(ControllerClient().refreshed())
-    found = runs_named(sweeps, references) if references else sweeps.database.newest(RUNS_COMPARED)
+    found = find_runs(sweeps, references) if references else sweeps.database.newest(RUNS_COMPARED)
     if metric is None:
         metric = next((sweep.metric for sweep in map(sweeps.find, references) if sweep), None)
     else:

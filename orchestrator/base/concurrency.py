@@ -9,7 +9,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 
-def at_once(calls: Mapping[K, Callable[[], T]], limit_s: float) -> dict[K, T | Exception]:
+def gather(calls: Mapping[K, Callable[[], T]], limit_s: float) -> dict[K, T | Exception]:
     """Run the calls in parallel, and return each one's result or the exception that it raised.
 
     A call that has not returned within the limit gets a `TimeoutError`.
@@ -32,10 +32,10 @@ def at_once(calls: Mapping[K, Callable[[], T]], limit_s: float) -> dict[K, T | E
     return {key: results.get(key, TimeoutError(f"no answer in {limit_s:g} s")) for key in calls}
 
 
-def all_at_once(calls: Mapping[K, Callable[[], T]], limit_s: float = 120) -> dict[K, T]:
+def gather_or_raise(calls: Mapping[K, Callable[[], T]], limit_s: float = 120) -> dict[K, T]:
     """Run the calls in parallel, and return all their results. Raises what any of them raised."""
     results: dict[K, T] = {}
-    for key, result in at_once(calls, limit_s).items():
+    for key, result in gather(calls, limit_s).items():
         if isinstance(result, Exception):
             raise result
         results[key] = result

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from orchestrator.base.errors import BadInput, Mistake, quoted
 
 
-def checked_address(source: str) -> str:
+def check_source_url(source: str) -> str:
     """Return the value of `--source` if it is a plain https address. Otherwise raise `BadInput`."""
     if not re.fullmatch(r"(git\+)?https://[\w.-]+(:\d+)?/[\w./@#=+~%-]+", source, flags=re.ASCII):
         fix = "write it like git+https://HOST/OWNER/REPOSITORY@TAG, without a login"
@@ -20,11 +20,11 @@ def checked_address(source: str) -> str:
     return source
 
 
-def own_address() -> str | None:
+def installed_from_url() -> str | None:
     """Return the address of the git commit that pip installed this copy from, if there is one."""
     with suppress(BadInput, LookupError):
         origin = _install_record()
-        return checked_address(f"git+{origin['url']}@{origin['vcs_info']['commit_id']}")
+        return check_source_url(f"git+{origin['url']}@{origin['vcs_info']['commit_id']}")
     return None
 
 

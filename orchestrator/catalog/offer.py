@@ -131,7 +131,7 @@ class Offer(Frozen):
             return self
         return self.but(nodes=nodes, usd_per_hour=self.usd_per_hour * nodes / self.nodes)
 
-    def offer_keys(self) -> dict[str, Any]:
+    def offer_fields(self) -> dict[str, Any]:
         """Give the offer's own fields, for the models that add to them."""
         return {name: getattr(self, name) for name in Offer.model_fields}
 

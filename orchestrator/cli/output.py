@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from orchestrator.base.errors import BadInput, OrchestrateError
-from orchestrator.base.progress import METER
+from orchestrator.base.progress import PROGRESS_CALLBACK
 from orchestrator.base.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -103,8 +103,8 @@ def _progress_bar() -> Iterator[None]:
             return
         sys.stderr.flush()
 
-    token = METER.set(draw if sys.stderr.isatty() else None)
+    token = PROGRESS_CALLBACK.set(draw if sys.stderr.isatty() else None)
     try:
         yield
     finally:
-        METER.reset(token)
+        PROGRESS_CALLBACK.reset(token)

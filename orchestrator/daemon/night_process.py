@@ -15,7 +15,7 @@ from orchestrator.workflows.schedules.record import Night
 TIME_LIMIT_S = 6 * 3600
 
 
-def in_a_process(night: Night, environment: Mapping[str, str]) -> None:
+def advance_night_in_subprocess(night: Night, environment: Mapping[str, str]) -> None:
     """Reading the data, or merging, can take minutes and gigabytes, and must not cost the machines their watchdog."""
     command = [
         sys.executable,

@@ -18,14 +18,14 @@ from orchestrator.control.process.controller import Controller
 from orchestrator.control.process.credentials import Credentials, schedule_key
 from orchestrator.control.process.service import note_presence
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
-from orchestrator.daemon.night_process import in_a_process
+from orchestrator.daemon.night_process import advance_night_in_subprocess
 from orchestrator.market.settings import load_settings
 from orchestrator.state.database import Database
 from orchestrator.store.aws_session import LOGIN_VARIABLES
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.record import Sweeps
-from orchestrator.workflows.sweeps.sweeper import SweepRunner
+from orchestrator.workflows.sweeps.runner import SweepRunner
 
 LOOK_EVERY_S = 0.25
 SHORTEST_PAUSE_S = 0.02
@@ -81,7 +81,7 @@ def serve(stay: Stay, client: ControllerClient, credentials: Credentials, *, wai
         controller = Controller(database, credentials, clock, pools)
         chores = [
             SweepRunner(database, credentials, clock, pools).look,
-            Scheduler(database, credentials, clock, pools, in_a_process).look,
+            Scheduler(database, credentials, clock, pools, advance_night_in_subprocess).look,
             CredentialExpiry(database, credentials).look,
         ]
         if credentials.for_alerts is None:

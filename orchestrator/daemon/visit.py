@@ -20,9 +20,9 @@ from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import utc_now
 from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.github_actions import FORMAT, NOTIFY, VARIABLE, Exported
-from orchestrator.workflows.schedules.mirror import StateMirror
 from orchestrator.workflows.schedules.record import Schedule, Schedules
-from orchestrator.workflows.schedules.status import history_of, schedule_status_of
+from orchestrator.workflows.schedules.state_mirror import StateMirror
+from orchestrator.workflows.schedules.status import describe_schedule, night_history
 
 NIGHTS_IN_A_SUMMARY = 30
 
@@ -66,9 +66,9 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
 
 def _summarise(schedules: Schedules, schedule: Schedule, path: Path) -> None:
     now = utc_now()
-    nights = history_of(schedules, schedule, NIGHTS_IN_A_SUMMARY, now)[::-1]
+    nights = night_history(schedules, schedule, NIGHTS_IN_A_SUMMARY, now)[::-1]
     with path.open("a", encoding="utf-8") as file:
-        file.write(as_markdown(history_page(schedule_status_of(schedules, schedule, now), nights)))
+        file.write(as_markdown(history_page(describe_schedule(schedules, schedule, now), nights)))
 
 
 def _read_definition() -> Exported:

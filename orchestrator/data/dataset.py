@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.base.progress import metered
+from orchestrator.base.progress import progress_scope
 from orchestrator.base.wording import counted
 from orchestrator.data.contamination import Contamination, Kind
 from orchestrator.data.duplicates import UNIQUE, exact_duplicates, near_duplicates
@@ -20,11 +20,11 @@ from orchestrator.data.files import ENOUGH_MISTAKES
 from orchestrator.data.hub import Unreachable
 from orchestrator.data.overlap import CLEAN, find_overlap
 from orchestrator.data.reading import RowReader, data_files, read_other_set
+from orchestrator.data.row_file import RowFile, Rows
 from orchestrator.data.rows import kind_of
-from orchestrator.data.spool import Rows, Spool
 from orchestrator.data.words import Indexes
 from orchestrator.job.load import JobFile
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 
 MISTAKES_SHOWN = 20
 HOLDOUT_SAMPLE = 5000
@@ -99,7 +99,7 @@ class Dataset:
 class _EvaluationSet(NamedTuple):
     name: str
     kind: Kind
-    spool: Spool
+    row_file: RowFile
 
 
 class _EvaluationSource(NamedTuple):
@@ -113,48 +113,48 @@ class _EvaluationSource(NamedTuple):
 
 
 class _AllSets(NamedTuple):
-    train: Spool
+    train: RowFile
     others: list[_EvaluationSet]
     ignored_columns: tuple[str, ...]
 
 
-def deciding_keys(source: JobFile) -> str:
+def dataset_cache_key(source: JobFile) -> str:
     """Make a cache key that is equal for jobs that get the same dataset."""
     job = source.job
     return repr((source.folder, job.data, job.train.seed, job.evaluation.regression, job.method, job.grpo.rewards))
 
 
-@metered()
+@progress_scope()
 def load_dataset(source: JobFile) -> Dataset:
     """Read, deduplicate, decontaminate and split a job's rows. Raises `BadInput` naming each unusable row."""
     data = source.job.data
-    spool, others, ignored = _read_sets(source)
-    kept = np.ones(len(spool), bool)
+    row_file, others, ignored = _read_sets(source)
+    kept = np.ones(len(row_file), bool)
     drops = []
     contamination = []
 
-    def drop(reason: Reason, partners: Indexes, their_spool: Spool) -> None:
+    def drop(reason: Reason, partners: Indexes, their_spool: RowFile) -> None:
         (rows,) = np.nonzero(partners != UNIQUE)
         kept[rows] = False
         drops.append(Drop(reason, rows, Rows(their_spool, partners[rows])))
 
     if data.dedupe != "none":
-        drop("duplicate", exact_duplicates(spool), spool)
+        drop("duplicate", exact_duplicates(row_file), row_file)
     if data.dedupe == "near":
-        drop("near_duplicate", near_duplicates(spool, kept), spool)
-    unique = Rows(spool, np.nonzero(kept)[0])
+        drop("near_duplicate", near_duplicates(row_file, kept), row_file)
+    unique = Rows(row_file, np.nonzero(kept)[0])
     for other in others:
-        matches = find_overlap(unique, Rows(other.spool))
+        matches = find_overlap(unique, Rows(other.row_file))
         contamination.append(
-            _count_contamination(other.name, other.kind, len(other.spool), matches.questions, data.decontaminate)
+            _count_contamination(other.name, other.kind, len(other.row_file), matches.questions, data.decontaminate)
         )
         if data.decontaminate:
-            drop("contaminated", np.where(kept, matches.searched, CLEAN), other.spool)
+            drop("contaminated", np.where(kept, matches.searched, CLEAN), other.row_file)
     if not kept.any():
         fix = "evaluate on other rows, or set data.decontaminate: false"
         raise BadInput(source.mistake("data.train", "every row overlaps a set that is evaluated on", fix))
-    given = {other.kind: Rows(other.spool) for other in others}
-    train, held_out = _split_holdout(source, Rows(spool, np.nonzero(kept)[0]))
+    given = {other.kind: Rows(other.row_file) for other in others}
+    train, held_out = _split_holdout(source, Rows(row_file, np.nonzero(kept)[0]))
     if held_out:
         sample = held_out.spread(HOLDOUT_SAMPLE)
         partners = find_overlap(train, sample).questions
@@ -194,11 +194,11 @@ def _read_sets(source: JobFile) -> _AllSets:
     for named, paths in evaluation_files:
         earlier_mistakes = len(mistakes)
         if named.kind == "eval":
-            spool = reader.read(paths)
+            row_file = reader.read(paths)
         else:
-            spool = read_other_set(paths, data, mistakes, questions_only=named.kind == "benchmark")
-        others.append(_EvaluationSet(named.typed, named.kind, spool))
-        if not spool and len(mistakes) == earlier_mistakes:
+            row_file = read_other_set(paths, data, mistakes, questions_only=named.kind == "benchmark")
+        others.append(_EvaluationSet(named.typed, named.kind, row_file))
+        if not row_file and len(mistakes) == earlier_mistakes:
             mistakes.append(source.mistake(named.key, "holds no rows", "give it examples, one on each line"))
     refuse_rows(mistakes)
     return _AllSets(train, others, tuple(sorted(reader.ignored_columns)))
@@ -229,7 +229,7 @@ def _evaluation_sources(source: JobFile) -> Iterator[_EvaluationSource]:
 def _find_files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) -> list[Path]:
     try:
         return data_files(typed, source.folder, splits)
-    except Wrong as wrong:
+    except InvalidValue as wrong:
         kind = NotDownloaded if isinstance(wrong, Unreachable) else BadInput
         raise kind(source.mistake(key, wrong.problem, wrong.fix)) from None
 
@@ -244,12 +244,12 @@ def _split_holdout(source: JobFile, rows: Rows) -> tuple[Rows, Rows]:
     else:
         held = np.zeros(len(rows), bool)
         held[rng.sample(range(len(rows)), count)] = True
-    return Rows(rows.spool, rows.indexes[~held]), Rows(rows.spool, rows.indexes[held])
+    return Rows(rows.row_file, rows.indexes[~held]), Rows(rows.row_file, rows.indexes[held])
 
 
 def _hold_out_groups(source: JobFile, rows: Rows, count: int, rng: random.Random) -> NDArray[np.bool_]:
     """Choose whole groups that have about `count` rows together, and return for each row whether it is in one."""
-    _, group_of_row, sizes = np.unique(rows.spool.group_keys[rows.indexes], return_inverse=True, return_counts=True)
+    _, group_of_row, sizes = np.unique(rows.row_file.group_keys[rows.indexes], return_inverse=True, return_counts=True)
     if len(sizes) == 1:
         fix = "choose another column, or set data.holdout: 0"
         raise BadInput(source.mistake("data.group", "all rows are in one group, so none can be held out", fix))

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.base.progress import report
+from orchestrator.data.row_file import RowFile
 from orchestrator.data.rows import parts_of
-from orchestrator.data.spool import Spool
 from orchestrator.data.words import Grams, GramSet, Indexes, grams_of
 
 SHINGLE_WORDS = 3
@@ -51,17 +51,17 @@ class _Sketches(NamedTuple):
     signatures: NDArray[np.uint8]
 
 
-def exact_duplicates(spool: Spool) -> Indexes:
+def exact_duplicates(row_file: RowFile) -> Indexes:
     """Return for each row the first that equals it, or `UNIQUE`."""
-    return _first_of_equals(spool.row_keys)
+    return _first_of_equals(row_file.row_keys)
 
 
-def near_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
+def near_duplicates(row_file: RowFile, kept: NDArray[np.bool_]) -> Indexes:
     """Return for each `kept` row an earlier one that it nearly repeats and that stays, or `UNIQUE`."""
-    originals = _same_word_duplicates(spool, kept)
+    originals = _same_word_duplicates(row_file, kept)
     kept = kept & (originals == UNIQUE)
-    common = _common_shingles(spool, kept)
-    pairs = _candidate_pairs(_sketches(spool, kept, common))
+    common = _common_shingles(row_file, kept)
+    pairs = _candidate_pairs(_sketches(row_file, kept, common))
     template = set(common.grams.tolist())
     for number, (later, earlier) in enumerate(map(np.ndarray.tolist, pairs)):
         if number % 4096 == 0:
@@ -70,19 +70,19 @@ def near_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
             continue
         if originals[earlier] != UNIQUE:
             earlier = int(originals[earlier])
-        if _rows_are_similar(spool, (later, earlier), template):
+        if _rows_are_similar(row_file, (later, earlier), template):
             originals[later] = earlier
     return originals
 
 
-def _common_shingles(spool: Spool, kept: NDArray[np.bool_]) -> GramSet:
+def _common_shingles(row_file: RowFile, kept: NDArray[np.bool_]) -> GramSet:
     """Find the shingles of a template. Rows that differ only in what was filled in would otherwise all look alike."""
     (rows,) = np.nonzero(kept)
-    sampled = np.zeros(len(spool), bool)
-    stride = max(1, len(rows) // SAMPLE_ROWS, int(spool.sizes().sum()) // 2**25)
+    sampled = np.zeros(len(row_file), bool)
+    stride = max(1, len(rows) // SAMPLE_ROWS, int(row_file.sizes().sum()) // 2**25)
     sampled[rows[::stride]] = True
     shingles = []
-    for batch in spool.words.batches():
+    for batch in row_file.words.batches():
         chosen = sampled[batch.first : batch.end]
         if chosen.any():
             # Each row counts once for a shingle.
@@ -93,16 +93,16 @@ def _common_shingles(spool: Spool, kept: NDArray[np.bool_]) -> GramSet:
     return GramSet(grams[counts >= np.clip(sampled.sum() // 5, 5, 50)])
 
 
-def _sketches(spool: Spool, kept: NDArray[np.bool_], common: GramSet) -> _Sketches:
+def _sketches(row_file: RowFile, kept: NDArray[np.bool_], common: GramSet) -> _Sketches:
     size = BANDS * BAND_WIDTH
-    labels = spool.label_keys
+    labels = row_file.label_keys
     count = 0
     # A generator whose stream never changes, so that every release drops the same rows.
     factors = np.random.RandomState(0).randint(0, 2**32, size, np.uint32) | np.uint32(1)
     total = int(kept.sum())
     found = _Sketches(np.empty(total, np.int64), np.empty((BANDS, total), np.uint64), np.empty((total, size), np.uint8))
-    for batch in spool.words.batches():
-        report("Looking for near duplicates", batch.first / len(spool))
+    for batch in row_file.words.batches():
+        report("Looking for near duplicates", batch.first / len(row_file))
         grams, rows, _ = batch.grams(SHINGLE_WORDS)
         wanted = kept[rows]
         wanted[common.find(grams)[0]] = False
@@ -142,24 +142,24 @@ def _candidate_pairs(sketches: _Sketches) -> Indexes:
     return sketches.rows.take(np.stack(np.divmod(codes, max(count, 1)), axis=1))
 
 
-def _rows_are_similar(spool: Spool, rows: tuple[int, int], common: set[int]) -> bool:
-    ours, theirs = (set(grams_of(spool.words.of_row(row), SHINGLE_WORDS).tolist()) for row in rows)
+def _rows_are_similar(row_file: RowFile, rows: tuple[int, int], common: set[int]) -> bool:
+    ours, theirs = (set(grams_of(row_file.words.of_row(row), SHINGLE_WORDS).tolist()) for row in rows)
     if _jaccard(ours, theirs) < MIN_SIMILARITY:
         return False
     if _jaccard(ours - common, theirs - common) < MIN_SIMILARITY_WITHOUT_TEMPLATE:
         return False
-    if _math_tokens(spool, rows[0]) != _math_tokens(spool, rows[1]):
+    if _math_tokens(row_file, rows[0]) != _math_tokens(row_file, rows[1]):
         return False
-    parts = zip_longest(*(parts_of(spool.row(row)) for row in rows), fillvalue="")
+    parts = zip_longest(*(parts_of(row_file.row(row)) for row in rows), fillvalue="")
     for number, (one, other) in enumerate(parts):
         if one != other and not _parts_are_similar(one, other, is_question=number == 0):
             return False
     return True
 
 
-def _math_tokens(spool: Spool, row: int) -> tuple[str, ...]:
+def _math_tokens(row_file: RowFile, row: int) -> tuple[str, ...]:
     """List a row's numbers, signs and operators, in order. Any one of them can turn its meaning."""
-    text = unicodedata.normalize("NFC", "\n".join(parts_of(spool.row(row))))
+    text = unicodedata.normalize("NFC", "\n".join(parts_of(row_file.row(row))))
     return tuple(_MATH_TOKEN.findall(text.casefold().replace("\u2212", "-")))
 
 
@@ -176,18 +176,18 @@ def _word_pairs(text: str) -> set[tuple[str, str]]:
     return set(pairwise(["", *_WORD.findall(text.casefold()), ""]))
 
 
-def _same_word_duplicates(spool: Spool, kept: NDArray[np.bool_]) -> Indexes:
+def _same_word_duplicates(row_file: RowFile, kept: NDArray[np.bool_]) -> Indexes:
     """Find rows that differ only in case, spacing or punctuation. So many may be alike as to pass for a template."""
-    keys = spool.label_keys.copy()
-    for batch in spool.words.batches():
+    keys = row_file.label_keys.copy()
+    for batch in row_file.words.batches():
         grams = grams_of(batch.hashes, 2)
         sums = np.append(np.uint64(0), np.cumsum(grams ^ (grams >> np.uint64(31))))
         keys[batch.first : batch.end] += sums[batch.bounds[1:] - 1] - sums[batch.bounds[:-1]]
     originals = np.where(kept, _first_of_equals(keys), UNIQUE)
     (alike,) = np.nonzero(originals != UNIQUE)
-    firsts = {(first, _math_tokens(spool, first)): first for first in np.unique(originals[alike]).tolist()}
+    firsts = {(first, _math_tokens(row_file, first)): first for first in np.unique(originals[alike]).tolist()}
     for row in alike.tolist():
-        first = firsts.setdefault((int(originals[row]), _math_tokens(spool, row)), row)
+        first = firsts.setdefault((int(originals[row]), _math_tokens(row_file, row)), row)
         originals[row] = UNIQUE if first == row else first
     return originals
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from orchestrator.base.errors import quoted
 from orchestrator.base.home import offline
 from orchestrator.base.wording import listed
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)
 _DATA = re.compile(r"\.(parquet|jsonl?|[ct]sv)(\.gz)?$")
@@ -15,7 +15,7 @@ _SPLITS = ("train", "validation", "test")
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 
 
-class Unreachable(Wrong):
+class Unreachable(InvalidValue):
     """The data may well exist, but can't be fetched now."""
 
 
@@ -33,7 +33,7 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
     match = _URL.fullmatch(typed)
     if not match or ".." in typed:
         fix = "give a file, or write it like hf://datasets/openai/gsm8k/main"
-        raise Wrong(f"{quoted(typed)} does not name a Hugging Face dataset", fix)
+        raise InvalidValue(f"{quoted(typed)} does not name a Hugging Face dataset", fix)
     name, revision, pattern = match.groups()
     pattern = (pattern or "").strip("/")
     try:
@@ -48,11 +48,11 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
         files = _choose_files(available, pattern, splits, name)
         folder = Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=files))
         return [folder / file for file in files]
-    except Wrong:
+    except InvalidValue:
         raise
     except (RepositoryNotFoundError, RevisionNotFoundError):
         fix = "check the spelling; for a private or gated one, export HF_TOKEN"
-        raise Wrong(f"the Hub did not give the dataset {name}", fix) from None
+        raise InvalidValue(f"the Hub did not give the dataset {name}", fix) from None
     except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
         why = "ORCHESTRATE_OFFLINE is set" if offline() else str(error).partition("\n")[0]
         raise Unreachable(f"{name} has not been downloaded: {why}", "go online, or give a copy as a file") from None
@@ -71,8 +71,10 @@ def _choose_files(available: list[str], pattern: str, splits: tuple[str, ...], n
     else:
         files = next(filter(None, map(by_split.get, splits)), [])
     if not files:
-        raise Wrong(f"no file of {name} matches {quoted(pattern or splits[0])}", "name one of its files on the Hub")
+        raise InvalidValue(
+            f"no file of {name} matches {quoted(pattern or splits[0])}", "name one of its files on the Hub"
+        )
     folders = sorted({str(PurePosixPath(file).parent) for file in files})
     if len(folders) > 1:
-        raise Wrong(f"{name} has several parts", f"add one to the address: {listed(folders[:10])}")
+        raise InvalidValue(f"{name} has several parts", f"add one to the address: {listed(folders[:10])}")
     return files

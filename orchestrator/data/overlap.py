@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.base.progress import report
-from orchestrator.data.spool import Rows
+from orchestrator.data.row_file import Rows
 from orchestrator.data.words import Grams, GramSet, Indexes, separator_hash
 
 GRAM_WORDS = 13
@@ -15,7 +15,7 @@ CLEAN = -1
 
 
 class Matches(NamedTuple):
-    """For each row of either spool, a row of the other that it overlaps, or `CLEAN`."""
+    """For each row of either row file, a row of the other that it overlaps, or `CLEAN`."""
 
     searched: Indexes
     questions: Indexes
@@ -24,7 +24,7 @@ class Matches(NamedTuple):
 def find_overlap(searched: Rows, questions: Rows) -> Matches:
     """Match rows with the questions that they overlap: by 13 words in a row, or by the very same question."""
     grams, owners = _grams_of(questions)
-    keys = questions.spool.question_keys[questions.indexes]
+    keys = questions.row_file.question_keys[questions.indexes]
     matches, holders = _search(searched, questions, np.append(grams, keys), np.append(owners, questions.indexes))
     everywhere = holders >= max(INSTRUCTION_MIN_ROWS, len(searched) // 2)
     _, which, askers = np.unique(grams, return_inverse=True, return_counts=True)
@@ -53,8 +53,8 @@ def _search(searched: Rows, questions: Rows, grams: Grams, owners: Indexes) -> t
     finder_of = np.full(len(known.grams), CLEAN)
     times = np.full(len(known.grams), 0)
     owner_of[places[::-1]] = owners[::-1]
-    matches = Matches(np.full(len(searched.spool), CLEAN), np.full(len(questions.spool), CLEAN))
-    wanted = np.zeros(len(searched.spool), bool)
+    matches = Matches(np.full(len(searched.row_file), CLEAN), np.full(len(questions.row_file), CLEAN))
+    wanted = np.zeros(len(searched.row_file), bool)
     wanted[searched.indexes] = True
 
     def note(rows: Indexes, places: Indexes) -> None:
@@ -65,10 +65,10 @@ def _search(searched: Rows, questions: Rows, grams: Grams, owners: Indexes) -> t
         finder_of[places] = rows
         np.add.at(times, places, 1)
 
-    for batch in searched.spool.words.batches():
-        report("Looking for overlap", batch.first / len(searched.spool))
+    for batch in searched.row_file.words.batches():
+        report("Looking for overlap", batch.first / len(searched.row_file))
         note(*batch.find(known, GRAM_WORDS))
-    note(*known.find(searched.spool.question_keys))
+    note(*known.find(searched.row_file.question_keys))
     hit = finder_of[places] != CLEAN
     matches.questions[owners[hit]] = finder_of[places][hit]
     return matches, times[places]
@@ -76,11 +76,11 @@ def _search(searched: Rows, questions: Rows, grams: Grams, owners: Indexes) -> t
 
 def _grams_of(questions: Rows) -> tuple[Grams, Indexes]:
     """Return the grams of the rows' questions in order, and the row of each."""
-    wanted = np.zeros(len(questions.spool), bool)
+    wanted = np.zeros(len(questions.row_file), bool)
     wanted[questions.indexes] = True
     found_grams = []
     found_rows = []
-    for batch in questions.spool.words.batches():
+    for batch in questions.row_file.words.batches():
         chosen = wanted[batch.first : batch.end]
         if not chosen.any():
             continue

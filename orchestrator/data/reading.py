@@ -1,4 +1,4 @@
-"""Reads files into a spool of normalised rows, and collects what is wrong with them."""
+"""Reads files into a row file of normalised rows, and collects what is wrong with them."""
 
 import re
 from collections.abc import Iterable
@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.errors import Mistake
-from orchestrator.base.progress import metered
+from orchestrator.base.progress import progress_scope
 from orchestrator.data.columns import flatten, folded, is_part_of_the_question, is_read_by_value
 from orchestrator.data.fields import BadRow, Record
 from orchestrator.data.files import ENOUGH_MISTAKES, read_records
 from orchestrator.data.hub import hub_files
 from orchestrator.data.messages import holds_turns
+from orchestrator.data.row_file import RowFile
 from orchestrator.data.rows import Row, as_problem, kind_of, normalise
-from orchestrator.data.spool import Spool
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import matching_files
 from orchestrator.job.rewards import NEED_ANSWERS
 from orchestrator.job.spec import Data
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 
 MAX_CACHED_LAYOUTS = 100
 
@@ -52,20 +52,20 @@ class RowReader:
         self._kind: str | None = None
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def read(self, paths: Iterable[Path], group: str | None = None) -> Spool:
-        """Read the files into a new spool, adding bad rows to `mistakes`. `group` is the column of `data.group`."""
-        spool = Spool()
+    def read(self, paths: Iterable[Path], group: str | None = None) -> RowFile:
+        """Read the files into a new row file, adding bad rows to `mistakes`. `group` is the column of `data.group`."""
+        row_file = RowFile()
         for path in paths:
             for line, record in read_records(path, self.mistakes, self._columns.values(), self._data.encoding):
                 try:
                     row = self._to_row(record)
-                    spool.add(row, path, line, _group_of(record, group) if group else "")
+                    row_file.add(row, path, line, _group_of(record, group) if group else "")
                 except BadRow as bad:
                     self.mistakes.append(Mistake(bad.problem, bad.fix, str(path), line, bad.field))
                 if len(self.mistakes) >= ENOUGH_MISTAKES:
-                    return spool
+                    return row_file
         self.ignored_columns = {name for name in self.ignored_columns if folded(name) != folded(group or "")}
-        return spool
+        return row_file
 
     def _to_row(self, record: Any) -> Row:
         record = _without_columns(record, self._data.ignore)
@@ -104,10 +104,10 @@ class RowReader:
             self._layouts[tuple(record)] = {column: keys[0] for column, keys in sources.items()}
 
 
-def first_kind(source: JobFile) -> str | None:
+def first_row_kind(source: JobFile) -> str | None:
     """Return the shape of the first training row. None if there is none that can be read."""
     data = source.job.data
-    with suppress(Wrong, BadRow), metered():
+    with suppress(InvalidValue, BadRow), progress_scope():
         for path in data_files(data.train or "", source.folder, ("train",)):
             for _, record in read_records(path, [], data.columns.values(), data.encoding):
                 row, _ = normalise(_without_columns(record, data.ignore), data.columns)
@@ -115,7 +115,7 @@ def first_kind(source: JobFile) -> str | None:
     return None
 
 
-def read_other_set(paths: list[Path], data: Data, mistakes: list[Mistake], *, questions_only: bool) -> Spool:
+def read_other_set(paths: list[Path], data: Data, mistakes: list[Mistake], *, questions_only: bool) -> RowFile:
     """Read a set that may have the training data's columns, or any shape of its own."""
     columns = data.columns
     rewards = None
@@ -124,11 +124,11 @@ def read_other_set(paths: list[Path], data: Data, mistakes: list[Mistake], *, qu
         rewards = ()
     for named in (columns, {}):
         reader = RowReader(data.but(columns=named), rewards, is_trained=not questions_only)
-        spool = reader.read(paths)
+        row_file = reader.read(paths)
         if not (reader.mistakes and named):
             break
     mistakes += reader.mistakes
-    return spool
+    return row_file
 
 
 def _without_columns(record: Any, columns: tuple[str, ...]) -> Any:

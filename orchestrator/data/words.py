@@ -69,7 +69,7 @@ class WordBatch:
 
 
 class WordHashes:
-    """The word hashes of a spool's rows, in a temporary file that is written and read in batches."""
+    """The word hashes of a row file's rows, in a temporary file that is written and read in batches."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object

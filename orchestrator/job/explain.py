@@ -11,7 +11,7 @@ from orchestrator.base.wording import closest, listed
 from orchestrator.job.descriptions import description
 from orchestrator.job.document import Key, dotted
 from orchestrator.job.spec import job_keys
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 
 # What TRL, PEFT, Axolotl and SkyPilot call our keys.
 OTHER_NAMES = {
@@ -67,7 +67,7 @@ def _problem_and_fix(key: Key, detail: ErrorDetails) -> tuple[str, str]:
     context = detail.get("ctx", {})
     given = quoted(detail["input"])
     wrong = context.get("error")
-    if isinstance(wrong, Wrong):
+    if isinstance(wrong, InvalidValue):
         return wrong.problem, wrong.fix
     match detail["type"]:
         case "extra_forbidden":

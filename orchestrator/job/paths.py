@@ -39,7 +39,7 @@ def output_folder(job: Job, folder: Path) -> Path:
     return resolve(job.output.dir or f"out/{name[:60]}", folder)
 
 
-def strays(job: Job, folder: Path, root: Path) -> Iterator[str]:
+def paths_outside(job: Job, folder: Path, root: Path) -> Iterator[str]:
     """Yield the job's paths that would lead nowhere in a copy of `root` on another computer."""
     paths = [*map(job.get, DATA_KEYS), *job.data.benchmarks, job.workdir, job.model, job.chat_template]
     for typed in filter(None, paths):

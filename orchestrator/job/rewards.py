@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, ValidationInfo
 
 from orchestrator.base.errors import quoted
-from orchestrator.job.values import Line, Wrong, pick
+from orchestrator.job.values import InvalidValue, Line, pick
 
 if TYPE_CHECKING:
     from orchestrator.job.spec import Job
@@ -62,7 +62,7 @@ def after_the_thought(text: str) -> str:
     return text.rpartition("</think>")[2]
 
 
-def own_reward(reward: str) -> tuple[str, str] | None:
+def split_custom_reward(reward: str) -> tuple[str, str] | None:
     """Split a reward like `file.py:function` into the two. None for one that is built in."""
     file, _, function = reward.rpartition(":")
     return (file, function) if file else None
@@ -72,15 +72,17 @@ def _read_reward(value: Any, info: ValidationInfo) -> Any:
     # A stored job must always open.
     if not (info.context and isinstance(value, str)):
         return value
-    file, function = own_reward(value) or (value, "")
+    file, function = split_custom_reward(value) or (value, "")
     if file.strip().lower().endswith(".py"):
         if not function.strip().isidentifier():
-            raise Wrong(f"{quoted(value)} names no function", f"write it like {file}:my_reward")
+            raise InvalidValue(f"{quoted(value)} names no function", f"write it like {file}:my_reward")
         return f"{file.strip()}:{function.strip()}"
     try:
         return pick(value, BUILT_IN)
-    except Wrong as wrong:
-        raise Wrong(f"{quoted(value)} is not a known reward", f"{wrong.fix}, or write FILE.py:FUNCTION") from None
+    except InvalidValue as wrong:
+        raise InvalidValue(
+            f"{quoted(value)} is not a known reward", f"{wrong.fix}, or write FILE.py:FUNCTION"
+        ) from None
 
 
 Reward = Annotated[Line, BeforeValidator(_read_reward)]

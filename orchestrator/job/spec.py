@@ -20,6 +20,7 @@ from orchestrator.job.values import (
     GpuName,
     HubRepo,
     ImageName,
+    InvalidValue,
     LengthOrAuto,
     Line,
     Number,
@@ -32,7 +33,6 @@ from orchestrator.job.values import (
     Text,
     VariableName,
     Whole,
-    Wrong,
     one_of,
     pick,
     several,
@@ -71,7 +71,7 @@ def _provider(value: Any, info: ValidationInfo) -> Any:
 
 def _version(value: Any) -> int:
     if str(value) not in {"1", "1.0"}:
-        raise Wrong("this release reads version 1 only", "upgrade orchestrate, or write version: 1")
+        raise InvalidValue("this release reads version 1 only", "upgrade orchestrate, or write version: 1")
     return 1
 
 

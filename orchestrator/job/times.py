@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, WithJsonSchema
 
 from orchestrator.base.errors import quoted
-from orchestrator.job.values import Wrong, read_scalar, read_with
+from orchestrator.job.values import InvalidValue, read_scalar, read_with
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"(\d{1,9}(?:\.\d+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) ?"
@@ -22,17 +22,17 @@ def read_duration(value: Any, example: str = "90m, 8h or 1h30m") -> timedelta:
         return value
     text = read_scalar(value, example).lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
-        raise Wrong(f"{text} is ambiguous without a unit", f"write {text}s, {text}m or {text}h")
+        raise InvalidValue(f"{text} is ambiguous without a unit", f"write {text}s, {text}m or {text}h")
     short = re.fullmatch(r"(\d+):(\d\d)", text)
     if short:
         large, small = short.groups()
-        raise Wrong(f"{text} is ambiguous", f"write {large}h{small}m or {large}m{small}s")
+        raise InvalidValue(f"{text} is ambiguous", f"write {large}h{small}m or {large}m{small}s")
     text = re.sub(r"^(\d+):([0-5]\d):([0-5]\d)$", r"\1h\2m\3s", text)
     if not re.fullmatch(f"(?:{_PART})+", text):
-        raise Wrong(f"{quoted(value)} is not a duration", f"write it like {example}")
+        raise InvalidValue(f"{quoted(value)} is not a duration", f"write it like {example}")
     seconds = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(_PART, text))
     if not 0 < seconds <= _LONGEST_S:
-        raise Wrong(f"{quoted(value)} is not between a second and a year", f"write it like {example}")
+        raise InvalidValue(f"{quoted(value)} is not between a second and a year", f"write it like {example}")
     return timedelta(seconds=seconds)
 
 
@@ -43,7 +43,7 @@ def _read_deadline(value: Any) -> timedelta | datetime:
         return value
     text = " ".join(read_scalar(value, example).split())
     if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
-        raise Wrong(f"{text} has no time of day", f"write {text} 07:30")
+        raise InvalidValue(f"{text} has no time of day", f"write {text} 07:30")
     try:
         if re.match(r"\d{4}-", text):
             return _read_timestamp(text)
@@ -56,11 +56,11 @@ def _read_deadline(value: Any) -> timedelta | datetime:
         if clock:
             return _next_time(day, clock)
     except (ValueError, OverflowError):
-        raise Wrong(f"{quoted(value)} is not a time", f"write it like {example}") from None
+        raise InvalidValue(f"{quoted(value)} is not a time", f"write it like {example}") from None
     short = re.fullmatch(r"(\d):([0-5]\d)", text)
     if short:
         durations = short.expand(r"\1h\2m or \1m\2s")
-        raise Wrong(f"{text} is ambiguous", f"write {durations}, or 0{text} for the time of day")
+        raise InvalidValue(f"{text} is ambiguous", f"write {durations}, or 0{text} for the time of day")
     return read_duration(value, example)
 
 
@@ -101,7 +101,7 @@ def _read_time_of_day(value: Any) -> time:
         clock = time_of_day(read_scalar(value, "08:00"), is_sure=True)
         if clock:
             return clock
-    raise Wrong(f"{quoted(value)} is not a time of day", "write it like 08:00 or 8am")
+    raise InvalidValue(f"{quoted(value)} is not a time of day", "write it like 08:00 or 8am")
 
 
 def _deadline_text(deadline: timedelta | datetime) -> str:
@@ -129,7 +129,7 @@ def _read_interval(value: Any) -> Interval:
     if text == "auto":
         return Interval()
     if text.isdecimal():
-        raise Wrong(f"{text} is ambiguous without a unit", f"write {text} steps, {text}s or {text}m")
+        raise InvalidValue(f"{text} is ambiguous without a unit", f"write {text} steps, {text}s or {text}m")
     steps = re.fullmatch(r"([1-9]\d{0,8}) ?steps?", text)
     if steps:
         return Interval(steps=int(steps[1]))

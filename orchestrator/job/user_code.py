@@ -15,13 +15,13 @@ from orchestrator.base.masking import Masker
 from orchestrator.base.wording import closest
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.paths import resolve
-from orchestrator.job.rewards import own_reward
+from orchestrator.job.rewards import split_custom_reward
 from orchestrator.job.work_folder import LeftOutReason, WorkFolder
 
 NAMES_KEPT = 20
 
 
-class Sent(Frozen):
+class UserCodeSummary(Frozen):
     """A summary of the user's own files that go to the machines."""
 
     files: int
@@ -44,11 +44,11 @@ class UserCode:
     left_out: dict[str, LeftOutReason] = field(default_factory=dict)
 
     @property
-    def summary(self) -> Sent | None:
+    def summary(self) -> UserCodeSummary | None:
         """What a plan shows of the files. None if there are none to send or hold back."""
         if not (self.files or self.left_out):
             return None
-        return Sent(
+        return UserCodeSummary(
             files=len(self.files),
             size_mib=round(sum(path.stat().st_size for path in self.files.values()) / 2**20, 2),
             names=tuple(dict.fromkeys(name.partition("/")[0] for name in self.files))[:NAMES_KEPT],
@@ -107,7 +107,7 @@ def _find_reward_functions(source: JobFile, rewards: tuple[str, ...]) -> dict[st
     """Locate the rewards that are the user's own. Raises `BadInput` if one is not there."""
     functions = {}
     for reward in rewards:
-        parts = own_reward(reward)
+        parts = split_custom_reward(reward)
         if parts:
             file, name = parts
             functions[reward] = _RewardFunction(resolve(file, source.folder), name)

@@ -18,7 +18,7 @@ from orchestrator.catalog.gpus import canonical_gpu, gpu_names
 T = TypeVar("T")
 
 
-class Wrong(ValueError):
+class InvalidValue(ValueError):
     """A value that its field can't take."""
 
     def __init__(self, problem: str, fix: str) -> None:
@@ -31,16 +31,16 @@ def option(flag: str, read: Callable[[Any], T], value: Any) -> T:
     """Read a value from the command line as the job file would. Raises `BadInput` that names the flag."""
     try:
         return read(value)
-    except Wrong as wrong:
+    except InvalidValue as wrong:
         raise BadInput(Mistake(wrong.problem, wrong.fix, flag)) from None
 
 
 def read_scalar(value: Any, example: str) -> str:
     """Return a single value as text. `example` goes into the fix for a list, a section or nothing."""
     if value is None:
-        raise Wrong("is empty", f"write it like {example}")
+        raise InvalidValue("is empty", f"write it like {example}")
     if isinstance(value, dict | list | tuple):
-        raise Wrong("takes a single value", f"write it like {example}")
+        raise InvalidValue("takes a single value", f"write it like {example}")
     return str(value).strip()
 
 
@@ -54,23 +54,23 @@ def read_number(value: Any, example: str = "0.5 or 2e-4") -> float:
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
     elif re.fullmatch(r"\d+,\d+([eE]-?\d+)?", text):
-        raise Wrong(f"{quoted(text)} has a decimal comma", f"write {text.replace(',', '.')}")
+        raise InvalidValue(f"{quoted(text)} has a decimal comma", f"write {text.replace(',', '.')}")
     try:
         result = float(text.replace("\u2212", "-"))
     except ValueError:
         result = math.nan
     if not math.isfinite(result):
-        raise Wrong(f"{quoted(value)} is not a number", f"write it like {example}")
+        raise InvalidValue(f"{quoted(value)} is not a number", f"write it like {example}")
     return result
 
 
 def read_whole(value: Any) -> int:
     """Read a whole number. One like 1.000 is refused, since it may mean a thousand."""
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value):
-        raise Wrong(f"{quoted(value)} is ambiguous", f"write {value.replace('.', '')} or {float(value):.0f}")
+        raise InvalidValue(f"{quoted(value)} is ambiguous", f"write {value.replace('.', '')} or {float(value):.0f}")
     result = read_number(value, "16")
     if not result.is_integer():
-        raise Wrong(f"{quoted(value)} is not a whole number", f"write {math.ceil(result)}")
+        raise InvalidValue(f"{quoted(value)} is not a whole number", f"write {math.ceil(result)}")
     return int(result)
 
 
@@ -79,14 +79,16 @@ def _read_count_or_auto(value: Any) -> int | Literal["auto"]:
         return "auto"
     count = read_whole(value)
     if count < 1:
-        raise Wrong(f"{count} is too small", "write auto, or a whole number from 1")
+        raise InvalidValue(f"{count} is too small", "write auto, or a whole number from 1")
     return count
 
 
 def _read_length_or_auto(value: Any) -> int | Literal["auto"]:
     length = _read_count_or_auto(value)
     if length != "auto" and not 2 <= length <= 2**24:
-        raise Wrong(f"{length} is too {'small' if length < 2 else 'large'}", f"write auto, or 2 to {2**24:,} tokens")
+        raise InvalidValue(
+            f"{length} is too {'small' if length < 2 else 'large'}", f"write auto, or 2 to {2**24:,} tokens"
+        )
     return length
 
 
@@ -95,7 +97,7 @@ def _read_epochs_or_auto(value: Any) -> float | Literal["auto"]:
         return "auto"
     epochs = _above_zero(read_number(value, "3 or auto"))
     if epochs > 10**6:
-        raise Wrong(f"{epochs:g} is too large", "write auto, or a number such as 3")
+        raise InvalidValue(f"{epochs:g} is too large", "write auto, or a number such as 3")
     return epochs
 
 
@@ -105,7 +107,7 @@ def _read_share_or_steps(value: Any) -> float:
         return read_share(text)
     steps = _read_steps(text)
     if steps < 0:
-        raise Wrong(f"{steps} is negative", "write it like 5% or 20 steps")
+        raise InvalidValue(f"{steps} is negative", "write it like 5% or 20 steps")
     return steps
 
 
@@ -114,7 +116,9 @@ def _read_encoding(value: Any) -> str:
     try:
         "a".encode(name)
     except (LookupError, UnicodeError):
-        raise Wrong(f"{quoted(name)} is not a known encoding", "write it like cp1250, cp1252 or shift_jis") from None
+        raise InvalidValue(
+            f"{quoted(name)} is not a known encoding", "write it like cp1250, cp1252 or shift_jis"
+        ) from None
     return codecs.lookup(name).name
 
 
@@ -123,7 +127,7 @@ def read_share(value: Any) -> float:
     text = read_scalar(value, "0.1 or 10%")
     share = read_number(text[:-1]) / 100 if text.endswith("%") else read_number(text, "0.1 or 10%")
     if not 0 <= share < 1:
-        raise Wrong(f"{quoted(text)} is not a share below 1", "write it like 0.1 or 10%")
+        raise InvalidValue(f"{quoted(text)} is not a share below 1", "write it like 0.1 or 10%")
     return share
 
 
@@ -132,10 +136,10 @@ def read_dollars(value: Any) -> float:
     text = read_scalar(value, "5 or $5")
     bare = re.sub(r"^(US)?\$|^USD|(\$|USD|dollars?)$", "", text, flags=re.IGNORECASE).strip()
     if not re.fullmatch(r"[-+\d.,_eE]+", bare):
-        raise Wrong(f"{quoted(text)} is not an amount in US dollars", "write it like 5 or $5")
+        raise InvalidValue(f"{quoted(text)} is not an amount in US dollars", "write it like 5 or $5")
     usd = read_number(bare, "5 or $5")
     if usd <= 0:
-        raise Wrong(f"{quoted(text)} leaves nothing to spend", "give an amount above 0, or remove the key")
+        raise InvalidValue(f"{quoted(text)} leaves nothing to spend", "give an amount above 0, or remove the key")
     return usd
 
 
@@ -147,7 +151,7 @@ def _read_gibibytes(value: Any) -> float:
     text = read_scalar(value, "24GiB")
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MGT])(?:i?B)?)?", text, flags=re.IGNORECASE)
     if not match or not float(match[1]):
-        raise Wrong(f"{quoted(text)} is not a size", "write it like 24GiB")
+        raise InvalidValue(f"{quoted(text)} is not a size", "write it like 24GiB")
     return float(match[1]) * {"M": 1 / 1024, "G": 1, "T": 1024}[(match[2] or "G").upper()]
 
 
@@ -159,10 +163,10 @@ def read_line(value: Any) -> str:
     """Read one line of text that is not empty."""
     text = read_scalar(value, "a word or a path")
     if not text:
-        raise Wrong("is empty", "give a value, or remove the key")
+        raise InvalidValue("is empty", "give a value, or remove the key")
     if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
         fix = "keep it on one line; inside double quotes a backslash starts an escape, so use single quotes"
-        raise Wrong(f"{quoted(text)} holds a control character", fix)
+        raise InvalidValue(f"{quoted(text)} holds a control character", fix)
     return text
 
 
@@ -170,14 +174,16 @@ def _read_variable_name(value: Any) -> str:
     # The value is not repeated in the message, because it may be the secret itself.
     if not isinstance(value, str) or not re.fullmatch(r"(?!hf_\w{20})[A-Za-z_]\w*", value, flags=re.ASCII):
         fix = "list names only, such as HF_TOKEN, and export their values in your shell"
-        raise Wrong("this is not the name of an environment variable", fix)
+        raise InvalidValue("this is not the name of an environment variable", fix)
     return value
 
 
 def _read_url(value: Any) -> str:
     text = read_line(value)
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", text, flags=re.ASCII):
-        raise Wrong("this is not a plain http or https address", "write it like https://host/path, without a login")
+        raise InvalidValue(
+            "this is not a plain http or https address", "write it like https://host/path, without a login"
+        )
     return text.rstrip("/")
 
 
@@ -191,14 +197,14 @@ def read_store(value: Any) -> str:
     patterns = {"s3": rf"[a-z0-9][a-z0-9.-]{{1,62}}{path}", "hf": rf"buckets/\w[\w.-]*/\w[\w.-]*{path}"}
     if not re.fullmatch(patterns.get(scheme.lower(), "(?!)"), rest, flags=re.ASCII):
         fix = "give a folder, s3://BUCKET/PATH or hf://buckets/NAMESPACE/NAME, in letters, digits and . _ -"
-        raise Wrong("this is not the address of a store", fix)
+        raise InvalidValue("this is not the address of a store", fix)
     return f"{scheme.lower()}://{rest.rstrip('/')}"
 
 
 def _read_image(value: Any) -> str:
     text = read_line(value)
     if not re.fullmatch(r"[a-z0-9][\w.:/@-]{0,400}", text, flags=re.ASCII):
-        raise Wrong(f"{quoted(text)} is not the name of an image", "write it like REGISTRY/NAME:TAG")
+        raise InvalidValue(f"{quoted(text)} is not the name of an image", "write it like REGISTRY/NAME:TAG")
     return text
 
 
@@ -206,14 +212,14 @@ def _read_hub_repo(value: Any) -> str:
     text = re.sub(r"^(https?://)?(huggingface\.co|hf\.co)/|^hf://", "", read_line(value)).rstrip("/")
     part = r"\w([\w.-]{0,94}\w)?"
     if not re.fullmatch(f"({part}/)?{part}", text, flags=re.ASCII) or ".." in text or "--" in text:
-        raise Wrong(f"{quoted(text)} is not the name of a Hugging Face repository", "write it like acme/support")
+        raise InvalidValue(f"{quoted(text)} is not the name of a Hugging Face repository", "write it like acme/support")
     return text
 
 
 def _read_region(value: Any) -> str:
     text = read_line(value)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]{0,40}", text):
-        raise Wrong(f"{quoted(text)} is not the code of a region", "write it like us-east-1")
+        raise InvalidValue(f"{quoted(text)} is not the code of a region", "write it like us-east-1")
     return text
 
 
@@ -222,7 +228,7 @@ def _read_gpu(value: Any) -> str:
     name = canonical_gpu(text)
     if name:
         return name
-    raise Wrong(f"{quoted(text)} is not a known GPU", _suggest_choice(text, gpu_names()))
+    raise InvalidValue(f"{quoted(text)} is not a known GPU", _suggest_choice(text, gpu_names()))
 
 
 def _suggest_choice(typed: str, options: list[str]) -> str:
@@ -238,7 +244,7 @@ def pick(value: Any, options: Iterable[str]) -> str:
     for option in options:
         if re.sub(r"[\W_]", "", text).casefold() == re.sub(r"[\W_]", "", option).casefold():
             return option
-    raise Wrong(f"{quoted(text)} is not one of the choices", _suggest_choice(text, options))
+    raise InvalidValue(f"{quoted(text)} is not one of the choices", _suggest_choice(text, options))
 
 
 def one_of(literal: Any) -> BeforeValidator:
@@ -302,7 +308,7 @@ VariableName = Annotated[str, read_with(_read_variable_name)]
 
 def _above_zero(value: float) -> float:
     if value <= 0:
-        raise Wrong(f"{value:g} is too small", "give a number above 0")
+        raise InvalidValue(f"{value:g} is too small", "give a number above 0")
     return value
 
 

@@ -9,7 +9,7 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from orchestrator.base.errors import quoted
 from orchestrator.job.document import with_yaml_types
-from orchestrator.job.values import Wrong, read_number
+from orchestrator.job.values import InvalidValue, read_number
 
 MOST_TRIALS = 200
 
@@ -34,7 +34,7 @@ def as_text(value: Any) -> str:
 
 def _by_dotted_key(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(value, dict):
-        raise Wrong("takes job keys with their values", "write it like {lora.rank: [8, 16]}")
+        raise InvalidValue("takes job keys with their values", "write it like {lora.rank: [8, 16]}")
     for key, inner in value.items():
         if isinstance(inner, dict) and not inner.keys() & {"min", "max"}:
             yield from _by_dotted_key(inner, f"{prefix}{key}.")
@@ -44,11 +44,11 @@ def _by_dotted_key(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _read_choices(key: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, dict):
-        raise Wrong(f"{quoted(key)} has a range, and a grid takes lists", "move it to sweep.random")
+        raise InvalidValue(f"{quoted(key)} has a range, and a grid takes lists", "move it to sweep.random")
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
     if value is None or (isinstance(value, list | tuple) and not value):
-        raise Wrong(f"{quoted(key)} has no values", "write them like [a, b]")
+        raise InvalidValue(f"{quoted(key)} has no values", "write them like [a, b]")
     values = value if isinstance(value, list | tuple) else [value]
     return tuple(dict.fromkeys(map(as_text, values)))
 
@@ -56,14 +56,14 @@ def _read_choices(key: str, value: Any) -> tuple[str, ...]:
 def _read_range(key: str, value: dict[str, Any]) -> Range:
     log = str(value.get("log", False)).lower()
     if value.keys() - {"log"} != {"min", "max"} or log not in {"true", "yes", "on", "false", "no", "off"}:
-        raise Wrong(f"{quoted(key)} is no range", f"write it like {_RANGE}")
+        raise InvalidValue(f"{quoted(key)} is no range", f"write it like {_RANGE}")
     low = read_number(value["min"])
     high = read_number(value["max"])
     if all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max")):
         low, high = int(low), int(high)
     found = Range(low, high, log in {"true", "yes", "on"})
     if low >= high or (found.log and low <= 0):
-        raise Wrong(f"the range of {quoted(key)} holds nothing", "keep min below max, and with log above 0")
+        raise InvalidValue(f"the range of {quoted(key)} holds nothing", "keep min below max, and with log above 0")
     return found
 
 

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from orchestrator.base.concurrency import at_once
+from orchestrator.base.concurrency import gather
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
@@ -35,7 +35,7 @@ def gather_offers(accounts: Accounts, names: Iterable[str]) -> Offers:
     offers: list[Offer] = []
     notes: list[str] = []
     unreachable = []
-    for name, found in at_once(calls, TIME_LIMIT_S).items():
+    for name, found in gather(calls, TIME_LIMIT_S).items():
         needs = providers[name].missing()
         if isinstance(found, Exception):
             notes.append(f"{name} gave no prices, so older ones are shown: {Masker(accounts.environment)(str(found))}")
@@ -44,7 +44,7 @@ def gather_offers(accounts: Accounts, names: Iterable[str]) -> Offers:
             found = known_offers(accounts, name)
         else:
             unreachable += found.unreachable
-        priced = [offer for offer in found.offers if has_a_price(offer)]
+        priced = [offer for offer in found.offers if has_usable_price(offer)]
         if len(priced) < len(found.offers):
             notes.append(f"{name}: left out {len(found.offers) - len(priced)} without a usable price.")
         if needs:
@@ -60,7 +60,7 @@ def known_offers(accounts: Accounts, name: str) -> Offers:
     return _read_cache(accounts, name, BETTER_THAN_THE_SNAPSHOT_FOR) or accounts.provider(name).bundled_offers()
 
 
-def has_a_price(offer: Offer) -> bool:
+def has_usable_price(offer: Offer) -> bool:
     """Tell whether an offer's price is usable. A feed's $0 or NaN is wrong, and would beat every real price."""
     return not offer.rented or 0 < offer.usd_per_hour < math.inf
 

@@ -17,7 +17,7 @@ from orchestrator.base.wording import closest, listed
 from orchestrator.job.document import Key, dotted, parse
 from orchestrator.job.spec import Section
 from orchestrator.job.times import TimeOfDay
-from orchestrator.job.values import Dollars, Gibibytes, Line, StoreLocation, Url, Wrong
+from orchestrator.job.values import Dollars, Gibibytes, InvalidValue, Line, StoreLocation, Url
 
 HUB_FREE_GIB = 100e9 / 2**30
 
@@ -121,7 +121,7 @@ def _mistake(detail: ErrorDetails, model: type[Section], section: Key, lines: Ma
     problem = detail["msg"].lower()
     fix = "see docs/reference/providers.md"
     cause = detail.get("ctx", {}).get("error")
-    if isinstance(cause, Wrong):
+    if isinstance(cause, InvalidValue):
         problem = cause.problem
         fix = cause.fix
     elif detail["type"] == "extra_forbidden":

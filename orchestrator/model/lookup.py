@@ -17,7 +17,7 @@ from orchestrator.base.wording import closest
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Lora, TokenTable
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
 from orchestrator.model.shape import Shape
@@ -71,7 +71,7 @@ def find_model(source: JobFile) -> Model:
             return _build_model(origin, config)
         adapter = Adapter(**dict(origin), lora=_read_lora(origin, config))
         return _find_base(adapter, config, source.folder)
-    except Wrong as wrong:
+    except InvalidValue as wrong:
         raise BadInput(source.mistake("model", wrong.problem, wrong.fix)) from None
 
 
@@ -89,10 +89,10 @@ def _find_base(adapter: Adapter, adapter_config: dict[str, Any], job_folder: Pat
             trained_on = base_of(Path(adapter.name))
             if trained_on and trained_on.differs_from(base.digest, base.provenance):
                 problem = f"{base.name} has changed since the adapter was trained on it"
-                raise Wrong(problem, f"train the adapter again, or {trained_on.way_back(base.name)}")
+                raise InvalidValue(problem, f"train the adapter again, or {trained_on.way_back(base.name)}")
         return _build_model(base, config).but(adapter=adapter)
-    except Wrong as wrong:
-        raise Wrong(f"the base of this adapter can't be used: {wrong.problem}", wrong.fix) from None
+    except InvalidValue as wrong:
+        raise InvalidValue(f"the base of this adapter can't be used: {wrong.problem}", wrong.fix) from None
 
 
 def _find(typed: str, revision: str | None, job_folder: Path) -> _Found:
@@ -102,7 +102,7 @@ def _find(typed: str, revision: str | None, job_folder: Path) -> _Found:
     hub_id = _HUB_ID.fullmatch(typed)
     if not hub_id or ".." in typed or "--" in typed:
         fix = "give a folder with a config.json, relative to the job file, or an id such as Qwen/Qwen2.5-3B"
-        raise Wrong(f"{quoted(typed)} is neither a folder nor a Hugging Face id", fix)
+        raise InvalidValue(f"{quoted(typed)} is neither a folder nor a Hugging Face id", fix)
     return _from_hub(hub_id[1], revision)
 
 
@@ -112,7 +112,7 @@ def _from_folder(folder: Path) -> _Found:
     try:
         digest = folder_digest(folder)
     except OSError as error:
-        raise Wrong(f"{error.filename} can't be read: {error.strerror}", "check its permissions") from None
+        raise InvalidValue(f"{error.filename} can't be read: {error.strerror}", "check its permissions") from None
     return _Found(Origin(name=str(folder), source="folder", digest=digest, provenance=provenance_of(folder)), config)
 
 
@@ -139,7 +139,7 @@ def _from_hub(name: str, revision: str | None) -> _Found:
         except (RepositoryNotFoundError, RemoteEntryNotFoundError):
             why = "the Hub has no such model"
             fix = "check the spelling; for a private model, export HF_TOKEN"
-        except Wrong:
+        except InvalidValue:
             raise
         except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
             first_line = str(error).splitlines()[0] if str(error) else type(error).__name__
@@ -155,7 +155,7 @@ def _from_hub(name: str, revision: str | None) -> _Found:
     guess = closest(name, known)
     if guess:
         fix = f"did you mean {guess}? otherwise {fix}"
-    raise Wrong(f"{name} is not a folder, and {why}", fix)
+    raise InvalidValue(f"{name} is not a folder, and {why}", fix)
 
 
 def _cached_config(name: str, revision: str | None) -> str | None:
@@ -205,21 +205,21 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise ValueError("it is not a JSON object")
         return config
     except OSError as error:
-        raise Wrong(f"{path} can't be read: {error.strerror}", _FORMAT_FIX) from None
+        raise InvalidValue(f"{path} can't be read: {error.strerror}", _FORMAT_FIX) from None
     except ValueError as error:
-        raise Wrong(f"{path} can't be used: {error}", _FORMAT_FIX) from None
+        raise InvalidValue(f"{path} can't be used: {error}", _FORMAT_FIX) from None
 
 
 def _build_model(origin: Origin, config: dict[str, Any]) -> Model:
     try:
         return Model(**dict(origin), shape=Shape.from_config(config), quantized=bool(config.get("quantization_config")))
     except ValueError as error:
-        raise Wrong(f"the config of {origin.name} can't be used: {error}", _FORMAT_FIX) from None
+        raise InvalidValue(f"the config of {origin.name} can't be used: {error}", _FORMAT_FIX) from None
 
 
 def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     if config["peft_type"] != "LORA":
-        raise Wrong(f"{origin.name} holds an adapter that is not LoRA", "merge it, and give the merged model")
+        raise InvalidValue(f"{origin.name} holds an adapter that is not LoRA", "merge it, and give the merged model")
     targets = config.get("target_modules")
     names = []
     if isinstance(targets, list):
@@ -229,4 +229,6 @@ def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     try:
         return Lora.model_validate({**settings, "targets": names or ["all-linear"], "train_fully": tables})
     except ValueError:
-        raise Wrong(f"the config of {origin.name} gives no usable rank", "give an adapter that PEFT saved") from None
+        raise InvalidValue(
+            f"the config of {origin.name} gives no usable rank", "give an adapter that PEFT saved"
+        ) from None

@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.base.home import offline
 from orchestrator.model.lookup import Origin
 
@@ -16,7 +16,7 @@ _NAMES = (
 
 def tokenizer_files(origin: Origin) -> dict[str, Path]:
     """Fetch those of a model's tokenizer files and configs that can be had, and return them by name."""
-    found = all_at_once({name: partial(_file, origin, name) for name in _NAMES})
+    found = gather_or_raise({name: partial(_file, origin, name) for name in _NAMES})
     return {name: path for name, path in found.items() if path and path.is_file()}
 
 

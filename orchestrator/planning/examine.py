@@ -17,7 +17,7 @@ from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 
 if TYPE_CHECKING:
     from orchestrator.data.dataset import Dataset
-    from orchestrator.rendering.census import Census
+    from orchestrator.rendering.token_sample import TokenSample
 
 _RECIPE_KEYS = (
     "train.learning_rate",
@@ -32,7 +32,7 @@ _RECIPE_KEYS = (
 """The keys whose values we choose, unless the job gives them."""
 
 
-class Examined(NamedTuple):
+class ExaminedJob(NamedTuple):
     """A job with its defaults resolved, and its model, data and code opened.
 
     `source` and `workload` hold the same job.
@@ -42,13 +42,13 @@ class Examined(NamedTuple):
     workload: Workload
     dataset: "Dataset | None"
     code: UserCode
-    census: "Census | None" = None
+    token_sample: "TokenSample | None" = None
     """The training rows, or a sample of them, as tokens."""
-    no_census: str = ""
+    why_no_token_sample: str = ""
     """Why the rows could not be rendered on this computer."""
 
 
-def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None) -> Examined:
+def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None) -> ExaminedJob:
     """Open the model's config, the data and the user's code, report the mistakes of all at once, and resolve defaults.
 
     Without `needs_data`, a job that gives its steps can do without a dataset that is still on the Hub. Jobs that are
@@ -60,7 +60,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     if source.job.command:
         code = find_user_code(source)
         workload = Workload(job=source.job, model=None, code_fingerprint=code.fingerprint, sent=code.summary)
-        return Examined(source, workload, None, code)
+        return ExaminedJob(source, workload, None, code)
     if cache is None:
         cache = {}
     defaulted = _defaulted_keys(source.job)
@@ -95,7 +95,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     if borrowed:
         digest = hashlib.sha256(repr(borrowed).encode()).hexdigest()
         workload = workload.but(template_digest=digest, chat_template=borrowed["default"])
-    examined = _with_census(Examined(source, workload, dataset, code), model, borrowed, cache)
+    examined = _with_census(ExaminedJob(source, workload, dataset, code), model, borrowed, cache)
     return _resolve_from_data(examined, model)
 
 
@@ -105,10 +105,10 @@ def _defaulted_keys(job: Job) -> tuple[str, ...]:
 
 
 def _load_dataset(source: JobFile, cache: dict[str, Any], *, may_be_missing: bool) -> "Dataset | None":
-    from orchestrator.data.dataset import NotDownloaded, deciding_keys, load_dataset
+    from orchestrator.data.dataset import NotDownloaded, dataset_cache_key, load_dataset
 
     try:
-        key = deciding_keys(source)
+        key = dataset_cache_key(source)
         dataset: Dataset = cache.get(key) or load_dataset(source)
     except NotDownloaded:
         if may_be_missing:
@@ -118,10 +118,12 @@ def _load_dataset(source: JobFile, cache: dict[str, Any], *, may_be_missing: boo
     return dataset
 
 
-def _with_census(examined: Examined, model: Model, borrowed: dict[str, str] | None, cache: dict[str, Any]) -> Examined:
+def _with_census(
+    examined: ExaminedJob, model: Model, borrowed: dict[str, str] | None, cache: dict[str, Any]
+) -> ExaminedJob:
     """Add the rows as tokens, or why this computer can't render them."""
-    from orchestrator.data.dataset import deciding_keys
-    from orchestrator.rendering.census import take_census
+    from orchestrator.data.dataset import dataset_cache_key
+    from orchestrator.rendering.token_sample import sample_tokens
     from orchestrator.rendering.vocabulary import NoTokenizer
 
     if examined.dataset is None:
@@ -129,29 +131,31 @@ def _with_census(examined: Examined, model: Model, borrowed: dict[str, str] | No
     source = examined.source
     job = source.job
     options = [job.train.args.get(name) for name in ("chat_template_kwargs", "eos_token")]
-    key = repr((deciding_keys(source), model, job.chat_template, job.train.loss_on, job.grpo.system_prompt, options))
+    key = repr(
+        (dataset_cache_key(source), model, job.chat_template, job.train.loss_on, job.grpo.system_prompt, options)
+    )
     try:
-        cache[key] = cache.get(key) or take_census(source, model, examined.dataset, borrowed)
+        cache[key] = cache.get(key) or sample_tokens(source, model, examined.dataset, borrowed)
     except NoTokenizer as error:
-        return examined._replace(no_census=str(error))
-    return examined._replace(census=cache[key])
+        return examined._replace(why_no_token_sample=str(error))
+    return examined._replace(token_sample=cache[key])
 
 
-def _resolve_from_data(examined: Examined, model: Model) -> Examined:
+def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
     """Add the figures of the data, and resolve the settings that follow from them."""
     from orchestrator.planning.resolve import DataSize, measure_data, unlearnt_tokens, with_max_length
 
     job = examined.source.job
     dataset = examined.dataset
-    census = examined.census
+    token_sample = examined.token_sample
     unlearnt = []
-    if census and job.tuning != "full":
-        unlearnt = unlearnt_tokens(job, model, census)
+    if token_sample and job.tuning != "full":
+        unlearnt = unlearnt_tokens(job, model, token_sample)
     if job.lora.train_fully is None:
         must_train_head = bool(unlearnt) and job.defaults > 1 and "lm_head" not in job.lora.targets
         job = job.changed("lora.train_fully", ("lm_head",) if must_train_head else ())
-    job = with_max_length(job, model.shape, dataset, census)
-    size = measure_data(job, dataset, census) if dataset else DataSize(0, job.max_length)
+    job = with_max_length(job, model.shape, dataset, token_sample)
+    size = measure_data(job, dataset, token_sample) if dataset else DataSize(0, job.max_length)
     job, steps = with_steps(job, size.examples)
     workload = examined.workload.but(
         job=job,
@@ -160,8 +164,8 @@ def _resolve_from_data(examined: Examined, model: Model) -> Examined:
         left_out_rows=size.left_out_rows,
         unlearnt_tokens=tuple(unlearnt),
     )
-    if census:
-        workload = workload.but(chat_template=census.renderer.chat.template)
+    if token_sample:
+        workload = workload.but(chat_template=token_sample.renderer.chat.template)
     if dataset:
         workload = workload.but(
             train_rows=len(dataset.train),

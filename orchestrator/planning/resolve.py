@@ -14,9 +14,9 @@ from orchestrator.job.spec import USUAL_LENGTH, Job
 from orchestrator.model.lookup import Model
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.ledger import required_gib, smallest_step
-from orchestrator.planning.memory.terms import generated_tokens
-from orchestrator.rendering.census import Census
+from orchestrator.planning.memory.step import generated_tokens
 from orchestrator.rendering.examples import within_length
+from orchestrator.rendering.token_sample import TokenSample
 
 LENGTH_STEP = 64
 """A `train.max_length` that we choose is a multiple of this."""
@@ -39,14 +39,14 @@ class DataSize(NamedTuple):
     left_out_rows: int = 0
 
 
-def unlearnt_tokens(job: Job, model: Model, census: Census) -> list[str]:
+def unlearnt_tokens(job: Job, model: Model, token_sample: TokenSample) -> list[str]:
     """List the tokens in the answers that the model has probably never been taught to produce.
 
     A base model's tokenizer often has the tokens of its instruct version's template, and pretraining never used them.
     The sign of such a model is that it has no template, or is not set to stop where its template ends a turn.
     """
-    vocabulary = census.renderer.vocabulary
-    chat = census.renderer.chat
+    vocabulary = token_sample.renderer.vocabulary
+    chat = token_sample.renderer.chat
     looks_untuned = not vocabulary.templates or chat.end not in vocabulary.stops
     is_base = looks_untuned and not _TUNED_NAME.search(PurePath(model.name).name)
     suspects = {}
@@ -58,13 +58,13 @@ def unlearnt_tokens(job: Job, model: Model, census: Census) -> list[str]:
     if job.method == "grpo" or not suspects:
         return []
     trained: set[int] = set()
-    for row in census.rendered:
+    for row in token_sample.rendered:
         for example in row.examples:
             trained.update(np.asarray(example.ids)[np.frombuffer(example.trained, bool)].tolist())
     return [token for token_id, token in suspects.items() if token_id in trained]
 
 
-def with_max_length(job: Job, shape: Shape, dataset: Dataset | None, census: Census | None) -> Job:
+def with_max_length(job: Job, shape: Shape, dataset: Dataset | None, token_sample: TokenSample | None) -> Job:
     """Resolve `train.max_length: auto`."""
     if job.train.max_length != "auto":
         return job
@@ -72,9 +72,9 @@ def with_max_length(job: Job, shape: Shape, dataset: Dataset | None, census: Cen
     window = int(min(USUAL_LENGTH, longest_row_tokens(job, shape)))
     lengths = [window]
     other_lengths = []
-    if census:
-        lengths = [min(row.length, window) if row.form == "text" else row.length for row in census.rendered]
-        other_lengths = census.other_lengths
+    if token_sample:
+        lengths = [min(row.length, window) if row.form == "text" else row.length for row in token_sample.rendered]
+        other_lengths = token_sample.other_lengths
     elif dataset:
         # Without the tokenizer, a generous guess: three bytes a token.
         guesses = _row_bytes(dataset) // 3 + GUESSED_TEMPLATE_TOKENS
@@ -84,11 +84,11 @@ def with_max_length(job: Job, shape: Shape, dataset: Dataset | None, census: Cen
     return job.changed("train.max_length", _choose_max_length(job, shape, lengths, other_lengths))
 
 
-def measure_data(job: Job, dataset: Dataset, census: Census | None) -> DataSize:
+def measure_data(job: Job, dataset: Dataset, token_sample: TokenSample | None) -> DataSize:
     """Count the examples that the rows make at the job's `train.max_length`, and their tokens."""
-    if census is None:
+    if token_sample is None:
         return _guess_data_size(job, dataset)
-    kept_by_row = [within_length(row, job) for row in census.rendered]
+    kept_by_row = [within_length(row, job) for row in token_sample.rendered]
     examples: float = sum(map(len, kept_by_row))
     if job.method == "dpo":
         examples /= 2  # A pair counts as one.
@@ -123,7 +123,7 @@ def _guess_data_size(job: Job, dataset: Dataset) -> DataSize:
 
 
 def _row_bytes(dataset: Dataset) -> Indexes:
-    return dataset.train.spool.sizes()[dataset.train.indexes]
+    return dataset.train.row_file.sizes()[dataset.train.indexes]
 
 
 def _choose_max_length(job: Job, shape: Shape, lengths: list[int], other_lengths: list[int]) -> int:

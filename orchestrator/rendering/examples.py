@@ -53,7 +53,7 @@ def within_length(row: Rendered, job: Job) -> list[Example]:
         return _windows(row.examples[0], row.start_tokens, job.max_length)
     if row.form == "prompt" or not job.train.truncate:
         return []
-    cut = [example.part(kept_places(job)) for example in row.examples]
+    cut = [example.part(truncation_slice(job)) for example in row.examples]
     usable = [example for example in cut if example.trained_count]
     if row.form == "pair" and len(usable) < 2:
         return []
@@ -66,7 +66,7 @@ def shared_tokens(one: Sequence[int], other: Sequence[int]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def kept_places(job: Job) -> slice:
+def truncation_slice(job: Job) -> slice:
     """Return the slice that is kept of an example that is cut."""
     if job.train.args.get("truncation_mode") == "keep_end":
         return slice(-job.max_length, None)

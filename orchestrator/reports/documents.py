@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Literal, get_args
 
-from orchestrator.base.concurrency import at_once
+from orchestrator.base.concurrency import gather
 from orchestrator.base.masking import Masker
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.values import option, pick
@@ -27,7 +27,7 @@ from orchestrator.state.database import Database
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import utc_now
 from orchestrator.store.streams import StreamReader
-from orchestrator.workflows.sweeps.record import Sweeps, runs_named
+from orchestrator.workflows.sweeps.record import Sweeps, find_runs
 
 Format = Literal["html", "markdown", "csv", "json"]
 RUNS_LISTED = 100
@@ -36,13 +36,13 @@ RUNS_DRAWN = 3
 STORE_WAIT_S = 15
 
 
-def report_of(
+def load_report(
     database: Database, runs: Sequence[str], since: datetime | None, until: datetime | None, by: str, rehearsals: bool
 ) -> Report:
     """Make the report of the named runs, or of all, from the database alone. It changes nothing."""
     now = utc_now()
     if runs:
-        costs = [costs_of(run, now) for run in runs_named(Sweeps(database), runs)]
+        costs = [costs_of(run, now) for run in find_runs(Sweeps(database), runs)]
     else:
         since_s = since.timestamp() if since else 0
         end = until or now + timedelta(days=366)
@@ -80,7 +80,7 @@ def read_format(typed: str) -> str:
 
 def read_metrics(runs: Sequence[Run]) -> list[RunMetrics]:
     """Read the runs' metrics from their stores, all at once. A store that fails or is slow gives an error instead."""
-    answers = at_once({run.id: partial(_metrics_in_store, run) for run in runs}, STORE_WAIT_S)
+    answers = gather({run.id: partial(_metrics_in_store, run) for run in runs}, STORE_WAIT_S)
     mask = Masker(os.environ)
     metrics = []
     for answer in answers.values():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.job.times import read_duration
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 
 When = datetime | date | str | None
 
@@ -55,7 +55,7 @@ def _read_span(when: datetime | date | str, now: datetime, flag: str) -> _Span:
             moment = datetime.fromisoformat(text.upper()).astimezone()
         else:
             moment = (now - _read_age(text)).astimezone()
-    except (Wrong, ValueError, OverflowError, OSError):
+    except (InvalidValue, ValueError, OverflowError, OSError):
         raise BadInput(Mistake(f"{quoted(when)} is not a time", f"write it like {_EXAMPLE}", flag)) from None
     return _Span(moment, moment)
 

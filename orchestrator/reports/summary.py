@@ -9,7 +9,7 @@ from functools import cache
 from orchestrator.base.errors import quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import counted
-from orchestrator.job.values import Wrong, pick, read_line
+from orchestrator.job.values import InvalidValue, pick, read_line
 from orchestrator.reports.period import midnight
 from orchestrator.run.attempt import ON_DEMAND
 from orchestrator.run.costs import DIGITS, PARTS, AttemptCosts, RunCosts, Split, split_of, total_of
@@ -71,7 +71,7 @@ def read_grouping(by: str) -> str:
     if kind.strip().lower() != "tag":
         return pick(by, ("provider", "gpu", "job", "day", "tag:KEY"))
     if not (colon and key):
-        raise Wrong(f"{quoted(by)} names no tag", "write it like tag:project")
+        raise InvalidValue(f"{quoted(by)} names no tag", "write it like tag:project")
     read_line(by)
     return f"tag:{key}"
 

@@ -18,7 +18,7 @@ from orchestrator.run.events import BaseReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
-from orchestrator.store.manifests import MANIFEST, Damaged, checkpoints, describe, download_folder, files_in
+from orchestrator.store.manifests import MANIFEST, DamagedFolder, checkpoints, describe, download_folder, files_in
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import EndReason, FileEntry, utc_now
 from orchestrator.store.run_store import CARRIED_OUTPUT, merged_prefix, result_prefix, unfinished_prefix
@@ -218,7 +218,7 @@ def _download_first_intact(store: Store, prefixes: list[str], folder: Path, fing
     for prefix in prefixes:
         try:
             return download_folder(store, prefix, folder, fingerprint).step
-        except Damaged as damage:
+        except DamagedFolder as damage:
             problem = f"what it saved is damaged: {damage}"
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()

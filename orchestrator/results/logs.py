@@ -73,7 +73,7 @@ class _LogReader:
                 boot_logs[attempt.number] = _boot_log(attempt)[-count:] if count else []
                 count -= len(boot_logs[attempt.number])
             streams[attempt.number] = StreamReader(self._store, attempt.number, "logs")
-            count -= streams[attempt.number].skip_to_the_last(count)
+            count -= streams[attempt.number].skip_to_last_lines(count)
         self._streams = streams
         self._shortened_boot_logs = boot_logs
 

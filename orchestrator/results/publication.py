@@ -18,7 +18,7 @@ from orchestrator.results.merging import add_adapter, merge_command
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
-from orchestrator.store.manifests import Damaged, download_folder, upload_folder
+from orchestrator.store.manifests import DamagedFolder, download_folder, upload_folder
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import Publication, Task
 from orchestrator.store.run_store import MODEL, RunStore, merged_prefix
@@ -45,7 +45,7 @@ def publish_run(database: Database, run: Run, repo: str | None = None, *, public
                 withheld = _files_to_withhold(run, folder)
                 message = f"Run {run.id}"
                 url = push(folder, output.hub_repo, os.environ, private=private, message=message, withheld=withheld)
-    except (Damaged, PushRefused, OSError) as error:
+    except (DamagedFolder, PushRefused, OSError) as error:
         raise OrchestrateError(f"Run {run.id} was not published: {error}.") from None
     publication = Publication(merged=output.merge, url=url, withheld=withheld)
     database.update(
@@ -70,7 +70,7 @@ def _download_and_merge(run: Run, store: Store, scratch: Path) -> Path:
     result = scratch / "result"
     manifest = download_folder(store, prefix, result, run.fingerprint)
     if not manifest.files:
-        raise Damaged("it has left no result")
+        raise DamagedFolder("it has left no result")
     if prefix == prefix_of_merged or not run.job.output.merge:
         return result
     if not find_spec("peft"):

@@ -11,7 +11,7 @@ from orchestrator.market.facts import cloud_rates
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.shortfall import Footprint
 from orchestrator.run.rental import BILLING_UNIT, Rental
-from orchestrator.store.records import LAST_WORDS, LEASE, Allowance, Assignment, EndReason, Heartbeat
+from orchestrator.store.records import LEASE, OUTCOME_GRACE, Allowance, Assignment, EndReason, Heartbeat
 
 ON_DEMAND = "on_demand"
 
@@ -142,13 +142,13 @@ class Attempt(Frozen):
     def timer_at(self) -> datetime | None:
         """When the machine ends itself, unless it is given more time."""
         ends_at = (self.whole_allowance or self.assignment.allowance).ends_at
-        return ends_at + LAST_WORDS if ends_at else None
+        return ends_at + OUTCOME_GRACE if ends_at else None
 
     @property
     def last_timer_at(self) -> datetime | None:
         """When the machine ends itself, whatever runs on it."""
         if self.slices and self.slices.ceiling.ends_at:
-            return self.slices.ceiling.ends_at + LAST_WORDS
+            return self.slices.ceiling.ends_at + OUTCOME_GRACE
         return self.timer_at
 
     @property
@@ -219,5 +219,5 @@ class Attempt(Frozen):
         gone_by = min(now, max(last, rental.quoted_timer_at or self.timer_at or now))
         # An agent ends its machine when it ends, or is cut off. One that was seen to outlive its heartbeat did not.
         if self.heartbeat and last - self.heartbeat.at < LEASE and not self.outlasts_its_lease:
-            gone_by = min(gone_by, max(last, self.heartbeat.at + LEASE + LAST_WORDS))
+            gone_by = min(gone_by, max(last, self.heartbeat.at + LEASE + OUTCOME_GRACE))
         return self.with_rental(billed_until=rental.billed_until or last, held_until=rental.held_until or gone_by)

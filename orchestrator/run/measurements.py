@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 
 from orchestrator.market.provider import Fault
-from orchestrator.planning.placement.experience import Measurement, hardware_of
-from orchestrator.planning.placement.outlook import FORGOTTEN_AFTER_S, Spell, with_refusal
+from orchestrator.planning.placement.calibration import Measurement, hardware_of
+from orchestrator.planning.placement.markets import FORGOTTEN_AFTER_S, Spell, with_refusal
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.run import Run
 from orchestrator.store.records import MACHINES_FAULT, EndReason, Heartbeat

@@ -10,7 +10,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import LOCAL, Offer
 from orchestrator.job.spec import Job
 from orchestrator.market.binding import Binding
-from orchestrator.planning.placement.outlook import Spell
+from orchestrator.planning.placement.markets import Spell
 from orchestrator.planning.placement.rank import Progress
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.attempt import Attempt

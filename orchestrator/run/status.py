@@ -192,7 +192,7 @@ def _phase(run: Run) -> str | None:
 
 def _attempt_status(attempt: Attempt, now: datetime) -> AttemptStatus:
     return AttemptStatus(
-        **attempt.offer.offer_keys(),
+        **attempt.offer.offer_fields(),
         number=attempt.number,
         micro_batch=attempt.assignment.micro_batch,
         precision=attempt.assignment.precision,

@@ -14,7 +14,7 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.base.wording import closest, listed
-from orchestrator.planning.placement.experience import Measurement
+from orchestrator.planning.placement.calibration import Measurement
 from orchestrator.planning.placement.shortfall import Shortfall
 from orchestrator.run.costs import RunCosts, costs_of
 from orchestrator.run.events import Event

@@ -26,7 +26,7 @@ class StoreUnavailable(StoreError):
     """The store could not be read or written. This never means that a key is absent."""
 
 
-class NoGrant(StoreError):
+class NoStoreAccess(StoreError):
     """A rented machine can't be given access to the store."""
 
 
@@ -68,7 +68,7 @@ class Store(ABC):
 
     @abstractmethod
     def grant(self, seconds: float) -> dict[str, str]:
-        """Make the narrowest variables with which a machine can use this store for that long. Raises `NoGrant`."""
+        """Make the narrowest variables that let a machine use this store for that long. Raises `NoStoreAccess`."""
 
     @property
     def longest_grant_s(self) -> float:

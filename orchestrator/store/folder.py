@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from orchestrator.store.base import NoGrant, Store, StoreUnavailable, Value
+from orchestrator.store.base import NoStoreAccess, Store, StoreUnavailable, Value
 
 _PARTIAL = ".partial-"
 
@@ -70,7 +70,7 @@ class FolderStore(Store):
 
     def grant(self, seconds: float) -> dict[str, str]:
         fix = "remove the setting, or give s3://BUCKET/PATH or hf://buckets/NAMESPACE/NAME"
-        raise NoGrant("a rented machine can't reach a folder on this computer", fix)
+        raise NoStoreAccess("a rented machine can't reach a folder on this computer", fix)
 
     def _write(self, key: str, source: BinaryIO) -> None:
         path = self._path(key)

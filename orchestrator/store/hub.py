@@ -13,7 +13,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from orchestrator.base.hub_timeout import give_hub_calls_a_timeout
-from orchestrator.store.base import NoGrant, Store, StoreUnavailable, Value
+from orchestrator.store.base import NoStoreAccess, Store, StoreUnavailable, Value
 
 
 def hub_token(environment: Mapping[str, str]) -> str | None:
@@ -96,10 +96,10 @@ class HubStore(Store):
         token = hub_token(self._environment)
         fix = "export HF_TOKEN with a token from huggingface.co/settings/tokens that may write"
         if not token:
-            raise NoGrant("there is no Hugging Face token", fix)
+            raise NoStoreAccess("there is no Hugging Face token", fix)
         # A browser login gives an OAuth token.
         if token.startswith("hf_oauth") or "." in token:
-            raise NoGrant("your Hugging Face login is temporary, and could expire during the run", fix)
+            raise NoStoreAccess("your Hugging Face login is temporary, and could expire during the run", fix)
         variables = {"HF_TOKEN": token}
         if self._environment.get("HF_ENDPOINT"):
             variables["HF_ENDPOINT"] = self._environment["HF_ENDPOINT"]

@@ -14,7 +14,7 @@ MANIFEST = "manifest.json"
 _CHECKPOINT_KEY = re.compile(r"attempts/(\d+)/checkpoints/(\d+)/")
 
 
-class Damaged(Exception):
+class DamagedFolder(Exception):
     """A file is missing, short or changed."""
 
 
@@ -52,17 +52,17 @@ def upload_files(store: Store, prefix: str, paths: dict[str, Path], step: int, f
 
 
 def download_folder(store: Store, prefix: str, folder: Path, fingerprint: str) -> Manifest:
-    """Download a stored folder. Raises `Damaged` unless every file is what the manifest says."""
+    """Download a stored folder. Raises `DamagedFolder` unless every file is what the manifest says."""
     manifest = _read_manifest(store, prefix, fingerprint)
     for name, entry in manifest.files.items():
         path = folder / name
         if not path.resolve().is_relative_to(folder.resolve()):
-            raise Damaged(f"{name} lies outside the folder")
+            raise DamagedFolder(f"{name} lies outside the folder")
         path.parent.mkdir(parents=True, exist_ok=True)
         if not store.get_file(f"{prefix}files/{name}", path):
-            raise Damaged(f"{name} is missing")
+            raise DamagedFolder(f"{name} is missing")
         if describe(path) != entry:
-            raise Damaged(f"{name} is not what was saved")
+            raise DamagedFolder(f"{name} is not what was saved")
     return manifest
 
 
@@ -87,7 +87,7 @@ def prune(run: RunStore, newest: CheckpointRef, damaged: Container[CheckpointRef
     """Delete what is not worth keeping beside `newest`, unless the attempt that saved it has been replaced."""
     stored = stored_checkpoints(run.store)
     control = run.control()
-    assignment = control.names(newest.attempt) if control else None
+    assignment = control.current_assignment(newest.attempt) if control else None
     if not assignment:
         return
     whole = [ref for ref, committed in stored.items() if committed and ref not in damaged]
@@ -108,11 +108,11 @@ def _read_manifest(store: Store, prefix: str, fingerprint: str) -> Manifest:
     try:
         manifest = read_record(store, prefix + MANIFEST, Manifest)
     except DamagedRecord:
-        raise Damaged("its manifest can't be read") from None
+        raise DamagedFolder("its manifest can't be read") from None
     if manifest is None:
-        raise Damaged("its manifest is missing")
+        raise DamagedFolder("its manifest is missing")
     if manifest.fingerprint != fingerprint:
-        raise Damaged("it belongs to another job")
+        raise DamagedFolder("it belongs to another job")
     return manifest
 
 

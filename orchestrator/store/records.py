@@ -21,7 +21,7 @@ A full store still deletes. There it removes its heartbeat, so that nobody count
 """
 STANDBY_LIMIT = timedelta(minutes=30)
 """A machine that is to take over from another ends itself if it has not been told to by then."""
-LAST_WORDS = timedelta(minutes=1)
+OUTCOME_GRACE = timedelta(minutes=1)
 """How long a machine may outlast its allowance, for the agent to write the outcome."""
 RECLAIMED_WITHIN = timedelta(minutes=3)
 """From AWS's two-minute notice, how long an instance is left for AWS to end."""
@@ -161,7 +161,7 @@ class Allowance(Frozen):
         """Cut it short, if `usd` pays for less of the machine's time."""
         if not (self.ends_at and self.usd_per_hour):
             return self
-        paid_s = 3600 * usd / self.usd_per_hour - LAST_WORDS.total_seconds()
+        paid_s = 3600 * usd / self.usd_per_hour - OUTCOME_GRACE.total_seconds()
         if paid_s > (self.ends_at - started_at).total_seconds() - 1:
             return self
         ends_at = started_at + timedelta(seconds=max(paid_s, 0))
@@ -242,11 +242,11 @@ class Control(Record):
     standby: Assignment | None = None
     """It is to get ready, and to wait until it is the current one."""
 
-    def expects(self, attempt: int) -> Assignment | None:
+    def assignment_for(self, attempt: int) -> Assignment | None:
         """Give an attempt's terms, if it is the current one or the standby."""
-        return self.standby if self.standby and self.standby.attempt == attempt else self.names(attempt)
+        return self.standby if self.standby and self.standby.attempt == attempt else self.current_assignment(attempt)
 
-    def names(self, attempt: int) -> Assignment | None:
+    def current_assignment(self, attempt: int) -> Assignment | None:
         """Give an attempt's terms, if it is the current one."""
         return self.current if self.current and self.current.attempt == attempt else None
 

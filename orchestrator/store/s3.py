@@ -27,7 +27,7 @@ from orchestrator.store.aws_session import (
     create_private_bucket,
     error_code,
 )
-from orchestrator.store.base import PART_BYTES, NoGrant, Store, StoreUnavailable, Value
+from orchestrator.store.base import PART_BYTES, NoStoreAccess, Store, StoreUnavailable, Value
 from orchestrator.store.records import utc_now
 
 OWN_KEYS = "ORCHESTRATE_S3_"
@@ -157,15 +157,15 @@ class S3Store(Store):
             credentials = self._session.get_credentials()
             keys = credentials.get_frozen_credentials() if credentials else None
         if not keys:
-            raise NoGrant(f"there are no keys for s3://{self._bucket}", _OTHER_WAYS)
+            raise NoStoreAccess(f"there are no keys for s3://{self._bucket}", _OTHER_WAYS)
         if keys.token:
-            raise NoGrant("your AWS login is temporary, and could expire during the run", _OTHER_WAYS)
+            raise NoStoreAccess("your AWS login is temporary, and could expire during the run", _OTHER_WAYS)
         if self._endpoint and not self._has_own_keys:
-            raise NoGrant(
+            raise NoStoreAccess(
                 "the AWS keys are never sent to a machine, and this endpoint has none of its own", _OTHER_WAYS
             )
         if re.match(r"https?://(localhost|127\.|\[::1])", self._endpoint or ""):
-            raise NoGrant(f"a rented machine can't reach {self._endpoint}", "give the store's public address")
+            raise NoStoreAccess(f"a rented machine can't reach {self._endpoint}", "give the store's public address")
         # An endpoint may also come from a variable or from ~/.aws/config, which the machine does not have.
         endpoint = self._client.meta.endpoint_url
         endpoint_variable = {}
@@ -191,13 +191,13 @@ class S3Store(Store):
             except ClientError as error:
                 if error_code(error) != "AccessDenied":
                     raise
-                raise NoGrant(
+                raise NoStoreAccess(
                     "your AWS user may not call sts:GetFederationToken", f"allow that, or {_OTHER_WAYS}"
                 ) from None
         token = reply["Credentials"]
         # The root user's tokens last an hour, whatever is asked for.
         if token["Expiration"] < utc_now() + timedelta(seconds=seconds - 600):
-            raise NoGrant(
+            raise NoStoreAccess(
                 "AWS gives these keys only short tokens", f"use an IAM user's keys, not root's, or {_OTHER_WAYS}"
             )
         return {

@@ -95,7 +95,7 @@ class StreamReader:
                 self._bytes_read[key] = len(chunk)
                 yield from chunk[start:].decode(errors="replace").split("\n")[:-1]
 
-    def skip_to_the_last(self, count: int) -> int:
+    def skip_to_last_lines(self, count: int) -> int:
         """Count all but that many lines as read. Returns how many are left."""
         left = 0
         for key, size in sorted(self._store.list(self._prefix).items(), reverse=True):

@@ -12,7 +12,7 @@ from orchestrator.planning.checks.job import Check, check_job
 from orchestrator.planning.checks.script import Script
 from orchestrator.planning.examine import examine
 from orchestrator.submit.preflight import find_launch_mistakes
-from orchestrator.submit.pricing import plan_of
+from orchestrator.submit.pricing import plan_job
 
 
 def check(path: JobPath, overrides: Overrides = (), *, fix: bool = False) -> Check:
@@ -35,7 +35,7 @@ def check(path: JobPath, overrides: Overrides = (), *, fix: bool = False) -> Che
     if source.job.output.hub_repo and offline():
         checked = checked.but(notes=(*checked.notes, "Access to output.hub_repo was not checked while offline."))
     try:
-        plan_of(examined).require_candidate()
+        plan_job(examined).require_candidate()
     except NoOffer as no_offer:
         advice = no_offer.fix or "`orchestrate plan` says why"
         findings.append(error(source.mistake("resources", no_offer.problem, advice)))

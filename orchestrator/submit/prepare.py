@@ -20,7 +20,7 @@ from orchestrator.market.binding import Binding
 from orchestrator.market.prices import gather_offers
 from orchestrator.market.settings import settings_path
 from orchestrator.planning.checks.job import Check, check_job
-from orchestrator.planning.examine import Examined, examine
+from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.memory.host import store_gib
 from orchestrator.planning.placement.plan import Plan, make_plan
 from orchestrator.planning.placement.rank import Progress
@@ -42,14 +42,14 @@ SLOWER_THAN_PREDICTED = 1.5
 class CheckedJob(NamedTuple):
     """A job that has no errors, with the warnings and notes of its checks."""
 
-    examined: Examined
+    examined: ExaminedJob
     check: Check
 
 
 class Prepared(NamedTuple):
     """A run that is checked and priced, and not stored yet."""
 
-    examined: Examined
+    examined: ExaminedJob
     plan: Plan
     run: Run
 

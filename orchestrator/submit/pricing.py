@@ -12,14 +12,14 @@ from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.client import ControllerClient
 from orchestrator.control.decisions.allowances import time_limit
 from orchestrator.control.process.service import is_installed
-from orchestrator.data.reading import first_kind
+from orchestrator.data.reading import first_row_kind
 from orchestrator.job.defaults import with_defaults
 from orchestrator.job.load import JobFile, cannot_train
 from orchestrator.job.spec import Job, Resources
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.prices import gather_offers
 from orchestrator.model.lookup import find_model
-from orchestrator.planning.examine import Examined, examine, with_adapter, with_method
+from orchestrator.planning.examine import ExaminedJob, examine, with_adapter, with_method
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.placement.plan import Plan, make_plan
 from orchestrator.planning.placement.relax import priced_ledger
@@ -30,7 +30,7 @@ from orchestrator.store.records import utc_now
 from orchestrator.submit.store_choice import likely_store
 
 
-def plan_of(examined: Examined) -> Plan:
+def plan_job(examined: ExaminedJob) -> Plan:
     """Rank the offers for a job as `orchestrate plan` shows them, whether or not it could be launched now."""
     source = examined.source
     accounts = Accounts()
@@ -51,7 +51,7 @@ def with_past_runs(workload: Workload) -> Workload:
     database = client.database
     since = utc_now() - REMEMBERED_FOR
     shortfalls = tuple(dict.fromkeys((*database.shortfalls(workload.memory_key, since), *workload.shortfalls)))
-    return workload.but(shortfalls=shortfalls).knowing(database.measurements(since))
+    return workload.but(shortfalls=shortfalls).calibrated_by(database.measurements(since))
 
 
 def this_month(accounts: Accounts) -> Month | None:
@@ -99,7 +99,7 @@ def ledger_of(source: JobFile) -> Ledger:
     if source.job.command:
         fix = "say what it needs with resources.vram, and run `orchestrate plan`"
         raise BadInput(source.mistake("command", "the ledger can't size your own command", fix))
-    kind = first_kind(source) if source.job.method == "auto" else None
+    kind = first_row_kind(source) if source.job.method == "auto" else None
     model = find_model(source)
     resolved = with_defaults(with_adapter(with_method(source, kind), model).job)
     if resolved.train.max_length == "auto":

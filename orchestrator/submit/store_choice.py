@@ -16,7 +16,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.settings import settings_path
-from orchestrator.store.base import NoGrant, StoreUnavailable
+from orchestrator.store.base import NoStoreAccess, StoreUnavailable
 
 PROBE_S = 2 * 3600
 """Longer than the hour that AWS gives the root user's tokens."""
@@ -82,11 +82,11 @@ def _ready_providers(wanted: Sequence[str], accounts: Accounts) -> list[str]:
 
 def _least_refused_store(
     urls: Iterable[str], providers: Sequence[str], accounts: Accounts
-) -> tuple[str, dict[str, NoGrant]]:
+) -> tuple[str, dict[str, NoStoreAccess]]:
     """Find the first of the stores that the most providers can use, and the refusals of the other providers."""
-    refusals: dict[str, dict[str, NoGrant]] = {}
+    refusals: dict[str, dict[str, NoStoreAccess]] = {}
     for url in urls:
-        refusals[url] = pair_refusals(url, providers, accounts)
+        refusals[url] = find_store_refusals(url, providers, accounts)
         if not refusals[url]:
             break
     if not refusals:
@@ -95,17 +95,17 @@ def _least_refused_store(
     return best_url, refusals[best_url]
 
 
-def pair_refusals(url: str, providers: Sequence[str], accounts: Accounts) -> dict[str, NoGrant]:
+def find_store_refusals(url: str, providers: Sequence[str], accounts: Accounts) -> dict[str, NoStoreAccess]:
     """Find the providers whose machines could not use the store, and why."""
     store = accounts.store(url)
     need_grant = [name for name in providers if needs_grant(name, accounts.provider(name), store)]
     try:
         if need_grant:
             store.grant(PROBE_S)
-    except NoGrant as refusal:
+    except NoStoreAccess as refusal:
         return dict.fromkeys(need_grant, refusal)
     except StoreUnavailable as error:
-        return dict.fromkeys(need_grant, NoGrant(str(error), "`orchestrate doctor` checks your credentials"))
+        return dict.fromkeys(need_grant, NoStoreAccess(str(error), "`orchestrate doctor` checks your credentials"))
     return {}
 
 
@@ -120,7 +120,7 @@ def default_stores(accounts: Accounts) -> Iterator[str]:
 
     if hub_token(accounts.environment):
         try:
-            yield f"hf://buckets/{hub_user(accounts)}/orchestrate"
+            yield f"hf://buckets/{fetch_hub_user(accounts)}/orchestrate"
         except BadInput:
             if not offered:
                 raise
@@ -145,7 +145,7 @@ def _stores_of_providers(accounts: Accounts) -> Iterator[str]:
             yield url
 
 
-def hub_user(accounts: Accounts) -> str:
+def fetch_hub_user(accounts: Accounts) -> str:
     """Ask the Hugging Face Hub whose token this is."""
     from orchestrator.store.hub import hub_api
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from orchestrator.base.concurrency import at_once
+from orchestrator.base.concurrency import gather
 from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import Masker
@@ -18,7 +18,7 @@ from orchestrator.market.provider import Check, Provider, ProviderError, SetupOp
 from orchestrator.state.database import Alert
 from orchestrator.store.base import StoreError, StoreUnavailable
 from orchestrator.store.opening import below
-from orchestrator.submit.store_choice import NO_STORE, default_stores, hub_user, pair_refusals
+from orchestrator.submit.store_choice import NO_STORE, default_stores, fetch_hub_user, find_store_refusals
 
 TIME_LIMIT_S = 120
 
@@ -78,7 +78,7 @@ def _check_provider_names(accounts: Accounts) -> Iterator[Check]:
 
 def _check_providers(providers: Mapping[str, Provider], set_up: Sequence[str]) -> Iterator[Check]:
     """Check those that are set up, all at once, and say what the others need."""
-    answers = at_once({name: partial(_check_provider, providers[name]) for name in set_up}, TIME_LIMIT_S)
+    answers = gather({name: partial(_check_provider, providers[name]) for name in set_up}, TIME_LIMIT_S)
     for name, provider in providers.items():
         checks = answers.get(name)
         if checks is None:
@@ -131,7 +131,7 @@ def _check_hub_token(accounts: Accounts) -> Iterator[Check]:
 
     try:
         if hub_token(accounts.environment):
-            yield Check(subject="Hugging Face token", result="ok", detail=f"it belongs to {hub_user(accounts)}")
+            yield Check(subject="Hugging Face token", result="ok", detail=f"it belongs to {fetch_hub_user(accounts)}")
     except BadInput as error:
         yield _failure("Hugging Face token", error)
 
@@ -153,7 +153,7 @@ def _check_stores(accounts: Accounts, providers: Sequence[str]) -> Iterator[Chec
         check = _probe_store(accounts, url)
         yield check
         if check.result == "ok":
-            refusals = pair_refusals(url, sorted(without_a_store), accounts)
+            refusals = find_store_refusals(url, sorted(without_a_store), accounts)
             without_a_store &= set(refusals)
             all_refusals += list(refusals.items())
     for provider, refusal in all_refusals:

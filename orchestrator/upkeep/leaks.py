@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
-from orchestrator.base.concurrency import at_once
+from orchestrator.base.concurrency import gather
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import Masker
@@ -53,7 +53,7 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
         elif name in used or name in accounts.settings.providers:
             unknown[name] = f"it is not set up in this shell: {todo}"
 
-    listings = at_once({name: partial(_list_machines, provider) for name, provider in providers.items()}, TIME_LIMIT_S)
+    listings = gather({name: partial(_list_machines, provider) for name, provider in providers.items()}, TIME_LIMIT_S)
     # An attempt is recorded before its machine exists, so records that are read after the lists cover them all.
     records = {
         (attempt.rental.host, attempt.rental.name): (run, attempt) for run in database.all() for attempt in run.attempts

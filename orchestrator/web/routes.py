@@ -9,7 +9,7 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.values import option
 from orchestrator.reports.cost_pages import cost_page
-from orchestrator.reports.documents import read_metrics, report_of
+from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.run_pages import run_page, runs_table
@@ -21,9 +21,9 @@ from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
-from orchestrator.workflows.schedules.advice import who_fires
+from orchestrator.workflows.schedules.advice import warn_if_no_controller
 from orchestrator.workflows.schedules.record import Schedules
-from orchestrator.workflows.schedules.status import history_of, schedule_status_of
+from orchestrator.workflows.schedules.status import describe_schedule, night_history
 from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
@@ -63,7 +63,7 @@ def report_at(database: Database, query: Query) -> Report:
     typed_since = query.get("since", DEFAULT_SINCE)
     since, until = read_period(None if typed_since == "all" else typed_since, query.get("until"), utc_now())
     by = option("by", read_grouping, query.get("by", "provider"))
-    return report_of(database, (), since, until, by, query.get("rehearsals") == "1")
+    return load_report(database, (), since, until, by, query.get("rehearsals") == "1")
 
 
 def _route(database: Database, parts: list[str], query: Query) -> Page:
@@ -134,9 +134,9 @@ def _sweep(database: Database, sweep_id: str, now: datetime) -> Page:
 
 
 def _schedules(schedules: Schedules, now: datetime) -> Page:
-    page = schedules_page([schedule_status_of(schedules, schedule, now) for schedule in schedules.all()])
+    page = schedules_page([describe_schedule(schedules, schedule, now) for schedule in schedules.all()])
     if any(not schedule.paused for schedule in schedules.all()):
-        warning = who_fires()
+        warning = warn_if_no_controller()
         if warning:
             page.blocks.append(Text(warning, "warning"))
     return page
@@ -146,8 +146,8 @@ def _schedule(schedules: Schedules, name: str, now: datetime) -> Page:
     schedule = schedules.get(name)
     if not schedule:
         raise NotFound
-    nights = history_of(schedules, schedule, MOST_NIGHTS, now)
-    return history_page(schedule_status_of(schedules, schedule, now), nights[::-1])
+    nights = night_history(schedules, schedule, MOST_NIGHTS, now)
+    return history_page(describe_schedule(schedules, schedule, now), nights[::-1])
 
 
 def _report_links(report: Report, query: Query) -> Iterator[Block]:

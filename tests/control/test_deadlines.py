@@ -161,7 +161,10 @@ def test_later_plans_know_what_a_run_measured_unless_it_was_a_rehearsal(tmp_path
     workload = world.run.workload
     (before,), (after,) = (
         rank(each, [SPOT]).candidates
-        for each in (workload, workload.knowing(world.look() and world.database.measurements(world.run.created_at)))
+        for each in (
+            workload,
+            workload.calibrated_by(world.look() and world.database.measurements(world.run.created_at)),
+        )
     )
     assert after.step_s / before.step_s == pytest.approx(1 if rehearsal else 2, rel=0.03)
     assert after.startup_s == pytest.approx(before.startup_s if rehearsal else world.BOOT_S, abs=20)

@@ -163,7 +163,7 @@ def test_a_file_reads_the_same_wherever_its_pieces_are_cut(tmp_path, monkeypatch
     dataset = load(
         tmp_path, "\r\n".join(lines).encode(encoding), name, ["data.encoding=cp1252"] * (encoding == "cp1252")
     )
-    assert (dataset.train, dataset.train.spool.place(39)[1]) == (rows, 82 if name == "a.csv" else 40)
+    assert (dataset.train, dataset.train.row_file.place(39)[1]) == (rows, 82 if name == "a.csv" else 40)
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,8 @@ def test_what_a_template_cannot_show_is_an_error_that_names_the_row_and_the_fiel
 
 
 def test_one_such_row_among_more_than_are_sampled_is_found(tmp_path, model, monkeypatch):
-    monkeypatch.setattr("orchestrator.rendering.census.SAMPLE_ROWS", 10)
-    monkeypatch.setattr("orchestrator.rendering.census.LONGEST_ROWS", 1)
+    monkeypatch.setattr("orchestrator.rendering.token_sample.SAMPLE_ROWS", 10)
+    monkeypatch.setattr("orchestrator.rendering.token_sample.LONGEST_ROWS", 1)
     rows = [{"messages": [user(f"{n} " * 60), NORWAY]} for n in range(200)]
     rows[137] = {"messages": [OSLO, call()]}
     (mistake,) = mistakes_of(orchestrator.plan, job_of(tmp_path, model("smollm2"), rows))

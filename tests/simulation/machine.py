@@ -6,8 +6,8 @@ import math
 from orchestrator.market.provider import Machine
 from orchestrator.store.manifests import MANIFEST, prune
 from orchestrator.store.records import (
-    LAST_WORDS,
     LEASE,
+    OUTCOME_GRACE,
     RECLAIMED_WITHIN,
     STANDBY_LIMIT,
     CheckpointRef,
@@ -127,10 +127,10 @@ class SimulatedMachine:
         if self.cut_off[0] <= now_s < self.cut_off[1] or self.history.is_down("store"):
             lease_s = self.wrote_s + (LEASE.total_seconds() if self.heartbeat else 600)
             if self.assignment:
-                lease_s = min(lease_s, self.history.seconds(self._allowance(now_s).ends_at + LAST_WORDS))
+                lease_s = min(lease_s, self.history.seconds(self._allowance(now_s).ends_at + OUTCOME_GRACE))
             return self._leave(max(lease_s, self.wrote_s)) if now_s > lease_s else None
         control = self.store.control()
-        named = control and control.names(self.number)
+        named = control and control.current_assignment(self.number)
         if self.restored_s is None:
             if not named:
                 return self._stand_by(control, now_s)
@@ -183,7 +183,7 @@ class SimulatedMachine:
         )
 
     def _stand_by(self, control, now_s):
-        if not (expected := control and control.expects(self.number)):
+        if not (expected := control and control.assignment_for(self.number)):
             is_early = control and control.current and control.current.attempt < self.number
             return None if is_early and not self.heartbeat and now_s < self.agent_s + 120 else self._leave(now_s)
         self.heartbeat = Heartbeat(at=self.history.time(now_s), phase="waiting")

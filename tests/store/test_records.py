@@ -5,7 +5,7 @@ import pytest
 from orchestrator.store import streams
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
-from orchestrator.store.manifests import Damaged, checkpoints, download_folder, upload_folder
+from orchestrator.store.manifests import DamagedFolder, checkpoints, download_folder, upload_folder
 from orchestrator.store.records import CheckpointRef, Control
 from orchestrator.store.run_store import RunStore
 
@@ -43,12 +43,12 @@ def test_a_checkpoint_exists_only_once_its_manifest_does(store):
 )
 def test_a_missing_short_or_changed_file_is_noticed(store, tmp_path, key, value):
     store.put(REF.prefix + key, value) if value else store.delete(REF.prefix + key)
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedFolder):
         download_folder(store, REF.prefix, tmp_path / "back", "job")
 
 
 def test_another_jobs_checkpoint_is_refused(store, tmp_path):
-    with pytest.raises(Damaged, match="another job"):
+    with pytest.raises(DamagedFolder, match="another job"):
         download_folder(store, REF.prefix, tmp_path / "back", "other")
 
 
@@ -85,7 +85,10 @@ def test_output_that_is_not_sent_waits_on_the_disk_and_the_last_lines_are_read_a
         store.put_many(chunks)
     for count in (0, 1, 9, 40, 99):
         reader = streams.StreamReader(store, 1, "logs")
-        assert (reader.skip_to_the_last(count), list(reader.new_lines())) == (min(count, 40), lines[::-1][:count][::-1])
+        assert (reader.skip_to_last_lines(count), list(reader.new_lines())) == (
+            min(count, 40),
+            lines[::-1][:count][::-1],
+        )
 
 
 def test_a_reader_gets_each_line_once_across_chunks_and_restarts(store, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.base.masking import Masker
 from orchestrator.store.aws_session import aws_session
-from orchestrator.store.base import NoGrant, StoreUnavailable
+from orchestrator.store.base import NoStoreAccess, StoreUnavailable
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import Assignment, Control
 from orchestrator.store.run_store import RunStore
@@ -43,19 +43,19 @@ def test_keys_that_are_for_the_store_alone_are_passed_on(aws):
     keys = {"ORCHESTRATE_S3_ACCESS_KEY_ID": "narrow", "ORCHESTRATE_S3_SECRET_ACCESS_KEY": "key"}
     environment = {**os.environ, **keys, "AWS_SESSION_TOKEN": "sso"}
     assert open_store("s3://a-bucket", environment).grant(10**7) == {**keys, "AWS_ENDPOINT_URL_S3": aws.url}
-    with pytest.raises(NoGrant, match="can't reach"):
+    with pytest.raises(NoStoreAccess, match="can't reach"):
         open_store(f"s3://a-bucket?endpoint={aws.url}", environment).grant(60)
 
 
 def test_the_aws_keys_are_not_passed_on_for_another_endpoint_either(aws):
-    with pytest.raises(NoGrant, match="ORCHESTRATE_S3_ACCESS_KEY_ID"):
+    with pytest.raises(NoStoreAccess, match="ORCHESTRATE_S3_ACCESS_KEY_ID"):
         open_store(f"s3://a-bucket?endpoint={aws.url}").grant(60)
 
 
 def test_a_login_that_would_expire_is_not_passed_on(aws, hub):
-    with pytest.raises(NoGrant, match="temporary"):
+    with pytest.raises(NoStoreAccess, match="temporary"):
         open_store("s3://a-bucket", {**os.environ, "AWS_SESSION_TOKEN": "sso"}).grant(60)
-    with pytest.raises(NoGrant, match="temporary"):
+    with pytest.raises(NoStoreAccess, match="temporary"):
         open_store("hf://buckets/acme/runs", {"HF_TOKEN": "hf_oauth_abc"}).grant(60)
 
 
@@ -72,8 +72,10 @@ def test_one_run_stays_far_within_the_hubs_request_limit(hub):
     store.create()
     agent, controller = RunStore(store), RunStore(store)
     controller.announce(Control(current=Assignment(attempt=1, micro_batch=1, precision="fp32", on_cpu=True)))
-    metered = MeteredStore(store)
-    reporter = Reporter(metered, TrafficMeter(metered, 1), agent.control().current, agent.control(), Masker({}))
+    progress_scope = MeteredStore(store)
+    reporter = Reporter(
+        progress_scope, TrafficMeter(progress_scope, 1), agent.control().current, agent.control(), Masker({})
+    )
     reporter.close()
     hub.requests = 0
     for step in range(round(300 / store.poll_s)):

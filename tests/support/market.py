@@ -46,7 +46,7 @@ class Market(World):
         )
         if self.now < ready_at:
             return None
-        if not (assignment := control.names(number)):
+        if not (assignment := control.current_assignment(number)):
             return self.store.write_heartbeat(number, Heartbeat(at=self.now, phase="waiting"))
         first = assignment.resume[0].step if assignment.resume else 0
         began = self._began.setdefault(number, max(ready_at, self.now - timedelta(minutes=1)))

@@ -19,7 +19,7 @@ from orchestrator.store.run_store import RunStore, result_prefix
 from orchestrator.store.streams import StreamWriter
 from orchestrator.workflows.schedules import nights
 from orchestrator.workflows.schedules.scheduler import Scheduler
-from orchestrator.workflows.sweeps.sweeper import SweepRunner
+from orchestrator.workflows.sweeps.runner import SweepRunner
 from tests.support.jobs import offer_of, write_job
 
 BOOT = timedelta(minutes=5)
@@ -84,9 +84,9 @@ class Trainee:
         control, now = self.run.control(), self.office.now
         if now < self.ready_at:
             return False
-        if not (assignment := control.names(self.number)):
+        if not (assignment := control.current_assignment(self.number)):
             self.run.write_heartbeat(self.number, Heartbeat(at=now, phase="waiting"))
-            return not control.expects(self.number)
+            return not control.assignment_for(self.number)
         if self.beat is None:
             first, scores = assignment.resume[0].step if assignment.resume else 0, {"loss": BASE_LOSS}
             steps = {"resumed_from": first, "step": first, "saved_step": first}

@@ -9,12 +9,12 @@ from orchestrator.catalog.offer import Offer, Offers
 from orchestrator.cli.views.tables import print_heading, print_notes, print_table, print_text, print_warnings
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import Job
-from orchestrator.job.user_code import Sent
+from orchestrator.job.user_code import UserCodeSummary
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.memory.remedies import Remedy
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.planning.placement.rank import Candidate
-from orchestrator.planning.replay.player import SimulatedRun, Simulation
+from orchestrator.planning.replay.simulation import SimulatedRun, Simulation
 from orchestrator.reports.offers import (
     CHANGES_RESULT,
     OBJECTIVES,
@@ -186,7 +186,7 @@ def _describe_needs(ledger: Ledger, disk_gib: int) -> str:
     return f"Needs {memory}, and {disk_gib} GiB of disk; the largest part is {ledger.dominant.replace('_', ' ')}"
 
 
-def _show_sent(screen: Console, sent: Sent) -> None:
+def _show_sent(screen: Console, sent: UserCodeSummary) -> None:
     names = ", ".join(sent.names[:NAMES_SHOWN])
     if len(sent.names) > NAMES_SHOWN:
         names += " and more"

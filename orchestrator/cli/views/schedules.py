@@ -11,7 +11,7 @@ from orchestrator.cli.output import console, print_json, print_line
 from orchestrator.cli.views.pages import show_page
 from orchestrator.cli.views.tables import print_text
 from orchestrator.reports.schedule_pages import history_page, schedule_page, schedules_page
-from orchestrator.workflows.schedules.digest import night_in_words
+from orchestrator.workflows.schedules.digest import describe_night
 
 if TYPE_CHECKING:
     from orchestrator import Export, NightStatus, ScheduleStatus
@@ -41,7 +41,7 @@ def show_removed(screen: Console, schedule: "ScheduleStatus") -> None:
 
 
 def show_night(screen: Console, night: "NightStatus") -> None:
-    print_text(screen, f"\nThe night: {night_in_words(night)}", "bold")
+    print_text(screen, f"\nThe night: {describe_night(night)}", "bold")
 
 
 def show_history(screen: Console, schedule: "ScheduleStatus", nights: "Sequence[NightStatus]") -> None:

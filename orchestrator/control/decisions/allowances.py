@@ -10,7 +10,7 @@ from orchestrator.planning.placement.rank import Candidate
 from orchestrator.run.attempt import Attempt, Slices
 from orchestrator.run.month import YEAR_HOURS, Month, charges_of, time_for
 from orchestrator.run.run import Run
-from orchestrator.store.records import LAST_WORDS, STANDBY_LIMIT, Allowance, EndReason
+from orchestrator.store.records import OUTCOME_GRACE, STANDBY_LIMIT, Allowance, EndReason
 
 SHORTEST_TIME_LIMIT = timedelta(hours=12)
 TIME_LIMIT_FACTOR = 5
@@ -55,7 +55,7 @@ def allowance_for(
 ) -> Allowance:
     """Work out what an attempt on an offer may spend, and until when: the tightest of all limits.
 
-    The machine's timer, which comes `LAST_WORDS` after the allowance, falls within every budget.
+    The machine's timer, which comes `OUTCOME_GRACE` after the allowance, falls within every budget.
     """
     budget = run.job.limits.budget
     is_rented = run.host_of(offer) != LOCAL
@@ -69,7 +69,7 @@ def allowance_for(
 
     limits = []
     if usd_per_hour:
-        last_words = LAST_WORDS if is_rented else timedelta(0)
+        last_words = OUTCOME_GRACE if is_rented else timedelta(0)
         for usd, is_monthly in funds:
             limits.append(_Limit(now + time_for(usd, usd_per_hour) - last_words, EndReason.BUDGET, is_monthly))
     if is_rented and (budget is None or not offer.usd_per_hour):
@@ -97,7 +97,7 @@ def with_a_slice(run: Run, attempt: Attempt, offer: Candidate, month: Month | No
     whole = attempt.assignment.allowance
     if month is None or whole.usd is None or whole.ends_at is None or not whole.usd_per_hour:
         return attempt
-    time_usd = whole.usd_per_hour * (whole.ends_at + LAST_WORDS - attempt.started_at) / HOUR
+    time_usd = whole.usd_per_hour * (whole.ends_at + OUTCOME_GRACE - attempt.started_at) / HOUR
     traffic_usd = offer.transfer_usd
     if attempt.assignment.has_priced_traffic:
         traffic_usd += time_usd / 10
@@ -154,7 +154,7 @@ def allowances_in_a_move(
     """
     attempt = run.current
     assert attempt, "a run without a machine has nothing to move from"
-    hours = (STANDBY_LIMIT + 3 * LAST_WORDS) / HOUR
+    hours = (STANDBY_LIMIT + 3 * OUTCOME_GRACE) / HOUR
     month = _without_its_reservation(run, month, now)
     had = attempt.assignment.allowance
     left = allowance_for(run, old, month, now, math.inf, hours * new.held_usd_per_hour + new.transfer_usd)
@@ -165,7 +165,7 @@ def allowances_in_a_move(
         return MoveAllowances(had, given)
     usd = attempt.usd(now) + left.usd
     # Rounding moves that by up to a minute's worth from look to look, which is no reason to tell the machine again.
-    if had.usd is not None and usd >= had.usd - attempt.rental.usd_per_hour * LAST_WORDS / HOUR:
+    if had.usd is not None and usd >= had.usd - attempt.rental.usd_per_hour * OUTCOME_GRACE / HOUR:
         return MoveAllowances(had, given)
     kept = had.but(
         usd=usd, usd_is_monthly=left.usd_is_monthly, usd_per_hour=attempt.rental.usd_per_hour, is_partial=True

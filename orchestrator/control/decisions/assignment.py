@@ -79,7 +79,7 @@ def attempt_on(
     rental = Rental(
         name=f"{run.id}-{assignment.attempt}",
         host=host,
-        offer=Offer(**offer.offer_keys()),
+        offer=Offer(**offer.offer_fields()),
         disk_usd_per_hour=offer.disk_usd / offer.hours,
         fees_usd_per_hour=offer.fees_usd / offer.hours,
         started_at=now,

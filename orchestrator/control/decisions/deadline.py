@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from orchestrator.catalog.offer import Offer
-from orchestrator.planning.placement.options import guard_s, option_of, shortlist
-from orchestrator.planning.placement.policy import Choice, Situation, choose, is_a_net
+from orchestrator.planning.placement.options import deadline_margin_s, option_of, shortlist
+from orchestrator.planning.placement.policy import Choice, Situation, can_be_fallback, choose
 from orchestrator.planning.placement.rank import Candidate, Progress, rank
 from orchestrator.run.measurements import spells_with
 from orchestrator.run.run import Run
@@ -32,14 +32,14 @@ def pick(
     """Ask the policy what to launch. `here` is the offer of the current attempt. None if it has nothing to say."""
     workload = run.workload
     left_s = done.left_s(run.job.limits)
-    guard = guard_s(candidates)
+    guard = deadline_margin_s(candidates)
     steps = workload.total_steps - done.steps
     options = shortlist(workload, candidates, steps, left_s - guard)
     if not options:
         return None
     # The last machine that the run may have must be one that is not taken away.
     if run.job.limits.deadline and run.served_attempts and run.attempts_left <= 1:
-        options = [option for option in options if is_a_net(option, left_s - guard)] or options
+        options = [option for option in options if can_be_fallback(option, left_s - guard)] or options
 
     attempt = run.current
     if here and attempt:

@@ -17,7 +17,7 @@ from orchestrator.control.decisions.next_attempt import affordable
 from orchestrator.control.decisions.refusals import bars
 from orchestrator.job.spec import Limits
 from orchestrator.market.provider import Fault
-from orchestrator.planning.placement.policy import ASK_AGAIN_S, sold_out
+from orchestrator.planning.placement.policy import ASK_AGAIN_S, recently_refused
 from orchestrator.planning.placement.rank import Candidate, Progress, rank
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.measurements import measured_step_s
@@ -85,7 +85,7 @@ def next_move(run: Run, market: MarketView, now: datetime) -> Move | Stay:
         for offer in picked.offers:
             if move := _move_to(run, attempt, here, offer, market, now, is_forced=is_forced):
                 return move
-    return Stay(min(again_s, max(picked.choice.holds_s, HURRIED_S)))
+    return Stay(min(again_s, max(picked.choice.review_after_s, HURRIED_S)))
 
 
 def _destinations(
@@ -121,7 +121,9 @@ def _move_to(
         purpose = "to meet the deadline" if is_forced else _for_less(saving_usd)
         standby = attempt_on(run, offer, market, now, given).but(standby_for=purpose, prior_startup_s=None)
         return Move(standby, kept)
-    is_sure = is_forced and offer.market == "on_demand" and offer.id not in sold_out(run.spells, now.timestamp())
+    is_sure = (
+        is_forced and offer.market == "on_demand" and offer.id not in recently_refused(run.spells, now.timestamp())
+    )
     if is_sure and _lasts(allowance_after_a_move(run, offer, market.month, now, longest_s), done_at):
         return Move(None, attempt.assignment.allowance)
     return None

@@ -18,11 +18,11 @@ from orchestrator.control.decisions.refusals import (
     fruitless,
 )
 from orchestrator.job.spec import Limits
-from orchestrator.planning.placement.options import guard_s, nets
+from orchestrator.planning.placement.options import deadline_margin_s, first_fallbacks
 from orchestrator.planning.placement.plan import nearest_miss
-from orchestrator.planning.placement.policy import ASK_AGAIN_S, lately
+from orchestrator.planning.placement.policy import ASK_AGAIN_S, ids_with_recent
 from orchestrator.planning.placement.rank import SOLD_OUT, Candidate, Progress, Rejected, rank
-from orchestrator.planning.placement.shortfall import LARGER
+from orchestrator.planning.placement.shortfall import LARGER_MEMORY_RATIO
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import WaitReason
@@ -125,7 +125,9 @@ def affordable(
         left_s = done.left_s(limits)
         in_time = [candidate for candidate in rented if 3600 * candidate.hours <= left_s]
         on_demand = [candidate for candidate in in_time if candidate.market == "on_demand"]
-        safe = nets(run.workload, in_time, run.workload.total_steps - done.steps, left_s - guard_s(rented), 1)
+        safe = first_fallbacks(
+            run.workload, in_time, run.workload.total_steps - done.steps, left_s - deadline_margin_s(rented), 1
+        )
         measures += in_time[:1] + (safe or on_demand)[:1]
     most_usd = DEAREST_FALLBACK * max(candidate.usd_to_finish for candidate in measures)
     within = [candidate for candidate in candidates if candidate.usd_to_finish <= most_usd]
@@ -139,7 +141,7 @@ def affordable(
 def _climbs(failed: Offer, offer: Offer) -> bool:
     """Whether an offer is both larger and far dearer. The same size on demand is no climb, whatever it costs."""
     sizes = [(machine.vram_gib * machine.gpu_count, machine.ram_gib or 0) for machine in (failed, offer)]
-    is_larger = any(new >= LARGER * old > 0 for old, new in zip(*sizes, strict=True))
+    is_larger = any(new >= LARGER_MEMORY_RATIO * old > 0 for old, new in zip(*sizes, strict=True))
     return is_larger and offer.usd_per_hour > DEAREST_FALLBACK * failed.usd_per_hour
 
 
@@ -197,7 +199,7 @@ def _in_time(run: Run, candidates: list[Candidate], done: Progress, now: datetim
 def _spot_first(run: Run, candidates: list[Candidate], now: datetime) -> Candidate | WaitReason:
     """Choose a spot offer that ranks above on-demand and has not just refused. If none ranks above it, on-demand."""
     assert run.job.limits.max_wait is not None, "only a run with a limits.max_wait waits for spot"
-    refused = lately("refused", run.spells, now.timestamp(), ASK_AGAIN_S)
+    refused = ids_with_recent("refused", run.spells, now.timestamp(), ASK_AGAIN_S)
     better = []
     for candidate in _no_larger(run, candidates):
         if candidate.market == "spot":
@@ -218,7 +220,9 @@ def _no_larger(run: Run, candidates: list[Candidate]) -> list[Candidate]:
     last = next(reversed(run.served_attempts), None)
     if last is None or last.end_reason is not EndReason.CUDA_OUT_OF_MEMORY:
         return candidates
-    return [candidate for candidate in candidates if candidate.vram_gib < LARGER * last.offer.vram_gib] or candidates
+    return [
+        candidate for candidate in candidates if candidate.vram_gib < LARGER_MEMORY_RATIO * last.offer.vram_gib
+    ] or candidates
 
 
 def _without_an_offer(run: Run, offers: Offers, rejected: Sequence[Rejected], done: Progress) -> WaitReason | EndRun:
@@ -235,7 +239,7 @@ def _without_an_offer(run: Run, offers: Offers, rejected: Sequence[Rejected], do
     if nearest.key not in _LIMITS:
         return _unrepaired(run, message)
     unlimited = run.workload.but(job=run.job.but(limits=Limits()))
-    priced = rank(unlimited, [Offer(**nearest.offer_keys())], done).candidates
+    priced = rank(unlimited, [Offer(**nearest.offer_fields())], done).candidates
     return EndRun("stopped", _LIMITS[nearest.key], message, priced[0].needed_usd if priced else 0)
 
 

@@ -26,7 +26,7 @@ from orchestrator.run.events import BudgetNearlySpent, DeleteUnconfirmed
 from orchestrator.run.month import NEARLY_SPENT
 from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
-from orchestrator.store.records import LAST_WORDS, LEASE, MACHINES_FAULT, STANDBY_LIMIT, EndReason, Outcome
+from orchestrator.store.records import LEASE, MACHINES_FAULT, OUTCOME_GRACE, STANDBY_LIMIT, EndReason, Outcome
 
 SEND_LIMIT = timedelta(minutes=2)
 """An attempt that has not been launched by then has a stale price and allowance."""
@@ -110,7 +110,7 @@ def next_for_standby(run: Run, standby: Attempt, seen: Observation, now: datetim
     if not isinstance(action, Wait):
         return action
     age = now - standby.started_at
-    if age > STANDBY_LIMIT - LAST_WORDS or (age > START_LIMIT and not (old.stop_asked_at or old.ended_at)):
+    if age > STANDBY_LIMIT - OUTCOME_GRACE or (age > START_LIMIT and not (old.stop_asked_at or old.ended_at)):
         return EndAttempt(standby, EndReason.NEVER_STARTED, f"it had not taken over in {_minutes(age)}", now)
     if old.ended_at:
         return TakeOver(standby)
@@ -168,7 +168,7 @@ def _watch(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Acti
     is_uploading = attempt.heartbeat and attempt.heartbeat.phase in {"uploading", "publishing"}
     allowance = attempt.assignment.allowance if is_uploading else attempt.allowance
     # The agent stops by itself, and then the machine's timer. This is for one where neither works.
-    if machine and not gone and allowance.ends_at and now > allowance.ends_at + LAST_WORDS / 2:
+    if machine and not gone and allowance.ends_at and now > allowance.ends_at + OUTCOME_GRACE / 2:
         if seen.store_reachable:
             return EndAttempt(attempt, allowance.reason, allowance.evidence, now)
         # It may have succeeded long ago, so the verdict waits for the store. The spending does not.

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from functools import partial
 
-from orchestrator.base.concurrency import at_once
+from orchestrator.base.concurrency import gather
 from orchestrator.base.masking import Masker
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Bill
@@ -30,7 +30,7 @@ def confirm_bills(database: Database, accounts: Accounts, now: datetime) -> list
             rental = attempt.rental
             if rental.awaits_bill and now - attempt.last_alive_at >= SETTLES_IN:
                 since[rental.host] = min(rental.started_at, since.get(rental.host, now))
-    answers = at_once({host: partial(_ask, accounts, host, at) for host, at in since.items()}, TIME_LIMIT_S)
+    answers = gather({host: partial(_ask, accounts, host, at) for host, at in since.items()}, TIME_LIMIT_S)
     bills = {host: answer for host, answer in answers.items() if not isinstance(answer, Exception)}
     for run in runs:
         if any(_final_bill(attempt, bills, now) for attempt in run.attempts):

@@ -10,7 +10,7 @@ from orchestrator.planning.memory.host import disk_gib
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
-from orchestrator.store.records import LAST_WORDS
+from orchestrator.store.records import OUTCOME_GRACE
 
 _SPARE_S = 900
 
@@ -31,7 +31,7 @@ def store_grant(attempt: Attempt, provider: Provider, store: Store, now: datetim
     ends_at = attempt.last_timer_at
     if ends_at is None or not needs_grant(attempt.rental.host, provider, store):
         return {}
-    return store.grant((ends_at - LAST_WORDS - now).total_seconds() + _SPARE_S)
+    return store.grant((ends_at - OUTCOME_GRACE - now).total_seconds() + _SPARE_S)
 
 
 def launch_request(

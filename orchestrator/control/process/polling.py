@@ -15,7 +15,7 @@ from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.market.accounts import Accounts
-from orchestrator.market.prices import FRESH_FOR, gather_offers, has_a_price, known_offers
+from orchestrator.market.prices import FRESH_FOR, gather_offers, has_usable_price, known_offers
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
 
 LIST_HOLDS_S = 150
@@ -122,7 +122,7 @@ class Poller:
             due_s, offers = self._known.get(name, (-math.inf, ()))
             if now_s >= due_s:
                 with suppress(Exception):  # A provider's mistaken settings must not hold up a run that does without it.
-                    offers = tuple(filter(has_a_price, known_offers(accounts, name).offers))
+                    offers = tuple(filter(has_usable_price, known_offers(accounts, name).offers))
                 self._known[name] = now_s + FRESH_FOR.total_seconds(), offers
             found += (offer for offer in offers if offer.provider == name)
         return found

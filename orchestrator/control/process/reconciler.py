@@ -31,7 +31,7 @@ from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.state.database import Database
-from orchestrator.store.base import NoGrant, Store, StoreUnavailable
+from orchestrator.store.base import NoStoreAccess, Store, StoreUnavailable
 from orchestrator.store.manifests import checkpoints
 from orchestrator.store.opening import variables_of_store
 from orchestrator.store.records import EndReason
@@ -257,7 +257,7 @@ class Reconciler:
             self._set_rental(run, attempt, launch_sent_at=self._clock(), launches=rental.launches + 1)
             self._database.secure()
             provider.launch(launch_request(run, attempt, access.accounts.environment, grant))
-        except (ProviderError, NoGrant) as error:
+        except (ProviderError, NoStoreAccess) as error:
             fault = error.fault if isinstance(error, ProviderError) else Fault.CREDENTIALS
             if fault is not Fault.TRANSIENT:
                 return actions.EndAttempt(attempt, EndReason.NEVER_STARTED, str(error), self._clock(), refusal=fault)

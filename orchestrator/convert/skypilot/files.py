@@ -12,14 +12,14 @@ from ruamel.yaml.representer import RoundTripRepresenter
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
-from orchestrator.base.origin import checked_address, installed_from_path, own_address
+from orchestrator.base.origin import check_source_url, installed_from_path, installed_from_url
 from orchestrator.base.wording import printable
 from orchestrator.convert.skypilot.reading import TaskReader
 from orchestrator.convert.skypilot.writing import SOURCE_VARIABLE, build_task, left_out
 from orchestrator.job.document import PlainScalar, parse, with_yaml_types
 from orchestrator.job.load import JobFile, cannot_train, load_job, read_text, refuse
 from orchestrator.job.overrides import Overrides, as_texts
-from orchestrator.job.paths import output_folder, strays
+from orchestrator.job.paths import output_folder, paths_outside
 from orchestrator.job.starter import SCHEMA_LINE, job_path, with_schema, write_files
 from orchestrator.market.accounts import Accounts
 from orchestrator.planning.examine import examine
@@ -47,7 +47,7 @@ def export_skypilot(
 
     `source` is the address from which pip installs orchestrate. By default it is where this copy came from.
     """
-    origin: str | Path | None = checked_address(source) if source else own_address()
+    origin: str | Path | None = check_source_url(source) if source else installed_from_url()
     if origin is None:
         origin = installed_from_path()
     override_texts = as_texts(overrides)
@@ -77,7 +77,7 @@ def _next_steps(source: JobFile, task: dict[str, Any], path: Path, store: str | 
         result = Path("~", "output")
     else:
         result = Path("~", "sky_workdir", output_folder(source.job, Path()))
-        for outside in strays(source.job, source.folder, source.folder):
+        for outside in paths_outside(source.job, source.folder, source.folder):
             yield f"The machine will not have {outside}. Put it in the job file's folder, and name it relative to that."
     if store:
         yield f"The nodes meet in {store.partition('?')[0]}, which each must be able to write."

@@ -41,7 +41,7 @@ TORCHRUN_VARIABLES = {
 _SMALL_A100 = "A100-40GB"
 
 
-def our_gpu(theirs: str) -> str | None:
+def gpu_from_skypilot(theirs: str) -> str | None:
     """Translate SkyPilot's name of a GPU into ours. To SkyPilot, a plain A100 is the one with 40 GB."""
     name = canonical_gpu(theirs.upper().removesuffix("-MEGA"))
     return _SMALL_A100 if name == "A100" else name

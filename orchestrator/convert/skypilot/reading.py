@@ -10,7 +10,13 @@ from pydantic import ValidationError
 
 from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.masking import looks_secret
-from orchestrator.convert.skypilot.names import NATIVE_CLOUDS, SKYPILOT_VARIABLES, cloud_name, export_lines, our_gpu
+from orchestrator.convert.skypilot.names import (
+    NATIVE_CLOUDS,
+    SKYPILOT_VARIABLES,
+    cloud_name,
+    export_lines,
+    gpu_from_skypilot,
+)
 from orchestrator.job.document import PlainScalar, with_yaml_types
 from orchestrator.job.explain import explain
 from orchestrator.job.paths import resolve
@@ -196,7 +202,7 @@ class TaskReader:
         for text in _accelerator_texts(values):
             name, _, count = text.partition(":")
             size = re.fullmatch(r"(?i)(?:nvidia:)?(\d{1,4}) ?GB\+?(?::(\d{1,4}))?", text)
-            gpu = our_gpu(name)
+            gpu = gpu_from_skypilot(name)
             if size:
                 # A card has less usable memory than its name says.
                 sizes.append(round(int(size[1]) * 0.9, 1))

@@ -10,22 +10,22 @@ import numpy as np
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
-from orchestrator.base.progress import metered
+from orchestrator.base.progress import progress_scope
 from orchestrator.data.columns import folded
 from orchestrator.data.dataset import Dataset, Reason, refuse_rows
 from orchestrator.data.fields import BadRow
 from orchestrator.data.files import read_records
 from orchestrator.data.overlap import CLEAN, find_overlap
 from orchestrator.data.reading import data_files, read_other_set
+from orchestrator.data.row_file import RowFile, Rows
 from orchestrator.data.rows import parts_of
-from orchestrator.data.spool import Rows, Spool
 from orchestrator.data.words import Indexes
 from orchestrator.job.load import JobPath, load_job
 from orchestrator.job.overrides import Overrides
 from orchestrator.job.spec import Data, Job
-from orchestrator.job.values import Wrong
-from orchestrator.planning.examine import Examined, examine
-from orchestrator.rendering.examples import Example, Rendered, kept_places, within_length
+from orchestrator.job.values import InvalidValue
+from orchestrator.planning.examine import ExaminedJob, examine
+from orchestrator.rendering.examples import Example, Rendered, truncation_slice, within_length
 from orchestrator.rendering.vocabulary import Vocabulary
 
 EXCERPT_CHARACTERS = 200
@@ -87,9 +87,9 @@ def data_dropped(job: JobPath, overrides: Overrides = ()) -> Iterator[DroppedRow
     _, dataset = _examine_with_data(job, overrides)
     return (
         DroppedRow(
-            **dict(_place(dataset.train.spool, index)),
+            **dict(_place(dataset.train.row_file, index)),
             reason=drop.reason,
-            because_of=_place(drop.because_of.spool, other_index),
+            because_of=_place(drop.because_of.row_file, other_index),
         )
         for drop in dataset.drops
         for index, other_index in zip(drop.rows, drop.because_of.indexes, strict=True)
@@ -99,15 +99,15 @@ def data_dropped(job: JobPath, overrides: Overrides = ()) -> Iterator[DroppedRow
 def data_preview(job: JobPath, overrides: Overrides = (), *, rows: int = 3) -> list[PreviewedRow]:
     """Show the first training rows as the model will see them."""
     examined, dataset = _examine_with_data(job, overrides)
-    if examined.census is None:
+    if examined.token_sample is None:
         fix = "go online, or give a folder that holds it"
-        raise BadInput(examined.source.mistake("model", examined.no_census, fix))
-    renderer = examined.census.renderer
+        raise BadInput(examined.source.mistake("model", examined.why_no_token_sample, fix))
+    renderer = examined.token_sample.renderer
     previewed = []
     for index in dataset.train.indexes[:rows]:
-        place = _place(dataset.train.spool, index)
+        place = _place(dataset.train.row_file, index)
         try:
-            rendered = renderer.render(dataset.train.spool.row(index))
+            rendered = renderer.render(dataset.train.row_file.row(index))
         except BadRow as bad:
             raise BadInput(Mistake(bad.problem, bad.fix, place.file, place.line, bad.field)) from None
         examples = _kept_positions(rendered, examined.workload.job)
@@ -123,7 +123,7 @@ def _kept_positions(row: Rendered, job: Job) -> list[tuple[Example, range]]:
         return [(example, range(0)) for example in row.examples]
     if kept is row.examples or not job.train.truncate:
         return [(example, range(len(example.ids))) for example in kept]
-    return [(example, range(len(example.ids))[kept_places(job)]) for example in row.examples]
+    return [(example, range(len(example.ids))[truncation_slice(job)]) for example in row.examples]
 
 
 def _spans(vocabulary: Vocabulary, example: Example, kept: range) -> tuple[Span, ...]:
@@ -142,30 +142,30 @@ def _spans(vocabulary: Vocabulary, example: Example, kept: range) -> tuple[Span,
     return tuple(spans)
 
 
-@metered()
+@progress_scope()
 def data_overlap(a: str | os.PathLike[str], b: str | os.PathLike[str], *, column: str | None = None) -> Overlap:
     """Find which questions of `b` are in the rows of `a`. `column` names an unusual column of questions."""
     settings = Data(columns={"prompt": column} if column else {})
     mistakes: list[Mistake] = []
-    spools = []
+    row_files = []
     columns: set[str] = set()
     for given, splits in ((os.fspath(a), ("train",)), (os.fspath(b), ("test", "validation"))):
         try:
             paths = data_files(given, Path.cwd(), splits)
-        except Wrong as wrong:
+        except InvalidValue as wrong:
             raise BadInput(Mistake(wrong.problem, wrong.fix, given)) from None
         earlier_mistakes = len(mistakes)
-        spool = read_other_set(paths, settings, mistakes, questions_only=True)
-        spools.append(spool)
+        row_file = read_other_set(paths, settings, mistakes, questions_only=True)
+        row_files.append(row_file)
         if paths:
             columns |= _first_columns(paths[0], column)
-        if not spool and len(mistakes) == earlier_mistakes:
+        if not row_file and len(mistakes) == earlier_mistakes:
             mistakes.append(Mistake("holds no rows" if paths else "no such file", "check the path", given))
     if column and folded(column) not in columns and not mistakes:
         mistakes.append(Mistake(f"neither file has a column {column}", "check the spelling", "--column"))
     refuse_rows(mistakes)
 
-    a_spool, b_spool = spools
+    a_spool, b_spool = row_files
     a_partners, b_partners = find_overlap(Rows(a_spool), Rows(b_spool))
     b_indexes = np.flatnonzero(b_partners != CLEAN).tolist()
     pairs = tuple((_place(a_spool, b_partners[index]), _place(b_spool, index)) for index in b_indexes)
@@ -184,14 +184,14 @@ def _side(path: str | os.PathLike[str], partners: Indexes) -> Side:
     return Side(name=os.fspath(path), rows=len(partners), overlapping=int((partners != CLEAN).sum()))
 
 
-def _examine_with_data(job: JobPath, overrides: Overrides) -> tuple[Examined, Dataset]:
+def _examine_with_data(job: JobPath, overrides: Overrides) -> tuple[ExaminedJob, Dataset]:
     examined = examine(load_job(job, overrides))
     if examined.dataset is None:
         raise BadInput(examined.source.mistake("command", "reads its data itself", "give a job with data.train"))
     return examined, examined.dataset
 
 
-def _place(spool: Spool, index: int) -> Place:
-    file, line = spool.place(index)
-    question = parts_of(spool.row(index))[0]
+def _place(row_file: RowFile, index: int) -> Place:
+    file, line = row_file.place(index)
+    question = parts_of(row_file.row(index))[0]
     return Place(file=file, line=line, text=question[:EXCERPT_CHARACTERS])

@@ -12,7 +12,7 @@ from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
 from orchestrator.planning.checks.settings import check_command, check_settings
-from orchestrator.planning.examine import Examined
+from orchestrator.planning.examine import ExaminedJob
 
 MAX_DROPPED_SHARE = 0.25
 """If more of the rows are dropped, as duplicates or as contaminated, the user is warned."""
@@ -53,7 +53,7 @@ class Check(Frozen):
         return [finding for finding in self.findings if finding.severity == "error"]
 
 
-def check_job(examined: Examined) -> Check:
+def check_job(examined: ExaminedJob) -> Check:
     """Check a job's settings, rows, lengths and rewards, or the scripts of its own command."""
     source = examined.source
     dataset = examined.dataset
@@ -67,17 +67,17 @@ def check_job(examined: Examined) -> Check:
     findings += _check_contamination(source, dataset)
     notes = []
     lengths = None
-    if examined.census:
-        lengths = measure_lengths(source.job, examined.census)
-        findings += check_lengths(source, examined.workload, examined.census, lengths)
+    if examined.token_sample:
+        lengths = measure_lengths(source.job, examined.token_sample)
+        findings += check_lengths(source, examined.workload, examined.token_sample, lengths)
     else:
-        notes.append(f"Lengths were not checked, nor was the chat template: {examined.no_census}.")
+        notes.append(f"Lengths were not checked, nor was the chat template: {examined.why_no_token_sample}.")
     if source.job.method == "grpo":
-        rewards = check_rewards(source, dataset, examined.census)
+        rewards = check_rewards(source, dataset, examined.token_sample)
         findings += rewards.findings
         notes += rewards.notes
     data = DataReport(
-        rows=len(dataset.train.spool),
+        rows=len(dataset.train.row_file),
         fingerprint=dataset.fingerprint,
         train_rows=len(dataset.train),
         eval_rows=len(dataset.eval),
@@ -99,7 +99,7 @@ def _check_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
     labels = [name for name in dataset.ignored_columns if folded(name) in LABELS and name != source.job.data.group]
     if labels and dataset.kind == "text":
         fix = f"set data.columns.completion: {labels[0]} to learn it, or data.ignore: [{labels[0]}] for the text alone"
-        file, line = dataset.train.spool.place(dataset.train.indexes[0])
+        file, line = dataset.train.row_file.place(dataset.train.indexes[0])
         yield error(Mistake("would not be trained on, only the text beside it", fix, file, line, labels[0]), "degrades")
     equal_pairs = sum("chosen" in row and row["chosen"] == row["rejected"] for row in sample)
     if equal_pairs:
@@ -113,7 +113,7 @@ def _check_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
 
 
 def _check_dropped_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
-    rows = len(dataset.train.spool)
+    rows = len(dataset.train.row_file)
     duplicates = dataset.dropped["duplicate"] + dataset.dropped["near_duplicate"]
     contaminated = dataset.dropped["contaminated"]
     listing = "`orchestrate data dropped` lists them"

@@ -10,8 +10,8 @@ from orchestrator.job.spec import Job
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.planning.resolve import longest_row_tokens, round_up_length
-from orchestrator.rendering.census import Census
 from orchestrator.rendering.examples import Example, Rendered, within_length
+from orchestrator.rendering.token_sample import TokenSample
 
 MAX_LOST_SHARE = 0.1
 """A `train.max_length` that the job gives is refused if it loses more of the rows, or of the tokens to be learnt."""
@@ -39,12 +39,12 @@ class Lengths(Frozen):
     """A `train.max_length` that holds 99% of the rows."""
 
 
-def measure_lengths(job: Job, census: Census) -> Lengths:
+def measure_lengths(job: Job, token_sample: TokenSample) -> Lengths:
     """Measure the rows in tokens, and count what the job's `train.max_length` cuts or leaves out."""
     keeps_end = job.train.args.get("truncation_mode") == "keep_end"
     truncated = untrained = missing_end = 0
     all_tokens = kept_tokens = 0
-    for row in census.rendered:
+    for row in token_sample.rendered:
         kept = within_length(row, job)
         row_tokens = _tokens_to_learn(row, row.examples)
         kept_row_tokens = _tokens_to_learn(row, kept)
@@ -56,7 +56,7 @@ def measure_lengths(job: Job, census: Census) -> Lengths:
             truncated += 1
             if kept_row_tokens < row_tokens and not keeps_end:
                 missing_end += 1
-    lengths = [row.length for row in census.rendered]
+    lengths = [row.length for row in token_sample.rendered]
     shares = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
     percentiles = {name: int(np.percentile(lengths, share, method="higher")) for name, share in shares.items()}
     return Lengths(
@@ -71,23 +71,29 @@ def measure_lengths(job: Job, census: Census) -> Lengths:
     )
 
 
-def check_lengths(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Iterator[Finding]:
+def check_lengths(
+    source: JobFile, workload: Workload, token_sample: TokenSample, lengths: Lengths
+) -> Iterator[Finding]:
     """Report the rows that `train.max_length` leaves out, and those that it cuts before their end."""
     if lengths.untrained:
-        yield _report_left_out_rows(source, workload, census, lengths)
+        yield _report_left_out_rows(source, workload, token_sample, lengths)
     if lengths.missing_end:
-        yield _report_cut_rows(source, workload, census, lengths)
+        yield _report_cut_rows(source, workload, token_sample, lengths)
 
 
-def _report_left_out_rows(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Finding:
+def _report_left_out_rows(source: JobFile, workload: Workload, token_sample: TokenSample, lengths: Lengths) -> Finding:
     job = source.job
-    first = next(index for index, row in enumerate(census.rendered) if not within_length(row, job))
-    file, line = census.rows.spool.place(census.rows.indexes[first])
+    first = next(index for index, row in enumerate(token_sample.rendered) if not within_length(row, job))
+    file, line = token_sample.rows.row_file.place(token_sample.rows.indexes[first])
     rows = f"{_share_of_rows(lengths.untrained, lengths)}, such as {file}:{line},"
     is_defaulted = "train.max_length" in workload.defaulted
     is_refused = lengths.untrained == lengths.rows
     fix = _suggest_longer(workload, lengths)
-    if is_defaulted and workload.shape and census.rendered[first].length > longest_row_tokens(job, workload.shape):
+    if (
+        is_defaulted
+        and workload.shape
+        and token_sample.rendered[first].length > longest_row_tokens(job, workload.shape)
+    ):
         problem = f"{rows} are beyond the model's context of {workload.shape.context:,} tokens, and are left out"
         fix = "shorten them, or choose a model with a longer one"
     elif is_defaulted and not job.train.truncate:
@@ -106,13 +112,13 @@ def _report_left_out_rows(source: JobFile, workload: Workload, census: Census, l
     return warning(mistake, "degrades")
 
 
-def _report_cut_rows(source: JobFile, workload: Workload, census: Census, lengths: Lengths) -> Finding:
+def _report_cut_rows(source: JobFile, workload: Workload, token_sample: TokenSample, lengths: Lengths) -> Finding:
     problem = (
         f"{_share_of_rows(lengths.missing_end, lengths)} are cut at {source.job.max_length:,} tokens "
         f"and lose their end token, and {lengths.lost_share:.0%} of what is to be learnt is never trained on"
     )
     mistake = source.mistake("train.max_length", problem, _suggest_longer(workload, lengths))
-    is_text = census.rendered[0].form == "text"
+    is_text = token_sample.rendered[0].form == "text"
     most_lack_an_end = lengths.missing_end > MAX_UNENDED_SHARE * lengths.rows
     if (most_lack_an_end and not is_text) or _loses_too_much(source.job, lengths):
         return error(mistake, "degrades")

@@ -16,10 +16,10 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.data.rows import Row
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
-from orchestrator.job.rewards import NEED_ANSWERS, final_answer, own_reward
+from orchestrator.job.rewards import NEED_ANSWERS, final_answer, split_custom_reward
 from orchestrator.planning.checks.finding import Finding, error, warning
-from orchestrator.rendering.census import Census
 from orchestrator.rendering.chat import opens_a_thought
+from orchestrator.rendering.token_sample import TokenSample
 
 SAMPLE_ROWS = 1000
 PROBE_TIMEOUT_S = 60
@@ -54,7 +54,7 @@ class _ProbeResult(Frozen):
     """A text that earns the reward whatever the prompt."""
 
 
-def check_rewards(source: JobFile, dataset: Dataset, census: Census | None) -> RewardCheck:
+def check_rewards(source: JobFile, dataset: Dataset, token_sample: TokenSample | None) -> RewardCheck:
     """Try the rewards of a GRPO job on a sample of its rows."""
     job = source.job
     rows = list(dataset.train.spread(SAMPLE_ROWS))
@@ -64,17 +64,17 @@ def check_rewards(source: JobFile, dataset: Dataset, census: Census | None) -> R
     constant_answers: dict[str, str] = {}
     for reward in job.grpo.rewards:
         result = _ProbeResult()
-        if own_reward(reward) or (reward == "math_answer" and not all(map(_NUMBER.fullmatch, answers))):
+        if split_custom_reward(reward) or (reward == "math_answer" and not all(map(_NUMBER.fullmatch, answers))):
             result = _probe(source, reward, rows)
         if result.skipped is not None:
             notes.append(f"The reward {reward} was not tried: {result.skipped}.")
         findings += _check_probe_result(source, reward, result)
-        constant = result.constant if own_reward(reward) else _constant_answer_for(reward, answers, len(rows))
+        constant = result.constant if split_custom_reward(reward) else _constant_answer_for(reward, answers, len(rows))
         if constant is not None:
             constant_answers[reward] = constant
     findings += _report_constant_answers(source, constant_answers)
     is_short = job.grpo.max_completion_length < MIN_THINKING_TOKENS
-    if census and is_short and opens_a_thought(census.renderer.prompt(rows[0])):
+    if token_sample and is_short and opens_a_thought(token_sample.renderer.prompt(rows[0])):
         problem = "is short for a model that thinks first, and a completion that is cut off teaches nothing"
         mistake = source.mistake("grpo.max_completion_length", problem, "raise it, such as to 2048")
         findings.append(warning(mistake, "wastes"))
@@ -122,7 +122,7 @@ def _check_probe_result(source: JobFile, reward: str, result: _ProbeResult) -> I
 
 def _probe(source: JobFile, reward: str, rows: list[Row]) -> _ProbeResult:
     """Try a reward in a process of its own, since it may hang or crash."""
-    file, function = own_reward(reward) or ("", "")
+    file, function = split_custom_reward(reward) or ("", "")
     path = resolve(file, source.folder)
     name = f"{path.name}:{function}" if file else reward
     request = {"folder": str(path.parent), "reward": name, "rows": rows, "constants": _CONSTANT_ANSWERS}

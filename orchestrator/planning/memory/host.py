@@ -12,7 +12,7 @@ from orchestrator.planning.memory.parameters import (
     optimizer_bytes,
     trainable_parameters,
 )
-from orchestrator.planning.memory.terms import Step
+from orchestrator.planning.memory.step import StepMemory
 
 PROCESS_GIB = 3  # Assumed, not measured: Python, torch and CUDA's libraries, and the rows.
 MERGE_SHARD_GIB = 2
@@ -57,7 +57,7 @@ def disk_gib(job: Job, shape: Shape | None) -> int:
     return math.ceil(PACKAGES_GIB + models_gib + CHECKPOINTS_ON_DISK * checkpoint_gib(job, shape))
 
 
-def host_ram_gib(step: Step) -> float:
+def host_ram_gib(step: StepMemory) -> float:
     """Estimate the host memory that a whole machine needs, for training or for the merge that follows it."""
     job = step.job
     shape = step.shape
@@ -72,7 +72,7 @@ def host_ram_gib(step: Step) -> float:
     return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape))
 
 
-def sharded_ram_gib(step: Step) -> float:
+def sharded_ram_gib(step: StepMemory) -> float:
     """Give the least host memory that sharding needs.
 
     Each process loads the whole model, and the first gathers each checkpoint. Frozen weights are left out, because

@@ -12,7 +12,7 @@ from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram
 from orchestrator.planning.memory.layer import attention_kernel
 from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, trainable_parameters
 from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
-from orchestrator.planning.memory.terms import Phase, Step, bytes_between_nodes, total_bytes
+from orchestrator.planning.memory.step import Phase, StepMemory, bytes_between_nodes, total_bytes
 
 # Assumed, not measured: the CUDA context with its kernels' workspaces, and the allocator's fragmentation.
 CUDA_OVERHEAD_GIB = 0.75
@@ -70,7 +70,7 @@ class Ledger(Frozen):
     """The offer with the lowest hourly price that fits."""
 
 
-def required_gib(step: Step) -> float:
+def required_gib(step: StepMemory) -> float:
     """Give the usable memory that each GPU must have."""
     if not step.job.uses_vllm:
         return _trainer_gib(step)
@@ -124,13 +124,13 @@ def make_ledger(job: Job, shape: Shape) -> Ledger:
     )
 
 
-def smallest_step(job: Job, shape: Shape) -> Step:
+def smallest_step(job: Job, shape: Shape) -> StepMemory:
     """Describe the step that needs the least memory within the job's settings, on a GPU that has bf16."""
     micro_batch = 1 if job.train.micro_batch == "auto" else job.train.micro_batch
     precision: Precision = "bf16" if job.train.precision == "auto" else job.train.precision
     gpus = job.resources.least_gpus
     sharded = gpus > 1 and not job.cannot_shard and job.resources.parallel != "ddp"
-    return Step(job, shape, micro_batch, precision, gpus, sharded)
+    return StepMemory(job, shape, micro_batch, precision, gpus, sharded)
 
 
 def possible_remedies(job: Job, shape: Shape) -> Iterator[SettingChange]:
@@ -151,7 +151,7 @@ def possible_remedies(job: Job, shape: Shape) -> Iterator[SettingChange]:
         yield from _more_shards(step)
 
 
-def _more_shards(step: Step) -> Iterator[SettingChange]:
+def _more_shards(step: StepMemory) -> Iterator[SettingChange]:
     """Yield the most GPUs for a node that share the batch evenly or, if the nodes are full, twice the nodes."""
     micro_batches = Batching.of(step.job).divisible // step.micro_batch
     nodes = step.job.resources.nodes
@@ -164,7 +164,7 @@ def _more_shards(step: Step) -> Iterator[SettingChange]:
         yield SettingChange("resources.nodes", 2 * nodes)
 
 
-def _remedies(step: Step, dominant: str) -> tuple[Remedy, ...]:
+def _remedies(step: StepMemory, dominant: str) -> tuple[Remedy, ...]:
     """Work out what each remedy saves.
 
     Those that lower the dominant term come first. Of these and of the rest, those that keep the result come first.
@@ -188,11 +188,11 @@ def _remedies(step: Step, dominant: str) -> tuple[Remedy, ...]:
     return tuple(remedies)
 
 
-def _largest_bytes(step: Step, term: str) -> float:
+def _largest_bytes(step: StepMemory, term: str) -> float:
     return max(moment.get(term, 0) for moment in step.moments())
 
 
-def _trainer_gib(step: Step) -> float:
+def _trainer_gib(step: StepMemory) -> float:
     return _with_overhead_gib(replace(step, padded=True).peak())
 
 
@@ -200,7 +200,7 @@ def _with_overhead_gib(tensor_bytes: float) -> float:
     return tensor_bytes / GIB * (1 + MARGIN) + CUDA_OVERHEAD_GIB
 
 
-def _notes(step: Step) -> Iterator[str]:
+def _notes(step: StepMemory) -> Iterator[str]:
     job = step.job
     shape = step.shape
     if shape.irregular:

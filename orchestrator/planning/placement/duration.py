@@ -9,7 +9,7 @@ from orchestrator.job.times import Interval
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import STORED_BYTES, checkpoint_gib, result_gib
 from orchestrator.planning.memory.parameters import GIB
-from orchestrator.planning.placement.experience import StepCorrection, hardware_of
+from orchestrator.planning.placement.calibration import StepCorrection, hardware_of
 from orchestrator.planning.placement.fees import billed_s, tariff_of, transfer_usd_per_gib
 from orchestrator.planning.placement.fit import Fit
 from orchestrator.planning.placement.speed import prior_spread, step_seconds

@@ -10,7 +10,7 @@ from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import sharded_ram_gib
 from orchestrator.planning.memory.ledger import required_gib
-from orchestrator.planning.memory.terms import Step
+from orchestrator.planning.memory.step import StepMemory
 from orchestrator.planning.placement.shortfall import Footprint, Shortfall
 
 BF16_CAPABILITY = 8.0  # Older GPUs emulate bf16, several times slower.
@@ -40,9 +40,9 @@ class Fit(NamedTuple):
             ram_gib=offer.ram_gib,
         )
 
-    def as_step(self, job: Job, shape: Shape) -> Step:
+    def as_step(self, job: Job, shape: Shape) -> StepMemory:
         """Describe a training step of the job with this micro-batch, precision and use of GPUs."""
-        return Step(job, shape, self.micro_batch, self.precision, self.gpus_used, self.sharded)
+        return StepMemory(job, shape, self.micro_batch, self.precision, self.gpus_used, self.sharded)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _fit_in_memory(
 
 def _steps_to_try(
     job: Job, shape: Shape, precision: Precision, gpus: int, failed: Sequence[Footprint]
-) -> Iterator[Step]:
+) -> Iterator[StepMemory]:
     """Yield the ways to run a step, from the fastest to the one that needs the least memory.
 
     The job's own settings give way only once they have run out of memory, as `failed` records.
@@ -129,7 +129,7 @@ def _steps_to_try(
     for variant in jobs:
         for sharded in _sharding_to_try(job, gpus):
             for micro_batch in micro_batches:
-                yield Step(variant, shape, micro_batch, precision, gpus, sharded)
+                yield StepMemory(variant, shape, micro_batch, precision, gpus, sharded)
 
 
 def _micro_batches_to_try(job: Job, gpus: int, *, has_failed: bool) -> list[int]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from orchestrator.base.wording import dollars, span
 from orchestrator.catalog.offer import Offer
 from orchestrator.planning.placement.duration import STARTUP_SPREAD, save_terms
-from orchestrator.planning.placement.outlook import Option
-from orchestrator.planning.placement.policy import find_fallback, is_a_net, is_risky, likely_spare_s
+from orchestrator.planning.placement.markets import Option
+from orchestrator.planning.placement.policy import can_be_fallback, find_fallback, is_risky, likely_spare_s
 from orchestrator.planning.placement.rank import Candidate, Progress, Rejected, rank
 from orchestrator.planning.placement.workload import Workload
 
@@ -41,7 +41,7 @@ def rank_for_launch(workload: Workload, offers: Iterable[Offer], done: Progress)
     if math.isinf(left_s):
         return LaunchRanking(candidates, rejected)
     steps = workload.total_steps - done.steps
-    planned_s = left_s - guard_s(candidates)
+    planned_s = left_s - deadline_margin_s(candidates)
     options = shortlist(workload, candidates, steps, planned_s)
     if not options:
         return LaunchRanking(candidates, rejected)
@@ -58,7 +58,7 @@ def rank_for_launch(workload: Workload, offers: Iterable[Offer], done: Progress)
         if is_safe:
             safe.append(candidate)
         else:
-            rejected.append(Rejected(**candidate.offer_keys(), key="limits.deadline", reason=TOO_RISKY))
+            rejected.append(Rejected(**candidate.offer_fields(), key="limits.deadline", reason=TOO_RISKY))
 
     deadline = (done.now + timedelta(seconds=left_s)).astimezone()
     note = f"The deadline is {deadline:%a %Y-%m-%d %H:%M %Z}, in {span(left_s)}."
@@ -109,22 +109,24 @@ def shortlist(workload: Workload, candidates: Sequence[Candidate], steps: int, l
         *in_time[:SHORTLIST_SIZE],
         fastest,
         *on_demand[:SHORTLIST_EXTRAS],
-        *nets(workload, rented, steps, left_s, SHORTLIST_EXTRAS),
+        *first_fallbacks(workload, rented, steps, left_s, SHORTLIST_EXTRAS),
     )
     picked_ids = {candidate.id for candidate in picked}
     return [option_of(workload, candidate, steps) for candidate in rented if candidate.id in picked_ids]
 
 
-def guard_s(candidates: Sequence[Candidate]) -> float:
+def deadline_margin_s(candidates: Sequence[Candidate]) -> float:
     """Give how long before its deadline a run plans to finish. It allows for a start-up that is slow, too."""
     longest_startup_s = max((candidate.startup_s for candidate in candidates[:SHORTLIST_SIZE]), default=0)
     return DEADLINE_MARGIN_S + (STARTUP_SPREAD - 1) * longest_startup_s
 
 
-def nets(workload: Workload, candidates: Sequence[Candidate], steps: int, left_s: float, most: int) -> list[Candidate]:
+def first_fallbacks(
+    workload: Workload, candidates: Sequence[Candidate], steps: int, left_s: float, most: int
+) -> list[Candidate]:
     """Give the first `most` candidates that can be a fallback, since they are sure to finish in time."""
     on_demand = (candidate for candidate in candidates if candidate.market == "on_demand")
-    fallbacks = (candidate for candidate in on_demand if is_a_net(option_of(workload, candidate, steps), left_s))
+    fallbacks = (candidate for candidate in on_demand if can_be_fallback(option_of(workload, candidate, steps), left_s))
     return list(islice(fallbacks, most))
 
 

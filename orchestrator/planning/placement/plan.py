@@ -9,11 +9,11 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import dollars, listed
 from orchestrator.catalog.offer import Offers
 from orchestrator.job.spec import Job
-from orchestrator.job.user_code import Sent
+from orchestrator.job.user_code import UserCodeSummary
 from orchestrator.market.facts import cluster_advice, provider_class
 from orchestrator.planning.memory.host import disk_gib, host_ram_gib
 from orchestrator.planning.memory.ledger import Ledger
-from orchestrator.planning.memory.terms import Step
+from orchestrator.planning.memory.step import StepMemory
 from orchestrator.planning.placement.options import rank_for_launch
 from orchestrator.planning.placement.rank import NODES, Candidate, Progress, Rejected
 from orchestrator.planning.placement.relax import Relaxation, find_relaxations, priced_ledger
@@ -46,7 +46,7 @@ class Plan(Frozen):
     dropped_rows: int = 0
     left_out_rows: int = 0
     """Of `train_rows`, those that are longer than `train.max_length`."""
-    sent: Sent | None = None
+    sent: UserCodeSummary | None = None
     settings: Job
     """The job, with every default and `auto` that bears on the result resolved."""
     warnings: tuple[str, ...] = ()
@@ -192,7 +192,7 @@ def _notes_on_job(workload: Workload) -> Iterator[str]:
         yield f"{workload.model.name} was sized from bundled data, so its revision is not pinned."
 
 
-def _note_on_network(step: Step, best: Candidate) -> str:
+def _note_on_network(step: StepMemory, best: Candidate) -> str:
     sending_s = network_seconds(step, best)
     speed = f"{best.network_gbit_s or ASSUMED_GBIT_S:g} Gbit/s"
     if not best.network_gbit_s:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.planning.placement.outlook import (
+from orchestrator.planning.placement.markets import (
     HOUR_S,
     SAME_OUTAGE_S,
     MarketEstimate,
@@ -59,7 +59,7 @@ class Choice(NamedTuple):
 
     tries: list[Option]
     """To launch now, in this order, until one is accepted."""
-    holds_s: float = math.inf
+    review_after_s: float = math.inf
     """When the deadline calls for another look, if nothing else has changed by then."""
     is_forced: bool = False
     """Whether it is for the deadline's sake."""
@@ -77,7 +77,7 @@ class Fallback(NamedTuple):
 
     def allows(self, option: Option, left_s: float) -> bool:
         """Whether a launch there leaves the deadline safe."""
-        if is_a_net(option, left_s):
+        if can_be_fallback(option, left_s):
             return True
         at_risk_s = option.startup_s + option.loss_s
         if option.slowest_s <= self.option.slowest_s:
@@ -90,7 +90,7 @@ def choose(situation: Situation) -> Choice:
     if math.isinf(situation.left_s):
         return _choose_without_deadline(situation)
     left_s = situation.left_s - situation.margin_s
-    refusing = sold_out(situation.spells, situation.now_s)
+    refusing = recently_refused(situation.spells, situation.now_s)
     fallback = find_fallback([option for option in situation.options if option.id not in refusing], left_s)
     if fallback is None:
         return _choose_without_fallback(situation)
@@ -101,7 +101,7 @@ def choose(situation: Situation) -> Choice:
 
 def find_fallback(options: Sequence[Option], left_s: float) -> Fallback | None:
     """Find the cheapest on-demand option that is sure to finish in the time left, if there is one."""
-    safe = [option for option in options if is_a_net(option, left_s)]
+    safe = [option for option in options if can_be_fallback(option, left_s)]
     if not safe:
         return None
     cheapest = min(safe, key=lambda option: option.usd_to_finish)
@@ -113,7 +113,7 @@ def find_fallback(options: Sequence[Option], left_s: float) -> Fallback | None:
     )
 
 
-def is_a_net(option: Option, left_s: float) -> bool:
+def can_be_fallback(option: Option, left_s: float) -> bool:
     """Whether an option can be a fallback: it is on demand, and in time even at its slowest."""
     return not option.is_spot and option.longest_s <= left_s
 
@@ -132,13 +132,13 @@ def is_risky(option: Option, spare_s: float) -> bool:
     return option.is_spot and option.startup_s + option.loss_s > spare_s
 
 
-def sold_out(spells: Sequence[Spell], now_s: float) -> set[str]:
+def recently_refused(spells: Sequence[Spell], now_s: float) -> set[str]:
     """Give the ids of the options that have recently refused a launch, and so are not counted on."""
     latest = {spell.option: spell for spell in spells if now_s - spell.until_s <= SAME_OUTAGE_S}
     return {spell.option for spell in latest.values() if spell.kind == "refused"}
 
 
-def lately(kind: str, spells: Sequence[Spell], now_s: float, within_s: float) -> set[str]:
+def ids_with_recent(kind: str, spells: Sequence[Spell], now_s: float, within_s: float) -> set[str]:
     """Give the ids of the options on which a spell of this kind has ended within that time.
 
     One that ends in the future, after a clock was set back, does not count.
@@ -164,7 +164,7 @@ def _choose_without_fallback(situation: Situation) -> Choice:
     """Nothing is sure to be in time, so nothing is waited for, and a machine is left only if it will be late."""
     left_s = situation.left_s
     if situation.current and situation.current.predicted_s <= left_s:
-        return Choice([], holds_s=left_s)
+        return Choice([], review_after_s=left_s)
     spare_s = likely_spare_s(_in_time(situation.options, left_s), left_s)
     alternatives = _in_time(situation.alternatives, left_s)
     safer = [option for option in alternatives if not is_risky(option, spare_s)]
@@ -176,37 +176,37 @@ def _choose_without_fallback(situation: Situation) -> Choice:
 
 def _choose_move(situation: Situation, current: Option, fallback: Fallback, left_s: float) -> Choice:
     """The deadline lets the run stay on its machine, so it moves only if that pays."""
-    holds_s = _safe_to_stay_s(current, fallback)
+    review_after_s = _safe_to_stay_s(current, fallback)
     if not situation.minimizes_cost:
-        return Choice([], holds_s)
+        return Choice([], review_after_s)
     markets = _markets_by_id(situation)
     work_usd = _value_of_work_usd(markets, fallback, left_s)
     ranked = _by_gain(_allowed(situation, fallback, left_s), markets, work_usd)
     tries = [market.option for market in ranked if _move_pays(current, markets[current.id], market, work_usd)]
-    return Choice(_launchable(tries, situation), holds_s)
+    return Choice(_launchable(tries, situation), review_after_s)
 
 
 def _choose_launch(situation: Situation, fallback: Fallback, left_s: float) -> Choice:
     """The run has no machine, or must leave the one that it has. With time to spare, it waits for a good price."""
     is_forced = situation.current is not None or fallback.spare_s <= 0
-    holds_s = math.inf if is_forced else fallback.spare_s
+    review_after_s = math.inf if is_forced else fallback.spare_s
     allowed = _allowed(situation, fallback, left_s)
     in_time = _in_time(allowed, left_s)
     if not situation.minimizes_cost:
-        return Choice(_launchable(in_time, situation), holds_s, is_forced)
+        return Choice(_launchable(in_time, situation), review_after_s, is_forced)
     markets = _markets_by_id(situation)
     work_usd = _value_of_work_usd(markets, fallback, left_s)
     ranked = _by_gain(allowed, markets, work_usd)
     if is_forced:
         # If the fallback refuses, any other that is sure to be in time will do.
-        tries = [market.option for market in ranked if market.usd <= work_usd or is_a_net(market.option, left_s)]
+        tries = [market.option for market in ranked if market.usd <= work_usd or can_be_fallback(market.option, left_s)]
     else:
         tries = [market.option for market in ranked if market.usd <= work_usd + MIN_SAVING_USD]
     # A run starts where its plan says.
     if in_time and not situation.spells and situation.current is None:
         planned = in_time[0]
         tries = [planned, *(option for option in tries if option is not planned)]
-    return Choice(_launchable(tries, situation), holds_s, is_forced)
+    return Choice(_launchable(tries, situation), review_after_s, is_forced)
 
 
 def _reserve_s(fallback: Option) -> float:
@@ -249,7 +249,7 @@ def _by_gain(options: Sequence[Option], markets: dict[str, MarketEstimate], work
 
 def _may_stay(current: Option, fallback: Fallback, left_s: float) -> bool:
     """Whether the deadline is still safe on the run's machine, even if that is lost."""
-    if is_a_net(current, left_s):
+    if can_be_fallback(current, left_s):
         return True
     if current.slowest_s > fallback.option.slowest_s:
         return fallback.spare_s > current.loss_s
@@ -290,8 +290,8 @@ def _launchable(tries: Sequence[Option], situation: Situation, *, cannot_wait: b
 
     If the run can't wait, or does not wait to save money, the latter are put last instead.
     """
-    refused = lately("refused", situation.spells, situation.now_s, ASK_AGAIN_S)
-    lost = lately("lost", situation.spells, situation.now_s, COOL_DOWN_S)
+    refused = ids_with_recent("refused", situation.spells, situation.now_s, ASK_AGAIN_S)
+    lost = ids_with_recent("lost", situation.spells, situation.now_s, COOL_DOWN_S)
     cooling_pools = {option.pool or option.id for option in situation.options if option.id in lost}
     not_refused = [option for option in tries if option.id not in refused]
     ready = [option for option in not_refused if (option.pool or option.id) not in cooling_pools]

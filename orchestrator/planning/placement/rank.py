@@ -246,7 +246,7 @@ class _Assessor:
 
         This runs for every offer, so it is written out in one piece and calls little.
         """
-        fields = vars(offer) if type(offer) is Offer else offer.offer_keys()
+        fields = vars(offer) if type(offer) is Offer else offer.offer_fields()
         kind_key = self._kind_of(fields)
         if fields["id"] in self._loss_histories:
             kind_key = fields["id"], kind_key  # Its own rate of losses makes it a kind by itself.

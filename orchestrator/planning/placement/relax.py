@@ -201,7 +201,7 @@ def _cheapest_by_the_hour(job: Job, model: Model, offers: Sequence[Offer]) -> Of
     candidates = rank(Workload(job=job, model=model), offers).candidates
     if not candidates:
         return None
-    return Offer(**candidates[0].offer_keys())
+    return Offer(**candidates[0].offer_fields())
 
 
 def _round_up_to_cents(usd: float) -> float:

@@ -5,7 +5,7 @@ from typing import Literal
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import CPU, Offer
 
-LARGER = 1.1
+LARGER_MEMORY_RATIO = 1.1
 """A GPU or a host must have this much more memory to count as a larger one."""
 
 
@@ -48,14 +48,14 @@ class Shortfall(Frozen):
         failed = self.footprint
         if self.memory == "host":
             if failed.ram_gib and other.ram_gib:
-                return other.ram_gib < LARGER * failed.ram_gib
+                return other.ram_gib < LARGER_MEMORY_RATIO * failed.ram_gib
             return other.instance == failed.instance
         # The job took more than there was, so the ledger's figures are scaled up to that. A command has none.
         needed_gib = failed.room_gib
         if failed.required_gib:
             needed_gib *= other.required_gib / failed.required_gib
         if not other.is_leaner_than(failed):
-            needed_gib *= LARGER
+            needed_gib *= LARGER_MEMORY_RATIO
         return needed_gib > other.room_gib
 
     def __str__(self) -> str:

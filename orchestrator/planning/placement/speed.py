@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
-from orchestrator.planning.memory.terms import Step, bytes_between_nodes, generated_tokens
+from orchestrator.planning.memory.step import StepMemory, bytes_between_nodes, generated_tokens
 from orchestrator.planning.placement.fit import Fit
 
 # No published run covers these.
@@ -108,7 +108,7 @@ def step_terms(job: Job, shape: Shape, tokens_per_example: float, offer: Offer, 
     return terms
 
 
-def network_seconds(step: Step, offer: Offer) -> float:
+def network_seconds(step: StepMemory, offer: Offer) -> float:
     """Predict how long one optimizer step spends sending between nodes. None of it overlaps with computing."""
     if not offer.rented:
         return 0

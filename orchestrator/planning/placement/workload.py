@@ -9,10 +9,10 @@ from pydantic import Field
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import StoredJob
-from orchestrator.job.user_code import Sent
+from orchestrator.job.user_code import UserCodeSummary
 from orchestrator.model.lookup import Model
 from orchestrator.model.shape import Shape
-from orchestrator.planning.placement.experience import Calibration, Measurement
+from orchestrator.planning.placement.calibration import Calibration, Measurement
 from orchestrator.planning.placement.shortfall import Shortfall
 
 ROWS_VERSION = 2
@@ -49,7 +49,7 @@ class Workload(Frozen):
     data_fingerprint: str = ""
     eval_fingerprint: str = ""
     code_fingerprint: str = ""
-    sent: Sent | None = None
+    sent: UserCodeSummary | None = None
     tokens_per_example: float = 0
     total_steps: int = 0
     dropped_rows: int = 0
@@ -108,7 +108,7 @@ class Workload(Frozen):
             recipe += " cluster"
         return recipe
 
-    def knowing(self, measurements: Iterable[Measurement]) -> "Workload":
+    def calibrated_by(self, measurements: Iterable[Measurement]) -> "Workload":
         """Copy the workload with its priors corrected by these measurements, which come oldest first."""
         return self.but(calibration=Calibration.of(measurements, self.speed_key, self.recipe))
 

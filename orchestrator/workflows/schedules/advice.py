@@ -16,11 +16,11 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Binding
 from orchestrator.market.settings import settings_path
 from orchestrator.planning.checks.job import check_job
-from orchestrator.planning.examine import Examined, examine
+from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.store.records import utc_now
 from orchestrator.submit.preflight import find_launch_mistakes
-from orchestrator.submit.pricing import plan_of
+from orchestrator.submit.pricing import plan_job
 from orchestrator.submit.store_choice import StoreChoice, choose_store
 from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.record import Rules
@@ -42,7 +42,7 @@ class ReviewedRules(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def who_fires() -> str | None:
+def warn_if_no_controller() -> str | None:
     """Warn that no controller may be there at a due time, or return None if a service or cron sees to that."""
     runs_forever = ControllerClient().is_listening() and presence("forever") is not None
     last_cron_start = presence("once")
@@ -69,7 +69,7 @@ def review_rules(rules: Rules, gate: bool | None) -> ReviewedRules:
 
     accounts = Accounts(own_environment())
     now = utc_now()
-    best_offers = [plan_of(trial).require_candidate() for trial in trials]
+    best_offers = [plan_job(trial).require_candidate() for trial in trials]
     night_usd = sum(offer.usd_to_finish for offer in best_offers)
     hours = max(offer.hours for offer in best_offers)
     nights = _count_nights_in_30_days(rules, now)
@@ -129,7 +129,7 @@ def bind_schedule(rules: Rules) -> Binding:
     return binding.but(needs=tuple(needs))
 
 
-def _check_trials(source: JobFile, rules: Rules) -> Iterator[Examined]:
+def _check_trials(source: JobFile, rules: Rules) -> Iterator[ExaminedJob]:
     """Examine each run of one night: the trials of its sweep, or else its job alone."""
     cache: dict[str, Any] = {}
     grid = rules.grid or {}
@@ -142,7 +142,7 @@ def _check_trials(source: JobFile, rules: Rules) -> Iterator[Examined]:
         yield examined
 
 
-def _notes(rules: Rules, examined: Examined, usd: float, nights: int, accounts: Accounts) -> Iterator[str]:
+def _notes(rules: Rules, examined: ExaminedJob, usd: float, nights: int, accounts: Accounts) -> Iterator[str]:
     job = examined.workload.job
     if rules.rehearse:
         yield "REHEARSAL: each night trains on this computer, and nothing is rented or pushed."
@@ -158,7 +158,7 @@ def _notes(rules: Rules, examined: Examined, usd: float, nights: int, accounts: 
         yield f"The morning digest goes nowhere until {settings_path()} names a place under notify."
 
 
-def _obstacles(rules: Rules, examined: Examined, accounts: Accounts) -> Iterator[str]:
+def _obstacles(rules: Rules, examined: ExaminedJob, accounts: Accounts) -> Iterator[str]:
     """Warn of what would keep a night from starting now.
 
     These are not refused, since they may be mended by the time it fires, or in the controller's environment alone.

@@ -8,7 +8,7 @@ from itertools import chain, groupby
 from orchestrator.base.wording import dollars
 from orchestrator.state.database import Alert
 from orchestrator.workflows.schedules.record import OPEN, Night, Schedule, Schedules
-from orchestrator.workflows.schedules.status import schedule_status_of
+from orchestrator.workflows.schedules.status import describe_schedule
 from orchestrator.workflows.schedules.times import to_utc
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 
@@ -85,9 +85,9 @@ def _describe_schedule(
         when = f"{first.due:%a %d %b %H:%M}"
         if more:
             when += f" and {len(more)} more"
-        yield f"- {when}: {night_in_words(first)}"
+        yield f"- {when}: {describe_night(first)}"
 
-    status = schedule_status_of(schedules, schedule, now)
+    status = describe_schedule(schedules, schedule, now)
     spent = dollars(status.month_usd)
     if schedule.monthly_budget:
         spent += f" of {dollars(schedule.monthly_budget)}"
@@ -96,7 +96,7 @@ def _describe_schedule(
     yield summary if nights else f"Nothing was due. {summary}"
 
 
-def night_in_words(night: NightStatus) -> str:
+def describe_night(night: NightStatus) -> str:
     """Describe a night in one line: its state, cost and reason, and where its result is published."""
     text = WORDS.get(night.state, night.state)
     sweep_or_run = night.sweep or night.run

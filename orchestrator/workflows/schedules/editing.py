@@ -10,10 +10,10 @@ from orchestrator.control.process.service import own_environment
 from orchestrator.job.load import JobPath
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.store.records import utc_now
-from orchestrator.workflows.schedules.advice import bind_schedule, review_rules, who_fires
+from orchestrator.workflows.schedules.advice import bind_schedule, review_rules, warn_if_no_controller
 from orchestrator.workflows.schedules.nights import draft_night, start_night
 from orchestrator.workflows.schedules.record import Night, Rules, Schedule, Schedules
-from orchestrator.workflows.schedules.status import ScheduleStatus, schedule_status_of
+from orchestrator.workflows.schedules.status import ScheduleStatus, describe_schedule
 from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan
 
@@ -56,7 +56,7 @@ def remove_schedule(schedules: Schedules, name: str) -> ScheduleStatus:
     """Remove a schedule with its nights, and return its last status."""
     with schedules.database.transaction():
         schedule = schedules.find(name)
-        status = schedule_status_of(schedules, schedule, utc_now())
+        status = describe_schedule(schedules, schedule, utc_now())
         going = [night.sweep or night.runs[0] for night in schedules.open(schedule.name) if night.state == "running"]
         schedules.remove(schedule.name)
     notes = (f"{work} goes on, and will not be published. `orchestrate cancel {work}` ends it." for work in going)
@@ -83,8 +83,8 @@ def start_night_by_hand(
 
 def status_with_warnings(schedules: Schedules, schedule: Schedule) -> ScheduleStatus:
     """Describe a schedule, with a warning if no controller will be there to fire it."""
-    warning = None if schedule.paused else who_fires()
-    status = schedule_status_of(schedules, schedule, utc_now())
+    warning = None if schedule.paused else warn_if_no_controller()
+    status = describe_schedule(schedules, schedule, utc_now())
     return status.but(warnings=(warning,)) if warning else status
 
 

@@ -9,13 +9,13 @@ from urllib.parse import parse_qsl, urlsplit
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
-from orchestrator.base.origin import checked_address, own_address
+from orchestrator.base.origin import check_source_url, installed_from_url
 from orchestrator.base.wording import listed
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import JobFile, load_job
-from orchestrator.job.paths import strays
+from orchestrator.job.paths import paths_outside
 from orchestrator.job.values import option, read_store
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.facts import provider_class
@@ -71,7 +71,7 @@ def schedule_export(
         trains_here=schedule.rehearse or LOCAL in job_file.job.resources.providers,
     )
     secrets = _secrets(job_file, state_store, schedule.rehearse)
-    address = checked_address(source) if source else own_address()
+    address = check_source_url(source) if source else installed_from_url()
     default_path = root / ".github" / "workflows" / f"orchestrate-{slug}.yml"
     path = Path(os.path.expanduser(to or default_path))  # noqa: PTH111
     _write(path, workflow_text(exported, slug, secrets, address, every_minutes))
@@ -79,7 +79,7 @@ def schedule_export(
         schedules.put(schedules.find(name).but(paused=True))
 
     todo = [f"Commit it to the default branch of a private repository, with {exported.rules.job_file} and its data."]
-    for stray in strays(job_file.job, job_file.folder, root):
+    for stray in paths_outside(job_file.job, job_file.folder, root):
         todo.append(
             f"The runner will not have {stray}. Put it in the repository, and name it relative to the job file."
         )

@@ -30,7 +30,7 @@ def next_times(schedule: Rules, after: datetime, count: int) -> list[datetime]:
     return [schedule.local(due) for due in islice(due_times(schedule.cron, schedule.tz, after), count)]
 
 
-def schedule_status_of(schedules: Schedules, schedule: Schedule, now: datetime) -> ScheduleStatus:
+def describe_schedule(schedules: Schedules, schedule: Schedule, now: datetime) -> ScheduleStatus:
     """Describe a schedule as it is now."""
     last = next(schedules.nights(schedule.name), None)
     return ScheduleStatus(
@@ -43,7 +43,7 @@ def schedule_status_of(schedules: Schedules, schedule: Schedule, now: datetime) 
     )
 
 
-def history_of(schedules: Schedules, schedule: Schedule, count: int | None, now: datetime) -> list[NightStatus]:
+def night_history(schedules: Schedules, schedule: Schedule, count: int | None, now: datetime) -> list[NightStatus]:
     """Describe a schedule's newest nights, oldest first."""
     newest = list(islice(schedules.nights(schedule.name), count))
     return [NightWorkflow(schedules.database, schedule, night).status(now) for night in reversed(newest)]

@@ -13,7 +13,7 @@ from cronsim import CronSim, CronSimError
 from orchestrator.base.errors import quoted
 from orchestrator.base.wording import closest
 from orchestrator.job.times import read_duration, time_of_day
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 
 _NICKNAMES = {
     "@hourly": "0 * * * *",
@@ -26,19 +26,19 @@ _EXAMPLE = "write minute, hour, day, month and weekday, in quotes, like '0 2 * *
 
 
 def read_cron(text: str) -> str:
-    """Read a cron expression or a nickname such as @daily into five fields. Raises `Wrong`."""
+    """Read a cron expression or a nickname such as @daily into five fields. Raises `InvalidValue`."""
     cron = " ".join(_NICKNAMES.get(text.strip().lower(), text).split())
     fields = len(cron.split())
     if fields != 5:
-        raise Wrong(f"{quoted(text)} has {fields} fields, not 5", _EXAMPLE)
+        raise InvalidValue(f"{quoted(text)} has {fields} fields, not 5", _EXAMPLE)
     try:
         next(CronSim(cron, datetime.now(UTC)))
     except CronSimError as error:
-        raise Wrong(f"{quoted(text)} has a {str(error).lower()}", _EXAMPLE) from None
+        raise InvalidValue(f"{quoted(text)} has a {str(error).lower()}", _EXAMPLE) from None
     except ValueError:
-        raise Wrong(f"{quoted(text)} has a number that is too large", _EXAMPLE) from None
+        raise InvalidValue(f"{quoted(text)} has a number that is too large", _EXAMPLE) from None
     except StopIteration:
-        raise Wrong(f"{quoted(text)} never comes", _EXAMPLE) from None
+        raise InvalidValue(f"{quoted(text)} never comes", _EXAMPLE) from None
     return cron
 
 
@@ -56,7 +56,7 @@ def read_zone(text: str | None) -> str:
     cities = {name.rpartition("/")[2]: name for name in sorted(known.values())}
     guess = closest(typed, known.values()) or cities.get(closest(typed, cities) or "")
     problem = f"{quoted(text)} is not an IANA time zone" if text else "this computer's zone has no name"
-    raise Wrong(problem, f"did you mean {guess}?" if guess else "write it like Europe/Berlin or UTC")
+    raise InvalidValue(problem, f"did you mean {guess}?" if guess else "write it like Europe/Berlin or UTC")
 
 
 def read_finish_by(text: Any) -> str:
@@ -64,7 +64,7 @@ def read_finish_by(text: Any) -> str:
     try:
         clock = time_of_day(str(text), is_sure=True)
     except ValueError:
-        raise Wrong(f"{quoted(text)} is not a time", "write it like 07:00, 7am or 5h") from None
+        raise InvalidValue(f"{quoted(text)} is not a time", "write it like 07:00, 7am or 5h") from None
     if clock:
         return f"{clock:%H:%M}"
     duration = read_duration(text, "07:00, 7am or 5h")

@@ -9,12 +9,12 @@ from typing import Literal
 
 from orchestrator.base.errors import BadInput, Mistake, NoOffer, OrchestrateError
 from orchestrator.base.frozen import Frozen
-from orchestrator.base.progress import metered, report
+from orchestrator.base.progress import progress_scope, report
 from orchestrator.base.wording import counted, dollars
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.load import JobFile, load_job
-from orchestrator.job.values import Wrong, pick
+from orchestrator.job.values import InvalidValue, pick
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, metrics_of
@@ -97,7 +97,7 @@ class SweepDraft:
         """The ids of the runs that this sweep starts or resumes."""
         return [trial.run for trial in self.sweep.trials if not trial.reused]
 
-    @metered()
+    @progress_scope()
     def store_bundles(self) -> None:
         """Write the bundle of each new trial to its store."""
         for number, draft in enumerate(self.trial_drafts):
@@ -185,7 +185,7 @@ def _check_trials(
         trial_overrides = (*overrides, *as_overrides(settings))
         with errors_for_trial(source, grid, settings):
             loaded.append((settings, trial_overrides, load_job(source.path, trial_overrides)))
-    with metered():
+    with progress_scope():
         for number, (settings, trial_overrides, trial_source) in enumerate(loaded):
             report("Checking the trials", number / len(loaded))
             with errors_for_trial(source, grid, settings):
@@ -206,7 +206,7 @@ def choose_metric(source: JobFile, workload: Workload, named: str | None, key: s
         raise BadInput(source.mistake("data.holdout", "no row is held out, so results can't be compared", fix))
     try:
         return pick(metric, metrics_of(workload.job))
-    except Wrong as wrong:
+    except InvalidValue as wrong:
         if key.startswith("-"):
             raise BadInput(Mistake(wrong.problem, wrong.fix, key)) from None
         raise BadInput(source.mistake(key, wrong.problem, wrong.fix)) from None

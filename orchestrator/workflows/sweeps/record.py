@@ -118,7 +118,7 @@ class Sweeps:
         return [Sweep.model_validate_json(document) for (document,) in rows]
 
 
-def runs_named(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
+def find_runs(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
     """List the runs that the references stand for. Each is a sweep, a run, or a job's name for all its runs."""
     runs: list[Run] = []
     for reference in references:

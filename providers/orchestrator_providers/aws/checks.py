@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.catalog.offer import Offer
 from orchestrator.market.provider import Check, ProviderError
 from orchestrator_providers.aws.client import SET_UP, Clients, aws_errors
@@ -47,7 +47,7 @@ def checks(clients: Clients) -> Iterator[Check]:
         yield Check(subject="account", result="ok", detail=clients.identity["Arn"])
     yield _check_instance_profile(clients)
     yield _check_run_role(clients)
-    regions = all_at_once({region: partial(_check_region, clients, region) for region in clients.settings.regions})
+    regions = gather_or_raise({region: partial(_check_region, clients, region) for region in clients.settings.regions})
     for findings in regions.values():
         yield from findings.checks
     if all(findings.has_no_quota for findings in regions.values()):

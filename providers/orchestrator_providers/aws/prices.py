@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from orchestrator.base.concurrency import at_once
+from orchestrator.base.concurrency import gather
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer, Offers
 from orchestrator.market.prices import TIME_LIMIT_S
@@ -48,7 +48,7 @@ def live_offers(clients: Clients) -> Offers:
     types = {offer.instance: offer for offer in snapshot}
     with aws_errors():
         has_credentials = clients.has_credentials()
-    answers = at_once(_calls(clients, list(types), has_credentials), TIME_LIMIT_S - 3)
+    answers = gather(_calls(clients, list(types), has_credentials), TIME_LIMIT_S - 3)
     failures = {question: answer for question, answer in answers.items() if isinstance(answer, Exception)}
     found: dict[_Question, Any] = {question: answers[question] for question in answers if question not in failures}
     if not any(question.topic == _SPOT for question in found):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offer, Offers
 from orchestrator.market.provider import (
@@ -168,7 +168,9 @@ class Aws(Provider):
             for region, instance in self._instances(name):
                 if _machine(instance).state != "deleted":
                     self._clients("ec2", region).terminate_instances(InstanceIds=[instance["InstanceId"]])
-            all_at_once({region: partial(self._delete_parameters, name, region) for region in self._settings.regions})
+            gather_or_raise(
+                {region: partial(self._delete_parameters, name, region) for region in self._settings.regions}
+            )
 
     def clock_skew_s(self) -> float | None:
         return self._clients.skew_s
@@ -182,7 +184,7 @@ class Aws(Provider):
             return {parameter["Name"].split("/")[-2] for parameter in found}
 
         with aws_errors():
-            found = all_at_once({region: partial(in_region, region) for region in self._settings.regions})
+            found = gather_or_raise({region: partial(in_region, region) for region in self._settings.regions})
         return set().union(*found.values())
 
     def checks(self) -> Iterator[Check]:
@@ -269,7 +271,7 @@ class Aws(Provider):
 
         with aws_errors():
             self._clients.require_own_account()
-            found = all_at_once({region: partial(in_region, region) for region in self._settings.regions})
+            found = gather_or_raise({region: partial(in_region, region) for region in self._settings.regions})
         return [(region, instance) for region, instances in found.items() for instance in instances]
 
 

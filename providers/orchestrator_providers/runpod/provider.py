@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
-from orchestrator.base.concurrency import all_at_once
+from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.masking import MASK
 from orchestrator.catalog.offer import Offers
@@ -99,7 +99,7 @@ class RunPod(Provider):
             tier: partial(self._api.json, "GET", "/catalog/gpus", params={**query, "cloud": tier.upper()})
             for tier in ("secure", "community")
         }
-        catalogs = all_at_once(calls)
+        catalogs = gather_or_raise(calls)
         offers = [offer for tier, catalog in catalogs.items() for offer in catalog_offers(catalog, tier)]
         return Offers(offers=tuple(offers), notes=(NO_SPOT,))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.catalog.gpus import Gpu, gpu_table, is_gpu
 from orchestrator.catalog.offer import Market, Offer, cpu_as_gpu
-from orchestrator.convert.skypilot.names import our_gpu
+from orchestrator.convert.skypilot.names import gpu_from_skypilot
 from orchestrator_providers.skypilot.settings import OwnMachine, SkyPilotSettings
 
 PROVIDER = "skypilot"
@@ -81,7 +81,7 @@ def own_offer(machine: OwnMachine, settings: SkyPilotSettings) -> Offer:
 
 
 def _find_gpu(their_name: str, *, is_sxm: bool) -> Gpu | None:
-    name = our_gpu(their_name)
+    name = gpu_from_skypilot(their_name)
     variants = [gpu for gpu in gpu_table().values() if name and is_gpu(name, gpu.variant)]
     if not variants:
         return None

@@ -10,7 +10,7 @@ from orchestrator.catalog.gpus import canonical_gpu, gpu_names
 from orchestrator.catalog.offer import CPU
 from orchestrator.convert.skypilot.names import cloud_name
 from orchestrator.job.spec import Section
-from orchestrator.job.values import DollarsPerHour, Gibibytes, Line, Positive, Whole, Wrong, several
+from orchestrator.job.values import DollarsPerHour, Gibibytes, InvalidValue, Line, Positive, Whole, several
 
 OWN_CLUSTERS = ("kubernetes", "slurm", "ssh")
 """These have no price list, so the user describes their machines."""
@@ -22,13 +22,17 @@ LEFT_OUT = {"vast": "SkyPilot ignores the GPU and the price that are asked for t
 def _read_infra(text: str) -> str:
     cloud, _, rest = text.partition("/")
     if cloud_name(cloud) not in OWN_CLUSTERS or not rest:
-        raise Wrong(f"{quoted(text)} names no cluster of your own", "write it like slurm/NAME or kubernetes/CONTEXT")
+        raise InvalidValue(
+            f"{quoted(text)} names no cluster of your own", "write it like slurm/NAME or kubernetes/CONTEXT"
+        )
     return f"{cloud_name(cloud)}/{rest}"
 
 
 def _read_gpu(text: str) -> str:
     if text.upper() != CPU and not canonical_gpu(text):
-        raise Wrong(f"{quoted(text)} is not a GPU that orchestrate knows", f"use one of {listed([*gpu_names(), CPU])}")
+        raise InvalidValue(
+            f"{quoted(text)} is not a GPU that orchestrate knows", f"use one of {listed([*gpu_names(), CPU])}"
+        )
     return text
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.planning.replay.player import simulate_scenario
 from orchestrator.planning.replay.scenario import EXAMPLE, Market, Scenario
+from orchestrator.planning.replay.simulation import simulate_scenario
 from tests.cli.test_commands import run
 from tests.support.jobs import mistakes_of
 

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.planning.placement.experience import Measurement
+from orchestrator.planning.placement.calibration import Measurement
 from orchestrator.planning.placement.rank import Progress, rank
 from tests.support.jobs import offer_of, workload_of
 
@@ -44,7 +44,7 @@ def test_quantization_full_tuning_and_a_reference_model_each_cost_time():
 
 def test_a_measured_step_replaces_the_prior_and_carries_over_to_other_gpus():
     workload = workload_of(QWEN)
-    knowing = workload.knowing([measured(workload, "L4", step_ratio=3)])
+    knowing = workload.calibrated_by([measured(workload, "L4", step_ratio=3)])
     same, other = on("L4", knowing), on("L40S", knowing)
     assert (same.step_s, other.step_s) == pytest.approx([3 * on(gpu, workload).step_s for gpu in ("L4", "L40S")])
     assert (same.estimate, other.estimate) == ("measured", "predicted")
@@ -53,7 +53,7 @@ def test_a_measured_step_replaces_the_prior_and_carries_over_to_other_gpus():
 
 def test_another_job_teaches_only_its_own_gpu_and_a_cpu_teaches_none():
     workload = workload_of(QWEN)
-    knowing = workload.knowing(
+    knowing = workload.calibrated_by(
         [measured(workload, "L4", step_ratio=2, job="another"), measured(workload, "CPU", step_ratio=50)]
     )
     ratios = [on(gpu, knowing).step_s / on(gpu, workload).step_s for gpu in ("L4", "L40S")]
@@ -65,7 +65,8 @@ def test_slow_start_ups_and_frequent_losses_make_an_offer_dearer():
     before = on("L4", workload)
     for figures in ({"startup_ratio": 3}, {"offer": before.id, "hours": 0.5, "lost": True}):
         assert (
-            on("L4", workload.knowing([measured(workload, "L4", **figures)] * 5)).usd_to_finish > before.usd_to_finish
+            on("L4", workload.calibrated_by([measured(workload, "L4", **figures)] * 5)).usd_to_finish
+            > before.usd_to_finish
         )
 
 
@@ -79,6 +80,6 @@ def test_a_resume_pays_for_its_download_and_machine_dev_for_whole_minutes():
 
 def test_one_quick_start_up_does_not_shut_out_the_providers_that_have_not_been_tried():
     workload = workload_of(QWEN)
-    knowing = workload.knowing([measured(workload, "L4", startup_ratio=0.05)])
+    knowing = workload.calibrated_by([measured(workload, "L4", startup_ratio=0.05)])
     tried, untried = (on("L4", knowing, provider=name).startup_s for name in ("cloud", "another"))
     assert [tried, untried] == pytest.approx([on("L4", workload).startup_s / 4] * 2)

@@ -10,7 +10,7 @@ from orchestrator.state.database import Alert, Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.workflows.schedules.github_actions import VARIABLE
-from orchestrator.workflows.schedules.mirror import Overtaken, StateMirror
+from orchestrator.workflows.schedules.state_mirror import Overtaken, StateMirror
 from tests.support.jobs import mistakes_of
 from tests.support.processes import needs_actionlint
 

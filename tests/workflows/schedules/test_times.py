@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.job.values import Wrong
+from orchestrator.job.values import InvalidValue
 from orchestrator.workflows.schedules.times import due_times, finish_time, read_cron, read_finish_by, read_zone
 
 ZONES = ("Europe/Berlin", "America/New_York", "Australia/Lord_Howe", "America/Santiago", "Asia/Kathmandu", "UTC")
@@ -58,7 +58,7 @@ def test_finish_by_is_the_next_such_local_time_or_a_duration():
     ],
 )
 def test_mistakes_are_named(read, typed, said):
-    with pytest.raises(Wrong) as raised:
+    with pytest.raises(InvalidValue) as raised:
         read(typed)
     assert said in str(raised.value)
 

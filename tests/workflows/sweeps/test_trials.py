@@ -5,7 +5,7 @@ import orchestrator
 from orchestrator.job.load import load_job, override_job
 from orchestrator.job.spec import Train, job_keys
 from orchestrator.submit import bundle
-from orchestrator.workflows.sweeps.sweeper import SweepRunner
+from orchestrator.workflows.sweeps.runner import SweepRunner
 from orchestrator.workflows.sweeps.trials import expand_trials, read_grid_option
 from tests.support.jobs import mistakes_of, write_job
 

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.manifests import Damaged, checkpoints, download_folder, folder_gib, prune
+from orchestrator.store.manifests import DamagedFolder, checkpoints, download_folder, folder_gib, prune
 from orchestrator.store.records import CheckpointRef
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.reporter import Reporter
@@ -49,7 +49,7 @@ class Checkpoints:
             shutil.rmtree(spec.restored, ignore_errors=True)
             try:
                 with_retries(partial(download_folder, store, checkpoint.prefix, spec.restored, spec.task.fingerprint))
-            except Damaged as damage:
+            except DamagedFolder as damage:
                 self._damaged.add(checkpoint)
                 self._reporter.note(f"The checkpoint of step {checkpoint.step} is damaged: {damage}.")
             else:

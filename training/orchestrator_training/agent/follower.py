@@ -150,7 +150,7 @@ class Follower:
         """Say why this node must stop. Its own notice is no reason: the first node is told, and all save together."""
         reporter = self._reporter
         first = reporter.first_node_report
-        is_wanted = reporter.control.expects(self._spec.assignment.attempt)
+        is_wanted = reporter.control.assignment_for(self._spec.assignment.attempt)
         is_first_heard = time.monotonic() - reporter.first_node_heard_at < LEASE.total_seconds()
         has_first_ended = first is not None and first.reason is not None
         if is_wanted and is_first_heard and not has_first_ended:

@@ -60,7 +60,7 @@ class Reporter:
     @property
     def assignment(self) -> Assignment:
         """The newest assignment. The controller renews an allowance, and cuts it for a dearer machine or a standby."""
-        self._assignment = self.control.expects(self._attempt) or self._assignment
+        self._assignment = self.control.assignment_for(self._attempt) or self._assignment
         return self._assignment
 
     @property

@@ -181,7 +181,7 @@ class ResultPublisher:
         from orchestrator.results.hub import PushRefused, push
 
         control = with_retries(self._run.control)
-        if not (control and control.names(self._attempt)):
+        if not (control and control.current_assignment(self._attempt)):
             raise _NotPublished("The push was left to the attempt that replaced this one.")
         if control.cancel:
             raise _NotPublished("The push was not made, because the run was cancelled.")

@@ -116,7 +116,7 @@ class AttemptRunner:
     def _wait_to_take_over(self, prepared: PreparedMachine) -> PreparedMachine:
         """Wait until this is the current attempt. Only then is a standby told which checkpoint to resume."""
         while True:
-            assignment = self._reporter.control.names(self._spec.assignment.attempt)
+            assignment = self._reporter.control.current_assignment(self._spec.assignment.attempt)
             if assignment is not None:
                 break
             stop = self._reason_to_stop()
@@ -335,7 +335,7 @@ class AttemptRunner:
         if end:
             return end
         assignment = self._spec.assignment
-        if not control.names(assignment.attempt):
+        if not control.current_assignment(assignment.attempt):
             if assignment.started_at and utc_now() - assignment.started_at > STANDBY_LIMIT:
                 return Ended(reason=EndReason.CANCELLED, evidence="it was never told to take over")
         elif control.moving:
@@ -351,7 +351,7 @@ class AttemptRunner:
 
     def _reason_to_give_up(self) -> Ended | None:
         """Say why the attempt can't even wait for the store any longer, if that is so."""
-        if not self._reporter.control.expects(self._spec.assignment.attempt):
+        if not self._reporter.control.assignment_for(self._spec.assignment.attempt):
             return Ended(reason=EndReason.CANCELLED, evidence="the controller has given this attempt up")
         allowance = self._time_allowance()
         if _seconds_left(allowance) <= 0:

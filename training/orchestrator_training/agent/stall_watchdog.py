@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from orchestrator.base.wording import span
-from orchestrator.store.records import LAST_WORDS, LEASE, EndReason, Phase, utc_now
+from orchestrator.store.records import LEASE, OUTCOME_GRACE, EndReason, Phase, utc_now
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.channel import AttemptSpec, Ended
 
@@ -110,7 +110,7 @@ class StallWatchdog:
     def _is_past_allowance(self) -> bool:
         # While the allowance is a slice of the month's budget, the machine's own timer comes later.
         ends_at = self._reporter.assignment.allowance.ends_at
-        return ends_at is not None and utc_now() > ends_at + LAST_WORDS
+        return ends_at is not None and utc_now() > ends_at + OUTCOME_GRACE
 
     def _is_cut_off(self) -> bool:
         """Whether the lease has run out, and the store is not merely full."""

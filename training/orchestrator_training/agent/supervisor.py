@@ -53,7 +53,7 @@ class Agent:
         control = self._wait_for_announcement()
         if control is None:
             return
-        assignment = control.expects(self._attempt)
+        assignment = control.assignment_for(self._attempt)
         if assignment is None:
             return
         # Some providers start a container again when it ends.
@@ -89,7 +89,7 @@ class Agent:
             control = with_retries(self._run.control)
             if control is None or control.current is None:
                 return control
-            is_early = control.current.attempt < self._attempt and not control.expects(self._attempt)
+            is_early = control.current.attempt < self._attempt and not control.assignment_for(self._attempt)
             if not is_early or time.monotonic() > give_up_at:
                 return control
             time.sleep(self._store.poll_s)

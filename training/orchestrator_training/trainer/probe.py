@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from orchestrator.data.rows import Row
-from orchestrator.job.rewards import final_answer, own_reward
+from orchestrator.job.rewards import final_answer, split_custom_reward
 from orchestrator_training.trainer.rewards import Reward, load_rewards
 
 FEW_ROWS = 8
@@ -35,7 +35,7 @@ def probe(folder: str, reward: str, rows: list[Row], constants: list[str]) -> di
     as much as the rows' own answers do, or as any other text.
     """
     (function,) = load_rewards([reward], Path(folder))
-    if not own_reward(reward):
+    if not split_custom_reward(reward):
         scores = _score(function, rows, ["0"] * len(rows))
         return {"unscored_share": scores.count(None) / len(rows)}
     stride = max(len(rows) // FEW_ROWS, 1)

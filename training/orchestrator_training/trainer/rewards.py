@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.messages import as_messages
-from orchestrator.job.rewards import after_the_thought, final_answer, marked_answer, own_reward
+from orchestrator.job.rewards import after_the_thought, final_answer, marked_answer, split_custom_reward
 
 Reward = Callable[..., list[float | None]]
 """Takes `completions`, and each one's row as `problem`. None means that the reward does not apply."""
@@ -75,7 +75,7 @@ def load_rewards(names: Iterable[str], user_code: Path) -> list[Reward]:
     """Load each reward by its name: a built-in one, or `file.py:function` in the user's code."""
     rewards = []
     for name in names:
-        own = own_reward(name)
+        own = split_custom_reward(name)
         if own:
             file, function = own
             rewards.append(_load_own(user_code / file, function))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.base.progress import metered, report
+from orchestrator.base.progress import progress_scope, report
 from orchestrator.data.dataset import MISTAKES_SHOWN, Dataset
 from orchestrator.data.fields import BadRow
-from orchestrator.data.spool import Rows
+from orchestrator.data.row_file import Rows
 from orchestrator.job.load import JobFile
 from orchestrator.model.lookup import Model
 from orchestrator.rendering.examples import Rendered
@@ -22,7 +22,7 @@ LONGEST_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Census:
+class TokenSample:
     """A dataset as tokens. Of a large one it holds a sample."""
 
     renderer: Renderer
@@ -33,8 +33,8 @@ class Census:
     """The lengths of the held-out rows, and of those rendered for being long or unusual. Plain text is left out."""
 
 
-@metered()
-def take_census(source: JobFile, model: Model, dataset: Dataset, borrowed: dict[str, str] | None) -> Census:
+@progress_scope()
+def sample_tokens(source: JobFile, model: Model, dataset: Dataset, borrowed: dict[str, str] | None) -> TokenSample:
     """Render a sample of the dataset, and its longest and most unusual rows.
 
     Raises `BadInput` that names the rows that can't be rendered, and `NoTokenizer`.
@@ -51,23 +51,23 @@ def take_census(source: JobFile, model: Model, dataset: Dataset, borrowed: dict[
         others += _render_rows(renderer, _outliers(rows, held_out), mistakes)
     if mistakes:
         raise BadInput(mistakes)
-    return Census(renderer, sample, rendered, [row.length for row in others if row.form != "text"])
+    return TokenSample(renderer, sample, rendered, [row.length for row in others if row.form != "text"])
 
 
 def _even_sample(rows: Rows, most: int) -> Rows:
-    mean_bytes = rows.spool.sizes()[rows.indexes].mean()
+    mean_bytes = rows.row_file.sizes()[rows.indexes].mean()
     return rows.spread(min(most, math.ceil(SAMPLE_BYTES / mean_bytes)))
 
 
 def _outliers(rows: Rows, sample: Rows) -> Rows:
     """Pick rows beyond the sample: the longest, and one of each layout, which decides if a template can show it."""
-    longest = rows.indexes[np.argsort(rows.spool.sizes()[rows.indexes])[-LONGEST_ROWS:]]
-    return Rows(rows.spool, np.setdiff1d(np.union1d(longest, _one_of_each_layout(rows).indexes), sample.indexes))
+    longest = rows.indexes[np.argsort(rows.row_file.sizes()[rows.indexes])[-LONGEST_ROWS:]]
+    return Rows(rows.row_file, np.setdiff1d(np.union1d(longest, _one_of_each_layout(rows).indexes), sample.indexes))
 
 
 def _one_of_each_layout(rows: Rows) -> Rows:
-    _, firsts = np.unique(rows.spool.layout_keys[rows.indexes], return_index=True)
-    return Rows(rows.spool, rows.indexes[np.sort(firsts)])
+    _, firsts = np.unique(rows.row_file.layout_keys[rows.indexes], return_index=True)
+    return Rows(rows.row_file, rows.indexes[np.sort(firsts)])
 
 
 def _render_rows(renderer: Renderer, rows: Rows, mistakes: list[Mistake]) -> list[Rendered]:
@@ -79,5 +79,5 @@ def _render_rows(renderer: Renderer, rows: Rows, mistakes: list[Mistake]) -> lis
         try:
             rendered.append(renderer.render(row))
         except BadRow as bad:
-            mistakes.append(Mistake(bad.problem, bad.fix, *rows.spool.place(rows.indexes[number]), bad.field))
+            mistakes.append(Mistake(bad.problem, bad.fix, *rows.row_file.place(rows.indexes[number]), bad.field))
     return rendered

@@ -43,7 +43,7 @@ class _Gradients(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepMemory:
     """Counts the memory of one training step on one GPU, with the generation before it and an evaluation after it."""
 
     job: Job
@@ -311,7 +311,7 @@ def generated_tokens(job: Job) -> int:
     return job.grpo.max_completion_length if job.method == "grpo" else 0
 
 
-def bytes_between_nodes(step: Step) -> float:
+def bytes_between_nodes(step: StepMemory) -> float:
     """Count what a step sends from one node to the next. It follows from the algorithms, and is not measured."""
     job = step.job
     if job.resources.nodes == 1:

@@ -27,7 +27,7 @@ _PUNCTUATION = re.compile(r"[,;:\"'\u2018-\u201f]")
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
-class Spool:
+class RowFile:
     """An append-only file of rows, with the hashes by which they are compared."""
 
     def __init__(self) -> None:
@@ -115,11 +115,11 @@ class Spool:
 
 
 class Rows(Sequence[Row]):
-    """Some of a spool's rows."""
+    """Some of a row file's rows."""
 
-    def __init__(self, spool: Spool, indexes: Indexes | None = None) -> None:
-        self.spool = spool
-        self.indexes = np.arange(len(spool)) if indexes is None else indexes
+    def __init__(self, row_file: RowFile, indexes: Indexes | None = None) -> None:
+        self.row_file = row_file
+        self.indexes = np.arange(len(row_file)) if indexes is None else indexes
 
     def __len__(self) -> int:
         return len(self.indexes)
@@ -130,8 +130,8 @@ class Rows(Sequence[Row]):
     def __getitem__(self, place: slice) -> "Rows": ...
     def __getitem__(self, place: int | slice) -> "Row | Rows":
         if isinstance(place, slice):
-            return Rows(self.spool, self.indexes[place])
-        return self.spool.row(int(self.indexes[place]))
+            return Rows(self.row_file, self.indexes[place])
+        return self.row_file.row(int(self.indexes[place]))
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -139,7 +139,7 @@ class Rows(Sequence[Row]):
     def spread(self, most: int) -> "Rows":
         """Take an even sample of at most that many rows."""
         places = np.linspace(0, len(self), min(most, len(self)), endpoint=False).astype(np.int64)
-        return Rows(self.spool, self.indexes[places])
+        return Rows(self.row_file, self.indexes[places])
 
     def as_jsonl(self) -> Iterator[bytes]:
         """Yield the rows as JSON lines, in pieces that are each a run of neighbouring rows."""
@@ -147,7 +147,7 @@ class Rows(Sequence[Row]):
         (breaks,) = np.nonzero((np.diff(indexes, prepend=-2) != 1) | (indexes % 64 == 0))
         lasts = indexes[np.append(breaks[1:], len(indexes))[: len(breaks)] - 1]
         for first, last in zip(indexes[breaks].tolist(), lasts.tolist(), strict=True):
-            yield self.spool.encoded(first, last + 1)
+            yield self.row_file.encoded(first, last + 1)
 
 
 def _as_json(row: Row) -> str:

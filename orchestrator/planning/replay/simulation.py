@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from orchestrator.base.frozen import Frozen
-from orchestrator.planning.placement.outlook import FORGOTTEN_AFTER_S, HOUR_S, Option, Spell, with_refusal
+from orchestrator.planning.placement.markets import FORGOTTEN_AFTER_S, HOUR_S, Option, Spell, with_refusal
 from orchestrator.planning.placement.policy import ASK_AGAIN_S, Situation, choose
 from orchestrator.planning.replay.scenario import EXAMPLE, Market, Scenario, load_scenario
 
@@ -108,7 +108,7 @@ class _RunSimulator:
                 if self._try_launch(self._markets[option.id]):
                     choice = choose(self._situation())  # to learn how long the new machine may be left alone
                     break
-            self._advance_to(self._now_s + min(ASK_AGAIN_S, max(choice.holds_s, 1)))
+            self._advance_to(self._now_s + min(ASK_AGAIN_S, max(choice.review_after_s, 1)))
         finished_s = None if self._work_left_s else self._now_s
         return SimulatedRun(
             start_s=self._start_s,
