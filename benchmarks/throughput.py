@@ -59,10 +59,12 @@ def bare(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
 
 def ours(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     from orchestrator.catalog.offer import Offers
-    from orchestrator.control.decisions.next_attempt import MarketView, choose_next_attempt
+    from orchestrator.control.decisions.assignment import MarketView
+    from orchestrator.control.decisions.next_attempt import choose_next_attempt
     from orchestrator.job.load import load_job
     from orchestrator.planning.examine import examine
-    from orchestrator.run.run import Attempt, Run
+    from orchestrator.run.attempt import Attempt
+    from orchestrator.run.run import Run
     from orchestrator.store.folder import FolderStore
     from orchestrator.store.records import Control, utc_now
     from orchestrator.store.run_store import RunStore

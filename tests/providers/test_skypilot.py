@@ -59,7 +59,7 @@ def test_from_setup_and_a_plan_to_a_cluster_that_is_deleted_halfway(sky, online,
     request = request_to(sky, nodes=2)
     sky.allow_skypilot()
     orchestrator.setup("skypilot", clouds=["aws"], python=str(PYTHON))
-    monkeypatch.setattr("orchestrator.api.planning.cloud_names", lambda: ["skypilot"])
+    monkeypatch.setattr("orchestrator.submit.pricing.cloud_names", lambda: ["skypilot"])
     job = write_job(tmp_path, "resources: {nodes: 2, providers: skypilot, market: spot}\ntrain: {steps: 10}")
     (best,) = orchestrator.plan(job).candidates
     assert (best.label, best.usd_per_hour) == ("skypilot 2 nodes of T4 spot (aws/us-east-1)", 0.2)

@@ -33,9 +33,9 @@ def test_the_files_need_nothing_else_and_keep_text_as_text(nasty, office):
         timeline = page.locator(".wide.timeline")
         tips = timeline.locator("svg title").all_text_contents()
         assert any(tip.startswith("Attempt 1") and tip.endswith("preempted: 3m 00s of redone") for tip in tips)
-        curve, pool = (timeline.locator(f".color-{number} path.line").first.bounding_box() for number in (4, 0))
-        assert curve["y"] + curve["height"] < pool["y"] + pool["height"]
-        assert curve["x"] == pytest.approx(pool["x"], abs=20)
+        curve, lane = (timeline.locator(f".color-{number} path.line").first.bounding_box() for number in (4, 0))
+        assert curve["y"] + curve["height"] < lane["y"] + lane["height"]
+        assert curve["x"] == pytest.approx(lane["x"], abs=20)
         page.goto(plan.as_uri())
         look_over(page, charts=2)
         assert page.title() == f"Plan for {text}"

@@ -139,7 +139,7 @@ def test_a_profile_of_aws_login_gives_its_keys(tmp_path, monkeypatch):
 
 def test_a_dataset_on_a_hub_that_never_answers_is_given_up_on():
     program = (
-        "from orchestrator.base import hub_timeout; from orchestrator.data.remote import hub_files\n"
+        "from orchestrator.base import hub_timeout; from orchestrator.data.hub import hub_files\n"
         "import huggingface_hub.utils._http as http; http.time.sleep = lambda _: None\n"
         "hub_timeout.TIMEOUT_S = 0.2; hub_files('hf://datasets/acme/rows', ('train',))"
     )
