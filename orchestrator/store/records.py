@@ -12,7 +12,6 @@ from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Engine, Precision, StoredJob
 from orchestrator.job.times import Every, Interval
 from orchestrator.store.saving import SaveTerms
-from orchestrator.store.tariff import Tariff
 
 LEASE = timedelta(minutes=30)
 """A rented machine ends itself once it has not been able to write a heartbeat for this long.
@@ -166,6 +165,22 @@ class Allowance(Frozen):
             return self
         ends_at = started_at + timedelta(seconds=max(paid_s, 0))
         return self.but(ends_at=ends_at, reason=EndReason.BUDGET, monthly=self.monthly or self.usd_is_monthly)
+
+
+class Tariff(Frozen):
+    """What requests and transfers cost for one machine and store. Sending to the store is priced in `SaveTerms`."""
+
+    write_usd: float = 0
+    """One request that writes or lists."""
+    read_usd: float = 0
+    receive_usd_per_gib: float = 0
+    """From the store to the machine."""
+    deliver_usd_per_gib: float = 0
+    """From the store to the user."""
+    publish_usd_per_gib: float = 0
+    """From the machine to the Hub."""
+    result_usd: float = 0
+    """What it is predicted to cost to store, deliver and publish the result."""
 
 
 class Assignment(Frozen):

@@ -11,10 +11,9 @@ from orchestrator.control.process.observer import Observer
 from orchestrator.market.provider import Machine
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
-from orchestrator.store.records import EndReason
+from orchestrator.store.records import EndReason, Tariff
 from orchestrator.store.run_store import RunStore
 from orchestrator.store.s3 import S3Store
-from orchestrator.store.tariff import Tariff
 from orchestrator_training.agent import reporter as reporting
 from orchestrator_training.agent.traffic import MeteredStore, TrafficMeter
 from orchestrator_training.channel import Ended

@@ -30,7 +30,7 @@ def install(
 
     Example: orchestrate controller install
     """
-    from orchestrator.cli.views.controller import show_installed
+    from orchestrator.cli.views.upkeep import show_installed
 
     service = orchestrator.install_controller(start=start)
     if as_json:
@@ -46,7 +46,7 @@ def uninstall(as_json: AsJson = False) -> None:
 
     Example: orchestrate controller uninstall
     """
-    from orchestrator.cli.views.controller import show_uninstalled
+    from orchestrator.cli.views.upkeep import show_uninstalled
 
     service = orchestrator.uninstall_controller()
     if as_json:

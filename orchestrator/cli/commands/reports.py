@@ -25,8 +25,7 @@ def report(
 
     Example: orchestrate report --since 30d --by job --output costs.html
     """
-    from orchestrator.cli.views.pages import write_document
-    from orchestrator.cli.views.reports import show_report
+    from orchestrator.cli.views.pages import show_report, write_document
 
     chosen_format = choose_format(format, output, as_json)
     costs = orchestrator.report(runs or (), since=since, until=until, by=by, rehearsals=rehearsals)
@@ -45,7 +44,7 @@ def dashboard(
 
     Example: orchestrate dashboard --open
     """
-    from orchestrator.cli.views.reports import show_dashboard
+    from orchestrator.cli.views.pages import show_dashboard
 
     with orchestrator.dashboard(port) as served, suppress(KeyboardInterrupt):
         show_dashboard(served, browse=browse)

@@ -3,15 +3,22 @@
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import typer
 from rich.console import Console
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import printable
 from orchestrator.cli.views.tables import print_heading, print_table, print_text
+from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.page import Block, Figures, Heading, Page, Table, Text
 
 _TONE_STYLES = {"": "", "good": "green", "bad": "bold red", "warning": "yellow", "dim": "dim"}
+
+if TYPE_CHECKING:
+    from orchestrator import Dashboard, Report
+RUNS_SHOWN = 10
 
 
 def show_page(screen: Console, page: Page) -> None:
@@ -59,3 +66,16 @@ def write_document(text: str, format: str, output: str | None) -> None:
     except OSError as error:
         raise BadInput(Mistake(f"can't be written: {error.strerror}", "choose another path", output)) from None
     print(printable(f"Wrote {output}"), file=sys.stderr)
+
+
+def show_report(screen: Console, report: "Report", *, everything: bool) -> None:
+    """Show the cost report, with its newest runs or with `everything`."""
+    most_runs = len(report.runs) if everything else RUNS_SHOWN
+    show_page(screen, cost_page(report, most_runs))
+
+
+def show_dashboard(dashboard: "Dashboard", *, browse: bool) -> None:
+    """Print the dashboard's address, and open it in a browser if asked."""
+    print(f"The dashboard is at {dashboard.url}  Ctrl-C ends it.")
+    if browse:
+        typer.launch(dashboard.opening_page().as_uri())

@@ -1,4 +1,4 @@
-"""What `setup`, `doctor`, `gc` and `recover` have done and found."""
+"""What `setup`, `doctor`, `gc`, `recover` and `controller install` have done and found."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,9 @@ import typer
 from rich.console import Console
 
 from orchestrator.base.wording import counted, printable
+from orchestrator.cli.output import print_line
 from orchestrator.cli.views.tables import print_table, print_text
+from orchestrator.control.process.service import Service
 
 if TYPE_CHECKING:
     from orchestrator import Diagnosis, FoundMachine, Inventory, Recovery
@@ -74,3 +76,12 @@ def show_recovery(screen: Console, recovery: "Recovery") -> None:
         print_text(screen, f"{provider} could not be asked for its machines: {reason}", "yellow")
     for machine in recovery.inventory.machines:
         print_text(screen, f"{machine.name} on {machine.provider}: {machine.detail}.")
+
+
+def show_installed(service: Service) -> None:
+    started = ", and started the controller" if service.running else ""
+    print_line("\n".join((f"Wrote {service.file}{started}.", *service.todo)))
+
+
+def show_uninstalled(service: Service) -> None:
+    print_line("\n".join(("The controller is not installed as a service any more.", *service.todo)))

@@ -21,8 +21,7 @@ from orchestrator.run.attempt import Attempt
 from orchestrator.run.month import Month
 from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
-from orchestrator.store.records import Allowance, Assignment, CheckpointRef
-from orchestrator.store.tariff import Tariff
+from orchestrator.store.records import Allowance, Assignment, CheckpointRef, Tariff
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from orchestrator.planning.placement.fees import billed_s, tariff_of, transfer_u
 from orchestrator.planning.placement.fit import Fit
 from orchestrator.planning.placement.speed import prior_spread, step_seconds
 from orchestrator.planning.placement.workload import Workload
+from orchestrator.store.records import Tariff
 from orchestrator.store.saving import SaveTerms, best_interval_s, predicted_pause_s
-from orchestrator.store.tariff import Tariff
 
 # Priors, until a run has measured them.
 BOOT_S = 300

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 from orchestrator.catalog.offer import Offer
 from orchestrator.market.facts import cloud_rates, provider_class
 from orchestrator.market.provider import CloudRates
-from orchestrator.store.tariff import Tariff
+from orchestrator.store.records import Tariff
 
 GB_IN_GIB = 2**30 / 1e9
 HOURS_IN_MONTH = 730

@@ -26,7 +26,7 @@ from orchestrator.planning.placement.fees import (
 )
 from orchestrator.planning.placement.fit import Fit, NoFit, fit
 from orchestrator.planning.placement.workload import Workload
-from orchestrator.store.tariff import Tariff
+from orchestrator.store.records import Tariff
 
 SOLD_OUT = "stock"
 """The key of a rejection that no setting of the job has caused: the provider has no such machine now."""
