@@ -24,6 +24,7 @@ from orchestrator.workflows.sweeps.record import Sweeps
 from tests.support.jobs import ROWS, write_job
 
 FORMAT_1 = Path(__file__).parent / "1"
+FORMAT_2 = Path(__file__).parent / "2"
 
 
 def test_a_database_of_format_1_opens(tmp_path):
@@ -82,3 +83,21 @@ def test_an_exported_workflow_of_format_1_opens():
     step = YAML(typ="safe").load(FORMAT_1 / "workflow.yml")["jobs"]["visit"]["steps"][-1]
     rules = Exported.model_validate_json(step["env"]["ORCHESTRATE_SCHEDULE"]).rules
     assert (rules.monthly_budget, rules.defaults) == (20, 1)
+
+
+def test_a_database_and_a_run_in_a_store_of_format_2_open(home, tmp_path):
+    with closing(sqlite3.connect(home / "state.db")) as connection:
+        connection.executescript((FORMAT_2 / "state.sql").read_text())
+    store = FolderStore(tmp_path)
+    store.put("control/0001/run.json", (FORMAT_2 / "run.json").read_bytes())
+    finished, waiting = Database().all()
+    for run in (finished, stored_run(store)):
+        status = status_of(run, run.ended_at)
+        assert (run.parent.kind, run.parent.name, status.usd) == ("night", "nightly", pytest.approx(0.212146, abs=1e-6))
+        assert [(attempt.end_reason, attempt.cleanup) for attempt in status.attempts] == [
+            ("preempted", "confirmed"),
+            ("succeeded", "confirmed"),
+        ]
+        assert status.events[4].text.startswith("Resumed from the checkpoint of step 20")
+    assert (waiting.waiting.kind, waiting.message) == ("capacity", "Waiting for capacity. The last refusal: sold out.")
+    assert Database().month(10, finished.ended_at).spent > 0.2
