@@ -372,6 +372,7 @@ class NodeReport(Record):
     evidence: str = ""
     lost_contact: bool = False
     """Whether it has failed only because another node has gone."""
+    had_nothing_to_learn: bool = False
     port: int | None = None
     """The first node sets it when all are to train, from `checkpoint`."""
     checkpoint: CheckpointRef | None = None

@@ -48,7 +48,10 @@ class FollowerReporter(Reporter):
         report = NodeReport(at=utc_now(), notice=self._notices.notice)
         if ended:
             report = report.but(
-                reason=ended.reason, evidence=self.sanitize(ended.evidence), lost_contact=ended.lost_contact
+                reason=ended.reason,
+                evidence=self.sanitize(ended.evidence),
+                lost_contact=ended.lost_contact,
+                had_nothing_to_learn=ended.had_nothing_to_learn,
             )
         self._run.write_node(self._attempt, self._node, report)
         self._poll()

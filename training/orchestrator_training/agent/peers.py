@@ -124,7 +124,12 @@ class Peers:
 
     def _failures(self) -> list[Ended]:
         return [
-            Ended(reason=report.reason, evidence=f"on node {node}, {report.evidence}", lost_contact=report.lost_contact)
+            Ended(
+                reason=report.reason,
+                evidence=f"on node {node}, {report.evidence}",
+                lost_contact=report.lost_contact,
+                had_nothing_to_learn=report.had_nothing_to_learn,
+            )
             for node, report in self._reports.items()
             if report and report.reason and report.reason not in _NOT_FAILURES
         ]

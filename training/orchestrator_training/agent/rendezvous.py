@@ -49,8 +49,8 @@ def network_variables(spec: AttemptSpec) -> dict[str, str]:
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         # This sends nothing. It only has the kernel choose a route.
         probe.connect((spec.first_node, 1))
-        installed_from_url = probe.getsockname()[0]
+        own_address = probe.getsockname()[0]
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == installed_from_url for address in addresses):
+            if any(address.address == own_address for address in addresses):
                 return {"GLOO_SOCKET_IFNAME": interface}
     return {}
