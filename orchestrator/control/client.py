@@ -44,8 +44,11 @@ class ControllerClient:
 
     @cached_property
     def database(self) -> Database:
-        """The state as it is stored. Reading it starts no controller."""
-        return Database(say=self._say)
+        """The state as it is stored. Reading it starts no controller, unless a migration has had to end one."""
+        database = Database(say=self._say)
+        if database.has_stopped_a_controller and database.needs_controller():
+            self.wake()
+        return database
 
     @property
     def has_database(self) -> bool:

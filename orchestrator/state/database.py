@@ -1,5 +1,6 @@
 """Runs in SQLite. Commands and the controller change a run only through `update`, so neither loses a write."""
 
+import json
 import sqlite3
 import threading
 import weakref
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
+from orchestrator.base.formats import NewerFormat
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.base.wording import closest, listed
@@ -82,6 +84,8 @@ class Database:
         self.secure: Callable[[], None] = lambda: None
         """Called before a launch. Where the disk will not last, it copies the database to where it will."""
         self._measurements: list[tuple[int, float, Measurement]] = []
+        self.has_stopped_a_controller = False
+        """Whether opening it has ended a controller of an earlier release, in order to migrate it."""
         # SQLite does not wait for a busy database while it changes the journal mode.
         with FileLock(f"{self.path}.lock"):
             if not (self.path.exists() and self.path.stat().st_size) and not self.index.is_empty:
@@ -101,7 +105,10 @@ class Database:
     def _migrate(self, version: int) -> None:
         from orchestrator.state.migrations import migrate, stop_older_controller
 
-        stop_older_controller(self.path.parent)
+        # A step would copy what is readable of a damaged table, and drop the rest.
+        if not self.is_intact():
+            raise DatabaseLost(self.path, "is damaged")
+        self.has_stopped_a_controller = stop_older_controller(self.path.parent)
         with self.transaction() as connection:
             migrate(connection, version)
 
@@ -207,6 +214,10 @@ class Database:
         with self._connect() as connection:
             return connection.execute(statement, values).fetchall()
 
+    def is_intact(self) -> bool:
+        """Whether SQLite finds every page whole."""
+        return self.query("PRAGMA integrity_check") == [("ok",)]
+
     def copy_to(self, other: sqlite3.Connection) -> None:
         with self._connect() as connection:
             connection.backup(other)
@@ -289,8 +300,8 @@ class Database:
                     query = "SELECT revision, document FROM runs WHERE id = ?"
                     ((revision, document),) = connection.execute(query, (run_id,)).fetchall()
                     try:
-                        known = revision, Run.model_validate_json(document)
-                    except ValueError:
+                        known = revision, Run.load(json.loads(document))
+                    except (NewerFormat, ValueError):
                         raise DatabaseLost(self.path, f"is damaged in the record of run {run_id}") from None
                     self._keep(*known)
                 found.append(known)

@@ -1,6 +1,5 @@
 """Brings the database of an earlier release to the current version. A released step never changes."""
 
-import json
 import os
 import sqlite3
 import time
@@ -11,7 +10,6 @@ from pathlib import Path
 import psutil
 
 from orchestrator.base.errors import OrchestrateError
-from orchestrator.run.run import Run
 from orchestrator.state.schema import VERSION
 
 CONTROLLER_ENDS_WITHIN_S = 20
@@ -21,32 +19,30 @@ def migrate(connection: sqlite3.Connection, version: int) -> None:
     """Apply each step from `version` on, within the caller's transaction, so that all of them count or none."""
     for step in range(version, VERSION):
         _STEPS[step](connection)
-    for run_id, document in connection.execute("SELECT id, CAST(document AS BLOB) FROM runs").fetchall():
-        # A damaged record is left as it is, for `orchestrate recover`.
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
-            migrated = json.dumps(Run.migrated(json.loads(document)), separators=(",", ":"))
-            connection.execute("UPDATE runs SET revision = revision + 1, document = ? WHERE id = ?", (migrated, run_id))
     connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
-def stop_older_controller(folder: Path) -> None:
-    """End the controller of that state folder, which would go on writing the old format.
+def stop_older_controller(folder: Path) -> bool:
+    """End the controller of that state folder, which would go on writing the old format. False if none runs.
 
-    A controller may be killed at any moment. Machines train on, and the next command or its service starts a new one.
+    A controller may be killed at any moment. Machines train on meanwhile.
     """
     pid_file = folder / "controller.pid"
     lock = (folder / "controller.lock").resolve()
+    was_running = False
     with suppress(OSError, ValueError, psutil.Error):
         process = psutil.Process(int(pid_file.read_text()))
         # A controller that was killed leaves its file, and the id may since have gone to another program.
         if process.pid == os.getpid() or lock not in {Path(file.path) for file in process.open_files()}:
-            return
+            return False
         process.kill()
+        was_running = True
         give_up_at = time.monotonic() + CONTROLLER_ENDS_WITHIN_S
         while process.status() != psutil.STATUS_ZOMBIE:
             if time.monotonic() > give_up_at:
                 raise OrchestrateError(f"An older controller is stuck. End the process named in {pid_file}.")
             time.sleep(0.05)
+    return was_running
 
 
 def _from_version_1(connection: sqlite3.Connection) -> None:
@@ -65,4 +61,4 @@ def _from_version_1(connection: sqlite3.Connection) -> None:
 
 
 _STEPS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_version_1}
-"""By version, the step that gives the next one. Runs bring their own, as `Run.migrations`."""
+"""By version, the step that gives the next one. A run's record is migrated when it is read."""

@@ -22,8 +22,10 @@ def is_whole(path: Path) -> bool:
     """Whether a database opens, passes SQLite's check and gives all its runs."""
     try:
         database = Database(path)
+        if not database.is_intact():
+            return False
         database.all()
-        return database.query("PRAGMA integrity_check") == [("ok",)]
+        return True
     except DatabaseLost:
         return False
 

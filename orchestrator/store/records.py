@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from orchestrator.base.formats import Versioned
+from orchestrator.base.formats import Fields, Versioned
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Engine, Precision, StoredJob
@@ -352,8 +352,18 @@ class Heartbeat(Record):
     """The outcome follows."""
 
 
+def _outcome_from_format_1(outcome: Fields) -> Fields:
+    """The first agents said only in words that the rewards gave nothing to learn from."""
+    if outcome["reason"] == "diverged" and "reward" in outcome.get("evidence", ""):
+        return outcome | {"heartbeat": outcome["heartbeat"] | {"had_nothing_to_learn": True}}
+    return outcome
+
+
 class Outcome(Record):
     """How an attempt has ended, in its agent's words."""
+
+    format: int = 2
+    migrations: ClassVar = {1: _outcome_from_format_1}
 
     at: datetime
     reason: EndReason

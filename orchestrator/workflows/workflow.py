@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
-from orchestrator.run.run import Parent, Run
+from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 
 Status = TypeVar("Status")
@@ -27,9 +27,8 @@ class Failed(NamedTuple):
 class Workflow(ABC, Generic[Status]):
     """One stored sweep or night. Its runs name it as their `parent`."""
 
-    def __init__(self, database: Database, as_parent: Parent) -> None:
+    def __init__(self, database: Database) -> None:
         self.database = database
-        self.as_parent = as_parent
 
     @abstractmethod
     def runs(self) -> list[Run]:
@@ -47,9 +46,12 @@ class Workflow(ABC, Generic[Status]):
     def status(self, now: datetime) -> Status:
         """Describe it for the API and `--json`."""
 
+    @abstractmethod
+    def owns(self, run: Run) -> bool:
+        """Whether one of its runs is its own to cancel."""
+
     def cancel(self, *, now: bool = False) -> None:
         """Have its own runs save and stop, or with `now` delete their machines. This does not wait for either."""
         with self.database.transaction():
-            for run in self.runs():
-                if run.parent == self.as_parent:
-                    self.database.update(run.id, lambda stored: stored.cancelling(now=now))
+            for run in filter(self.owns, self.runs()):
+                self.database.update(run.id, lambda stored: stored.cancelling(now=now))

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.control.client import ControllerClient
 from orchestrator.run.run import Parent, Run
 from orchestrator.state import migrations
 from orchestrator.state.database import Database, DatabaseLost
 from orchestrator.state.handover import Handover, stored_run
-from orchestrator.state.salvage import readable_records
+from orchestrator.state.salvage import is_whole, readable_records
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
-from orchestrator.store.records import Control, NodeReport, Task
+from orchestrator.store.records import Control, NodeReport, Outcome, Task
 
 FORMAT_1 = Path(__file__).parent / "1"
 
@@ -103,11 +104,12 @@ def test_a_migration_that_is_cut_off_changes_nothing(tmp_path, monkeypatch):
     path = old_database(tmp_path)
     before = tables(path), stored_runs(path)
 
-    def cut_off(fields):
+    def cut_off(connection, step=migrations._STEPS[1]):
+        step(connection)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setitem(Run.migrations, 1, cut_off)
+        patch.setitem(migrations._STEPS, 1, cut_off)
         with pytest.raises(KeyboardInterrupt):
             Database(path)
     assert (tables(path), stored_runs(path)) == before
@@ -123,15 +125,44 @@ def test_a_damaged_run_is_left_for_recovery_and_the_others_are_migrated(tmp_path
         database.all()
 
 
+def test_a_damaged_page_is_not_migrated_away(tmp_path):
+    path = old_database(tmp_path)
+    ((page,),) = query(path, "SELECT rootpage FROM sqlite_master WHERE name = 'charges'")
+    ((size,),) = query(path, "PRAGMA page_size")
+    with path.open("r+b") as file:
+        # The page's count of rows, which was two.
+        file.seek((page - 1) * size + 3)
+        file.write((1).to_bytes(2))
+    assert not is_whole(path)
+    assert query(path, "PRAGMA user_version") == [(1,)]
+
+
+def test_a_run_that_an_old_command_adds_after_the_migration_opens(tmp_path):
+    (old,) = stored_runs(old_database(tmp_path))
+    database = Database(tmp_path / "state.db")
+    database.query("INSERT INTO runs VALUES (2, 'late', 'test', 0, 1, ?)", json.dumps(old | {"id": "late"}))
+    assert [len(run.attempts) for run in database.unsettled()] == [2, 2]
+
+
 @pytest.mark.parametrize("holds_the_lock", [True, False])
-def test_a_controller_of_the_old_release_is_ended_first_and_no_other_process(tmp_path, holds_the_lock):
-    opened = tmp_path / ("controller.lock" if holds_the_lock else "another.file")
+def test_a_controller_of_the_old_release_is_replaced_and_no_other_process_is_ended(home, monkeypatch, holds_the_lock):
+    woken = []
+    monkeypatch.setattr(ControllerClient, "wake", lambda client: woken.append(client))
+    opened = home / ("controller.lock" if holds_the_lock else "another.file")
     program = "import sys; file = open(sys.argv[1], 'w'); print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", program, opened], stdin=-1, stdout=-1) as process:
         process.stdout.readline()
-        (tmp_path / "controller.pid").write_text(str(process.pid))
-        Database(old_database(tmp_path))
-        assert (process.poll() is not None) == holds_the_lock
+        (home / "controller.pid").write_text(str(process.pid))
+        old_database(home)
+        ControllerClient().open()
+        assert (process.poll() is not None, bool(woken)) == (holds_the_lock, holds_the_lock)
+
+
+@pytest.mark.parametrize(("evidence", "had_nothing"), [("all had the same reward", True), ("the loss is nan", False)])
+def test_the_outcome_of_an_old_agent_says_whether_there_was_anything_to_learn(evidence, had_nothing):
+    old = json.loads(json.loads((FORMAT_1 / "store.json").read_text())["attempts/0001/outcome.json"])
+    outcome = Outcome.load(old | {"reason": "diverged", "evidence": evidence})
+    assert outcome.heartbeat.had_nothing_to_learn == had_nothing
 
 
 def test_a_database_that_is_current_is_not_migrated_again(tmp_path, monkeypatch):

@@ -72,10 +72,8 @@ def test_one_run_stays_far_within_the_hubs_request_limit(hub):
     store.create()
     agent, controller = RunStore(store), RunStore(store)
     controller.announce(Control(current=Assignment(attempt=1, micro_batch=1, precision="fp32", on_cpu=True)))
-    progress_scope = MeteredStore(store)
-    reporter = Reporter(
-        progress_scope, TrafficMeter(progress_scope, 1), agent.control().current, agent.control(), Masker({})
-    )
+    metered = MeteredStore(store)
+    reporter = Reporter(metered, TrafficMeter(metered, 1), agent.control().current, agent.control(), Masker({}))
     reporter.close()
     hub.requests = 0
     for step in range(round(300 / store.poll_s)):

@@ -46,10 +46,8 @@ class LikeS3(FolderStore):
 
 
 def reporter_on(store, assignment, control):
-    progress_scope = MeteredStore(store)
-    return reporting.Reporter(
-        progress_scope, TrafficMeter(progress_scope, assignment.attempt), assignment, control, Masker({})
-    )
+    metered = MeteredStore(store)
+    return reporting.Reporter(metered, TrafficMeter(metered, assignment.attempt), assignment, control, Masker({}))
 
 
 class Pair:

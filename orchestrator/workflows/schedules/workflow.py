@@ -36,12 +36,16 @@ class NightWorkflow(Workflow[NightStatus]):
     """The run of one night, or the trials of its sweep."""
 
     def __init__(self, database: Database, schedule: Schedule, night: Night) -> None:
-        super().__init__(database, night.as_parent)
+        super().__init__(database)
         self._schedule = schedule
         self._night = night
 
     def runs(self) -> list[Run]:
         return Schedules(self.database).runs(self._night)
+
+    def owns(self, run: Run) -> bool:
+        # Also one that has lost its parent on another computer, and has been taken back.
+        return run.parent in (self._night.as_parent, None)
 
     def budget(self, now: datetime) -> float | None:
         """Give what the other nights of its month have left of the schedule's budget."""

@@ -45,11 +45,14 @@ class SweepWorkflow(Workflow[SweepStatus]):
     """The trials of one sweep."""
 
     def __init__(self, database: Database, sweep: Sweep) -> None:
-        super().__init__(database, sweep.as_parent)
+        super().__init__(database)
         self._sweep = sweep
 
     def runs(self) -> list[Run]:
         return [self.database.get(trial.run) for trial in self._sweep.trials]
+
+    def owns(self, run: Run) -> bool:
+        return run.parent == self._sweep.as_parent
 
     def budget(self, now: datetime) -> float | None:
         return self._sweep.budget

@@ -51,8 +51,8 @@ def test_grpos_batches_divide_on_every_machine(batch_size, generations, iteratio
     train = {"batch_size": batch_size, "args": {"num_iterations": iterations}}
     keys = {"method": "grpo", "train": train, "grpo": {"generations": generations}}
     fitted, batching = on("H100-SXM", gpus, SMALL_MODEL, **keys), Batching.of(job_with(**keys))
-    gather = fitted.micro_batch * fitted.gpus_used
-    assert batch_size % gather == batching.generation_batch % gather == batching.generation_batch % generations == 0
+    at_once = fitted.micro_batch * fitted.gpus_used
+    assert batch_size % at_once == batching.generation_batch % at_once == batching.generation_batch % generations == 0
     used_rows = batching.steps_in_epoch(rows) * batch_size / (generations * iterations)
     assert rows <= used_rows < rows + batching.cycle_rows
 

@@ -165,6 +165,15 @@ def test_overlap(office, overlap, expected):
     assert states() == expected
 
 
+def test_a_night_replaces_a_run_that_was_taken_back_from_another_computer(office):
+    add(office, cron="*/20 * * * *", overlap="replace")
+    office.pass_time(minutes=30)
+    (run,) = office.database.all()
+    office.database.update(run.id, lambda stored: stored.but(parent=None))
+    office.pass_time(minutes=15)
+    assert states() == ["failed", "running"]
+
+
 @pytest.mark.parametrize(
     ("rules", "expected"),
     [({}, "passed"), ({"missed": "skip"}, "missed"), ({"finish_by": "07:00"}, "missed")],
