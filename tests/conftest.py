@@ -3,6 +3,7 @@ import os
 import runpy
 import sys
 import tempfile
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -34,7 +35,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     CUDA_VISIBLE_DEVICES="",
     DO_NOT_TRACK="1",
-    HF_HOME=_scratch.name,
+    # The workers share the first process's, as its fork server does.
+    HF_HOME=os.environ["HF_HOME"] if "PYTEST_XDIST_WORKER" in os.environ else _scratch.name,
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     # moto would build a thousand images for each test.
@@ -49,6 +51,14 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 # Hypothesis also draws the constants of whichever modules are loaded, so examples would depend on the order of tests.
 providers.is_local_module_file = lambda path: False
+
+
+def pytest_configure(config):
+    if sys.platform == "linux" and not hasattr(config, "workerinput"):
+        from tests.support.guard import warm_start
+
+        config.add_cleanup((stack := ExitStack()).close)
+        os.environ[warm_start.ADDRESS] = stack.enter_context(warm_start.server())
 
 
 def pytest_collection_modifyitems(items):

@@ -22,13 +22,17 @@ def job(tmp_path, tiny_model):
 
 @pytest.fixture(scope="session")
 def uninterrupted(tmp_path_factory, tiny_model, worker_id):
-    """The adapter of a run that nothing happened to. All test workers share one."""
+    """The adapter of a run that nothing happened to. All test workers share one.
+
+    Its trainer starts cold, so each comparison with it also shows that a forked trainer does the same.
+    """
     base = tmp_path_factory.getbasetemp()
     folder = (base if worker_id == "master" else base.parent) / "uninterrupted"
     adapter = folder / "out" / "adapter_model.safetensors"
     with FileLock(f"{folder}.lock"), pytest.MonkeyPatch.context() as patch:
         if not adapter.exists():
             patch.setenv("ORCHESTRATE_HOME", str(folder / "home"))
+            patch.delenv("WARM_START", raising=False)
             try:
                 orchestrate("launch", write_job(folder, JOB, model=tiny_model), "--set", "resources.providers=local")
             finally:

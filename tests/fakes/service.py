@@ -21,7 +21,7 @@ logging.getLogger("werkzeug").setLevel(logging.ERROR)
 # All that a machine inherits. No credential is among them.
 INHERITED = (
     *("AWS_EC2_METADATA_DISABLED", "HF_HOME", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE"),
-    *("OMP_NUM_THREADS", "PYTHONPATH"),
+    *("OMP_NUM_THREADS", "PYTHONPATH", "WARM_START"),
 )
 STAND_INS = {
     "shutdown": 'echo "$*" >> "$HOME/shutdown.log"',

@@ -1,6 +1,7 @@
 """Refuses every connection that is not to loopback. It is on PYTHONPATH, so child processes have it too."""
 
 import ipaddress
+import os
 import sys
 
 
@@ -24,3 +25,8 @@ def refuse_others(event, arguments):
 
 
 sys.addaudithook(refuse_others)
+
+if "WARM_START" in os.environ and "warm_start" not in sys.modules:
+    import warm_start
+
+    warm_start.stand_in()

@@ -1,0 +1,187 @@
+"""The training libraries take eight seconds to import, and a tiny model one to train. So a server imports them once.
+
+A process that is about to import them has the server fork instead. The fork takes over its command, environment, folder
+and open files, and imports our own code from its path. The process stays as a stand-in for whoever started it: it
+passes signals on, ends as the fork ends, and takes the fork with it when it is killed.
+
+This needs Linux. Without WARM_START in its environment, a process starts as it would anywhere else.
+"""
+
+import faulthandler
+import fcntl
+import functools
+import gc
+import importlib
+import marshal
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ADDRESS = "WARM_START"
+MODULES = ("orchestrator_training.trainer", "orchestrator_training.trainer.merge")
+LIBRARIES = (
+    *("bitsandbytes", "peft", "torch.utils.tensorboard", "transformers.models.llama.modeling_llama"),
+    *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")),
+)
+# The libraries read these as they are imported, so a process that has other values than the server is not forked.
+READ_AT_IMPORT = ("ACCELERATE_", "CUDA_VISIBLE_", "HF_DATASETS_", "HF_HOME", "HF_HUB_", "OMP_", "TRANSFORMERS_")
+PASSED_ON = (signal.SIGABRT, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+LONGEST_REQUEST = 2**17
+
+
+def stand_in():
+    """Returns only if this process has to run its program itself."""
+    if not (program := _program()):
+        return
+    server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    files = [number for number in map(int, os.listdir("/proc/self/fd")) if _is_inherited(number)]  # noqa: PTH208
+    lifeline, held = os.pipe()
+    request = {"program": program, "argv": sys.argv, "orig_argv": sys.orig_argv, "path": sys.path, "files": files}
+    request |= {"environment": dict(os.environ), "folder": os.getcwd(), "safe_path": sys.flags.safe_path}  # noqa: PTH109
+    with server, suppress(ConnectionError, FileNotFoundError):
+        server.connect(os.environ[ADDRESS])
+        socket.send_fds(server, [marshal.dumps(request)], [lifeline, *files])
+        if fork := server.recv(16):
+            _follow(int(fork), server)
+    os.close(lifeline)
+    os.close(held)
+
+
+def _program():
+    """One of our modules that train, or a script that imports TRL."""
+    if sys.argv[0] == "-m":
+        module = sys.orig_argv[-len(sys.argv)]
+        return module if module in MODULES else None
+    with suppress(OSError), open(sys.argv[0], "rb") as script:  # noqa: PTH123
+        return sys.argv[0] if b"import trl\n" in script else None
+    return None
+
+
+def _is_inherited(number):
+    with suppress(OSError):
+        return os.get_inheritable(number)
+    return False
+
+
+def _follow(fork, server):
+    def pass_on(number, _):
+        with suppress(ProcessLookupError):
+            os.kill(fork, number)
+
+    faulthandler.disable()
+    for number in PASSED_ON:
+        signal.signal(number, pass_on)
+    status = int(server.recv(16) or -signal.SIGKILL)
+    if status < 0:
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+def serve(door):
+    """Returns only in a fork, with its request and its files. The server ends when its input does."""
+    callers = {}
+    while True:
+        ready = select.select([sys.stdin, door, *callers], [], [])[0][0]
+        if ready is sys.stdin:
+            os._exit(0)
+        if ready is not door:
+            fork, caller = callers.pop(ready)
+            os.close(ready)
+            with caller, suppress(ConnectionError):
+                caller.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
+            continue
+        caller = door.accept()[0]
+        message, files, *_ = socket.recv_fds(caller, LONGEST_REQUEST, 64)
+        if message and _is_like_ours((request := marshal.loads(message))["environment"]):
+            _import_libraries()
+            if not (fork := os.fork()):
+                door.close()
+                caller.close()
+                for watch, (_, other) in callers.items():
+                    os.close(watch)
+                    other.close()
+                return request, files
+            callers[os.pidfd_open(fork)] = fork, caller
+            with suppress(ConnectionError):
+                caller.send(b"%d" % fork)
+        else:
+            caller.close()
+        for number in files:
+            os.close(number)
+
+
+def _is_like_ours(environment):
+    names = {name for name in (*environment, *os.environ) if name.startswith(READ_AT_IMPORT)}
+    return all(environment.get(name) == os.environ.get(name) for name in names if "PROGRESS_BARS" not in name)
+
+
+@functools.cache
+def _import_libraries():
+    gc.disable()
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+
+
+def _take_files(numbers, received):
+    lifeline, *files = (fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, max(numbers) + 1) for file in received)
+    for file in received:
+        os.close(file)
+    for number, file in zip(numbers, files, strict=True):
+        os.dup2(file, number)
+        os.close(file)
+    # The kernel kills this group as the stand-in's end of the pipe closes.
+    os.setsid()
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([lifeline], [], [], 0)[0]:
+        os._exit(1)
+
+
+def become(request, received):
+    _take_files(request["files"], received)
+    os.chdir(request["folder"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    sys.argv, sys.orig_argv, sys.path[:] = request["argv"], request["orig_argv"], request["path"]
+    sys.modules["tempfile"].tempdir = None
+    if os.environ.get("PYTHONFAULTHANDLER"):
+        faulthandler.enable()
+    # Forks that drew the same numbers would hide a missing seed.
+    sys.modules["numpy"].random.seed()
+    sys.modules["torch"].seed()
+    del sys.modules["sitecustomize"]
+    importlib.import_module("sitecustomize")
+    is_module, program = sys.argv[0] == "-m", request["program"]
+    if not request["safe_path"]:
+        sys.path.insert(0, str(Path.cwd() if is_module else Path(program).resolve().parent))
+    if is_module:
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(program, run_name="__main__")
+
+
+@contextmanager
+def server():
+    """It imports nothing until it is first asked."""
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
+        door.bind(address := f"{folder}/door")
+        door.listen()
+        program = f"import socket, warm_start as w; w.become(*w.serve(socket.socket(fileno={door.fileno()})))"
+        quiet = dict.fromkeys(("HF_DATASETS_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_PROGRESS_BARS"), "1")
+        options = {"env": os.environ | quiet, "pass_fds": [door.fileno()], "start_new_session": True}
+        with subprocess.Popen([sys.executable, "-P", "-u", "-c", program], stdin=subprocess.PIPE, **options):
+            door.close()
+            yield address
