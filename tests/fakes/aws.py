@@ -13,6 +13,8 @@ from urllib.parse import parse_qsl, urlencode
 from xml.sax.saxutils import escape
 
 import boto3
+import botocore.session
+from botocore.loaders import create_loader
 from moto.core.models import reset_model_data
 from moto.ec2.models import ec2_backends
 from moto.iam.models import iam_backends
@@ -35,6 +37,17 @@ SPOT = {
 ON_DEMAND = {"g4dn.xlarge": "0.5260000000", "g6.xlarge": "0.9500000000"}
 ANY_PREFIX = {"StringLike": {"s3:prefix": "*"}}
 MOTO = DomainDispatcherApplication(create_backend_app)
+MODELS = {}
+
+
+def loader_that_remembers(search_path):
+    """Each session would list botocore's 400 services anew, and parse megabytes of JSON for EC2 alone."""
+    loader = create_loader(search_path)
+    loader._cache = MODELS
+    return loader
+
+
+botocore.session.create_loader = loader_that_remembers
 
 
 def xml(action, body):
