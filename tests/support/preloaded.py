@@ -8,15 +8,10 @@ from contextlib import redirect_stdout
 from multiprocessing.connection import wait
 
 from orchestrator_training.agent.meeting import for_a_process, interfaces
+from tests.support.guard.warm_start import LIBRARIES
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        __name__,
-        "orchestrator_training.trainer.training",
-        *(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")),
-    ]
-)
+FORKS.set_forkserver_preload([__name__, "orchestrator_training.trainer.training", *LIBRARIES])
 
 
 def train_as_ranks(order, environment, listener):

@@ -39,10 +39,11 @@ def stand_in():
     if not (program := _program()):
         return
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    files = [number for number in map(int, os.listdir("/proc/self/fd")) if _is_inherited(number)]  # noqa: PTH208
+    files = [int(link.name) for link in Path("/proc/self/fd").iterdir() if _is_inherited(int(link.name))]
     lifeline, held = os.pipe()
-    request = {"program": program, "argv": sys.argv, "orig_argv": sys.orig_argv, "path": sys.path, "files": files}
-    request |= {"environment": dict(os.environ), "folder": os.getcwd(), "safe_path": sys.flags.safe_path}  # noqa: PTH109
+    request = {name: getattr(sys, name) for name in ("argv", "orig_argv", "path", "prefix")}
+    request |= {"program": program, "safe_path": sys.flags.safe_path}
+    request |= {"environment": dict(os.environ), "folder": str(Path.cwd()), "files": files}
     with server, suppress(ConnectionError, FileNotFoundError):
         server.connect(os.environ[ADDRESS])
         socket.send_fds(server, [marshal.dumps(request)], [lifeline, *files])
@@ -57,8 +58,8 @@ def _program():
     if sys.argv[0] == "-m":
         module = sys.orig_argv[-len(sys.argv)]
         return module if module in MODULES else None
-    with suppress(OSError), open(sys.argv[0], "rb") as script:  # noqa: PTH123
-        return sys.argv[0] if b"import trl\n" in script else None
+    with suppress(OSError):
+        return sys.argv[0] if b"import trl" in Path(sys.argv[0]).read_bytes().splitlines() else None
     return None
 
 
@@ -99,7 +100,7 @@ def serve(door):
             continue
         caller = door.accept()[0]
         message, files, *_ = socket.recv_fds(caller, LONGEST_REQUEST, 64)
-        if message and _is_like_ours((request := marshal.loads(message))["environment"]):
+        if message and _has_our_libraries(request := marshal.loads(message)):
             _import_libraries()
             if not (fork := os.fork()):
                 door.close()
@@ -117,7 +118,10 @@ def serve(door):
             os.close(number)
 
 
-def _is_like_ours(environment):
+def _has_our_libraries(request):
+    if request["prefix"] != sys.prefix:
+        return False
+    environment = request["environment"]
     names = {name for name in (*environment, *os.environ) if name.startswith(READ_AT_IMPORT)}
     return all(environment.get(name) == os.environ.get(name) for name in names if "PROGRESS_BARS" not in name)
 
@@ -173,6 +177,7 @@ def become(request, received):
 @contextmanager
 def server():
     """It imports nothing until it is first asked."""
+    # Every process of the tests imports this module, and only pytest needs these.
     import subprocess
     import tempfile
 
