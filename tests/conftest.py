@@ -1,6 +1,7 @@
 import gc
 import os
 import runpy
+import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import psutil
 import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
@@ -15,6 +17,7 @@ from hypothesis.internal.conjecture import providers
 pytest_plugins = ["tests.fakes.fixtures"]
 
 GUARD = Path(__file__).parent / "support" / "guard"
+MEMORY, ROOM_BYTES = "/dev/shm", 12 * 2**30
 
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 for name in list(os.environ):
@@ -53,12 +56,24 @@ settings.load_profile("seeded")
 providers.is_local_module_file = lambda path: False
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
-    if sys.platform == "linux" and not hasattr(config, "workerinput"):
-        from tests.support.guard import warm_start
+    if sys.platform != "linux" or hasattr(config, "workerinput"):
+        return
+    from tests.support.guard import warm_start
 
-        config.add_cleanup((stack := ExitStack()).close)
-        os.environ[warm_start.ADDRESS] = stack.enter_context(warm_start.server())
+    config.add_cleanup((stack := ExitStack()).close)
+    os.environ[warm_start.ADDRESS] = stack.enter_context(warm_start.server())
+    # Stores and databases sync each write. With --basetemp, the tests' files go to that folder instead, and stay.
+    if not config.option.basetemp and memory_has_room():
+        folder = tempfile.TemporaryDirectory(prefix="tests-", dir=MEMORY, ignore_cleanup_errors=True)
+        config.option.basetemp = stack.enter_context(folder)
+
+
+def memory_has_room():
+    if not os.access(MEMORY, os.W_OK) or os.statvfs(MEMORY).f_flag & os.ST_NOEXEC:
+        return False
+    return min(shutil.disk_usage(MEMORY).free, psutil.virtual_memory().available) > ROOM_BYTES
 
 
 def pytest_collection_modifyitems(items):
@@ -67,6 +82,8 @@ def pytest_collection_modifyitems(items):
         is_heavy = item.path.parent.name in {"end_to_end", "simulation", "training"}
         if is_marked or is_heavy or {"aws", "tiny_model"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    # A long test that began last would run alone.
+    items.sort(key=lambda item: (not item.get_closest_marker("container"), item.path.parent.name != "end_to_end"))
 
 
 @pytest.fixture(autouse=True)
