@@ -17,6 +17,7 @@ from tests.support.processes import (
     COMMAND,
     controller_of,
     end_processes_of,
+    hook,
     machine_processes,
     obey_ctrl_c,
     orchestrate,
@@ -87,7 +88,9 @@ def test_grpo_with_an_own_reward_is_rehearsed_on_two_processes(tmp_path, tiny_mo
     assert set(run["scores_after"]) == {"reward", "reward/says_is", "reward/exact_match"}
 
 
-def test_training_outlives_a_killed_controller_and_the_next_command_picks_it_up(job, uninterrupted, home):
+def test_training_outlives_a_killed_controller_and_the_next_command_picks_it_up(job, uninterrupted, home, monkeypatch):
+    (hold := home / "hold").touch()
+    hook(monkeypatch, HOLD_WHILE=str(hold))
     run = orchestrate_json("launch", job, *LOCAL, "--detach")
     assert run["state"] == "running"
     (machine,) = (home / "machines").iterdir()
@@ -100,6 +103,7 @@ def test_training_outlives_a_killed_controller_and_the_next_command_picks_it_up(
     assert [path.read_text() for path in home.glob("machines/*/agent.pid")] == [agent]
 
     controller_of(home).send_signal(signal.SIGKILL)
+    hold.unlink()
     until((home / "store" / run["id"] / "attempts" / "0001" / "outcome.json").exists)
     assert controller_of(home) is None
     finished = orchestrate_json("status", "tiny")
@@ -148,7 +152,8 @@ def test_a_cancelled_run_can_be_fetched_and_resumed(job, tmp_path):
     assert (second["resumed_from"], second["micro_batch"], second["cleanup"]) == (step, 4, "confirmed")
 
 
-def test_a_cancel_does_not_first_replace_a_machine_that_was_lost_unwatched(job, home):
+def test_a_cancel_does_not_first_replace_a_machine_that_was_lost_unwatched(job, home, monkeypatch):
+    hook(monkeypatch, HOLD_AT="1")
     orchestrate("launch", job, "--rehearse", "--detach")
     end_processes_of(home)
     run = orchestrate_json("cancel", "tiny")

@@ -37,6 +37,8 @@ def adapter_in(folder):
 def test_random_kills_end_in_the_same_weights_and_leave_no_process(job, uninterrupted, home, monkeypatch):
     """benchmarks/random_kills.py does this with 50."""
     hook(monkeypatch, STEP_S="0.5")
+    # Some kills are meant to fall into the trainer's imports.
+    monkeypatch.delenv("WARM_START", raising=False)
     kills, run = run_through_kills(job, home, count=6, seed=0)
     assert (kills.total(), len(kills), run.state) == (6, 3, "succeeded")
     assert adapter_in(job.parent) == uninterrupted

@@ -24,9 +24,15 @@ def refuse_others(event, arguments):
         raise ConnectionRefusedError(f"tests may reach loopback only, not {host}")
 
 
+def start_warm():
+    """A fork has the module already, and carries on."""
+    if "WARM_START" in os.environ and "warm_start" not in sys.modules:
+        import warm_start
+
+        warm_start.stand_in()
+
+
 sys.addaudithook(refuse_others)
-
-if "WARM_START" in os.environ and "warm_start" not in sys.modules:
-    import warm_start
-
-    warm_start.stand_in()
+# Under runpy, sys.argv names this file and not the program.
+if __name__ == "sitecustomize":
+    start_warm()

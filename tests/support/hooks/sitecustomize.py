@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 TESTS = Path(__file__).parents[2]
-runpy.run_path(str(TESTS / "support" / "guard" / "sitecustomize.py"))
+runpy.run_path(str(TESTS / "support" / "guard" / "sitecustomize.py"))["start_warm"]()
 
 if "FAKE_HUB" in os.environ:
     runpy.run_path(str(TESTS / "fakes" / "hub.py"))["FakeHub"](os.environ["FAKE_HUB"]).install()
@@ -26,7 +26,10 @@ if "orchestrator_training.trainer" in sys.orig_argv:
     send = Link.send
 
     def send_and_hold(link, event):
-        """A tiny model would finish before a test could step in, so it waits at each [ATTEMPT:]STEP of HOLD_AT."""
+        """A tiny model would finish before a test could step in, so it waits at each [ATTEMPT:]STEP of HOLD_AT.
+
+        It also waits for as long as the file HOLD_WHILE exists.
+        """
         if event.kind == "stepped" and "LARGEST_MICRO_BATCH" in os.environ:
             order = json.loads(Path(sys.argv[1]).read_bytes())
             if order["assignment"]["micro_batch"] > int(os.environ["LARGEST_MICRO_BATCH"]):
@@ -38,6 +41,8 @@ if "orchestrator_training.trainer" in sys.orig_argv:
             {str(event.step), f"{os.environ['ORCHESTRATE_ATTEMPT']}:{event.step}"} if event.kind == "stepped" else ()
         )
         while any(each in places for each in held) and not link.stop_asked:
+            time.sleep(0.05)
+        while places and Path(os.environ.get("HOLD_WHILE", "/absent")).exists():
             time.sleep(0.05)
 
     Link.send = send_and_hold
