@@ -1,12 +1,15 @@
 import gc
 import os
 import runpy
+import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import psutil
 import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
@@ -14,6 +17,7 @@ from hypothesis.internal.conjecture import providers
 pytest_plugins = ["tests.fakes.fixtures", "tests.support.hostile"]
 
 GUARD = Path(__file__).parent / "support" / "guard"
+MEMORY, ROOM_BYTES = "/dev/shm", 12 * 2**30
 
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 for name in list(os.environ):
@@ -34,7 +38,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     CUDA_VISIBLE_DEVICES="",
     DO_NOT_TRACK="1",
-    HF_HOME=_scratch.name,
+    # The workers share the first process's, as its fork server does.
+    HF_HOME=os.environ["HF_HOME"] if "PYTEST_XDIST_WORKER" in os.environ else _scratch.name,
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     # moto would build a thousand images for each test.
@@ -51,12 +56,34 @@ settings.load_profile("seeded")
 providers.is_local_module_file = lambda path: False
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if sys.platform != "linux" or hasattr(config, "workerinput"):
+        return
+    from tests.support.guard import warm_start
+
+    config.add_cleanup((stack := ExitStack()).close)
+    os.environ[warm_start.ADDRESS] = stack.enter_context(warm_start.server())
+    # Stores and databases sync each write. With --basetemp, the tests' files go to that folder instead, and stay.
+    if not config.option.basetemp and memory_has_room():
+        folder = tempfile.TemporaryDirectory(prefix="tests-", dir=MEMORY, ignore_cleanup_errors=True)
+        config.option.basetemp = stack.enter_context(folder)
+
+
+def memory_has_room():
+    if not os.access(MEMORY, os.W_OK) or os.statvfs(MEMORY).f_flag & os.ST_NOEXEC:
+        return False
+    return min(shutil.disk_usage(MEMORY).free, psutil.virtual_memory().available) > ROOM_BYTES
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         is_marked = any(map(item.get_closest_marker, ("browser", "container", "skypilot", "training")))
         is_heavy = item.path.parent.name in {"end_to_end", "simulation", "training"}
         if is_marked or is_heavy or {"aws", "tiny_model"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    # A long test that began last would run alone.
+    items.sort(key=lambda item: (not item.get_closest_marker("container"), item.path.parent.name != "end_to_end"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Refuses every connection that is not to loopback. It is on PYTHONPATH, so child processes have it too."""
 
 import ipaddress
+import os
 import sys
 
 
@@ -23,4 +24,15 @@ def refuse_others(event, arguments):
         raise ConnectionRefusedError(f"tests may reach loopback only, not {host}")
 
 
+def start_warm():
+    """A fork has the module already, and carries on."""
+    if "WARM_START" in os.environ and "warm_start" not in sys.modules:
+        import warm_start
+
+        warm_start.stand_in()
+
+
 sys.addaudithook(refuse_others)
+# Under runpy, sys.argv names this file and not the program.
+if __name__ == "sitecustomize":
+    start_warm()
