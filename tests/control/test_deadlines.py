@@ -129,7 +129,7 @@ def test_the_two_machines_of_a_move_share_one_budget_even_with_the_controller_de
     world = on_demand_until_spot_is_back(tmp_path, limits={"budget": 12})
     old, new = world.look().attempts[1:]
     allowed = world.store.control().current.allowance.ends_at - old.started_at + timedelta(minutes=1)
-    assert 11.5 < old.usd_per_hour * allowed / timedelta(hours=1) + new.usd_per_hour / 2 <= 12
+    assert 11.5 < old.rental.usd_per_hour * allowed / timedelta(hours=1) + new.rental.usd_per_hour / 2 <= 12
     assert new.assignment.allowance.usd <= 12 - old.usd(world.now) - old.usd_per_hour / 2
 
 
