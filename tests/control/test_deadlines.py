@@ -130,7 +130,7 @@ def test_the_two_machines_of_a_move_share_one_budget_even_with_the_controller_de
     old, new = world.look().attempts[1:]
     allowed = world.store.control().current.allowance.ends_at - old.started_at + timedelta(minutes=1)
     assert 11.5 < old.rental.usd_per_hour * allowed / timedelta(hours=1) + new.rental.usd_per_hour / 2 <= 12
-    assert new.assignment.allowance.usd <= 12 - old.usd(world.now) - old.usd_per_hour / 2
+    assert new.assignment.allowance.usd <= 12 - old.usd(world.now) - old.rental.usd_per_hour / 2
 
 
 def test_a_run_for_the_lowest_time_is_not_moved_to_save_money(tmp_path):

@@ -41,7 +41,7 @@ for step in range(order.start_step + 1, order.task.total_steps + 1):
             time.sleep(0.1)
             link.send(Alive())
     if step == order.pause_at:
-        link.wait_for_agent()
+        link.wait_for_stop()
     stop = link.stop_asked and script != "deaf"
     if stop or link.save_asked or step % (order.assignment.every.steps or 10**9) == 0:
         link.save_asked = False

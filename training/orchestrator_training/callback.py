@@ -86,7 +86,7 @@ class _AgentCallback(TrainerCallback):  # type: ignore[misc]
         step = state.global_step
         self._step_s = time.monotonic() - self._began_at
         self._report(state, {})
-        while step == self._pause_at and not (self._channel / "carry_on").exists():
+        while step == self._pause_at and not (self._channel / "stop").exists():
             time.sleep(0.01)
         if step >= state.max_steps:
             return

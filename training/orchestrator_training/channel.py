@@ -15,7 +15,6 @@ from pydantic import Field, TypeAdapter
 from orchestrator.base.frozen import Frozen
 from orchestrator.store.records import Assignment, EndReason, Phase, ResumeReceipt, Scores, Summary, Task
 
-UNPAUSE = b"c"
 SAVE = b"s"
 PEER_TIMEOUT = timedelta(hours=2)
 """How long processes wait for each other, while one downloads the model or writes a checkpoint."""
@@ -32,7 +31,7 @@ class AttemptSpec(Frozen):
     start_step: int = 0
     """Above 0, the verified checkpoint of that step is in `restored`."""
     pause_at: int | None = None
-    """After reporting this step, wait for UNPAUSE. It lets a drill land on an exact step."""
+    """After reporting this step, wait to be stopped. It lets a drill land on an exact step."""
     node: int = 0
     first_node: str = "127.0.0.1"
     port: int | None = None

@@ -279,7 +279,6 @@ class AttemptRunner:
             while not self._notices.notice:
                 time.sleep(0.01)
             self._steer(trainer)
-            trainer.unpause()
         else:
             # Earlier checkpoints and the heartbeat go out first, so that the drill always ends the same way.
             self._checkpoints.wait()

@@ -73,9 +73,6 @@ class ScriptProcess:
     def ask_to_save(self) -> None:
         (self._channel / "save").touch()
 
-    def unpause(self) -> None:
-        (self._channel / "carry_on").touch()
-
     def kill(self) -> None:
         self._child.kill()
 

@@ -11,7 +11,7 @@ from orchestrator.store.records import EndReason
 from orchestrator_training.agent.processes import ChildProcess, Log, with_rank_prefix
 from orchestrator_training.agent.rendezvous import network_variables, rank_variables
 from orchestrator_training.agent.torchrun import TorchrunRanks
-from orchestrator_training.channel import EVENT, SAVE, UNPAUSE, AttemptSpec, Ended, Event
+from orchestrator_training.channel import EVENT, SAVE, AttemptSpec, Ended, Event
 
 TRAINER = ("-P", "-u", "-m", "orchestrator_training.trainer")
 
@@ -27,9 +27,6 @@ class Trainer(Protocol):
     def ask_to_stop(self) -> None: ...
 
     def ask_to_save(self) -> None: ...
-
-    def unpause(self) -> None:
-        """End the pause that the spec's `pause_at` asked for."""
 
     def kill(self) -> None: ...
 
@@ -108,17 +105,11 @@ class TrainerProcess:
         self._ranks.terminate_first()
 
     def ask_to_save(self) -> None:
-        self._send(SAVE)
-
-    def unpause(self) -> None:
-        self._send(UNPAUSE)
+        with suppress(OSError):
+            self._sockets[0].sendall(SAVE)
 
     def kill(self) -> None:
         self._ranks.kill()
-
-    def _send(self, request: bytes) -> None:
-        with suppress(OSError):
-            self._sockets[0].sendall(request)
 
     def _read_events(self, channel: socket.socket, rank: int) -> None:
         """Queue one process's events. The first speaks for all, but any may be the one that fails."""

@@ -1,10 +1,10 @@
 """The trainer's end of the channel to the agent."""
 
 import os
-import queue
 import signal
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from orchestrator_training.channel import SAVE, Event
@@ -17,15 +17,15 @@ class AgentConnection:
         self.stop_asked = False
         self.save_asked = False
         self._socket = socket.socket(fileno=socket_fd)
-        self._answers: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, event: Event) -> None:
         self._socket.sendall(event.model_dump_json().encode() + b"\n")
 
-    def wait_for_agent(self) -> None:
-        """Pause until the agent says to go on."""
-        self._answers.get()
+    def wait_for_stop(self) -> None:
+        """Pause until the agent asks for a stop."""
+        while not self.stop_asked:
+            time.sleep(0.01)
 
     def defer_stops(self) -> None:
         """Have SIGTERM only set `stop_asked`, since from here on there are steps to lose."""
@@ -37,10 +37,7 @@ class AgentConnection:
 
     def _listen(self) -> None:
         with suppress(OSError):
-            while answer := self._socket.recv(1):
-                if answer == SAVE:
-                    self.save_asked = True
-                else:
-                    self._answers.put(answer)
+            while self._socket.recv(1) == SAVE:
+                self.save_asked = True
         # Without the agent nothing would be uploaded, and nobody would end this process.
         os._exit(1)

@@ -87,7 +87,7 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
         peak = peak_gib(on_cpu=self._spec.assignment.on_cpu)
         self._agent.send(Stepped(step=step, seconds=monotonic() - self._began_at, metrics=metrics, peak_gib=peak))
         if step == self._spec.pause_at and ranks.is_first():
-            self._agent.wait_for_agent()
+            self._agent.wait_for_stop()
         self._evaluator.evaluate_if_due(step)
         self._decide_save_and_stop(step, control)
 
