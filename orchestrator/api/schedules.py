@@ -53,11 +53,12 @@ def schedule_add(
     """Have a controller start the job, or its sweep, at each due time. Nothing is rented now.
 
     The gate is on unless the job is a command of your own and no `metric` is named. `replace` changes a schedule that
-    exists, and keeps its history and its pause.
+    exists, and keeps its history and its pause. It also keeps its `monthly_budget`, unless another or "none" is given.
     """
     name = option("NAME", read_line, name)
     if len(name) > LONGEST_NAME:
         raise BadInput(Mistake("is too long", f"keep it within {LONGEST_NAME} characters", "NAME"))
+    has_a_budget = str(monthly_budget).strip().lower() != "none"
     rules = Rules(
         name=name,
         job_file=os.fspath(job),
@@ -69,12 +70,12 @@ def schedule_add(
         overlap=option("--overlap", lambda typed: pick(typed, get_args(Overlap)), overlap),
         missed=option("--missed", lambda typed: pick(typed, get_args(Missed)), missed),
         finish_by=None if finish_by is None else option("--finish-by", read_finish_by, finish_by),
-        monthly_budget=None if monthly_budget is None else option("--monthly-budget", read_dollars, monthly_budget),
+        monthly_budget=option("--monthly-budget", read_dollars, monthly_budget) if has_a_budget else None,
         skip_unchanged=skip_unchanged,
         metric=option("--metric", read_line, metric) if metric else None,
         tolerance=option("--tolerance", read_share, tolerance),
     )
-    return add_schedule(ControllerClient(), rules, gate=gate, replace=replace)
+    return add_schedule(ControllerClient(), rules, gate=gate, replace=replace, keeps_budget=monthly_budget is None)
 
 
 def schedule_list() -> list[ScheduleStatus]:

@@ -33,7 +33,9 @@ def add(
     overlap: Annotated[str, typer.Option(help="If the last run is still going: skip, queue or replace.")] = "skip",
     missed: Annotated[str, typer.Option(help="After an outage: run the latest night, or skip.")] = "run",
     finish_by: Annotated[str | None, typer.Option(metavar="TIME", help="A deadline, such as 07:00 or 5h.")] = None,
-    monthly_budget: Annotated[str | None, typer.Option(metavar="USD", help="For all its nights in a month.")] = None,
+    monthly_budget: Annotated[
+        str | None, typer.Option(metavar="USD", help="For all its nights in a month, or none.")
+    ] = None,
     skip_unchanged: Annotated[
         bool, typer.Option("--skip-unchanged", help="Skip a night if job, data and code are as they were.")
     ] = False,

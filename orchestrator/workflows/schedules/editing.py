@@ -18,10 +18,18 @@ from orchestrator.workflows.schedules.workflow import NightStatus, NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan
 
 
-def add_schedule(client: ControllerClient, rules: Rules, *, gate: bool | None, replace: bool) -> ScheduleStatus:
-    """Check a schedule's job, and store the schedule with the accounts of this shell."""
+def add_schedule(
+    client: ControllerClient, rules: Rules, *, gate: bool | None, replace: bool, keeps_budget: bool
+) -> ScheduleStatus:
+    """Check a schedule's job, and store the schedule with the accounts of this shell.
+
+    With `keeps_budget`, the monthly budget of the schedule that it replaces goes on holding.
+    """
     schedules = Schedules(client.database)
     _refuse_duplicate(schedules, rules.name, replace)
+    replaced = schedules.get(rules.name)
+    if replaced and keeps_budget:
+        rules = rules.but(monthly_budget=replaced.monthly_budget)
     job_file = _lasting_path(rules.job_file)
     reviewed = review_rules(rules, gate)
     rules = reviewed.rules

@@ -301,6 +301,13 @@ def test_replacing_loses_no_night_and_ends_no_pause(office):
     assert add(office, replace=True).paused
 
 
+def test_replacing_keeps_the_monthly_budget_until_another_or_none_is_given(office):
+    add(office, monthly_budget=5)
+    assert add(office, cron="0 3 * * *", replace=True).monthly_budget == 5
+    assert add(office, monthly_budget="7", replace=True).monthly_budget == 7
+    assert add(office, monthly_budget="none", replace=True).monthly_budget is None
+
+
 @pytest.mark.parametrize(
     ("loss", "overrides", "rules"), [(1, ["output.dir=elsewhere"], {}), (2.1, [], {"gate": False})]
 )
