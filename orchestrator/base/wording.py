@@ -48,3 +48,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 def printable(text: str) -> str:
     """Remove the escape sequences and control characters that a terminal would obey."""
     return _CONTROL.sub("", text)
+
+
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]

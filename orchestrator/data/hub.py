@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from orchestrator.base.errors import quoted
 from orchestrator.base.home import offline
-from orchestrator.base.wording import listed
+from orchestrator.base.wording import first_line, listed
 from orchestrator.job.values import InvalidValue
 
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)
@@ -54,7 +54,7 @@ def hub_files(typed: str, splits: tuple[str, ...]) -> list[Path]:
         fix = "check the spelling; for a private or gated one, export HF_TOKEN"
         raise InvalidValue(f"the Hub did not give the dataset {name}", fix) from None
     except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
-        why = "ORCHESTRATE_OFFLINE is set" if offline() else str(error).partition("\n")[0]
+        why = "ORCHESTRATE_OFFLINE is set" if offline() else first_line(str(error))
         raise Unreachable(f"{name} has not been downloaded: {why}", "go online, or give a copy as a file") from None
 
 

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from orchestrator.base.errors import BadInput, Mistake, NoOffer
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
+from orchestrator.base.wording import first_line
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.process.launch_request import needs_grant
@@ -152,7 +153,7 @@ def fetch_hub_user(accounts: Accounts) -> str:
     try:
         return str(hub_api(accounts.environment).whoami()["name"])
     except Exception as error:  # The Hub's client lets its HTTP library's own errors through.
-        answer = Masker(accounts.environment)(str(error)).partition("\n")[0]
+        answer = first_line(Masker(accounts.environment)(str(error)))
         fix = "check your connection, or export HF_TOKEN with a token from huggingface.co/settings/tokens"
         raise BadInput(Mistake(f"the Hub did not accept your token: {answer}", fix)) from None
 

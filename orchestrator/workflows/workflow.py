@@ -47,11 +47,5 @@ class Workflow(ABC, Generic[Status]):
         """Describe it for the API and `--json`."""
 
     @abstractmethod
-    def owns(self, run: Run) -> bool:
-        """Whether one of its runs is its own to cancel."""
-
     def cancel(self, *, now: bool = False) -> None:
         """Have its own runs save and stop, or with `now` delete their machines. This does not wait for either."""
-        with self.database.transaction():
-            for run in filter(self.owns, self.runs()):
-                self.database.update(run.id, lambda stored: stored.cancelling(now=now))

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from orchestrator.base.errors import OrchestrateError
-from orchestrator.base.wording import dollars, printable, rate, span
+from orchestrator.base.wording import dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.tables import Fact, print_table, print_text
 from orchestrator.reports.wording import format_cost, format_progress, format_steps, format_time
@@ -196,8 +196,7 @@ def _attempt_row(attempt: AttemptStatus) -> tuple[str, ...]:
 
 
 def _evidence_row(attempt: AttemptStatus) -> tuple[str, ...]:
-    first_line = attempt.evidence.partition("\n")[0]
-    return str(attempt.number), attempt.label, dollars(attempt.usd), _end_reason(attempt), first_line
+    return str(attempt.number), attempt.label, dollars(attempt.usd), _end_reason(attempt), first_line(attempt.evidence)
 
 
 def _end_reason(attempt: AttemptStatus) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from orchestrator.base.wording import first_line
 from orchestrator.catalog.offer import CPU
 from orchestrator.control.decisions import allowances
 from orchestrator.control.decisions.actions import EndAttempt, EndRun, Reprice, Warn
@@ -134,7 +135,7 @@ def ended(run: Run, end: EndAttempt, now: datetime) -> Run:
         attempt=attempt.number,
         step=attempt.last_step,
         reason=end.reason,
-        evidence=end.evidence if was_refused else _first_line(end.evidence),
+        evidence=end.evidence if was_refused else first_line(end.evidence),
         was_standby=attempt.is_standby,
         was_refused=was_refused,
         drill=attempt.heartbeat.drill if attempt.heartbeat else None,
@@ -183,7 +184,7 @@ def rested(run: Run, end: EndRun, now: datetime) -> Run:
     run = run.but(usd_to_finish=end.usd_to_finish, queued=False, waiting=None, waiting_since=None)
     if end.state not in ("succeeded", "failed", "stopped"):
         return run
-    why = _first_line(end.message)
+    why = first_line(end.message)
     return run.with_events(events.RunEnded(at=now, state=end.state, step=run.last_step, usd=run.usd(now), why=why))
 
 
@@ -270,7 +271,3 @@ def _with_its_needs(run: Run, attempt: Attempt) -> Run:
 
 def _last_served(run: Run) -> Attempt | None:
     return next((attempt for attempt in reversed(run.served_attempts) if attempt.ended_at), None)
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]

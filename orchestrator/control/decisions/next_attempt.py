@@ -261,7 +261,7 @@ def _after_refusals(
     last = f"{refusals.attempts[-1].evidence}."
     if leaves_out_dearer:
         last += " Far dearer offers are tried only within a limits.budget."
-    if not refusals.are_final(candidates):
+    if refusals.worth_waiting_for(candidates):
         return WaitReason(kind="capacity", text=f"Waiting for capacity. The last refusal: {last}")
     if market.offers.unreachable and refusals.served:
         provider = market.offers.unreachable[0]

@@ -37,27 +37,22 @@ class Refusals:
 
     def available(self, candidates: list[Candidate], now: datetime) -> list[Candidate]:
         """Keep the offers that may be asked for now."""
-        if self.are_final(candidates):
-            return []
         return [
             candidate
-            for candidate in self._not_barred(candidates)
+            for candidate in self.worth_waiting_for(candidates)
             if not any(_pauses(attempt, candidate, self._times, now) for attempt in self.attempts)
         ]
 
-    def are_final(self, candidates: list[Candidate]) -> bool:
-        """Whether waiting would bring none of these offers back."""
-        allowed = self._not_barred(candidates)
-        if self.served:
-            return not allowed
-        return all(self._times[candidate.id] >= REFUSALS_BEFORE_GIVING_UP for candidate in allowed)
-
-    def _not_barred(self, candidates: list[Candidate]) -> list[Candidate]:
-        return [
+    def worth_waiting_for(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Keep the offers that no refusal bars. A run that has never had a machine gives them all up in the end."""
+        allowed = [
             candidate
             for candidate in candidates
             if not any(bars(attempt, candidate, self.served) for attempt in self.attempts)
         ]
+        if not self.served and all(self._times[candidate.id] >= REFUSALS_BEFORE_GIVING_UP for candidate in allowed):
+            return []
+        return allowed
 
 
 def _was_never_sent(attempt: Attempt) -> bool:

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from orchestrator.base.frozen import Frozen
+from orchestrator.base.wording import first_line
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.workflows.schedules.record import Night, NightState, Schedule, Schedules
@@ -43,10 +44,6 @@ class NightWorkflow(Workflow[NightStatus]):
     def runs(self) -> list[Run]:
         return Schedules(self.database).runs(self._night)
 
-    def owns(self, run: Run) -> bool:
-        # Also one that has lost its parent on another computer, and has been taken back.
-        return run.parent in (self._night.as_parent, None)
-
     def budget(self, now: datetime) -> float | None:
         """Give what the other nights of its month have left of the schedule's budget."""
         if not self._schedule.monthly_budget:
@@ -64,7 +61,7 @@ class NightWorkflow(Workflow[NightStatus]):
         if run.state == "succeeded":
             return Succeeded(run, metric=None)
         ended = "the run was cancelled" if run.state == "cancelled" else f"the run {run.state}"
-        why = run.message.partition("\n")[0]
+        why = first_line(run.message)
         return Failed(f"{ended}: {why}" if why else ended)
 
     def status(self, now: datetime) -> NightStatus:
@@ -87,7 +84,7 @@ class NightWorkflow(Workflow[NightStatus]):
         if sweep:
             sweep.cancel(now=now)
         else:
-            super().cancel(now=now)
+            self.database.update(self._night.runs[0], lambda stored: stored.cancelling(now=now))
 
     def _sweep(self) -> SweepWorkflow | None:
         if self._night.sweep is None:

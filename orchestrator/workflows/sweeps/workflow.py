@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from orchestrator.base.wording import counted, dollars
+from orchestrator.base.wording import counted, dollars, first_line
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs
@@ -51,9 +51,6 @@ class SweepWorkflow(Workflow[SweepStatus]):
     def runs(self) -> list[Run]:
         return [self.database.get(trial.run) for trial in self._sweep.trials]
 
-    def owns(self, run: Run) -> bool:
-        return run.parent == self._sweep.as_parent
-
     def budget(self, now: datetime) -> float | None:
         return self._sweep.budget
 
@@ -67,7 +64,7 @@ class SweepWorkflow(Workflow[SweepStatus]):
             return Succeeded(self.database.get(sweep.best), sweep.metric)
         first = self.runs()[0]
         none_did = f"no trial succeeded; for {first.id}: {first.message or first.state}"
-        return Failed(sweep.message or none_did.partition("\n")[0])
+        return Failed(sweep.message or first_line(none_did))
 
     def status(self, now: datetime) -> SweepStatus:
         sweep = self._sweep
@@ -87,7 +84,9 @@ class SweepWorkflow(Workflow[SweepStatus]):
             Sweeps(self.database).update(
                 self._sweep.id, lambda stored: stored if stored.ended_at else stored.but(cancelled=True)
             )
-            super().cancel(now=now)
+            for run in self.runs():
+                if run.parent == self._sweep.as_parent:
+                    self.database.update(run.id, lambda stored: stored.cancelling(now=now))
 
     def _state(self) -> SweepState:
         if not self._sweep.ended_at:
