@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, WithJsonSchema
 
 from orchestrator.base.frozen import Frozen
+from orchestrator.catalog.gpus import is_gpu
 from orchestrator.job.document import with_yaml_types
 from orchestrator.job.rewards import Reward
 from orchestrator.job.times import Deadline, Duration, Every, Interval
 from orchestrator.job.values import (
     LIST_SCHEMA,
+    SWITCH_WORDS,
     CountOrAuto,
     Dollars,
     DollarsPerHour,
@@ -56,7 +58,6 @@ Column = Literal[
     "text", "prompt", "input", "history", "completion", "reasoning", "messages", "system", "tools", "chosen", "rejected"
 ]
 
-SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 USUAL_LENGTH = 1024
 """Tokens in a window of plain text, and in a row of data that is not at hand."""
 _ARGS = "train.args."
@@ -222,6 +223,10 @@ class Resources(Section):
     """What to minimise: the cost to finish, the hourly price or the time."""
     remember: bool = True
     """Plan with the last 30 days of your runs: their measured times, and where this job has run out of memory."""
+
+    def allows_gpu(self, variant: str) -> bool:
+        """Whether `gpus` names this GPU, or leaves the choice open."""
+        return not self.gpus or any(is_gpu(name, variant) for name in self.gpus)
 
     @property
     def least_gpus(self) -> int:

@@ -17,6 +17,8 @@ from orchestrator.catalog.gpus import canonical_gpu, gpu_names
 
 T = TypeVar("T")
 
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 
 class InvalidValue(ValueError):
     """A value that its field can't take."""

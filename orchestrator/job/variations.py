@@ -9,7 +9,7 @@ from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from orchestrator.base.errors import quoted
 from orchestrator.job.document import with_yaml_types
-from orchestrator.job.values import InvalidValue, read_number
+from orchestrator.job.values import SWITCH_WORDS, InvalidValue, read_number
 
 MOST_TRIALS = 200
 
@@ -55,13 +55,13 @@ def _read_choices(key: str, value: Any) -> tuple[str, ...]:
 
 def _read_range(key: str, value: dict[str, Any]) -> Range:
     log = str(value.get("log", False)).lower()
-    if value.keys() - {"log"} != {"min", "max"} or log not in {"true", "yes", "on", "false", "no", "off"}:
+    if value.keys() - {"log"} != {"min", "max"} or log not in SWITCH_WORDS:
         raise InvalidValue(f"{quoted(key)} is no range", f"write it like {_RANGE}")
     low = read_number(value["min"])
     high = read_number(value["max"])
     if all(re.fullmatch(r"-?\d+", str(value[end])) for end in ("min", "max")):
         low, high = int(low), int(high)
-    found = Range(low, high, log in {"true", "yes", "on"})
+    found = Range(low, high, SWITCH_WORDS[log])
     if low >= high or (found.log and low <= 0):
         raise InvalidValue(f"the range of {quoted(key)} holds nothing", "keep min below max, and with log above 0")
     return found

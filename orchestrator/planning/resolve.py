@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.catalog.gpus import gpu_table, is_gpu
+from orchestrator.catalog.gpus import gpu_table
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.words import Indexes
 from orchestrator.job.spec import USUAL_LENGTH, Job
@@ -160,7 +160,5 @@ def _smallest_gpu_gib(job: Job, needed_gib: float) -> float:
     """
     wanted = job.resources
     least_gib = max(needed_gib, wanted.vram or 0)
-    allowed = [
-        gpu for gpu in gpu_table().values() if not wanted.gpus or any(is_gpu(name, gpu.variant) for name in wanted.gpus)
-    ]
+    allowed = [gpu for gpu in gpu_table().values() if wanted.allows_gpu(gpu.variant)]
     return min((gpu.vram_gib for gpu in allowed if gpu.vram_gib >= least_gib), default=math.inf)

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from orchestrator.base.errors import BadInput
 from orchestrator.base.wording import span
-from orchestrator.catalog.gpus import is_gpu
 from orchestrator.catalog.offer import LOCAL, Offers
 from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.client import ControllerClient
@@ -117,7 +116,7 @@ def matching_offers(wanted: Resources) -> Offers:
         offer
         for offer in found.offers
         if wanted.market in {"any", offer.market}
-        and (not wanted.gpus or any(is_gpu(name, offer.gpu_variant) for name in wanted.gpus))
+        and wanted.allows_gpu(offer.gpu_variant)
         and (not wanted.regions or offer.is_within(wanted.regions))
     )
     return found.but(offers=tuple(matching))

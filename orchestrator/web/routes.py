@@ -134,8 +134,9 @@ def _sweep(database: Database, sweep_id: str, now: datetime) -> Page:
 
 
 def _schedules(schedules: Schedules, now: datetime) -> Page:
-    page = schedules_page([describe_schedule(schedules, schedule, now) for schedule in schedules.all()])
-    if any(not schedule.paused for schedule in schedules.all()):
+    stored = schedules.all()
+    page = schedules_page([describe_schedule(schedules, schedule, now) for schedule in stored])
+    if any(not schedule.paused for schedule in stored):
         warning = warn_if_no_controller()
         if warning:
             page.blocks.append(Text(warning, "warning"))

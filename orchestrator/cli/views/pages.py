@@ -11,13 +11,12 @@ from rich.console import Console
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import printable
 from orchestrator.cli.views.tables import print_heading, print_table, print_text
-from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.page import Block, Figures, Heading, Page, Table, Text
-
-_TONE_STYLES = {"": "", "good": "green", "bad": "bold red", "warning": "yellow", "dim": "dim"}
 
 if TYPE_CHECKING:
     from orchestrator import Dashboard, Report
+
+_TONE_STYLES = {"": "", "good": "green", "bad": "bold red", "warning": "yellow", "dim": "dim"}
 RUNS_SHOWN = 10
 
 
@@ -70,6 +69,9 @@ def write_document(text: str, format: str, output: str | None) -> None:
 
 def show_report(screen: Console, report: "Report", *, everything: bool) -> None:
     """Show the cost report, with its newest runs or with `everything`."""
+    # Every command that follows a run imports this module.
+    from orchestrator.reports.cost_pages import cost_page
+
     most_runs = len(report.runs) if everything else RUNS_SHOWN
     show_page(screen, cost_page(report, most_runs))
 

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from orchestrator.base.errors import NoOffer
-from orchestrator.catalog.gpus import gpu_table, is_gpu
+from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer
 from orchestrator.convert.skypilot.names import (
     CLOUDS,
@@ -204,8 +204,7 @@ def _accelerators(workload: Workload) -> list[str]:
     found = {}
     reason = "no GPU has what resources.vram asks for"
     for gpu in gpu_table().values():
-        is_named = not wanted.gpus or any(is_gpu(name, gpu.variant) for name in wanted.gpus)
-        if not is_named or gpu.vram_gib < (wanted.vram or 0):
+        if not wanted.allows_gpu(gpu.variant) or gpu.vram_gib < (wanted.vram or 0):
             continue
         for count in counts:
             terms = {"provider": "", "instance": "", "market": "on_demand", "usd_per_hour": 0, "price_source": "free"}

@@ -10,8 +10,9 @@ from orchestrator.base.errors import BadInput, quoted
 from orchestrator.base.wording import closest, listed
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.load import JobFile
-from orchestrator.job.spec import SWITCH_WORDS, Job
+from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode
+from orchestrator.job.values import SWITCH_WORDS
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.libraries import arguments_of, pinned_versions, suggest_fix
 from orchestrator.planning.checks.script import Script

@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 from pydantic import computed_field
 
 from orchestrator.base.wording import dollars, rate, span
-from orchestrator.catalog.gpus import is_gpu
 from orchestrator.catalog.offer import Offer
 from orchestrator.job.spec import Job, Limits, Precision
 from orchestrator.market.facts import provider_class
@@ -401,7 +400,7 @@ def _unwanted(job: Job, offer: Offer) -> tuple[str, str] | None:
     wanted = job.resources
     if not offer.rented:
         return None
-    if wanted.gpus and not any(is_gpu(name, offer.gpu_variant) for name in wanted.gpus):
+    if not wanted.allows_gpu(offer.gpu_variant):
         return "resources.gpus", "it is not in resources.gpus"
     if wanted.providers and offer.provider not in wanted.providers:
         return "resources.providers", f"{offer.provider} is not in resources.providers"

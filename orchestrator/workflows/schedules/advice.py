@@ -88,7 +88,7 @@ def review_rules(rules: Rules, gate: bool | None) -> ReviewedRules:
 
 def _settle_gate(rules: Rules, gate: bool | None, source: JobFile, workload: Workload) -> Rules:
     """Turn the gate on or off, and check that the job measures the score that it or a sweep goes by."""
-    is_sweep = bool(rules.grid or source.job.sweep.varies)
+    is_sweep = rules.is_sweep(source.job)
     if gate is None:
         gate = bool(not workload.job.command or rules.metric or is_sweep)
     rules = rules.but(gate=gate)
@@ -133,7 +133,7 @@ def _check_trials(source: JobFile, rules: Rules) -> Iterator[ExaminedJob]:
     """Examine each run of one night: the trials of its sweep, or else its job alone."""
     cache: dict[str, Any] = {}
     grid = rules.grid or {}
-    all_settings = expand_trials(source, grid) if grid or source.job.sweep.varies else [{}]
+    all_settings = expand_trials(source, grid) if rules.is_sweep(source.job) else [{}]
     for settings in all_settings:
         with errors_for_trial(source, grid, settings):
             overrides = (*rules.overrides, *as_overrides(settings))

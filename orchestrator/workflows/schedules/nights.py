@@ -50,7 +50,7 @@ def draft_night(schedules: Schedules, schedule: Schedule, night: Night) -> Night
     """
     now = utc_now()
     job = load_job(schedule.job_file, schedule.overrides).job
-    is_sweep = bool(schedule.grid or job.sweep.varies)
+    is_sweep = schedule.is_sweep(job)
     overrides = _night_overrides(schedule, night, job, now, is_sweep=is_sweep)
 
     budget_key = "sweep.budget" if is_sweep and job.sweep.budget else "limits.budget"

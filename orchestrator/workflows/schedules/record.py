@@ -10,6 +10,7 @@ from pydantic import Field
 from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import closest
+from orchestrator.job.spec import Job
 from orchestrator.market.binding import Binding
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
@@ -41,6 +42,10 @@ class Rules(Frozen):
     tolerance: float = 0.02
     defaults: int = 1
     """The edition of the defaults when it was added. Its nights keep those, unless the job file names another."""
+
+    def is_sweep(self, job: Job) -> bool:
+        """Whether a night of this job is a sweep, and not a single run."""
+        return bool(self.grid or job.sweep.varies)
 
     def local(self, moment: datetime) -> datetime:
         """Give a moment in the schedule's zone."""

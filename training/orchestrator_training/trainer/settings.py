@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import learning_rate
-from orchestrator.job.spec import SWITCH_WORDS
+from orchestrator.job.values import SWITCH_WORDS
 from orchestrator_training.channel import AttemptSpec
 
 # We evaluate, load the model and render the rows ourselves, and the generation batch is given in completions.
