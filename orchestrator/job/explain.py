@@ -39,6 +39,8 @@ OTHER_NAMES = {
     "r": "lora.rank",
     "save_steps": "checkpoint.every",
     "target_modules": "lora.targets",
+    "use_dora": "lora.dora",
+    "use_rslora": "lora.rslora",
     "use_spot": "resources.market",
     "use_vllm": "grpo.vllm",
     "vllm_gpu_memory_utilization": "grpo.gpu_memory_utilization",

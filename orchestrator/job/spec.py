@@ -54,7 +54,6 @@ Objective = Literal["cost", "hourly", "time"]
 Parallel = Literal["auto", "ddp", "fsdp"]
 Dedupe = Literal["near", "exact", "none"]
 LossOn = Literal["answers", "all"]
-TokenTable = Literal["lm_head", "embed_tokens"]
 Column = Literal[
     "text", "prompt", "input", "history", "completion", "reasoning", "messages", "system", "tools", "chosen", "rejected"
 ]
@@ -94,8 +93,12 @@ class Lora(Section):
     """Dropout on the adapter's input. Above 0, a change of micro-batch changes the result."""
     targets: Lines = Field(("all-linear",), min_length=1)
     """Layers to adapt: all-linear, or names such as q_proj and v_proj."""
-    train_fully: Annotated[tuple[Annotated[TokenTable, one_of(TokenTable)], ...], several(), LIST_SCHEMA] | None = None
-    """lm_head or embed_tokens, to train whole. Default: lm_head, if answers hold tokens that the model never learnt."""
+    train_fully: Lines | None = None
+    """Layers to train whole, such as lm_head, embed_tokens or norm. Default: lm_head, for tokens not yet learnt."""
+    dora: bool = False
+    """Use DoRA, which also trains the length of each row of a matrix. It is slower, and needs more memory."""
+    rslora: bool = False
+    """Use rsLoRA, which scales by alpha over the rank's square root, in place of alpha over the rank."""
 
 
 class Data(Section):

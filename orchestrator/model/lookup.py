@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -16,7 +16,7 @@ from orchestrator.base.home import offline
 from orchestrator.base.wording import closest
 from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
-from orchestrator.job.spec import Lora, TokenTable
+from orchestrator.job.spec import Lora
 from orchestrator.job.values import InvalidValue
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
@@ -225,9 +225,10 @@ def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     if isinstance(targets, list):
         names = sorted({str(target).rpartition(".")[2] for target in targets})
     settings = {"rank": config.get("r"), "alpha": config.get("lora_alpha"), "dropout": config.get("lora_dropout") or 0}
-    tables = [name for name in get_args(TokenTable) if name in (config.get("modules_to_save") or ())]
+    settings |= {"dora": bool(config.get("use_dora")), "rslora": bool(config.get("use_rslora"))}
+    settings["train_fully"] = config.get("modules_to_save") or ()
     try:
-        return Lora.model_validate({**settings, "targets": names or ["all-linear"], "train_fully": tables})
+        return Lora.model_validate({**settings, "targets": names or ["all-linear"]})
     except ValueError:
         raise InvalidValue(
             f"the config of {origin.name} gives no usable rank", "give an adapter that PEFT saved"

@@ -196,7 +196,7 @@ def with_adapter(source: JobFile, model: Model) -> JobFile:
             f"is not that of the adapter in {model.adapter.name}, which training goes on from",
             "remove it, or start from a merged model (output.merge) to train a new adapter",
         )
-        for name in ("rank", "alpha", "train_fully")
+        for name in ("rank", "alpha", "train_fully", "dora", "rslora")
         if name in job.lora.model_fields_set and getattr(job.lora, name) not in {None, getattr(adapter_lora, name)}
     )
     return replace(source, job=job.but(lora=adapter_lora.but(dropout=job.lora.dropout)))

@@ -109,6 +109,8 @@ class Workload(Frozen):
         trained = self.model.name if self.model else job.command
         facts = [trained, *map(job.get, _MEMORY_KEYS), self.code_fingerprint]
         facts += job.lora.train_fully or ()
+        if job.lora.dora:
+            facts.append("dora")
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property

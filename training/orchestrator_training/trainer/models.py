@@ -154,4 +154,6 @@ def new_adapter_config(spec: AttemptSpec) -> Any:
         lora_dropout=lora.dropout,
         target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
         modules_to_save=list(lora.train_fully or ()) or None,
+        use_dora=lora.dora,
+        use_rslora=lora.rslora,
     )
