@@ -88,7 +88,7 @@ class Lora(Section):
     rank: Whole = Field(16, ge=1, le=4096)
     """Rank of the adapter's matrices."""
     alpha: Positive | None = None
-    """Scale of the adapter. Default: twice the rank."""
+    """Scale of the adapter. Default: twice the rank, or 8 with rslora."""
     dropout: Share = 0
     """Dropout on the adapter's input. Above 0, a change of micro-batch changes the result."""
     targets: Lines = Field(("all-linear",), min_length=1)
@@ -99,6 +99,16 @@ class Lora(Section):
     """Use DoRA, which also trains the length of each row of a matrix. It is slower, and needs more memory."""
     rslora: bool = False
     """Use rsLoRA, which scales by alpha over the rank's square root, in place of alpha over the rank."""
+
+    @property
+    def resolved_alpha(self) -> float:
+        """`alpha` with its default. rsLoRA's is the same for every rank, and gives LoRA's scale at rank 16."""
+        return self.alpha or (8 if self.rslora else 2 * self.rank)
+
+    @property
+    def whole_tables(self) -> set[str]:
+        """Which of `embed_tokens` and `lm_head` are trained whole."""
+        return {name.rpartition(".")[2] for name in self.train_fully or ()} & {"embed_tokens", "lm_head"}
 
 
 class Data(Section):

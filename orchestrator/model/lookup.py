@@ -226,7 +226,11 @@ def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
         names = sorted({str(target).rpartition(".")[2] for target in targets})
     settings = {"rank": config.get("r"), "alpha": config.get("lora_alpha"), "dropout": config.get("lora_dropout") or 0}
     settings |= {"dora": bool(config.get("use_dora")), "rslora": bool(config.get("use_rslora"))}
-    settings["train_fully"] = config.get("modules_to_save") or ()
+    whole = config.get("modules_to_save") or []
+    if config.get("ensure_weight_tying") and "embed_tokens" in str(whole):
+        # PEFT saves such a pair as the embeddings alone, under their full name.
+        whole = [*(name for name in whole if "embed_tokens" not in str(name)), "embed_tokens", "lm_head"]
+    settings["train_fully"] = whole
     try:
         return Lora.model_validate({**settings, "targets": names or ["all-linear"]})
     except ValueError:

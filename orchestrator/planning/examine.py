@@ -197,9 +197,15 @@ def with_adapter(source: JobFile, model: Model) -> JobFile:
             "remove it, or start from a merged model (output.merge) to train a new adapter",
         )
         for name in ("rank", "alpha", "train_fully", "dora", "rslora")
-        if name in job.lora.model_fields_set and getattr(job.lora, name) not in {None, getattr(adapter_lora, name)}
+        if name in job.lora.model_fields_set and _contradicts(getattr(job.lora, name), getattr(adapter_lora, name))
     )
     return replace(source, job=job.but(lora=adapter_lora.but(dropout=job.lora.dropout)))
+
+
+def _contradicts(given: Any, of_adapter: Any) -> bool:
+    if isinstance(given, tuple):
+        return set(given) != set(of_adapter)
+    return given not in {None, of_adapter}
 
 
 def with_method(source: JobFile, kind: str | None) -> JobFile:

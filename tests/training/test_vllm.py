@@ -73,3 +73,16 @@ def test_a_resumed_attempt_gives_vllm_the_checkpoints_weights(tmp_path, tiny_mod
     whole = bench.train(vllm=True)
     resumed = bench.train(bench.train(stop_at=3, vllm=True), vllm=True)
     assert (resumed.steps, resumed.distance(whole)) == ([4, 5, 6], 0)
+
+
+@pytest.mark.parametrize("lora", ["{dora: true}", "{rslora: true, rank: 4}", "{train_fully: [lm_head, norm]}"])
+def test_vllm_holds_all_that_an_adapter_has_trained(tmp_path, tiny_model, engines, lora):
+    import torch
+    from peft import AutoPeftModelForCausalLM
+
+    adapter = Bench(tmp_path, tiny_model, "grpo", None, "train.steps=3", f"lora={lora}").train(vllm=True).order.result
+    ids = torch.tensor([[4, 7, 9]])
+    trained = AutoPeftModelForCausalLM.from_pretrained(adapter)
+    logits = trained(ids).logits
+    with trained.disable_adapter():
+        assert (engines[0].copy(ids).logits - logits).abs().max() < 1e-4 < (trained(ids).logits - logits).abs().max()

@@ -13,6 +13,7 @@ from orchestrator.planning.memory.host import sharded_ram_gib
 from orchestrator.planning.memory.layout import can_flatten, fills_by_tokens
 from orchestrator.planning.memory.ledger import required_gib
 from orchestrator.planning.memory.step import StepMemory
+from orchestrator.planning.placement.adapters import beyond_vllm
 from orchestrator.planning.placement.fit import Fit, NoFit, room_gib
 from orchestrator.planning.placement.lengths import Lengths
 from orchestrator.planning.placement.shortfall import LARGER_MEMORY_RATIO, Footprint, Shortfall
@@ -77,7 +78,7 @@ def _may_choose_vllm(workload: Workload) -> bool:
     obstacles = (
         not (workload.shape and workload.shape.exact),  # TRL sends weights under the trainer's names for them.
         job.tuning == "qlora" and job.quantization == "int8",
-        job.lora.train_fully,  # TRL refuses it for a tied head, and Unsloth gives vLLM the adapter alone.
+        workload.shape and beyond_vllm(job, workload.shape),
         job.engine == "unsloth" and (job.tuning == "full" or job.is_on("trust_remote_code")),
         "generation_kwargs" in job.train.args,  # They are written for one of the two.
         job.train.args.keys() & {"top_p", "min_p"} and "top_k" not in job.train.args,  # vLLM 0.30 refuses that.

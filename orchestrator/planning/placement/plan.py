@@ -133,7 +133,7 @@ def _resolved_settings(job: Job) -> Job:
     """Fill in the defaults that the code otherwise applies only where it uses them."""
     if job.command:
         return job
-    job = job.changed("lora.alpha", job.lora.alpha or 2.0 * job.lora.rank)
+    job = job.changed("lora.alpha", float(job.lora.resolved_alpha))
     return job.changed("data.holdout", job.holdout)
 
 

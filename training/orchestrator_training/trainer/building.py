@@ -15,6 +15,7 @@ from orchestrator_training.trainer import models, rewards
 from orchestrator_training.trainer.attention import install_attention
 from orchestrator_training.trainer.flattening import flatten_batches
 from orchestrator_training.trainer.layers import fuse_adapters, fuse_norms, recompute_layers
+from orchestrator_training.trainer.lora_settings import complete_adapter
 from orchestrator_training.trainer.micro_batches import TokenBudget, TokenCounter, layout_in
 from orchestrator_training.trainer.pair_passes import PairPasses
 from orchestrator_training.trainer.resumable import ResumableTrainer
@@ -102,6 +103,8 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
     trainer.vocabulary_grew = loaded.vocabulary_grew
     trainer.delivered_generation_config = generation_config | {"eos_token_id": stop_ids}
     _make_savable(trainer.model, spec)
+    if job.tuning != "full":
+        complete_adapter(trainer.model, loaded.starting_adapter, models.compute_dtype(spec))
     weights = spec.restored if spec.start_step else loaded.starting_adapter
     if weights:
         load_weights(trainer.model, weights, models.load_options(spec))

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
+from orchestrator_training.trainer.lora_settings import peft_settings
 from orchestrator_training.trainer.merge import count_embedded_tokens, grow_embeddings, merge
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -65,7 +66,7 @@ def load_model(spec: AttemptSpec, start: StartingPoint, highest_id: int, tokeniz
         model = unsloth_models.add_adapter(spec, model, start.adapter, load_options(spec))
         return LoadedModel(model, has_grown, starting_adapter=start.adapter)
     if start.adapter is None:
-        return LoadedModel(model, has_grown, new_adapter=new_adapter_config(spec))
+        return LoadedModel(model, has_grown, new_adapter=new_adapter_config(spec, model))
     model = PeftModel.from_pretrained(model, start.adapter, is_trainable=True)
     for module in model.modules():
         if isinstance(getattr(module, "lora_dropout", None), torch.nn.ModuleDict):
@@ -144,16 +145,11 @@ def _quantization_options(spec: AttemptSpec) -> dict[str, Any]:
     return {"quantization_config": nf4}
 
 
-def new_adapter_config(spec: AttemptSpec) -> Any:
+def new_adapter_config(spec: AttemptSpec, model: Any) -> Any:
     """Make PEFT's config for the job's `lora` settings."""
     lora = spec.task.job.lora
     return LoraConfig(
         task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
         target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
-        modules_to_save=list(lora.train_fully or ()) or None,
-        use_dora=lora.dora,
-        use_rslora=lora.rslora,
+        **peft_settings(lora, model),
     )

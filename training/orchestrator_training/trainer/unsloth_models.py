@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from unsloth import FastLanguageModel
 
 from orchestrator_training.channel import AttemptSpec
+from orchestrator_training.trainer.lora_settings import peft_settings
 from orchestrator_training.trainer.weights import load_weights
 
 
@@ -52,19 +53,17 @@ def add_adapter(spec: AttemptSpec, model: Any, adapter: Path | None, options: di
     """Give the model an adapter of the job's shape, with the weights of `adapter` if there is one."""
     job = spec.task.job
     lora = job.lora
-    adapter_config = json.loads((adapter / "adapter_config.json").read_bytes()) if adapter else {}
+    if adapter:
+        # A job that was stored before it had this key says false.
+        lora = lora.but(rslora=bool(json.loads((adapter / "adapter_config.json").read_bytes()).get("use_rslora")))
     target_options = {}
     if lora.targets != ("all-linear",):
         target_options["target_modules"] = list(lora.targets)
     model = FastLanguageModel.get_peft_model(
         model,
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
         use_gradient_checkpointing=_checkpointing(spec),
         random_state=job.train.seed,
-        use_rslora=bool(adapter_config.get("use_rslora")),
-        modules_to_save=list(lora.train_fully or ()) or None,
+        **peft_settings(lora, model),
         **target_options,
     )
     if adapter:
