@@ -98,6 +98,8 @@ class Shape(Frozen):
 
         def size(*names: str, default: int | None = None) -> int:
             value = next((config[name] for name in names if config.get(name)), default)
+            if isinstance(value, list) and all(isinstance(width, int) for width in value):
+                value = max(value)
             if not isinstance(value, int) or value < 0:
                 raise ValueError(f"it gives no usable {names[0]}")
             return value
@@ -108,7 +110,8 @@ class Shape(Frozen):
         widths = ["intermediate_size", "n_inner", "ffn_dim"]
         if experts:
             widths.insert(0, "moe_intermediate_size")
-        layers = size("num_hidden_layers", "n_layer", "num_layers")
+        pattern = config.get("layers_block_type") or config.get("hybrid_override_pattern")
+        layers = size("num_hidden_layers", "n_layer", "num_layers", default=len(pattern) if pattern else None)
         window = _sliding_window(config)
         has_other_parts = any(map(config.get, ("vision_config", "audio_config", "mlp_only_layers")))
         return cls(
