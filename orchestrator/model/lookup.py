@@ -19,14 +19,17 @@ from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Lora
 from orchestrator.job.values import InvalidValue
 from orchestrator.model.folder import folder_digest
+from orchestrator.model.headers import remembered_weights, weights_in_folder, weights_on_hub
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
 from orchestrator.model.shape import Shape
+from orchestrator.model.weights import Weights
 
 _HUB_ID = re.compile(
     r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/|hf://)?((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})/?", re.ASCII
 )
 _MODEL_CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
+_MAIN_SIZES = ("family", "layers", "hidden", "intermediate", "heads", "vocab", "experts")
 _FORMAT_FIX = "give a causal language model in the transformers format"
 
 
@@ -61,16 +64,18 @@ class Model(Origin):
 class _Found(NamedTuple):
     origin: Origin
     config: dict[str, Any]
+    folder: Path | None = None
+    """Where the config is, with any of the model's other files that are on this computer."""
 
 
 def find_model(source: JobFile) -> Model:
     """Look up the job's `model`, and its base if it is an adapter. Raises `BadInput` if either can't be used."""
     try:
-        origin, config = _find(source.job.model or "", None, source.folder)
-        if "peft_type" not in config:
-            return _build_model(origin, config)
-        adapter = Adapter(**dict(origin), lora=_read_lora(origin, config))
-        return _find_base(adapter, config, source.folder)
+        found = _find(source.job.model or "", None, source.folder)
+        if "peft_type" not in found.config:
+            return _build_model(found)
+        adapter = Adapter(**dict(found.origin), lora=_read_lora(found.origin, found.config))
+        return _find_base(adapter, found.config, source.folder)
     except InvalidValue as wrong:
         raise BadInput(source.mistake("model", wrong.problem, wrong.fix)) from None
 
@@ -84,13 +89,14 @@ def has_weights(origin: Origin) -> bool:
 def _find_base(adapter: Adapter, adapter_config: dict[str, Any], job_folder: Path) -> Model:
     try:
         name = str(adapter_config.get("base_model_name_or_path"))
-        base, config = _find(name, adapter_config.get("revision"), job_folder)
+        found = _find(name, adapter_config.get("revision"), job_folder)
+        base = found.origin
         if adapter.source == base.source == "folder":
             trained_on = base_of(Path(adapter.name))
             if trained_on and trained_on.differs_from(base.digest, base.provenance):
                 problem = f"{base.name} has changed since the adapter was trained on it"
                 raise InvalidValue(problem, f"train the adapter again, or {trained_on.way_back(base.name)}")
-        return _build_model(base, config).but(adapter=adapter)
+        return _build_model(found).but(adapter=adapter)
     except InvalidValue as wrong:
         raise InvalidValue(f"the base of this adapter can't be used: {wrong.problem}", wrong.fix) from None
 
@@ -113,7 +119,8 @@ def _from_folder(folder: Path) -> _Found:
         digest = folder_digest(folder)
     except OSError as error:
         raise InvalidValue(f"{error.filename} can't be read: {error.strerror}", "check its permissions") from None
-    return _Found(Origin(name=str(folder), source="folder", digest=digest, provenance=provenance_of(folder)), config)
+    origin = Origin(name=str(folder), source="folder", digest=digest, provenance=provenance_of(folder))
+    return _Found(origin, config, folder)
 
 
 def _from_hub(name: str, revision: str | None) -> _Found:
@@ -130,8 +137,8 @@ def _from_hub(name: str, revision: str | None) -> _Found:
                 path = hf_hub_download(name, _MODEL_CONFIG, revision=revision)
             except RemoteEntryNotFoundError:
                 path = hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)
-            origin, config = _from_snapshot(name, path, "hub")
-            return _Found(origin.but(needs_token=_needs_token(name, Path(path).name)), config)
+            found = _from_snapshot(name, path, "hub")
+            return found._replace(origin=found.origin.but(needs_token=_needs_token(name, Path(path).name)))
         except GatedRepoError:
             gated = True
             why = "it is gated"
@@ -189,13 +196,33 @@ def _needs_token(name: str, file: str) -> bool:
 def _from_snapshot(name: str, config: str, source: Literal["hub", "cache"]) -> _Found:
     # The cache keeps a file in a folder named after its commit.
     origin = Origin(name=name, revision=Path(config).parent.name, source=source)
-    return _Found(origin, _read_config(Path(config)))
+    return _Found(origin, _read_config(Path(config)), Path(config).parent)
 
 
 def known_configs() -> dict[str, dict[str, Any]]:
     """Read the bundled configs of popular models, by Hub id."""
-    entries = map(json.loads, files(__package__).joinpath("known.jsonl").read_text("utf-8").splitlines())
-    return {hub_id: entry["config"] for entry in entries for hub_id in entry["ids"]}
+    return {hub_id: entry["config"] for entry in _bundled() for hub_id in entry["ids"]}
+
+
+def known_shape(hub_id: str) -> Shape:
+    """Give the shape of a bundled model."""
+    shape = Shape.from_config(known_configs()[hub_id])
+    weights = _bundled_weights(hub_id, shape)
+    return shape.with_weights(weights) if weights else shape
+
+
+def _bundled() -> list[dict[str, Any]]:
+    return list(map(json.loads, files(__package__).joinpath("known.jsonl").read_text("utf-8").splitlines()))
+
+
+def _bundled_weights(name: str, shape: Shape) -> Weights | None:
+    """Give the tensors that we ship for a model, unless its config has other sizes by now."""
+    for entry in _bundled():
+        if "weights" in entry and name.casefold() in map(str.casefold, entry["ids"]):
+            bundled = Shape.from_config(entry["config"])
+            if all(getattr(bundled, size) == getattr(shape, size) for size in _MAIN_SIZES):
+                return Weights.model_validate(entry["weights"])
+    return None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -210,11 +237,27 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InvalidValue(f"{path} can't be used: {error}", _FORMAT_FIX) from None
 
 
-def _build_model(origin: Origin, config: dict[str, Any]) -> Model:
+def _build_model(found: _Found) -> Model:
+    origin, config, _ = found
     try:
-        return Model(**dict(origin), shape=Shape.from_config(config), quantized=bool(config.get("quantization_config")))
+        shape = Shape.from_config(config)
     except ValueError as error:
         raise InvalidValue(f"the config of {origin.name} can't be used: {error}", _FORMAT_FIX) from None
+    weights = _find_weights(found, shape)
+    if weights:
+        shape = shape.with_weights(weights)
+    return Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+
+
+def _find_weights(found: _Found, shape: Shape) -> Weights | None:
+    """Read the model's tensors from the nearest place that has them."""
+    origin, config, folder = found
+    weights = folder and weights_in_folder(folder, config, shape)
+    if origin.source in {"hub", "cache"} and origin.revision:
+        weights = weights or remembered_weights(origin.name, origin.revision)
+        if origin.source == "hub":
+            weights = weights or weights_on_hub(origin.name, origin.revision, config, shape)
+    return weights or _bundled_weights(origin.name, shape)
 
 
 def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:

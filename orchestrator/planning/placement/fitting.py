@@ -75,7 +75,7 @@ def _may_choose_vllm(workload: Workload) -> bool:
     if job.method != "grpo" or job.grpo.vllm != "auto" or workload.vllm_failed:
         return False
     obstacles = (
-        not (workload.shape and workload.shape.exact),  # TRL sends weights under the trainer's names for them.
+        not (workload.shape and workload.shape.plain),  # TRL sends weights under the trainer's names for them.
         job.tuning == "qlora" and job.quantization == "int8",
         job.lora.train_fully,  # TRL refuses it for a tied head, and Unsloth gives vLLM the adapter alone.
         job.engine == "unsloth" and (job.tuning == "full" or job.is_on("trust_remote_code")),
@@ -133,7 +133,7 @@ class _Search:
         every_layer = range(layers, layers + 1)
         chosen = self.job.train.activation_checkpointing
         # Memory is traded for speed only where the ledger has been traced.
-        if chosen == "auto" and self.shape.exact and can_flatten(self.job, self.shape):
+        if chosen == "auto" and self.shape.plain and can_flatten(self.job, self.shape):
             return [range(layers + 1)]
         if chosen:
             return [every_layer]
