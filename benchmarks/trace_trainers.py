@@ -103,7 +103,7 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
     words = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "a": 2}, unk_token="a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
     name = job.method.upper()
-    options = {} if job.tuning == "full" else {"peft_config": new_adapter_config(order)}
+    options = {} if job.tuning == "full" else {"peft_config": new_adapter_config(order, model)}
     if job.method == "grpo":
         options["reward_funcs"] = lambda completions, **_: [0.0] * len(completions)
     mixins = [PairPasses] if passes else []

@@ -97,8 +97,10 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
     if job.output.merge and (job.tuning == "full" or job.command):
         yield Conflict(("output", "merge"), "is set, and there is no adapter to merge", "remove it", ("tuning",))
-    if "all-linear" in job.lora.targets and len(job.lora.targets) > 1:
+    if "all-linear" in job.lora.targets and set(job.lora.targets) - {"all-linear", "experts"}:
         yield Conflict(("lora", "targets"), "mixes all-linear with names", "keep one or the other")
+    if "experts" in job.lora.targets and job.lora.dropout and job.tuning != "full":
+        yield Conflict(("lora", "dropout"), "PEFT has no dropout for an adapter on the experts", "remove it")
     if job.lora.train_fully and job.tuning == "full":
         yield Conflict(("lora", "train_fully"), "is set, and every weight is trained", "remove it", ("tuning",))
     for table in set(job.lora.train_fully or ()) & set(job.lora.targets):

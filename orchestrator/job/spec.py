@@ -92,7 +92,7 @@ class Lora(Section):
     dropout: Share = 0
     """Dropout on the adapter's input. Above 0, a change of micro-batch changes the result."""
     targets: Lines = Field(("all-linear",), min_length=1)
-    """Layers to adapt: all-linear, or names such as q_proj and v_proj."""
+    """Layers to adapt: all-linear, or names such as q_proj and v_proj. Add experts for the routed experts."""
     train_fully: Lines | None = None
     """Layers to train whole, such as lm_head, embed_tokens or norm. Default: lm_head, for tokens not yet learnt."""
     dora: bool = False

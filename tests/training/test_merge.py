@@ -9,10 +9,10 @@ def test_a_merged_model_answers_as_the_adapter_does(tmp_path, tiny_model, monkey
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoModelForCausalLM
 
-    from orchestrator_training.trainer import merge
+    from orchestrator_training.trainer import merge, stored
 
     adapter = Bench(tmp_path, tiny_model, "sft", None, f"lora.targets={targets}").train().order.result
-    monkeypatch.setattr(merge, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(stored, "SHARD_BYTES", 30_000)
     merge.merge(str(tiny_model), None, adapter, tmp_path / "merged", {})
     assert (tmp_path / "merged" / "model-00002.safetensors").exists() == by_shards
     models = (AutoModelForCausalLM.from_pretrained(each) for each in (tiny_model, tmp_path / "merged"))

@@ -30,6 +30,7 @@ from orchestrator_training.trainer.rows import (
 )
 from orchestrator_training.trainer.scoring import Scorer
 from orchestrator_training.trainer.settings import make_trl_config
+from orchestrator_training.trainer.stored import find_processor_files
 from orchestrator_training.trainer.tokenizers import (
     CONFIG,
     GENERATION_CONFIG,
@@ -101,6 +102,8 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
         speed_up(trainer, spec)
     trainer.vocabulary_grew = loaded.vocabulary_grew
     trainer.delivered_generation_config = generation_config | {"eos_token_id": stop_ids}
+    trainer.starting_point = start
+    trainer.processor_files = find_processor_files(start.source, start.revision)
     _make_savable(trainer.model, spec)
     weights = spec.restored if spec.start_step else loaded.starting_adapter
     if weights:

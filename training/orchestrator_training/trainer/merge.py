@@ -5,7 +5,6 @@ is a process of its own, so that a merge which runs out of memory takes nothing 
 """
 
 import json
-import math
 import re
 import shutil
 import sys
@@ -13,34 +12,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel, load_peft_weights
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
-from transformers.utils import cached_file
+import torch
+from peft import PeftConfig, load_peft_weights
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
-from orchestrator_training.trainer.tokenizers import GENERATION_CONFIG, load_tokenizer, write_stops
-
-SHARD_BYTES = 2 * 2**30
-INDEX = "model.safetensors.index.json"
-
-_UNUSUAL_LORA_KEYS = ("alpha_pattern", "rank_pattern", "fan_in_fan_out", "target_parameters", "use_dora")
-
-Tensors = dict[str, Any]
+from orchestrator.model.quantization import method_of
+from orchestrator_training.trainer.adapters import attach_adapter
+from orchestrator_training.trainer.published import add_unloaded_weights, build_empty, load_published
+from orchestrator_training.trainer.stored import SHARD_BYTES, StoredWeights, add_tensors, find_processor_files
+from orchestrator_training.trainer.tokenizers import CONFIG, GENERATION_CONFIG, load_tokenizer, read_config, write_stops
 
 
 def merge(source: str, revision: str | None, adapter: Path, folder: Path, options: dict[str, Any]) -> None:
     """Write the model `source`, with `adapter` merged into it, to `folder`. `options` are for `from_pretrained`."""
     tokenizer = load_tokenizer(source, revision, adapter, options)
     if options.get("trust_remote_code") or not _merge_by_shards(source, revision, adapter, folder):
-        model = AutoModelForCausalLM.from_pretrained(source, **options | {"revision": revision, "dtype": "auto"})
-        grow_embeddings(model, count_embedded_tokens(adapter))
-        merged = PeftModel.from_pretrained(model, adapter).merge_and_unload(safe_merge=True)
-        # A head that was trained whole is no longer the embeddings.
-        if merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
-            merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
-        merged.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+        _merge_whole(source, revision, adapter, folder, options)
     tokenizer.save_pretrained(folder)
+    for path in find_processor_files(source, revision):
+        shutil.copyfile(path, folder / path.name)
     if (adapter / GENERATION_CONFIG).exists():
         write_stops(folder, json.loads((adapter / GENERATION_CONFIG).read_bytes()))
 
@@ -58,81 +50,77 @@ def grow_embeddings(model: Any, tokens: int) -> None:
         model.resize_token_embeddings(tokens, mean_resizing=False)
 
 
+def _merge_whole(source: str, revision: str | None, adapter: Path, folder: Path, options: dict[str, Any]) -> None:
+    model = load_published(source, **options | {"revision": revision, "dtype": "auto"})
+    if getattr(model, "quantization_method", None) == "bitsandbytes":
+        # Rounding to 4 bits again would undo much of the adapter.
+        model = model.dequantize()
+    grow_embeddings(model, count_embedded_tokens(adapter))
+    merged = attach_adapter(model, adapter).merge_and_unload(safe_merge=True)
+    # A head that was trained whole is no longer the embeddings.
+    if merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
+    merged.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+    add_unloaded_weights(merged, source, revision, folder)
+
+
 def _merge_by_shards(source: str, revision: str | None, adapter: Path, folder: Path) -> bool:
     """Merge with one shard in memory. PEFT's merge holds the whole model, which the host of a cheap GPU can't.
 
-    It writes nothing and returns False, unless the adapter is plain LoRA on matrices stored under their own names.
+    It writes nothing and returns False, unless the adapter only adds to matrices that the base's files hold.
     """
-
-    def find(name: str) -> Path | None:
-        found = cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-        return Path(found) if found else None
-
-    config = json.loads((adapter / "adapter_config.json").read_bytes())
-    if any(map(config.get, _UNUSUAL_LORA_KEYS)) or not (adapter / "adapter_model.safetensors").exists():
+    stored = StoredWeights(source, revision)
+    if method_of(stored.config) or not _only_adds(adapter):
         return False
-    base_config = json.loads((find("config.json") or Path()).read_bytes())
-    files = [find(name) for name in _weight_files(find(INDEX))]
-    if None in files or "quantization_config" in base_config:
+    model = build_empty(source, revision)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            # PEFT puts an adapter where its weight is. This one is on the CPU, and takes no memory.
+            setattr(module, name, torch.nn.Parameter(torch.zeros(()).expand(parameter.shape), requires_grad=False))
+    attach_adapter(model, adapter)
+    layers = dict(_adapted_weights(model))
+    if any(layer.lora_variant for layer in layers.values()):
         return False
-    file_of_weight = {name: file for file in files for name in _open_weights(file).keys()}  # noqa: SIM118
-    factors = load_file(adapter / "adapter_model.safetensors")
-    mergeable = {factor for weight in file_of_weight for factor in _factor_names(weight)}
-    if not factors.keys() <= mergeable:
-        return False
-    divisor = math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]
-    _write_shards(_merged_shards(file_of_weight, factors, config["lora_alpha"] / divisor), folder)
-    for name in ("config.json", "generation_config.json"):
-        path = find(name)
-        if path:
-            shutil.copyfile(path, folder / path.name)
+    for name, layer in layers.items():
+        weight = getattr(layer.get_base_layer(), name.rpartition(".")[2])
+        if not all(part in stored for part in _as_stored(model, stored, name, weight.to("meta"))):
+            return False
+    add_tensors(_merged_tensors(model, stored, layers), folder)
+    configs = {CONFIG: stored.config, GENERATION_CONFIG: read_config(GENERATION_CONFIG, source, revision)}
+    for name, config in configs.items():
+        if config:
+            (folder / name).write_text(json.dumps(config, indent=2))
     return True
 
 
-def _weight_files(index: Path | None) -> list[str]:
-    """List the names of a model's weight files, by its index if it has one."""
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index else set()
-    return sorted(names) or ["model.safetensors"]
+def _only_adds(adapter: Path) -> bool:
+    """Whether the adapter is LoRA's two matrices and nothing else, on a base that it has left as it was."""
+    changes_base = PeftConfig.from_pretrained(str(adapter)).init_lora_weights not in {True, False, "gaussian"}
+    names = load_peft_weights(str(adapter), device="cpu")
+    return not changes_base and all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in names)
 
 
-def _merged_shards(file_of_weight: dict[str, Any], factors: Tensors, scale: float) -> Iterator[Tensors]:
-    shard: Tensors = {}
-    for name, file in file_of_weight.items():
-        weight = _open_weights(file).get_tensor(name)
-        down, up = _factor_names(name)
-        if down in factors:
-            weight = weight.float().addmm(factors[up].float(), factors[down].float(), alpha=scale).to(weight.dtype)
-        shard[name] = weight
-        if sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
-            yield shard
-            shard = {}
-    if shard:
-        yield shard
+def _adapted_weights(model: Any) -> Iterator[tuple[str, Any]]:
+    """Give the name that each adapted weight has in the model, with PEFT's layer for it."""
+    for path, module in model.named_modules():
+        if isinstance(module, LoraLayer):
+            yield f"{path.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}", module
 
 
-def _write_shards(shards: Iterator[Tensors], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    weight_map: dict[str, str] = {}
-    total_bytes = 0
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / name, {"format": "pt"})
-        weight_map |= dict.fromkeys(shard, name)
-        total_bytes += sum(tensor.nbytes for tensor in shard.values())
-        # Otherwise it would stay in memory while the next is made.
-        shard.clear()
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (folder / INDEX).write_text(json.dumps(index, indent=2))
+def _as_stored(model: Any, stored: StoredWeights, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Rename a weight of the model, or cut it into one for each expert, as the base's files have it."""
+    return {name: tensor} if name in stored else dict(revert_weight_conversion(model, {name: tensor}))
 
 
-def _open_weights(file: Path | None) -> Any:
-    return safe_open(str(file), "pt")
-
-
-def _factor_names(weight: str) -> tuple[str, str]:
-    """The names under which an adapter stores LoRA's A and B for a weight."""
-    layer, _, kind = weight.rpartition(".")
-    return f"base_model.model.{layer}.lora_A.{kind}", f"base_model.model.{layer}.lora_B.{kind}"
+def _merged_tensors(model: Any, stored: StoredWeights, layers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    untouched = dict.fromkeys(stored)
+    for name, layer in layers.items():
+        for part, change in _as_stored(model, stored, name, layer.get_delta_weight("default").detach()).items():
+            weight = stored[part]
+            del untouched[part]
+            yield part, change.add_(weight).to(weight.dtype, copy=True)
+    for name in untouched:
+        yield name, stored[name]
 
 
 def main(source: str, revision: str, adapter: str, folder: str, options: str) -> None:

@@ -5,12 +5,21 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
-from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
+from peft import LoraConfig
+from transformers import BitsAndBytesConfig, set_seed
 
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
+from orchestrator_training.trainer.adapters import attach_adapter, choose_targets
 from orchestrator_training.trainer.merge import count_embedded_tokens, grow_embeddings, merge
+from orchestrator_training.trainer.published import (
+    build_empty,
+    find_backbone,
+    has_towers,
+    list_towers,
+    load_published,
+    name_of,
+)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -57,6 +66,8 @@ def load_model(spec: AttemptSpec, start: StartingPoint, highest_id: int, tokeniz
         tokens = max(tokens, tokenizer_size)
     grow_embeddings(model, tokens)
     has_grown = model.get_input_embeddings().weight.shape[0] != embedded_before
+    for tower in list_towers(model):
+        model.get_submodule(tower).requires_grad_(False)
     if job.tuning == "full":
         return LoadedModel(model, has_grown)
     if spec.assignment.engine == "unsloth":
@@ -65,8 +76,8 @@ def load_model(spec: AttemptSpec, start: StartingPoint, highest_id: int, tokeniz
         model = unsloth_models.add_adapter(spec, model, start.adapter, load_options(spec))
         return LoadedModel(model, has_grown, starting_adapter=start.adapter)
     if start.adapter is None:
-        return LoadedModel(model, has_grown, new_adapter=new_adapter_config(spec))
-    model = PeftModel.from_pretrained(model, start.adapter, is_trainable=True)
+        return LoadedModel(model, has_grown, new_adapter=new_adapter_config(spec, model))
+    model = attach_adapter(model, start.adapter, trainable=True)
     for module in model.modules():
         if isinstance(getattr(module, "lora_dropout", None), torch.nn.ModuleDict):
             module.lora_dropout["default"] = torch.nn.Dropout(job.lora.dropout)
@@ -82,13 +93,15 @@ def _load_base(spec: AttemptSpec, start: StartingPoint) -> Any:
     loads_to_cpu = spec.assignment.on_cpu or spec.assignment.sharded
     options = {
         "device_map": {"": "cpu" if loads_to_cpu else ranks.local_rank()},
-        **_quantization_options(spec),
+        **_quantization_options(spec, start),
         **load_options(spec),
         "revision": start.revision,
         "dtype": dtype,
     }
-    model = AutoModelForCausalLM.from_pretrained(start.source, **options)
+    model = load_published(start.source, **options)
     _keep_trainable(model)
+    _show_backbone_to_trl(model)
+    _call_mamba_projections(model)
     return model
 
 
@@ -110,6 +123,26 @@ def _keep_trainable(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
+def _show_backbone_to_trl(model: Any) -> None:
+    """TRL's loss takes the hidden states from `base_model`, which in Llama 4 is the whole model again."""
+    if model.base_model is model and find_backbone(model) is not model:
+        # On the class, it holds for the reference that TRL loads too.
+        type(model).base_model = property(find_backbone)
+
+
+def _call_mamba_projections(model: Any) -> None:
+    """In training, Mamba's fused GPU kernel reads `out_proj.weight`. It would skip an adapter, and misread 4 bits."""
+
+    def leave_training_mode(mixer: Any, _inputs: Any) -> None:
+        # The mixer then runs the convolution's and the scan's kernels one by one. Its modules keep their own mode.
+        if type(mixer.out_proj) is not torch.nn.Linear:
+            mixer.training = False
+
+    for module in model.modules():
+        if hasattr(module, "out_proj") and hasattr(module, "A_log") and hasattr(module, "D"):
+            module.register_forward_pre_hook(leave_training_mode)
+
+
 def _fetch_starting_adapter(spec: AttemptSpec) -> Path | None:
     adapter = spec.task.adapter
     if adapter is None:
@@ -129,22 +162,28 @@ def compute_dtype(spec: AttemptSpec) -> Any:
     return _DTYPES[spec.assignment.precision]
 
 
-def _quantization_options(spec: AttemptSpec) -> dict[str, Any]:
+def _quantization_options(spec: AttemptSpec, start: StartingPoint) -> dict[str, Any]:
     job = spec.task.job
     if job.tuning != "qlora":
         return {}
+    unquantized = None
+    if has_towers(start.source, start.revision):
+        # Some towers read their matrices' type, and cast their inputs to it.
+        empty = build_empty(start.source, start.revision)
+        unquantized = [*list_towers(empty), name_of(empty, empty.get_output_embeddings())]
     if job.quantization == "int8":
-        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=unquantized)}
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=weights_dtype(spec),
+        llm_int8_skip_modules=unquantized,
     )
     return {"quantization_config": nf4}
 
 
-def new_adapter_config(spec: AttemptSpec) -> Any:
+def new_adapter_config(spec: AttemptSpec, model: Any) -> Any:
     """Make PEFT's config for the job's `lora` settings."""
     lora = spec.task.job.lora
     return LoraConfig(
@@ -152,7 +191,7 @@ def new_adapter_config(spec: AttemptSpec) -> Any:
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
+        **choose_targets(model, lora.targets),
         modules_to_save=list(lora.train_fully or ()) or None,
         use_dora=lora.dora,
         use_rslora=lora.rslora,

@@ -1,5 +1,6 @@
 """What we change in TRL's trainers, so that a checkpoint continues the same run on any machine."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
     spec: AttemptSpec
     vocabulary_grew = False
     delivered_generation_config: dict[str, Any]
+    processor_files: list[Path]
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -55,6 +57,8 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
             tokenizer = self.spec.folder / "tokenizer"
             if not tokenizer.exists():
                 self.processing_class.save_pretrained(tokenizer)
+                for path in self.processor_files:
+                    shutil.copyfile(path, tokenizer / path.name)
             link_files(tokenizer, Path(output_dir))
             write_stops(Path(output_dir), self.delivered_generation_config)
 

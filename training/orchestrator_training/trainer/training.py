@@ -16,6 +16,7 @@ from orchestrator_training.trainer.device import check_devices, peak_gib
 from orchestrator_training.trainer.evaluations import Evaluator
 from orchestrator_training.trainer.health import ALL_CUT_OFF, NO_SPREAD, History, has_no_spread, is_all_cut_off
 from orchestrator_training.trainer.progress import Progress, Scored
+from orchestrator_training.trainer.published import add_unloaded_weights
 from orchestrator_training.trainer.step_callback import NoStepLeft, StepCallback
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "unsloth", "vllm")
@@ -73,6 +74,9 @@ def _write_result(trainer: Any, progress: Progress, spec: AttemptSpec, agent: Ag
         ending = f"Stopped early at step {step}" if step < spec.task.total_steps else "The last steps brought no gain"
         text = f"{ending}. The result has the weights of step {scored.step}, the best of its evaluations."
         agent.send(Noted(text=text))
+    if ranks.is_first() and spec.task.job.tuning == "full":
+        start = trainer.starting_point
+        add_unloaded_weights(trainer.model, start.source, start.revision, spec.result)
     warning = _warn_of_no_learning(spec.task.job, history, progress, scored)
     if warning:
         agent.send(Noted(text=warning))

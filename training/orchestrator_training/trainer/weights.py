@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
-from transformers import AutoModelForCausalLM
+from peft import PeftModel
 
 from orchestrator_training.trainer import ranks
+from orchestrator_training.trainer.adapters import load_adapter_weights
+from orchestrator_training.trainer.published import load_published
 from orchestrator_training.trainer.sharding import gather_tensor, reshard
 
 
@@ -55,9 +56,9 @@ def save_weights(model: Any, folder: Path, *, with_embeddings: bool) -> None:
 def load_weights(model: Any, folder: Path, options: dict[str, Any]) -> None:
     """Load what `save_weights` has written into a model that is in memory."""
     if isinstance(model, PeftModel):
-        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
+        load_adapter_weights(model, folder)
     else:
         # Some models are stored under other names than they have in memory, which only this way in undoes.
         trusted = options.get("trust_remote_code")
-        saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusted)
+        saved = load_published(str(folder), dtype=torch.float32, trust_remote_code=trusted)
         model.load_state_dict(saved.state_dict())
