@@ -31,6 +31,7 @@ from orchestrator_training.trainer.rows import (
 )
 from orchestrator_training.trainer.scoring import Scorer
 from orchestrator_training.trainer.settings import make_trl_config
+from orchestrator_training.trainer.stored import find_processor_files
 from orchestrator_training.trainer.tokenizers import (
     CONFIG,
     GENERATION_CONFIG,
@@ -102,6 +103,8 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
         speed_up(trainer, spec)
     trainer.vocabulary_grew = loaded.vocabulary_grew
     trainer.delivered_generation_config = generation_config | {"eos_token_id": stop_ids}
+    trainer.starting_point = start
+    trainer.processor_files = find_processor_files(start.source, start.revision)
     _make_savable(trainer.model, spec)
     if job.tuning != "full":
         complete_adapter(trainer.model, loaded.starting_adapter, models.compute_dtype(spec))
