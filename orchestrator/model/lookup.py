@@ -21,6 +21,7 @@ from orchestrator.job.values import InvalidValue
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.headers import remembered_weights, weights_in_folder, weights_on_hub
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
+from orchestrator.model.quantization import Quantized, method_of, read_quantized
 from orchestrator.model.shape import Shape
 from orchestrator.model.weights import Weights
 
@@ -29,6 +30,7 @@ _HUB_ID = re.compile(
 )
 _MODEL_CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
+_CARD = "README.md"
 _MAIN_SIZES = ("family", "layers", "hidden", "intermediate", "heads", "vocab", "experts")
 _FORMAT_FIX = "give a causal language model in the transformers format"
 
@@ -57,8 +59,8 @@ class Model(Origin):
 
     shape: Shape
     adapter: Adapter | None = None
-    quantized: bool = False
-    """Whether its weights are stored quantized."""
+    quantization: Quantized | None = Field(None, exclude_if=lambda quantization: quantization is None)
+    """How its weights are stored, if they are quantized."""
 
 
 class _Found(NamedTuple):
@@ -246,7 +248,18 @@ def _build_model(found: _Found) -> Model:
     weights = _find_weights(found, shape)
     if weights:
         shape = shape.with_weights(weights)
-    return Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    card = _find_card(found) if method_of(config) else None
+    return Model(**dict(origin), shape=shape, quantization=read_quantized(config, card))
+
+
+def _find_card(found: _Found) -> Path | None:
+    if found.origin.source == "hub":
+        from huggingface_hub import hf_hub_download
+
+        # The Hub's client lets its HTTP library's own errors through.
+        with suppress(Exception):
+            return Path(hf_hub_download(found.origin.name, _CARD, revision=found.origin.revision))
+    return found.folder and found.folder / _CARD
 
 
 def _find_weights(found: _Found, shape: Shape) -> Weights | None:
@@ -267,6 +280,8 @@ def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     names = []
     if isinstance(targets, list):
         names = sorted({str(target).rpartition(".")[2] for target in targets})
+    if "experts" in str(config.get("target_parameters")) or "gate_up_proj" in (config.get("target_parameters") or ()):
+        names = [*(names or ["all-linear"]), "experts"]
     settings = {"rank": config.get("r"), "alpha": config.get("lora_alpha"), "dropout": config.get("lora_dropout") or 0}
     settings |= {"dora": bool(config.get("use_dora")), "rslora": bool(config.get("use_rslora"))}
     whole = config.get("modules_to_save") or []

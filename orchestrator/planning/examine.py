@@ -13,6 +13,7 @@ from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode, find_user_code
 from orchestrator.model.lookup import Model, find_model
+from orchestrator.model.quantization import BITSANDBYTES
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     row_kind = None
     with _collecting(mistakes):
         model = find_model(source)
-        source = with_adapter(source, model)
+        source = with_adapter(_with_stored_quantization(source, model), model)
         mistakes += _unknown_targets(source, model)
     with _collecting(mistakes):
         dataset = _load_dataset(source, cache, may_be_missing=not needs_data and bool(source.job.train.steps))
@@ -206,6 +207,14 @@ def _contradicts(given: Any, of_adapter: Any) -> bool:
     if isinstance(given, tuple):
         return set(given) != set(of_adapter)
     return given not in {None, of_adapter}
+
+
+def _with_stored_quantization(source: JobFile, model: Model) -> JobFile:
+    """QLoRA takes a model that bitsandbytes has stored as it is, whatever the job's `quantization` says."""
+    stored = model.quantization
+    if source.job.tuning != "qlora" or stored is None or stored.method != BITSANDBYTES:
+        return source
+    return replace(source, job=source.job.but(quantization="int8" if stored.in_8_bits else "nf4"))
 
 
 def with_method(source: JobFile, kind: str | None) -> JobFile:

@@ -28,6 +28,22 @@ class Family(NamedTuple):
     def has_towers(self) -> bool:
         return "vision_config" in self.config
 
+    @property
+    def has_experts(self) -> bool:
+        return any("experts" in key for key in self.config.get("text_config", self.config))
+
+    @property
+    def recipes(self) -> list["Recipe"]:
+        """What the tests train of it. Together they have each method and each tuning."""
+        recipes = [Recipe("sft", "lora"), Recipe("grpo", "qlora"), Recipe("dpo", "full")]
+        return [*recipes, Recipe("dpo", "lora", "all-linear,experts")] if self.has_experts else recipes
+
+
+class Recipe(NamedTuple):
+    method: str
+    tuning: str
+    targets: str = "all-linear"
+
 
 _TEXT = {
     "vocab_size": VOCABULARY,
@@ -195,6 +211,13 @@ FAMILIES = {
     ),
 }
 
+QUANTIZED = {
+    "MXFP4": ("gpt_oss", "mxfp4", None),
+    "FP8 in blocks": ("glm4_moe", "fp8", [16, 32]),
+    "FP8 by tensor": ("mistral3", "fp8", None),
+}
+"""For each format that is dequantized: the family that it is tested with, and the arguments of `store_quantized`."""
+
 
 def published_class(name: str) -> Any:
     import transformers
@@ -226,4 +249,44 @@ def build_family(name: str, folder: Path, dtype: str = "float32") -> Path:
     if family.has_towers:
         for file in PROCESSOR_FILES:
             (folder / file).write_text(json.dumps({"stands_for": file}))
+    return folder
+
+
+def stored_tensors(folder: Path) -> dict[str, Any]:
+    from safetensors.torch import load_file
+
+    return {name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def logits_of(model: Any) -> Any:
+    import torch
+
+    return model(input_ids=torch.tensor([[4, 7, 9, 10, 11, 12, 8]])).logits.detach()
+
+
+def store_quantized(folder: Path, method: str, block: list[int] | None = None) -> Path:
+    """Quantize the model in `folder` as gpt-oss (mxfp4), Qwen (fp8 with a `block`) or Ministral (fp8) is published."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in list(weights.items()):
+        if method == "mxfp4" and weight.dim() == 3:
+            experts, inputs, outputs = weights.pop(name).shape
+            groups = (experts, outputs, inputs // 32)
+            weights[f"{name}_blocks"] = torch.randint(256, (*groups, 16), generator=generator, dtype=torch.uint8)
+            weights[f"{name}_scales"] = torch.randint(120, 123, groups, generator=generator, dtype=torch.uint8)
+        elif method == "fp8" and name.endswith("_proj.weight") and "vision" not in name:
+            grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)] if block else []
+            weights[name] = (weight * 128).to(torch.float8_e4m3fn)
+            weights[f"{name}_scale_inv"] = (torch.rand(grid, generator=generator) + 0.5) / 128
+            if not block:
+                weights[name.replace(".weight", ".activation_scale")] = torch.ones(())
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    settings: dict[str, Any] = {"quant_method": method}
+    if method == "fp8":
+        settings |= {"weight_block_size": block, "activation_scheme": "dynamic" if block else "static"}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return folder

@@ -96,8 +96,9 @@ class Attempted:
     def weights(self):
         from safetensors.torch import load_file
 
-        (path,) = self.order.result.glob("*.safetensors")
-        return load_file(path)
+        paths = list(self.order.result.glob("*.safetensors"))
+        assert paths
+        return {name: tensor for path in paths for name, tensor in load_file(path).items()}
 
     def history(self, name):
         return {event.step: event.metrics[name] for event in self.of_kind("stepped")}
@@ -105,7 +106,8 @@ class Attempted:
     def distance(self, other):
         ours, theirs = self.weights, other.weights
         assert ours.keys() == theirs.keys()
-        return max((ours[name] - theirs[name]).abs().max().item() for name in ours)
+        differing = [name for name in ours if not ours[name].equal(theirs[name])]
+        return max(((ours[name] - theirs[name]).abs().max().item() for name in differing), default=0)
 
 
 class Bench:

@@ -16,6 +16,7 @@ from orchestrator.job.values import SWITCH_WORDS
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.libraries import arguments_of, pinned_versions, suggest_fix
 from orchestrator.planning.checks.script import Script
+from orchestrator.planning.checks.weights import check_weights
 from orchestrator.planning.placement.workload import Workload
 
 MAX_RATE = {"full": 1e-3, "lora": 1e-2, "qlora": 1e-2}
@@ -83,9 +84,8 @@ def _check_model(source: JobFile, workload: Workload) -> Iterator[Finding]:
     if model and model.source == "bundled" and model.needs_token:
         fix = f"accept its terms at huggingface.co/{model.name}, and export HF_TOKEN"
         yield warning(source.mistake("model", "is gated, and this computer has no access to it", fix), "stops")
-    if model and model.quantized and source.job.tuning == "full":
-        problem = "is stored quantized, and such weights can't be trained"
-        yield error(source.mistake("model", problem, "name the unquantized model, or write tuning: qlora"))
+    if model:
+        yield from check_weights(source, model)
 
 
 def _check_trainer_arguments(source: JobFile) -> Iterator[Finding]:

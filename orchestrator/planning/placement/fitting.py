@@ -8,6 +8,7 @@ from orchestrator.catalog.builds import ARM_GPUS, OLDEST_CAPABILITY
 from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.batching import Batching, sides
 from orchestrator.job.spec import Job, Precision
+from orchestrator.model.quantization import DEQUANTIZED
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import sharded_ram_gib
 from orchestrator.planning.memory.layout import can_flatten, fills_by_tokens
@@ -78,6 +79,7 @@ def _may_choose_vllm(workload: Workload) -> bool:
     obstacles = (
         not (workload.shape and workload.shape.plain),  # TRL sends weights under the trainer's names for them.
         job.tuning == "qlora" and job.quantization == "int8",
+        workload.model and workload.model.quantization and workload.model.quantization.method in DEQUANTIZED,
         workload.shape and beyond_vllm(job, workload.shape),
         job.engine == "unsloth" and (job.tuning == "full" or job.is_on("trust_remote_code")),
         "generation_kwargs" in job.train.args,  # They are written for one of the two.

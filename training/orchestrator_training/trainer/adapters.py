@@ -48,13 +48,13 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
     return adapted
 
 
-def load_adapter_weights(adapted: Any, folder: Path) -> None:
+def load_adapter_weights(adapted: Any, folder: Path, adapter_name: str = "default") -> None:
     """Load a saved adapter's weights into PEFT's model. PEFT itself would pass over those that have no place."""
     model = adapted.get_base_model()
     weights = load_peft_weights(str(folder), device="cpu")
     if _is_of_text_class(model, weights):
         weights = {_PREFIX + _published_name(model, name.removeprefix(_PREFIX)): weights[name] for name in weights}
-    unexpected = set_peft_model_state_dict(adapted, weights).unexpected_keys
+    unexpected = set_peft_model_state_dict(adapted, weights, adapter_name).unexpected_keys
     homeless = [name for name in unexpected if ".lora_" in name and not is_skipped(model, name)]
     if homeless:
         raise ValueError(f"the adapter does not fit {type(model).__name__}, which has no place for {homeless[0]}")

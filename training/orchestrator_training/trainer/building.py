@@ -80,6 +80,8 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
     if method != "sft" and job.tuning == "full":
         # TRL loads the reference by the model's name.
         config.model_init_kwargs = {**models.load_options(spec), "revision": task.revision, "device_map": None}
+        # Otherwise it asks the towers for the language model's attention, which Gemma 4's audio encoder lacks.
+        config.model_init_kwargs.setdefault("attn_implementation", None)
     if method == "dpo":
         padding_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         options["data_collator"] = PairCollator(padding_id)

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from peft import load_peft_weights, set_peft_model_state_dict
-
 from orchestrator.job.spec import Lora
+from orchestrator_training.trainer.adapters import load_adapter_weights
 
 _REFERENCE = "ref"
 """TRL's name for its frozen copy of the adapter that training starts from."""
@@ -34,4 +33,4 @@ def complete_adapter(model: Any, starting_adapter: Path | None, dtype: Any) -> N
         embeddings.register_forward_hook(lambda _module, _inputs, embedded: embedded.to(dtype))
     if starting_adapter and _REFERENCE in model.peft_config:
         # TRL's copy misses an adapter on the embeddings.
-        set_peft_model_state_dict(model, load_peft_weights(str(starting_adapter), device="cpu"), _REFERENCE)
+        load_adapter_weights(model, starting_adapter, _REFERENCE)

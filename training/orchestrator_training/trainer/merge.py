@@ -18,7 +18,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from orchestrator.model.quantization import method_of
+from orchestrator.model.quantization import BITSANDBYTES, method_of
 from orchestrator_training.trainer.adapters import attach_adapter
 from orchestrator_training.trainer.published import add_unloaded_weights, build_empty, load_published
 from orchestrator_training.trainer.stored import SHARD_BYTES, StoredWeights, add_tensors, find_processor_files
@@ -52,7 +52,7 @@ def grow_embeddings(model: Any, tokens: int) -> None:
 
 def _merge_whole(source: str, revision: str | None, adapter: Path, folder: Path, options: dict[str, Any]) -> None:
     model = load_published(source, **options | {"revision": revision, "dtype": "auto"})
-    if getattr(model, "quantization_method", None) == "bitsandbytes":
+    if getattr(model, "quantization_method", None) == BITSANDBYTES:
         # Rounding to 4 bits again would undo much of the adapter.
         model = model.dequantize()
     grow_embeddings(model, count_embedded_tokens(adapter))

@@ -169,9 +169,9 @@ def _quantization_options(spec: AttemptSpec, start: StartingPoint) -> dict[str, 
         return {}
     unquantized = None
     if has_towers(start.source, start.revision):
-        # Some towers read their matrices' type, and cast their inputs to it.
+        # Text never reaches the towers, and rounding a router would send tokens to other experts.
         empty = build_empty(start.source, start.revision)
-        unquantized = [*list_towers(empty), name_of(empty, empty.get_output_embeddings())]
+        unquantized = [*list_towers(empty), name_of(empty, empty.get_output_embeddings()), r".*\.router"]
     if job.quantization == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=unquantized)}
     nf4 = BitsAndBytesConfig(

@@ -162,7 +162,7 @@ def _dequantize_fp8(weight: Tensor, scales: Tensor, block: list[int] | None) -> 
     scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
     while scales.dim() < weight.dim():
         scales = scales.unsqueeze(-1)
-    if block:
+    if block and scales.numel() > 1:
         rows, columns = weight.shape[-2:]
         # The last block of a row or a column may be a part of one.
         scales = scales.repeat_interleave(block[0], -2)[..., :rows, :].repeat_interleave(block[1], -1)[..., :columns]

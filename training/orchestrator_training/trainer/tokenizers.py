@@ -18,7 +18,9 @@ def load_tokenizer(source: str, revision: str | None, adapter: Path | None, opti
     if adapter and (adapter / "tokenizer_config.json").exists():
         source = str(adapter)
         revision = None
-    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=options.get("trust_remote_code"))
+    trusted = options.get("trust_remote_code")
+    # vLLM brings mistral-common, with which a Mistral would get a tokenizer that has no chat template.
+    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trusted, mistral_format=False)
 
 
 def read_config(name: str, source: str, revision: str | None, adapter: Path | None = None) -> dict[str, Any]:
