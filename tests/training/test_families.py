@@ -19,10 +19,9 @@ from tests.support.families import (
 from tests.support.jobs import ROWS
 from tests.support.training import Bench
 
-pytestmark = pytest.mark.training
-
 TOWER = re.compile(r"vision|visual|audio|multi_modal")
 ROUTER = re.compile(r"\.(gate|router)\.")
+ROUTED = re.compile(r"\.experts\.|block_sparse_moe")
 SHORT = ("train.steps=4", "train.warmup=0", "data.holdout=0")
 UNEVEN = [row | {"prompt": row["prompt"] + 3 * (number % 5) * " is"} for number, row in enumerate(ROWS)]
 CASES = [
@@ -86,7 +85,7 @@ def matrices_of_all_linear(name, base, *, experts):
         if "layers." in key and tensor.dim() > 1 and not re.search("conv1d|bias", key)
     }
     left_out = {key for key in matrices if TOWER.search(key) or ROUTER.search(key)}
-    left_out |= {key for key in matrices if ".experts." in key and not experts}
+    left_out |= {key for key in matrices if ROUTED.search(key) and not experts}
     left_out |= {key for key in matrices if name == "nemotron_h" and "out_proj" in key}
     return matrices - left_out - set(FAMILIES[name].ignored_weights)
 
@@ -168,6 +167,7 @@ def test_padding_before_a_prompt_does_not_reach_its_completion(tmp_path, base_of
 
 
 @pytest.mark.parametrize(("name", "tuning", "sharded"), [("llama4", "lora", True), ("qwen3_5_moe", "full", False)])
+@pytest.mark.training
 def test_a_model_with_towers_trains_on_two_gpus_as_on_one(tmp_path, base_of, name, tuning, sharded):
     settings = ("train.learning_rate=1e-4", "train.args.router_aux_loss_coef=0")
     bench = Bench(tmp_path, base_of(name), "sft", None, *SHORT, *settings, tuning=tuning)
