@@ -96,3 +96,13 @@ constraints:
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) | $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth.txt
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) 'trl[vllm]' vllm-bnb-plugin \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth-vllm.txt
+	echo fla-core | $(COMPILE) --only-binary :all: | grep -v '^packaging=' > $(REQUIREMENTS)/fla.txt
+	echo timm | $(COMPILE) --constraints constraints.txt | grep -E '^(timm|torchvision)=' > $(REQUIREMENTS)/timm.txt
+	$(MAKE) model-tables
+
+# Unsloth's older transformers is put in front of the one in .venv.
+model-tables: install
+	HF_HUB_OFFLINE=1 $(BIN)/python training/model_table.py trl > orchestrator/model/support_trl.json
+	rm -rf .cache/older && grep -E '^(huggingface-hub|httpx|httpcore|certifi|tokenizers|transformers)=' $(REQUIREMENTS)/unsloth.txt \
+		| $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .cache/older --requirements -
+	HF_HUB_OFFLINE=1 PYTHONPATH=.cache/older $(BIN)/python training/model_table.py unsloth > orchestrator/model/support_unsloth.json

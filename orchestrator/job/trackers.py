@@ -6,8 +6,14 @@ from orchestrator.job.spec import Job
 _TRACKERS = ("clearml", "codecarbon", "comet_ml", "dvclive", "mlflow", "swanlab", "trackio", "wandb")
 
 
+def named_trackers(job: Job) -> list[str]:
+    """List the names that the job gives, whether or not they are those of trackers."""
+    named = job.train.args.get("report_to")
+    if named is None:
+        return []
+    return [str(name) for name in named] if isinstance(named, list) else [str(named)]
+
+
 def reporting_packages(job: Job) -> list[str]:
     """List the packages that the job's trackers need."""
-    named = job.train.args.get("report_to")
-    names = named if isinstance(named, list) else [named]
-    return [tracker for tracker in _TRACKERS if tracker in names]
+    return [tracker for tracker in _TRACKERS if tracker in named_trackers(job)]

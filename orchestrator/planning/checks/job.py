@@ -8,6 +8,8 @@ from orchestrator.data.columns import ALIASES, LABELS, folded
 from orchestrator.data.contamination import Contamination
 from orchestrator.data.dataset import Dataset
 from orchestrator.job.load import JobFile
+from orchestrator.planning.checks.adapter import check_adapter
+from orchestrator.planning.checks.engine import check_engine
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
@@ -60,6 +62,10 @@ def check_job(examined: ExaminedJob) -> Check:
     if source.job.command:
         return Check(findings=tuple(check_command(source, examined.code)))
     findings = list(check_settings(source, examined.workload))
+    model = examined.workload.model
+    if model:
+        findings += check_engine(source, model, examined.code)
+        findings += check_adapter(source, model)
     if dataset is None:
         return Check(findings=tuple(findings), notes=("The data was not checked: it has not been downloaded.",))
     findings += _check_rows(source, dataset)
