@@ -19,7 +19,7 @@ from orchestrator.planning.placement.fit import Fit
 from orchestrator.planning.placement.lengths import Lengths
 from orchestrator.planning.placement.speed import step_seconds
 
-STEPS = 3
+STEPS = 4
 
 
 class Case(NamedTuple):
@@ -73,13 +73,22 @@ class Case(NamedTuple):
 SMALL, MEDIUM, LARGE = "Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-3B", "meta-llama/Llama-3.1-8B"
 CASES = [
     Case(SMALL, length=512, rows=4),
+    Case(SMALL, length=2048, rows=8),
+    Case(SMALL, tuning="qlora", length=256),
     Case(SMALL, tuning="full", length=2048, rows=1, recomputed=12),
     Case(SMALL, length=512, recomputed=24, flattened=False),
-    Case(SMALL, method="grpo", length=128, rows=4),
+    Case(SMALL, method="dpo", length=256),
+    Case(SMALL, method="grpo", length=64, rows=4),
     Case(MEDIUM, length=512),
+    Case(MEDIUM, length=2048, rows=8, recomputed=36, precision="fp16"),
+    Case(MEDIUM, length=2048, rows=4, recomputed=36, flattened=False),
+    Case(MEDIUM, tuning="full", length=2048, rows=2, recomputed=36),
     Case(MEDIUM, method="dpo", tuning="qlora", length=2048, rows=1, recomputed=36),
+    Case(MEDIUM, method="grpo", tuning="qlora", length=32, rows=8),
     Case(LARGE, length=512, rows=8),
+    Case(LARGE, length=8192, rows=1, recomputed=32),
     Case(LARGE, tuning="qlora", length=2048, rows=1, recomputed=32),
+    Case(LARGE, tuning="qlora", length=512, rows=8),
 ]
 
 
@@ -92,7 +101,7 @@ class Peak(NamedTuple):
 
 
 def measure(case: Case, models: Path, **sizes: Any) -> Peak:
-    """Evaluate and then train three steps, on rows that all have the greatest length and are trained throughout."""
+    """Evaluate and then train four steps, on rows that all have the greatest length and are trained throughout."""
     import torch
 
     from tests.support.random_models import build_random_model, rows_of
@@ -116,20 +125,20 @@ def measure(case: Case, models: Path, **sizes: Any) -> Peak:
         "activation_checkpointing": case.recomputed > 0,
     }
     with tempfile.TemporaryDirectory() as folder:
-        data = {"train": "rows.jsonl", "holdout": 0.25, "dedupe": "none"}
+        data = {"train": "rows.jsonl", "holdout": 1 / (STEPS + 1), "dedupe": "none"}
         bench = Bench(Path(folder), model, case.method, rows, data=data, **case.keys())
         gc.unfreeze()
         gc.collect()
         if not terms["on_cpu"]:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        last = bench.train(kill_at=STEPS, **terms).of_kind("stepped")[-1]
+        steps = bench.train(kill_at=STEPS, **terms).of_kind("stepped")
     context = 0
     if not terms["on_cpu"]:
         free, total = torch.cuda.mem_get_info()
         context = total - free - torch.cuda.memory_reserved()
-    figures = torch.cuda.max_memory_reserved() / GIB, context / GIB, last.seconds
-    return Peak(last.peak_gib, *(round(figure, 3) for figure in figures))
+    figures = torch.cuda.max_memory_reserved() / GIB, context / GIB, min(step.seconds for step in steps[1:])
+    return Peak(steps[-1].peak_gib, *(round(figure, 3) for figure in figures))
 
 
 def as_table(peaks: dict[Case, Peak], offer: Offer) -> list[str]:

@@ -132,7 +132,9 @@ def train_bare(model: Path, dataset: Any, folder: Path, steps: int, settings: di
         str(model), SFTConfig(str(folder), **needed | settings), train_dataset=dataset, peft_config=lora
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    with patch.object(sdpa_attention, "use_gqa_in_sdpa", attention._passes_grouped_keys):
+    # Liger replaces classes in the model's module, where the other sides would find them.
+    modeling = vars(sys.modules[type(trainer.model.get_base_model()).__module__])
+    with patch.object(sdpa_attention, "use_gqa_in_sdpa", attention._passes_grouped_keys), patch.dict(modeling):
         trainer.train()
 
 
