@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := training/orchestrator_training/requirements
 SKYPILOT := 0.14.1
 
-.PHONY: install demo test test-quick skypilot test-slurm test-live test-unsloth test-gpu container-base lint docs constraints
+.PHONY: install demo test test-quick skypilot test-slurm test-live test-unsloth test-gpu container-base lint docs constraints model-tables
 
 install: $(INSTALLED)
 

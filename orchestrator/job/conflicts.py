@@ -101,8 +101,9 @@ def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
         yield Conflict(("lora", "targets"), "mixes all-linear with names", "keep one or the other")
     if "experts" in job.lora.targets and job.lora.dropout and job.tuning != "full":
         yield Conflict(("lora", "dropout"), "PEFT has no dropout for an adapter on the experts", "remove it")
-    if job.lora.train_fully and job.tuning == "full":
-        yield Conflict(("lora", "train_fully"), "is set, and every weight is trained", "remove it", ("tuning",))
+    for name in ("train_fully", "dora", "rslora"):
+        if getattr(job.lora, name) and job.tuning == "full":
+            yield Conflict(("lora", name), "is set, and every weight is trained", "remove it", ("tuning",))
     for table in set(job.lora.train_fully or ()) & set(job.lora.targets):
         yield Conflict(("lora", "train_fully"), f"names {table}, and so does lora.targets", "keep one of them")
 

@@ -59,6 +59,10 @@ class Model(Origin):
     adapter: Adapter | None = None
     quantized: bool = False
     """Whether its weights are stored quantized."""
+    model_type: str = Field("", exclude_if=lambda name: not name)
+    """As its config has it. `shape.family` is that of its language model."""
+    has_own_code: bool = Field(False, exclude_if=lambda has: not has)
+    """Whether it comes with Python files, which trust_remote_code would build it from."""
 
 
 class _Found(NamedTuple):
@@ -246,7 +250,9 @@ def _build_model(found: _Found) -> Model:
     weights = _find_weights(found, shape)
     if weights:
         shape = shape.with_weights(weights)
-    return Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    model = Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    has_own_code = "AutoModel" in str(config.get("auto_map"))
+    return model.but(model_type=str(config.get("model_type") or ""), has_own_code=has_own_code)
 
 
 def _find_weights(found: _Found, shape: Shape) -> Weights | None:

@@ -106,6 +106,8 @@ class Task(Record):
     """Of everything that decides the result. A checkpoint with another one is never resumed."""
     model_digest: str = ""
     """Set if `model` is a folder."""
+    model_type: str = ""
+    """As in its config. Some types need packages of their own."""
     adapter: StartingAdapter | None = None
     has_user_code: bool = False
     rewards: tuple[str, ...] = ()

@@ -131,6 +131,7 @@ def _make_task(run: Run, code: UserCode) -> Task:
             model and model.source == "folder" and (run.remote or not run.store_url.startswith("file:"))
         ),
         model_digest=model.digest if model else "",
+        model_type=model.model_type if model else "",
         adapter=adapter,
         total_steps=workload.total_steps,
         fingerprint=run.fingerprint,

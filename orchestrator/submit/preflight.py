@@ -18,6 +18,7 @@ from orchestrator.job.load import JobFile, cannot_train, load_job
 from orchestrator.job.paths import DATA_KEYS, matching_files, output_folder, resolve
 from orchestrator.job.trackers import reporting_packages
 from orchestrator.model.lookup import has_weights
+from orchestrator.model.support import model_support
 from orchestrator.planning.examine import examine
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 from orchestrator.results.delivery import find_obstacle
@@ -66,7 +67,7 @@ def find_launch_mistakes(
     if store and "://" not in store and resolve(store, source.folder).is_relative_to(output):
         yield source.mistake("checkpoint.store", "lies inside output.dir", "put it beside that folder")
     if trains_here and not client.is_on_another_computer:
-        yield from _missing_packages(source)
+        yield from _missing_packages(source, workload)
     elif trains_here and not (job.command or client.can_train):
         fix = "pass --here to train on this computer, or install the extra there"
         yield Mistake(f"{client.place} would do the training, and lacks the train extra", fix)
@@ -91,15 +92,19 @@ def _model_mistakes(source: JobFile, workload: Workload, output: Path, *, rents:
             yield source.mistake("output.dir", "holds the model that this run starts from", "choose another folder")
 
 
-def _missing_packages(source: JobFile) -> Iterator[Mistake]:
+def _missing_packages(source: JobFile, workload: Workload) -> Iterator[Mistake]:
     job = source.job
     if not job.command and job.engine == "trl" and not has_training_stack():
         yield NEEDS_TRAIN_EXTRA
     if job.setup:
-        return  # It may install the trackers.
+        return  # It may install the rest.
     for name in reporting_packages(job):
         if not find_spec(name):
             yield source.mistake("train.args.report_to", f"{name} is not installed here", f"run pip install {name}")
+    if workload.model and job.engine == "trl":
+        for name in model_support(job.engine, workload.model.model_type).needs:
+            if not find_spec(name):
+                yield source.mistake("model", f"needs {name}, which is not installed here", f"run pip install {name}")
 
 
 def _push_mistakes(

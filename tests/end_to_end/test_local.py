@@ -113,7 +113,7 @@ def test_training_outlives_a_killed_controller_and_the_next_command_picks_it_up(
 
 def test_a_training_error_fails_once_and_shows_the_real_error(job, home):
     done = orchestrate(
-        "launch", job, "--rehearse", "--set", "train.args.model_init_kwargs={attn_implementation: wobbly}", expect=1
+        "launch", job, "--rehearse", "--set", "train.args.model_init_kwargs={experts_implementation: wobbly}", expect=1
     )
     assert re.search("ValueError: .*wobbly", done.stdout)
     run = orchestrate_json("status", "tiny")

@@ -19,11 +19,18 @@ UNSLOTH = ("--set", "engine=unsloth", "--set", "resources.providers=local")
 
 @pytest.mark.training
 @pytest.mark.skipif("ORCHESTRATE_UNSLOTH_PYTHON" not in os.environ, reason="`make test-unsloth` runs it")
-@pytest.mark.parametrize(("tuning", "weights"), [("lora", "adapter_model"), ("full", "model")])
-def test_unsloth_trains_and_resumes_bit_for_bit(job, tuning, weights):
+@pytest.mark.parametrize(
+    ("setting", "weights"),
+    [
+        ("tuning=lora", "adapter_model"),
+        ("tuning=full", "model"),
+        ("lora={dora: true, rslora: true, train_fully: [norm, lm_head]}", "adapter_model"),
+    ],
+)
+def test_unsloth_trains_and_resumes_bit_for_bit(job, setting, weights):
     results = []
     for drills in ((), ("--preempt-at", 3, "--kill-at", 11)):
-        run = orchestrate_json("launch", job, *UNSLOTH, "--set", f"tuning={tuning}", *drills)
+        run = orchestrate_json("launch", job, *UNSLOTH, "--set", setting, *drills)
         results.append((job.parent / "out" / f"{weights}.safetensors").read_bytes())
     assert [each["resumed_from"] for each in run["attempts"]] == [0, 3, 8]
     assert (results[0] == results[1], run["eval_loss_after"] < run["eval_loss_before"]) == (True, True)

@@ -10,6 +10,7 @@ import orchestrator
 from orchestrator.job.descriptions import description
 from orchestrator.job.spec import job_keys
 from orchestrator.job.starter import task_names
+from tests.support.chat_models import chat_model
 from tests.support.jobs import mistakes_of, write_rows
 
 TASKS = Path(__file__).parents[2] / "tasks"
@@ -32,6 +33,25 @@ def test_init_writes_a_job_that_can_be_planned_and_is_in_the_wheel(tmp_path, tas
 def test_a_task_lands_on_the_hardware_that_it_is_written_for(task, gpus, sharded):
     best = orchestrator.plan(TASKS / f"{task}.yaml").candidates[0]
     assert (best.gpu in gpus, best.sharded) == (True, sharded)
+
+
+@pytest.mark.parametrize(
+    ("task", "template", "taught"),
+    [
+        ("chat", "gemma4", "Does it click only when you pedal"),
+        ("tools", "qwen3_5_think", "<function=track_order>"),
+        ("reasoning", "gptoss", "analysis<|message|>Twelve months cost"),
+    ],
+)
+def test_a_current_task_passes_its_checks_and_its_rows_fit_the_familys_template(tmp_path, task, template, taught):
+    job = TASKS / f"{task}.yaml"
+    assert orchestrator.check(job).findings == ()
+    settings = [f"model={chat_model(tmp_path, template)}", "data.holdout=0"]
+    checked = orchestrator.check(job, settings)
+    assert (checked.errors, checked.data.train_rows, checked.notes) == ([], 24, ())
+    previews = orchestrator.data_preview(job, settings, rows=24)
+    spans = (span for preview in previews for sequence in preview.sequences for span in sequence)
+    assert taught in "".join(span.text for span in spans if span.use == "trained")
 
 
 def test_a_task_takes_the_users_model_and_data(tmp_path):

@@ -78,14 +78,14 @@ class Machine:
     def driver(self, version, capability="8.9"):
         self.give("nvidia-smi", f'case "$*" in *driver_v*) echo {version};; *compute_cap*) echo {capability};; esac')
 
-    def prepare(self, job=None, *, rented=True, model="acme/model", **terms):
+    def prepare(self, job=None, *, rented=True, model="acme/model", model_type="", **terms):
         store = MeteredStore(FolderStore(self.folder / "store"))
         store.create()
         store.put_many({split_key("train"): b"", split_key("eval"): b""})
         assignment = Assignment(attempt=1, micro_batch=1, precision="fp16", checks_speed=False, on_cpu=False)
         assignment = assignment.but(**terms)
         task = Task(run_id="r", job=job_with(**job or {}), model=model, revision=COMMIT, total_steps=1, fingerprint="f")
-        spec = AttemptSpec(task=task, assignment=assignment, folder=self.folder / "work")
+        spec = AttemptSpec(task=task.but(model_type=model_type), assignment=assignment, folder=self.folder / "work")
         self.reporter = Reporter(store, TrafficMeter(store, 1), assignment, Control(current=assignment), str)
         try:
             commands = CommandRunner(self.reporter.log, lambda: None)
@@ -225,3 +225,22 @@ def test_vllm_compiles_no_sampler_unless_the_job_asks(machine):
     name = "VLLM_USE_FLASHINFER_SAMPLER"
     assert machine.prepare(on_cpu=True, rented=False).environment[name] == "0"
     assert machine.prepare({"env": {name: "1"}}, on_cpu=True, rented=False).environment[name] == "1"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "terms", "installed"),
+    [
+        ("qwen3_5", {"precision": "bf16"}, {"einops", "fla-core"}),
+        ("qwen3_5", {"precision": "fp16"}, set()),
+        ("qwen3_5", {"precision": "bf16", "engine": "unsloth"}, set()),
+        ("gemma3n", {}, {"timm", "torchvision"}),
+        ("gemma3n", {"engine": "unsloth"}, {"timm"}),
+        ("llama", {"precision": "bf16"}, set()),
+    ],
+)
+def test_a_familys_own_packages_are_installed_for_it_alone(machine, monkeypatch, without_gpu_check, model_type, terms, installed):
+    monkeypatch.setenv("ORCHESTRATE_UNSLOTH_PYTHON", sys.executable)
+    prepared = machine.prepare(model_type=model_type, **terms)
+    pins = machine.calls("uv").partition("--no-deps")[2].split()
+    assert {pin.partition("==")[0] for pin in pins} == installed
+    assert (prepared.python != sys.executable) == bool(installed)

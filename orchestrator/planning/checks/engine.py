@@ -107,9 +107,9 @@ class _EngineCheck:
         if not self._support:
             return
         models = f"{self.model.model_type} models"
-        if job.train.activation_checkpointing and "checkpointing" not in self._support.can:
+        if job.train.activation_checkpointing is True and "checkpointing" not in self._support.can:
             problem = f"{models} can't recompute their activations"
-            yield error(self.source.mistake("train.activation_checkpointing", problem, "write false"))
+            yield error(self.source.mistake("train.activation_checkpointing", problem, "write auto"))
         compiled = [name.replace("_", "-") for name in self._support.kernels if name != "fla"]
         lacking = [package for package in compiled if not self._has(package)]
         if not lacking or job.method != "sft":
@@ -125,7 +125,11 @@ class _EngineCheck:
         needs = [
             (job.is_on("use_liger_kernel"), (*_ARGS, "use_liger_kernel"), "liger-kernel"),
             (job.train.args.get("deepspeed"), (*_ARGS, "deepspeed"), "deepspeed"),
-            (job.train.args.get("cache_implementation") == "quantized", (*_ARGS, "cache_implementation"), "optimum-quanto"),
+            (
+                job.train.args.get("cache_implementation") == "quantized",
+                (*_ARGS, "cache_implementation"),
+                "optimum-quanto",
+            ),
             (self._loading.get("use_kernels") is True, (*_LOADING, "use_kernels"), "kernels"),
         ]
         for is_asked, key, package in needs:

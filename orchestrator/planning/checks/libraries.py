@@ -25,6 +25,7 @@ RENAMED = {
 """The new name of each argument. The value keeps its meaning: a float below 1 in warmup_steps is a ratio."""
 
 RESHAPED = {
+    "attn_implementation": "move it into model_init_kwargs",
     "dispatch_batches": "move it into accelerator_config",
     "fsdp_min_num_params": "move it into fsdp_config, as min_num_params",
     "fsdp_transformer_layer_cls_to_wrap": "move it into fsdp_config, as transformer_layer_cls_to_wrap",

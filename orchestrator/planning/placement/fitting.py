@@ -9,8 +9,9 @@ from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.batching import Batching, sides
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
+from orchestrator.model.support import engine_support
 from orchestrator.planning.memory.host import sharded_ram_gib
-from orchestrator.planning.memory.layout import can_flatten, fills_by_tokens
+from orchestrator.planning.memory.layout import attention_kernel, can_flatten, fills_by_tokens
 from orchestrator.planning.memory.ledger import required_gib
 from orchestrator.planning.memory.step import StepMemory
 from orchestrator.planning.placement.adapters import beyond_vllm
@@ -133,6 +134,9 @@ class _Search:
         layers = self.shape.layers
         every_layer = range(layers, layers + 1)
         chosen = self.job.train.activation_checkpointing
+        support = engine_support(self.job.engine).models.get(self.shape.family)
+        if support and "checkpointing" not in support.can:
+            return [range(1)]
         # Memory is traded for speed only where the ledger has been traced.
         if chosen == "auto" and self.shape.plain and can_flatten(self.job, self.shape):
             return [range(layers + 1)]
@@ -311,6 +315,8 @@ def _check_hardware(job: Job, shape: Shape, offer: Offer) -> NoFit | None:
         return None
     if precision == "bf16" and offer.compute_capability < BF16_CAPABILITY:
         return NoFit("it has no bf16, which train.precision asks for")
+    if offer.compute_capability < BF16_CAPABILITY and ("flash" in attention_kernel(job, shape) or job.is_on("tf32")):
+        return NoFit("it is too old for the flash attention or the tf32 that train.args asks for")
     if precision == "fp16" and job.train.precision == "auto" and shape.overflows_in_fp16:
         return NoFit(f"it has no bf16, and {shape.family} models overflow in fp16")
     return None

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from orchestrator.job.trackers import reporting_packages
+from orchestrator.model.support import engine_support, model_support
 from orchestrator_training.agent.driver import CUDA_12_BACKEND, read_old_driver
 from orchestrator_training.agent.processes import CommandRunner
 from orchestrator_training.boot import PYTHON, find_uv, unmet
@@ -48,7 +49,8 @@ def training_pythons(spec: AttemptSpec, commands: CommandRunner, *, rented: bool
         return []
     pinned = _pinned_python(spec, commands, rented)
     extras = [name for name in reporting_packages(job) if rented and not find_spec(name)]
-    if not (job.setup or extras):
+    model_pins = _pins_for_model(spec, rented)
+    if not (job.setup or extras or model_pins):
         return [pinned]
     # What the user installs must not change the packages under the agent, or those of the user's own computer.
     overlay = spec.folder / "venv"
@@ -59,7 +61,24 @@ def training_pythons(spec: AttemptSpec, commands: CommandRunner, *, rented: bool
         extras.append("pip")
     if extras:
         _run_uv(["pip", "install", "-q", "--python", python, *extras], spec, commands)
+    if model_pins:
+        # uv does not see the packages below, and would install a second torch for these.
+        _run_uv(["pip", "install", "-q", "--python", python, "--no-deps", *model_pins, *_backend()], spec, commands)
     return [python, pinned]
+
+
+def _pins_for_model(spec: AttemptSpec, rented: bool) -> list[str]:
+    """List the pinned packages that this type of model needs, or is much faster with, and that its engine lacks."""
+    assignment = spec.assignment
+    if assignment.engine == "trl" and not rented:
+        return []
+    support = model_support(assignment.engine, spec.task.model_type)
+    names = list(support.needs)
+    # Unsloth has a copy of fla. In other precisions, as on a T4, transformers' own code is the safer choice.
+    if "fla" in support.kernels and assignment.engine == "trl" and assignment.precision == "bf16":
+        names.append("fla")
+    pins = (pin for name in names for pin in (REQUIREMENTS / f"{name}.txt").read_text().split())
+    return [pin for pin in pins if pin.partition("==")[0] not in engine_support(assignment.engine).packages]
 
 
 def _pinned_python(spec: AttemptSpec, commands: CommandRunner, rented: bool) -> str:
@@ -107,9 +126,12 @@ def _engines_folder() -> Path:
 def _install_requirements(python: str, requirements: Path, spec: AttemptSpec, commands: CommandRunner) -> None:
     arguments = ["pip", "install", "-q", "--python", python, "--break-system-packages"]
     arguments += ["--requirements", str(requirements), "--excludes", str(REQUIREMENTS / "excluded.txt")]
-    if read_old_driver():
-        arguments += ["--torch-backend", CUDA_12_BACKEND]
-    _run_uv(arguments, spec, commands)
+    _run_uv([*arguments, *_backend()], spec, commands)
+
+
+def _backend() -> list[str]:
+    """Give uv's options for the build of torch's packages that this machine's driver can run."""
+    return ["--torch-backend", CUDA_12_BACKEND] if read_old_driver() else []
 
 
 def _run_uv(arguments: list[str], spec: AttemptSpec, commands: CommandRunner) -> None:

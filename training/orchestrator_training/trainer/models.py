@@ -114,7 +114,10 @@ def load_options(spec: AttemptSpec) -> dict[str, Any]:
     if spec.assignment.flattened:
         # transformers would download whichever kernels the Hub has that day, and put them in the place of ours.
         options["use_kernels"] = False
-    return {**options, **user_options}
+    options |= user_options
+    if spec.assignment.on_cpu and "flash" in str(options.get("attn_implementation")):
+        del options["attn_implementation"]  # It needs a GPU, which a rehearsal does without.
+    return options
 
 
 def _keep_trainable(model: Any) -> None:

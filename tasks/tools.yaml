@@ -1,0 +1,14 @@
+# yaml-language-server: $schema=job.schema.json
+# Teaches Qwen3.5 when to call a shop's tools, and how to report what they return.
+name: tools
+model: Qwen/Qwen3.5-4B
+data:
+  train: calls.jsonl                # model-written; each line has messages and tools. A call's result is not trained
+  holdout: 0.1
+train:
+  epochs: 5
+  batch_size: 4
+  args:
+    chat_template_kwargs: {enable_thinking: false}   # the rows have no thoughts; ask the result the same way
+limits:
+  budget: $3
