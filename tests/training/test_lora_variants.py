@@ -2,10 +2,12 @@
 
 import json
 import math
+from unittest.mock import patch
 
 import pytest
 
 from orchestrator.base.errors import BadInput
+from tests.support.families import build_family, published_class
 from tests.support.training import Bench
 
 BOTH_TABLES = "{train_fully: [lm_head, embed_tokens]}"
@@ -59,7 +61,7 @@ def test_each_merges_and_is_trained_further_against_itself(tmp_path, tied_model,
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoModelForCausalLM
 
-    from orchestrator_training.trainer.merge import merge
+    from orchestrator_training.trainer import merge
 
     first = Bench(tmp_path, tied_model, "sft", None, "train.steps=3", f"lora={lora}").train()
     adapter = first.order.result
@@ -70,12 +72,39 @@ def test_each_merges_and_is_trained_further_against_itself(tmp_path, tied_model,
     assert further.history("loss")[1] == pytest.approx(math.log(2), abs=1e-5), "the reference is the adapter"
     assert further.weights.keys() == first.weights.keys()
 
-    merge(str(tied_model), None, adapter, tmp_path / "merged", {})
+    with patch.object(merge, "load_published", wraps=merge.load_published) as loaded_whole:
+        merge.merge(str(tied_model), None, adapter, tmp_path / "merged", {})
     base, merged = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tied_model, tmp_path / "merged"))
     ids = torch.tensor([[4, 7, 9]])
     logits = AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits
     assert (merged(ids).logits - logits).abs().max() < 1e-4 < (base(ids).logits - logits).abs().max()
     assert merged.config.tie_word_embeddings == stays_tied
+    assert loaded_whole.called == ("targets" in lora), "the host of a cheap GPU can't hold the model"
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("gemma3", "{dora: true, train_fully: [lm_head]}"),
+        ("gemma4", "{train_fully: [embed_tokens, lm_head, layers.1]}"),
+        ("glm4_moe", "{dora: true, train_fully: [gate, experts]}"),
+        ("qwen3_5", "{dora: true, rslora: true, train_fully: [norm, embed_tokens]}"),
+    ],
+)
+def test_the_merge_of_a_family_that_is_stored_under_other_names_loads_on_its_class(tmp_path, family, lora):
+    import torch
+    from peft import PeftModel
+
+    from orchestrator_training.trainer.merge import merge
+
+    base = build_family(family, tmp_path / "model")
+    adapter = Bench(tmp_path, base, "sft", None, "train.steps=2", f"lora={lora}").train().order.result
+    merge(str(base), None, adapter, tmp_path / "merged", {})
+    merged, report = published_class(family).from_pretrained(tmp_path / "merged", output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    ids = torch.tensor([[4, 7, 9]])
+    logits = PeftModel.from_pretrained(published_class(family).from_pretrained(base), adapter)(ids).logits
+    assert (merged(ids).logits - logits).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("lora", ["{dora: true}", "{rslora: true, rank: 64}", "{train_fully: [norm, input_layernorm]}"])

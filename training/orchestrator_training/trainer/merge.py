@@ -16,13 +16,13 @@ import torch
 from peft import PeftConfig, load_peft_weights
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from orchestrator.model.quantization import method_of
 from orchestrator_training.trainer.adapters import attach_adapter
 from orchestrator_training.trainer.published import add_unloaded_weights, build_empty, load_published
 from orchestrator_training.trainer.stored import SHARD_BYTES, StoredWeights, add_tensors, find_processor_files
 from orchestrator_training.trainer.tokenizers import CONFIG, GENERATION_CONFIG, load_tokenizer, read_config, write_stops
+from orchestrator_training.trainer.whole_weights import as_stored, find_whole_weights
 
 
 def merge(source: str, revision: str | None, adapter: Path, folder: Path, options: dict[str, Any]) -> None:
@@ -56,7 +56,14 @@ def _merge_whole(source: str, revision: str | None, adapter: Path, folder: Path,
         # Rounding to 4 bits again would undo much of the adapter.
         model = model.dequantize()
     grow_embeddings(model, count_embedded_tokens(adapter))
-    merged = attach_adapter(model, adapter).merge_and_unload(safe_merge=True)
+    adapted = attach_adapter(model, adapter)
+    if isinstance(model.get_input_embeddings(), LoraLayer) and not adapted.peft_config["default"].ensure_weight_tying:
+        # What is added to the embeddings must not reach a head that is tied to them.
+        head = model.get_output_embeddings()
+        head = getattr(head, "base_layer", head)
+        if head.weight is model.get_input_embeddings().weight:
+            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    merged = adapted.merge_and_unload(safe_merge=True)
     # A head that was trained whole is no longer the embeddings.
     if merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = False
@@ -67,37 +74,42 @@ def _merge_whole(source: str, revision: str | None, adapter: Path, folder: Path,
 def _merge_by_shards(source: str, revision: str | None, adapter: Path, folder: Path) -> bool:
     """Merge with one shard in memory. PEFT's merge holds the whole model, which the host of a cheap GPU can't.
 
-    It writes nothing and returns False, unless the adapter only adds to matrices that the base's files hold.
+    It writes nothing and returns False, unless the adapter only changes weights that the base's files hold.
     """
     stored = StoredWeights(source, revision)
-    if method_of(stored.config) or not _only_adds(adapter):
+    if method_of(stored.config) or _changes_base(adapter):
         return False
     model = build_empty(source, revision)
-    for module in model.modules():
+    whole = find_whole_weights(model, stored, adapter)
+    if whole is None:
+        return False
+    for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            # PEFT puts an adapter where its weight is. This one is on the CPU, and takes no memory.
-            setattr(module, name, torch.nn.Parameter(torch.zeros(()).expand(parameter.shape), requires_grad=False))
+            # PEFT puts an adapter where its weight is. This one is on the CPU, and takes no memory unless it is loaded.
+            is_loaded = f"{path}.{name}" in whole.names
+            zeros = torch.zeros(parameter.shape) if is_loaded else torch.zeros(()).expand(parameter.shape)
+            setattr(module, name, torch.nn.Parameter(zeros, requires_grad=False))
     attach_adapter(model, adapter)
     layers = dict(_adapted_weights(model))
-    if any(layer.lora_variant for layer in layers.values()):
+    if any(layer.lora_variant and not layer.lora_magnitude_vector for layer in layers.values()):
         return False
     for name, layer in layers.items():
         weight = getattr(layer.get_base_layer(), name.rpartition(".")[2])
-        if not all(part in stored for part in _as_stored(model, stored, name, weight.to("meta"))):
+        parts = as_stored(model, stored, name, weight.to("meta"))
+        is_reshaped = [part.shape for part in parts.values()] != [weight.shape]
+        if not all(part in stored for part in parts) or (layer.lora_magnitude_vector and is_reshaped):
             return False
-    add_tensors(_merged_tensors(model, stored, layers), folder)
-    configs = {CONFIG: stored.config, GENERATION_CONFIG: read_config(GENERATION_CONFIG, source, revision)}
+    add_tensors(_merged_tensors(model, stored, layers, whole.tensors), folder)
+    configs = {CONFIG: whole.config, GENERATION_CONFIG: read_config(GENERATION_CONFIG, source, revision)}
     for name, config in configs.items():
         if config:
             (folder / name).write_text(json.dumps(config, indent=2))
     return True
 
 
-def _only_adds(adapter: Path) -> bool:
-    """Whether the adapter is LoRA's two matrices and nothing else, on a base that it has left as it was."""
-    changes_base = PeftConfig.from_pretrained(str(adapter)).init_lora_weights not in {True, False, "gaussian"}
-    names = load_peft_weights(str(adapter), device="cpu")
-    return not changes_base and all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in names)
+def _changes_base(adapter: Path) -> bool:
+    """Whether the adapter began with a part of the base's weights, as PiSSA's does."""
+    return PeftConfig.from_pretrained(str(adapter)).init_lora_weights not in {True, False, "gaussian"}
 
 
 def _adapted_weights(model: Any) -> Iterator[tuple[str, Any]]:
@@ -107,18 +119,22 @@ def _adapted_weights(model: Any) -> Iterator[tuple[str, Any]]:
             yield f"{path.replace('.base_layer', '')}.{getattr(module, 'parameter_name', 'weight')}", module
 
 
-def _as_stored(model: Any, stored: StoredWeights, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """Rename a weight of the model, or cut it into one for each expert, as the base's files have it."""
-    return {name: tensor} if name in stored else dict(revert_weight_conversion(model, {name: tensor}))
-
-
-def _merged_tensors(model: Any, stored: StoredWeights, layers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    untouched = dict.fromkeys(stored)
+def _merged_tensors(
+    model: Any, stored: StoredWeights, layers: dict[str, Any], whole: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    yield from whole.items()
+    untouched = dict.fromkeys(name for name in stored if name not in whole)
     for name, layer in layers.items():
-        for part, change in _as_stored(model, stored, name, layer.get_delta_weight("default").detach()).items():
+        for part, change in as_stored(model, stored, name, layer.get_delta_weight("default").detach()).items():
             weight = stored[part]
             del untouched[part]
-            yield part, change.add_(weight).to(weight.dtype, copy=True)
+            merged = change.add_(weight)
+            if layer.lora_magnitude_vector:
+                # DoRA gives the weights of each output the length that it has trained.
+                inputs = 0 if layer.fan_in_fan_out else 1
+                lengths = layer.lora_magnitude_vector["default"].weight.detach().unsqueeze(inputs)
+                merged *= lengths / merged.norm(dim=inputs, keepdim=True)
+            yield part, merged.to(weight.dtype, copy=True)
     for name in untouched:
         yield name, stored[name]
 
