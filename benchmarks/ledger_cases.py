@@ -1,23 +1,28 @@
 """The jobs that the ledger is compared on, and the file that keeps their traced peaks."""
 
 import csv
+import json
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.job.spec import Job
-from orchestrator.model.lookup import known_configs
+from orchestrator.model.lookup import known_configs, known_shape
 from orchestrator.model.shape import Shape
+from orchestrator.model.weights import EMBEDDINGS, HEADS, Weights, group_layers
 from orchestrator.planning.memory.ledger import required_gib
 from orchestrator.planning.memory.parameters import GIB
 from orchestrator.planning.memory.step import StepMemory
 
 TRACED = Path(__file__).with_name("ledger_traces.csv")
 PHASES = ("training", "generation", "evaluation")
+_FOR_EACH_LAYER = ("hybrid_override_pattern", "layer_types", "mlp_layer_types")
 
 
 class Case(NamedTuple):
     group: str
     model: str
+    """A bundled model's id, or a model type of transformers, which stands for its default config."""
     method: str = "sft"
     tuning: str = "lora"
     rank: int = 16
@@ -37,6 +42,8 @@ class Case(NamedTuple):
     """The vocabulary is cut to so many; 0 for all."""
     passes: str = ""
     """For pairs whose sides go apart, the rows and the width of each pass, as in `3x1024 1x64`."""
+    dora: bool = False
+    train_fully: str = ""
 
     @property
     def pass_sizes(self) -> list[tuple[int, ...]]:
@@ -46,7 +53,7 @@ class Case(NamedTuple):
     def recomputed_layers(self) -> int | None:
         if not self.flat:
             return None
-        return self.config()["num_hidden_layers"] if self.flat == "all" else int(self.flat)
+        return self.shape().layers if self.flat == "all" else int(self.flat)
 
     def __str__(self) -> str:
         words = [self.model.rpartition("/")[2], self.method, self.tuning]
@@ -56,11 +63,33 @@ class Case(NamedTuple):
         words += ["no-checkpointing"] * (not self.checkpointing) + ["padded"] * self.padded
         words += [f"flat-{self.flat}-recomputed"] * bool(self.flat)
         words += [f"vocab-{self.vocab}"] * bool(self.vocab) + [f"in {self.passes}"] * bool(self.passes)
+        words += ["dora"] * self.dora + [f"whole {self.train_fully}"] * bool(self.train_fully)
         return " ".join(words + [f"{self.layers}-layers"] * bool(self.layers))
 
     def config(self) -> dict[str, Any]:
-        cuts = {"num_hidden_layers": self.layers, "vocab_size": self.vocab}
-        return known_configs()[self.model] | {name: size for name, size in cuts.items() if size}
+        config = known_configs().get(self.model) or default_config(self.model)
+        text = config.get("text_config", config)
+        if self.vocab:
+            text["vocab_size"] = self.vocab
+        if self.layers:
+            text["num_hidden_layers"] = self.layers
+            text |= {name: text[name][: self.layers] for name in _FOR_EACH_LAYER if text.get(name)}
+        return config
+
+    @cache  # noqa: B019 - the cases live as long as the program
+    def shape(self) -> Shape:
+        shape = Shape.from_config(self.config())
+        if shape.plain:
+            return shape
+        if self.model not in known_configs():
+            from meta_models import shape_with_tensors
+
+            return shape_with_tensors(self.config())
+        whole = known_shape(self.model).tensors
+        layers = {position: kind.tensors for kind in whole.kinds for position in kind.positions[: shape.layers]}
+        kinds = group_layers({position: layers[position] for position in range(shape.layers)})
+        tables = {name: shape.embedding_parameters for name in whole.outside if name in HEADS + EMBEDDINGS}
+        return shape.with_weights(Weights(kinds=kinds, outside=whole.outside | tables, towers=whole.towers))
 
     def job(self) -> Job:
         train = {
@@ -70,21 +99,27 @@ class Case(NamedTuple):
             "activation_checkpointing": self.checkpointing,
             "args": {"beta": self.beta} if self.beta else {},
         }
-        lora = {"rank": self.rank, "targets": self.targets.split()}
+        lora = {"rank": self.rank, "targets": self.targets.split(), "dora": self.dora}
+        lora["train_fully"] = self.train_fully.split() or None
         grpo = {"max_completion_length": self.completion} if self.completion else {}
-        defaults = 2 if self.flat or self.passes else 1
+        defaults = 2 if self.flat or self.passes or not self.shape().plain else 1
         keys = {"defaults": defaults, "name": "trace", "method": self.method, "tuning": self.tuning}
         return Job.model_validate(keys | {"lora": lora, "train": train, "grpo": grpo})
 
     def step(self) -> StepMemory:
-        shape = Shape.from_config(self.config())
         layout = {"flattened": bool(self.flat), "recomputed_layers": self.recomputed_layers, "on_cpu": not self.flat}
         layout["token_budget"] = sum(rows * width for rows, width in self.pass_sizes)
-        return StepMemory(self.job(), shape, self.micro_batch, "bf16", padded=self.padded, **layout)
+        return StepMemory(self.job(), self.shape(), self.micro_batch, "bf16", padded=self.padded, **layout)
 
     def predicted_gib(self) -> tuple[float, float]:
         """The ledger's peak for such batches, and what it requires."""
         return self.step().peak() / GIB, required_gib(self.step())
+
+
+def default_config(model_type: str) -> dict[str, Any]:
+    from transformers import AutoConfig
+
+    return json.loads(AutoConfig.for_model(model_type).to_json_string())
 
 
 def read_traces() -> dict[Case, dict[str, float]]:

@@ -12,6 +12,7 @@ import datasets
 import torch
 import transformers
 import trl
+from meta_models import meta_model
 from tokenizers import Tokenizer, models
 from torch._subclasses.fake_tensor import FakeTensorMode
 from trace_storages import Storages
@@ -23,9 +24,11 @@ from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job
 from orchestrator.store.records import Assignment
 from orchestrator_training.trainer import attention
+from orchestrator_training.trainer import models as models_of_runs
 from orchestrator_training.trainer.building import speed_up
 from orchestrator_training.trainer.models import new_adapter_config, weights_dtype
 from orchestrator_training.trainer.pair_passes import PairPasses, Pass
+from orchestrator_training.trainer.published import list_towers, name_of
 from orchestrator_training.trainer.settings import make_trl_config
 
 TRL_PADS_TO = 128
@@ -95,15 +98,18 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
     )
 
     def load(*_: Any, **__: Any) -> Any:
+        model = meta_model(config, weights_dtype(order))
+        models_of_runs._show_backbone_to_trl(model)
+        for tower in list_towers(model):
+            model.get_submodule(tower).requires_grad_(False)
         with torch.device("meta"):
-            made = transformers.AutoConfig.for_model(**config)
-            model = transformers.AutoModelForCausalLM.from_config(made, dtype=weights_dtype(order))
             return _with_4_bit_layers(model) if job.tuning == "qlora" else model
 
     words = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "a": 2}, unk_token="a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
     name = job.method.upper()
-    options = {} if job.tuning == "full" else {"peft_config": new_adapter_config(order, model)}
+    model = load()
+    options = {} if job.tuning == "full" else {"peft_config": _adapter_config(order, model)}
     if job.method == "grpo":
         options["reward_funcs"] = lambda completions, **_: [0.0] * len(completions)
     mixins = [PairPasses] if passes else []
@@ -114,7 +120,7 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
         patch(f"trl.trainer.{job.method}_trainer.create_model_from_path", load),
     ):
         trainer = trainer_class(
-            load(),
+            model,
             args=make_trl_config(getattr(trl, f"{name}Config"), order),
             train_dataset=datasets.Dataset.from_list([ROWS[job.method]]),
             processing_class=tokenizer,
@@ -125,9 +131,17 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
     return trainer
 
 
+def _adapter_config(order: Any, model: Any) -> Any:
+    config = new_adapter_config(order, model)
+    if order.task.job.defaults == 1 and order.task.job.lora.targets == ("all-linear",):
+        config.target_modules = "all-linear"  # The first edition's trainer left the choice to PEFT.
+    return config
+
+
 def _with_4_bit_layers(model: Any) -> Any:
+    skipped = (*list_towers(model), name_of(model, model.get_output_embeddings()))
     for name, module in list(model.named_modules()):
-        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+        if type(module) is torch.nn.Linear and not name.startswith(skipped):
             sizes = module.in_features, module.out_features, module.bias is not None
             layer = bitsandbytes.nn.Linear4bit(*sizes, compute_dtype=torch.bfloat16, quant_type="nf4")
             layer.bias, layer.support_avx512bf16_for_cpu = module.bias, False
@@ -250,6 +264,8 @@ def _generate(model: Any, job: Job, config: Any, storages: Storages) -> None:
 
     cache, length = next_token(prompt), prompt + job.grpo.max_completion_length
     for layer in cache.layers:
+        if getattr(layer, "keys", None) is None:
+            continue  # A scan's state does not grow.
         shape = (rows, layer.keys.shape[1], length - 1 - prompt, layer.keys.shape[3])
         with storages.phase("skipped steps"):
             layer.update(layer.keys.new_empty(shape), layer.values.new_empty(shape))

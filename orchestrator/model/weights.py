@@ -1,6 +1,8 @@
 """The tensors that transformers loads for a model, in few enough words to be stored with every run."""
 
 import math
+import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -16,10 +18,12 @@ Block = Literal["attention", "scan", "mlp", "experts", "router", "other"]
 
 HEADS = ("lm_head", "embed_out", "output")
 EMBEDDINGS = ("embed_tokens", "embeddings", "embed_in", "word_embeddings", "wte")
+PER_LAYER_EMBEDDINGS = "embed_tokens_per_layer"
 
 _ATTENTION_MODULES = {"attention", "attn", "self_attention", "self_attn"}
 _ATTENTION_MATRICES = {"q_proj", "k_proj", "v_proj", "o_proj"}
 _MLP_MODULES = {"block_sparse_moe", "feed_forward", "ffn", "mixer", "mlp", "shared_mlp"}
+_NORM = re.compile(r"^(ln_\w+|\w*norm\w*|router\.scale|(altup|laurel)\.\w+_norm)$")
 _ROUTERS = {"gate", "router"}
 
 
@@ -54,6 +58,10 @@ class LayerKind(Frozen):
     def count(self) -> int:
         return len(self.positions)
 
+    def count_in(self, positions: range) -> int:
+        """Count those of its layers that are in a run of positions."""
+        return max(bisect_left(self.positions, positions.stop) - bisect_left(self.positions, positions.start), 0)
+
     @cached_property
     def parameters(self) -> int:
         """Those of one layer."""
@@ -70,7 +78,7 @@ class LayerKind(Frozen):
         return tuple(linears)
 
     @cached_property
-    def blocks(self) -> dict[Block, tuple[Linear, ...]]:
+    def blocks(self) -> dict[str, tuple[Linear, ...]]:
         """The matrices of each block that it has."""
         names = dict.fromkeys(linear.block for linear in self.linears)
         return {name: tuple(linear for linear in self.linears if linear.block == name) for name in names}
@@ -79,6 +87,11 @@ class LayerKind(Frozen):
     def by_name(self) -> dict[str, Dimensions]:
         """The tensors by the last part of their names."""
         return {path.rpartition(".")[2]: dimensions for path, dimensions in self.tensors.items()}
+
+    def norms(self, hidden: int) -> list[str]:
+        """Name the norms that take the whole residual stream."""
+        paths = (path for path, dimensions in self.tensors.items() if dimensions == (hidden,))
+        return [path for path in paths if _NORM.search(path)]
 
     def _block_of(self, path: str) -> Block:
         parts = path.split(".")

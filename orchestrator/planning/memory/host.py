@@ -90,7 +90,7 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     """Estimate the host memory for merging the adapter into the model, which uses no GPU."""
     if not job.output.merge:
         return 0
-    adapted = adapted_linears(job, shape)
+    adapted = [linear for kind in shape.tensors.kinds for linear in adapted_linears(job, shape, kind)]
     largest_matrix = max((linear.parameters for linear in adapted), default=0)
     # One matrix in fp32, the adapter's product and their sum.
     held_bytes = FP32 * (trainable_parameters(job, shape) + 3 * largest_matrix)

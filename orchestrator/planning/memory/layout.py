@@ -1,7 +1,7 @@
 """How a job's rows are laid out in a micro-batch: end to end or padded, and filled by tokens or by rows."""
 
 from orchestrator.job.spec import Job
-from orchestrator.model.shape import Shape
+from orchestrator.model.shape import PLAIN_FAMILIES, Shape
 
 FLAT_FAMILIES = frozenset(
     {"gemma", "gemma3_text", "gpt2", "granite", "llama", "mistral", "mixtral", "olmo2", "olmo3", "phi3"}
@@ -12,6 +12,10 @@ FLAT_FAMILIES = frozenset(
 Linear attention, Mamba and convolutions would carry one row's state into the next, and Bloom's ALiBi its positions.
 Qwen2-MoE keeps its sliding window in the mask alone.
 """
+TRACED_FAMILIES = frozenset(
+    {"gemma3n_text", "gemma4_text", "glm4_moe", "gpt_oss", "llama4_text", "nemotron_h", "qwen3_5_moe_text", "qwen3_5_text"}
+)
+"""Beside the plain decoders, the ledger follows the code of these, and benchmarks/ledger_traces.csv has their peaks."""
 _NEED_TRL_BATCHES = (
     "activation_checkpointing_kwargs",
     "label_smoothing_factor",
@@ -23,6 +27,11 @@ _NEED_TRL_BATCHES = (
     "use_liger_kernel",
 )
 """With one of these in `train.args`, TRL's batches and layers are left as they are."""
+
+
+def is_traced(shape: Shape) -> bool:
+    """Whether the ledger knows which tensors the model's layers keep. It needs their own sizes for that."""
+    return shape.exact and shape.family in TRACED_FAMILIES | PLAIN_FAMILIES
 
 
 def attention_kernel(job: Job, shape: Shape) -> str:

@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 from orchestrator.job.batching import Batching, layout_of, sides
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
+from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
+from orchestrator.planning.memory.block import Batch
 from orchestrator.planning.memory.layer import Layer
-from orchestrator.planning.memory.layout import attention_kernel
+from orchestrator.planning.memory.layout import attention_kernel, is_traced
 from orchestrator.planning.memory.parameters import (
     FP32,
     compute_bytes,
@@ -19,6 +21,7 @@ from orchestrator.planning.memory.parameters import (
     trainable_parameters,
     whole_tables,
 )
+from orchestrator.planning.memory.stack import Stack
 
 # TRL's loss head works on one tile of logits at a time. Its PyTorch version holds this many fp32 temporaries
 # beside the tile. The Triton version, which a GPU uses, works within the tile.
@@ -29,6 +32,13 @@ FORWARD_TILE_TEMPORARIES = 4
 INDEX_BYTES = 256
 PADDED_TO = 128
 """The trainer of a run with the first edition of the defaults may pad rows to a multiple of this, under SDPA."""
+TRACED_ALLOWANCE = 0.02
+"""Of the activations, for the small tensors that the blocks leave out."""
+UNKNOWN_ALLOWANCE = 1.0
+"""Of the activations, for an architecture whose code the ledger does not follow."""
+GUESSED_ALLOWANCE = 0.1
+"""Of all that grows with the parameters, if those are guessed."""
+_GROWS_WITH_PARAMETERS = ("weights", "gradients", "gradient_buckets", "optimizer", "reference")
 
 Phase = Literal["training", "generation", "evaluation"]
 Moment = dict[str, float]
@@ -86,8 +96,8 @@ class StepMemory:
         job = self.job
         phases: dict[Phase, list[Moment]] = {"training": self._training()}
         if job.method != "grpo":
-            layer = self._layer(self.token_budget or self.micro_batch * job.max_length, job.max_length)
-            phases["evaluation"] = self._forward(layer, 0)
+            stack = self._stack(self.token_budget or self.micro_batch * job.max_length, job.max_length)
+            phases["evaluation"] = self._forward(stack, 0)
         elif job.uses_vllm:
             phases["evaluation"] = self._generation(self.micro_batch, sampling=False)
         else:
@@ -98,7 +108,7 @@ class StepMemory:
             phases["generation"] = [gradients | moment for moment in self._generation(rows, sampling=True)]
             phases["evaluation"] = self._generation(rows, sampling=False)
         always_alive = self._model_state()
-        return {phase: [always_alive | moment for moment in moments] for phase, moments in phases.items()}
+        return {phase: [self._with_allowance(always_alive | moment) for moment in moments] for phase, moments in phases.items()}
 
     def frozen_weight_bytes(self) -> float:
         """Count the weights that are not trained, before any sharding."""
@@ -111,8 +121,8 @@ class StepMemory:
             weights = self.shared_bytes() + self._bytes * trainable_parameters(job, self.shape)  # and its own adapter
         else:
             weights = self._bytes * self.shape.parameters  # TRL hands it the model unquantized.
-        tokens = job.grpo.generations * (job.max_length + job.grpo.max_completion_length)
-        return weights + tokens * 2 * self.shape.layers * self.shape.kv_width * self._bytes
+        length = job.max_length + job.grpo.max_completion_length
+        return weights + job.grpo.generations * self._trained_stack.cache_bytes(length, value_bytes=2 * self._bytes)
 
     def shared_bytes(self) -> float:
         """Count the weights that the trainer and vLLM have in common, which lie in vLLM's share of the GPU.
@@ -127,7 +137,18 @@ class StepMemory:
         """Count the layers' inputs that Unsloth's checkpointing keeps in host memory."""
         if self.job.engine != "unsloth" or not self.recomputed:
             return 0
-        return (self.shape.layers - 1) * self._trained_layer.tokens * self.shape.hidden * self._residual_bytes
+        return (self.shape.layers - 1) * self._trained_stack.stream_bytes
+
+    def _with_allowance(self, moment: Moment) -> Moment:
+        """Add room for what the count of an architecture other than a plain decoder may have missed."""
+        shape = self.shape
+        if shape.plain or not shape.weights:
+            return moment
+        share = TRACED_ALLOWANCE if is_traced(shape) else UNKNOWN_ALLOWANCE
+        allowance = share * (moment.get("activations", 0) + moment.get("generation_cache", 0))
+        if not shape.exact:
+            allowance += GUESSED_ALLOWANCE * sum(moment.get(term, 0) for term in _GROWS_WITH_PARAMETERS)
+        return moment | {"allowance": allowance}
 
     def _model_state(self) -> Moment:
         """Count what is alive at every moment."""
@@ -149,59 +170,68 @@ class StepMemory:
         """List the moments of the backward pass, and the ends of the forward passes that save nothing."""
         job = self.job
         shape = self.shape
-        layer = self._trained_layer
-        stream_values = layer.tokens * shape.hidden
+        stack = self._trained_stack
+        batch = stack.batch
+        stream_values = batch.tokens * shape.hidden
         layer_input = stream_values * self._residual_bytes
-        whole_layer = layer.saved_bytes() + self._cast_weight_bytes(layer)
         kept_layers = shape.layers - self.recomputed
-        inputs = 0
-        recomputed = whole_layer
-        if self.recomputed:
-            inputs = self.recomputed * layer_input - self.offloaded_bytes() + layer.mask_bytes()
-            if self._residual_bytes == FP32 or layer.fused_norms:
-                recomputed -= layer_input  # The input is the very tensor that the first norm saves.
-            first_layer = layer_input + layer.mask_bytes() + recomputed
-        else:
-            first_layer = whole_layer
-        inputs += self._position_bytes(layer)
-        saved = inputs + kept_layers * whole_layer
-        # The last layer's activations are among those that were kept, or else are computed now.
-        last_layer = saved if kept_layers else saved + recomputed
-        if layer.fused_norms:
+        shared = stack.mask_bytes if self.recomputed else 0
+        beside_layers = shared + self._position_bytes(batch) - self.offloaded_bytes()
+        saved = beside_layers + self._held_before(shape.layers)
+        # Of each kind of layer, the last has the most activations below it, and the first the most gradients above.
+        last_layer = beside_layers + max(self._at_work(layer, layer.kind.positions[-1]) for layer in stack.layers)
+        first_layer = shared + max(self._at_work(layer, layer.kind.positions[0]) for layer in stack.layers)
+        if batch.fused_norms:
             last_norm = 2 * layer_input
         else:
             last_norm = stream_values * (FP32 + self._residual_bytes)
             if job.tuning == "full":
                 last_norm += stream_values * FP32
-        scratch = layer.backward_bytes()
         at_embeddings = 0
         if self._sides_apart:
             # The first pass to go back may be a short one, which leaves nearly all that the others have saved.
             # It shares autocast's saved weights with them, and the gradients of those wait until it ends.
-            left = last_norm + kept_layers * self._cast_weight_bytes(layer)
+            left = last_norm + self._cast_weight_bytes(stack, range(self.recomputed, shape.layers))
             first_layer = last_layer = last_layer + left
             at_embeddings = saved + left
 
         gradients = self._gradients_in_backward()
-        head = self._head_backward_bytes(layer)
+        head = self._head_backward_bytes(batch)
         moments: list[Moment] = [
             # In the loss head's backward pass, every saved activation is still there.
             {"gradients": gradients.at_head, "activations": saved + last_norm, "loss_head": head},
-            {"gradients": gradients.at_last_layer, "activations": last_layer + scratch},
-            {"gradients": gradients.at_first_layer, "activations": first_layer + scratch},
+            {"gradients": gradients.at_last_layer, "activations": last_layer},
+            {"gradients": gradients.at_first_layer, "activations": first_layer},
             {"gradients": gradients.at_embeddings, "activations": at_embeddings},
         ]
         # The end of a forward pass: the model's own, or the reference's, which DPO runs before the backward pass.
         forward_moments = []
         if job.method == "dpo":
-            forward_moments += self._forward(layer, saved + last_norm, adapter=False)
+            forward_moments += self._forward(stack, saved + last_norm, adapter=False)
         if not kept_layers:
-            forward_moments += self._forward(layer, saved - layer.mask_bytes())
+            forward_moments += self._forward(stack, saved - stack.mask_bytes)
         elif self.recomputed:
             # Until the pass ends, autocast also keeps its copies for the layers that will be recomputed.
-            copies = self.recomputed * self._cast_weight_bytes(layer)
-            forward_moments.append({"activations": saved + last_norm + copies, "loss_head": self._head_bytes(layer)})
+            copies = self._cast_weight_bytes(stack, range(self.recomputed))
+            forward_moments.append({"activations": saved + last_norm + copies, "loss_head": self._head_bytes(batch)})
         return moments + [{"gradients": gradients.before} | moment for moment in forward_moments]
+
+    def _held_before(self, position: int) -> int:
+        """Count what the layers below a position keep for the backward pass."""
+        stack = self._trained_stack
+        kept = range(self.recomputed, position)
+        saved = sum(layer.saved_bytes * layer.kind.count_in(kept) for layer in stack.layers)
+        return min(position, self.recomputed) * stack.stream_bytes + saved + self._cast_weight_bytes(stack, kept)
+
+    def _at_work(self, layer: Layer, position: int) -> int:
+        """Count the activations while the backward pass is in the layer at a position."""
+        stack = self._trained_stack
+        size = self._held_before(position) + layer.saved_bytes + layer.scratch_bytes
+        size += self._cast_weight_bytes(stack, range(position, position + 1))
+        # In fp32 or with fused norms, the input of a recomputed layer is the very tensor that its first norm saves.
+        if position < self.recomputed and self._residual_bytes != FP32 and not stack.batch.fused_norms:
+            size += stack.stream_bytes
+        return size
 
     def _gradients_in_backward(self) -> _Gradients:
         job = self.job
@@ -230,16 +260,17 @@ class StepMemory:
             at_embeddings=self._gradient_bytes + table * extra_tables,
         )
 
-    def _forward(self, layer: Layer, held_bytes: float, *, adapter: bool = True) -> list[Moment]:
+    def _forward(self, stack: Stack, held_bytes: float, *, adapter: bool = True) -> list[Moment]:
         """List the moments in the last layer and in the loss head, of a pass that saves nothing."""
-        held_bytes += self._position_bytes(layer)
+        batch = stack.batch
+        held_bytes += self._position_bytes(batch)
         if adapter or has_reference(self.job):
-            held_bytes += self.shape.layers * self._cast_weight_bytes(layer)  # Autocast keeps its copies to the end.
+            held_bytes += self._cast_weight_bytes(stack)  # Autocast keeps its copies to the end.
         return [
-            {"activations": held_bytes + layer.no_grad_bytes(adapter=adapter)},
+            {"activations": held_bytes + stack.no_grad_bytes(adapter=adapter)},
             {
-                "activations": held_bytes + 2 * layer.tokens * self.shape.hidden * self._residual_bytes,
-                "loss_head": self._head_bytes(layer),
+                "activations": held_bytes + 2 * batch.tokens * self.shape.hidden * self._residual_bytes,
+                "loss_head": self._head_bytes(batch),
             },
         ]
 
@@ -251,52 +282,51 @@ class StepMemory:
         autocast = job.tuning == "full" or not sampling
         prompt_length = self._padded_length(job.max_length)
         length = prompt_length + job.grpo.max_completion_length
-        prefill = self._layer(rows * prompt_length, prompt_length, generates=True)
-        decoding = self._layer(rows, 1, generates=True)
-        cast_layers = shape.layers * self._cast_weight_bytes(prefill) if autocast else 0
+        prefill = self._stack(rows * prompt_length, prompt_length, generates=True)
+        decoding = self._stack(rows, 1, generates=True)
+        cast_layers = self._cast_weight_bytes(prefill) if autocast else 0
         cast_head = 0
         if job.tuning == "full" and cast_layers:
             cast_head = self._bytes * shape.embedding_parameters
         # Rotary embeddings give the keys the type of the residual stream.
-        cache_per_position = rows * shape.kv_width * (self._residual_bytes + self._bytes)
-        cached_positions = shape.layers * length - shape.window_layers * max(length - shape.window, 0)
+        value_bytes = self._residual_bytes + self._bytes
         # A layer's keys are copied to make room for one more; eager attention repeats them for every head.
-        copied_width = 2 * shape.query_width if decoding.eager else shape.kv_width
+        copied_width = 2 * shape.query_width if decoding.batch.eager else shape.kv_width
         growing = rows * length * copied_width * self._residual_bytes + decoding.no_grad_bytes(autocast=autocast)
         fp32_logit_copies = 2 if sampling else 1
         logits = rows * shape.vocab * (self._bytes + FP32 * fp32_logit_copies)
         return [
             {
-                "generation_cache": cache_per_position * shape.layers * prompt_length,
+                "generation_cache": rows * prefill.cache_bytes(prompt_length, value_bytes=value_bytes),
                 "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast),
             },
             {
-                "generation_cache": cache_per_position * cached_positions,
+                "generation_cache": rows * decoding.cache_bytes(length, value_bytes=value_bytes, within_window=True),
                 "activations": cast_layers + cast_head + max(growing, logits),
             },
         ]
 
-    def _position_bytes(self, layer: Layer) -> int:
+    def _position_bytes(self, batch: Batch) -> int:
         """Count the rotary tables and the few indexes that each token has, unless the batches are TRL's own."""
         if not (self.flattened or self.token_budget):
             return 0
-        return layer.tokens * (2 * self.shape.head_dim * self._residual_bytes + INDEX_BYTES)
+        return batch.tokens * (2 * self.shape.head_dim * self._residual_bytes + INDEX_BYTES)
 
-    def _head_bytes(self, layer: Layer) -> int:
+    def _head_bytes(self, batch: Batch) -> int:
         """Count what the loss head holds in a forward pass."""
         if self._has_torch_head:
-            scratch = self._tile_logits(layer) * (FP32 * FORWARD_TILE_TEMPORARIES + 2)  # and two boolean masks
-            return self._tile_bytes(layer) + scratch
+            scratch = self._tile_logits(batch) * (FP32 * FORWARD_TILE_TEMPORARIES + 2)  # and two boolean masks
+            return self._tile_bytes(batch) + scratch
         # A copy of the scored tokens, and one tile of them in the precision of the product.
-        copies = layer.tokens * self._residual_bytes + min(layer.tokens, TILE_TOKENS) * self._bytes
-        return self._tile_bytes(layer) + copies * self.shape.hidden + self._cast_head_bytes
+        copies = batch.tokens * self._residual_bytes + min(batch.tokens, TILE_TOKENS) * self._bytes
+        return self._tile_bytes(batch) + copies * self.shape.hidden + self._cast_head_bytes
 
-    def _head_backward_bytes(self, layer: Layer) -> int:
+    def _head_backward_bytes(self, batch: Batch) -> int:
         shape = self.shape
-        gradient = FP32 * layer.tokens * shape.hidden
+        gradient = FP32 * batch.tokens * shape.hidden
         if not self._has_torch_head:
-            return self._head_bytes(layer) + gradient
-        logits = self._tile_logits(layer)
+            return self._head_bytes(batch) + gradient
+        logits = self._tile_logits(batch)
         head_weights = min(shape.vocab, TILE_VOCAB) * shape.hidden
         temporaries = TILE_TEMPORARIES
         if shape.capped_logits:
@@ -306,8 +336,8 @@ class StepMemory:
             # Then the tile and its part of the head are multiplied in fp32.
             scratch = max(scratch, FP32 * (logits + head_weights))
         if self._bytes < self._residual_bytes:
-            scratch += self._bytes * min(layer.tokens, TILE_TOKENS) * shape.hidden  # The tile's tokens are cast too.
-        return self._tile_bytes(layer) + scratch + gradient + self._cast_head_bytes
+            scratch += self._bytes * min(batch.tokens, TILE_TOKENS) * shape.hidden  # The tile's tokens are cast too.
+        return self._tile_bytes(batch) + scratch + gradient + self._cast_head_bytes
 
     @property
     def _cast_head_bytes(self) -> int:
@@ -316,31 +346,36 @@ class StepMemory:
             return 0
         return self._bytes * min(self.shape.vocab, TILE_VOCAB) * self.shape.hidden
 
-    def _tile_bytes(self, layer: Layer) -> int:
+    def _tile_bytes(self, batch: Batch) -> int:
         """TRL allocates a tile at its full width, even for a smaller vocabulary."""
-        return self._bytes * min(layer.tokens, TILE_TOKENS) * TILE_VOCAB
+        return self._bytes * min(batch.tokens, TILE_TOKENS) * TILE_VOCAB
 
-    def _tile_logits(self, layer: Layer) -> int:
-        return min(layer.tokens, TILE_TOKENS) * min(self.shape.vocab, TILE_VOCAB)
+    def _tile_logits(self, batch: Batch) -> int:
+        return min(batch.tokens, TILE_TOKENS) * min(self.shape.vocab, TILE_VOCAB)
 
     def _gathered_bytes(self) -> float:
         """FSDP holds whole the embeddings, the head, the layer at work and the next, with gradients to reduce."""
         if not self.sharded:
             return 0
-        layer_parameters = sum(linear.parameters for linear in self.shape.linears())
+        weights = self.shape.tensors
+        layer_parameters = max(sum(linear.parameters for linear in kind.linears) for kind in weights.kinds)
         parameters = 2 * layer_parameters + self.shape.embedding_parameters * self._table_count
+        parameters += weights.towers + weights.outside.get(PER_LAYER_EMBEDDINGS, 0)
         if self.job.tuning == "full":
             return parameters * (self._bytes + FP32)
         return parameters * self._bytes
 
-    def _cast_weight_bytes(self, layer: Layer) -> int:
-        """FSDP gathers weights in the training precision, which leaves autocast nothing to copy."""
-        return 0 if self.sharded else layer.cast_weight_bytes()
+    def _cast_weight_bytes(self, stack: Stack, positions: range | None = None) -> int:
+        """Count autocast's copies for these layers, or for all. FSDP gathers weights as they are needed instead."""
+        if self.sharded:
+            return 0
+        positions = range(self.shape.layers) if positions is None else positions
+        return sum(layer.cast_weight_bytes * layer.kind.count_in(positions) for layer in stack.layers)
 
-    def _layer(self, tokens: int, length: int, *, generates: bool = False) -> Layer:
+    def _stack(self, tokens: int, length: int, *, generates: bool = False) -> Stack:
         job = self.job
         is_int8 = job.tuning == "qlora" and job.quantization == "int8"
-        return Layer(
+        batch = Batch(
             job,
             self.shape,
             self.precision,
@@ -350,8 +385,9 @@ class StepMemory:
             flattened=self.flattened and not generates,
             # Gemma's norms add 1 to their scale, and GPT-2's are no RMS norms.
             fused_norms=self.flattened and not self.shape.family.startswith(("gemma", "gpt2")),
-            fused_adapters=self.flattened and not (self.sharded or job.lora.dropout or is_int8),
+            fused_adapters=self.flattened and not (self.sharded or job.lora.dropout or job.lora.dora or is_int8),
         )
+        return Stack(batch)
 
     def _padded_length(self, length: int) -> int:
         if self.padded and self.job.defaults == 1 and attention_kernel(self.job, self.shape) == "sdpa":
@@ -359,9 +395,9 @@ class StepMemory:
         return length
 
     @cached_property
-    def _trained_layer(self) -> Layer:
+    def _trained_stack(self) -> Stack:
         length = self._padded_length(self.job.max_length) + self._padded_length(generated_tokens(self.job))
-        return self._layer(self.token_budget or self.micro_batch * sides(self.job) * length, length)
+        return self._stack(self.token_budget or self.micro_batch * sides(self.job) * length, length)
 
     @cached_property
     def _gradient_bytes(self) -> float:
@@ -392,7 +428,7 @@ class StepMemory:
 
     @property
     def _residual_bytes(self) -> int:
-        return self._trained_layer.residual_bytes
+        return self._trained_stack.batch.residual_bytes
 
 
 def total_bytes(moment: Moment) -> float:
