@@ -11,6 +11,7 @@ from transformers import BitsAndBytesConfig, set_seed
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
 from orchestrator_training.trainer.adapters import attach_adapter, choose_targets
+from orchestrator_training.trainer.lora_settings import peft_settings
 from orchestrator_training.trainer.merge import count_embedded_tokens, grow_embeddings, merge
 from orchestrator_training.trainer.published import (
     build_empty,
@@ -113,7 +114,10 @@ def load_options(spec: AttemptSpec) -> dict[str, Any]:
     if spec.assignment.flattened:
         # transformers would download whichever kernels the Hub has that day, and put them in the place of ours.
         options["use_kernels"] = False
-    return {**options, **user_options}
+    options |= user_options
+    if spec.assignment.on_cpu and "flash" in str(options.get("attn_implementation")):
+        del options["attn_implementation"]  # It needs a GPU, which a rehearsal does without.
+    return options
 
 
 def _keep_trainable(model: Any) -> None:
@@ -188,11 +192,6 @@ def new_adapter_config(spec: AttemptSpec, model: Any) -> Any:
     lora = spec.task.job.lora
     return LoraConfig(
         task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
         **choose_targets(model, lora.targets),
-        modules_to_save=list(lora.train_fully or ()) or None,
-        use_dora=lora.dora,
-        use_rslora=lora.rslora,
+        **peft_settings(lora, model),
     )
