@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
-from orchestrator.model.weights import EMBEDDINGS, LayerKind, Linear
+from orchestrator.model.weights import LayerKind, Linear
 from orchestrator.planning.memory.layout import attention_kernel
-from orchestrator.planning.memory.parameters import FP32, compute_bytes, trains_whole
+from orchestrator.planning.memory.parameters import FP32, compute_bytes
 
 BOOL = 1
 """The bytes of one entry of a boolean mask."""
@@ -32,8 +32,8 @@ class Batch:
         self.full_tuning = self.job.tuning == "full"
         self.mixed_precision = self.precision != "fp32"
         self.value_bytes = compute_bytes(self.precision)
-        # Trained weights are fp32, and the residual stream takes the embeddings' type.
-        self.residual_bytes = FP32 if trains_whole(self.job, EMBEDDINGS) else self.value_bytes
+        # Full tuning keeps fp32 weights, and the residual stream takes the embeddings' type.
+        self.residual_bytes = FP32 if self.full_tuning else self.value_bytes
         # PEFT casts an adapter's input to fp32, and autocast casts it back. Quantized layers skip that.
         self.upcasts = self.mixed_precision and self.job.tuning == "lora" and not self.fused_adapters
 

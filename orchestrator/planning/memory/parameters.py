@@ -84,9 +84,10 @@ def trains_whole(job: Job, modules: tuple[str, ...]) -> bool:
     return job.tuning == "full" or any(name.rpartition(".")[2] in modules for name in job.lora.train_fully or ())
 
 
-def whole_tables(job: Job) -> int:
-    """Count how many of the embeddings and the head are trained beside an adapter. PEFT trains a copy of each."""
-    return trains_whole(job, EMBEDDINGS) + trains_whole(job, HEADS)
+def whole_tables(job: Job, shape: Shape) -> int:
+    """Count how many of the embeddings and the head are trained. Two that are tied stay one."""
+    tables = trains_whole(job, EMBEDDINGS) + trains_whole(job, HEADS)
+    return min(tables, 1) if shape.tied_head else tables
 
 
 def trainable_parameters(job: Job, shape: Shape) -> int:
@@ -102,7 +103,7 @@ def trainable_parameters(job: Job, shape: Shape) -> int:
     for kind in weights.kinds:
         trained += sum(layers * math.prod(kind.tensors[path]) for path, layers in whole_tensors(job, kind).items())
     others = (name for name in weights.outside if name not in EMBEDDINGS + HEADS and trains_whole(job, (name,)))
-    return trained + whole_tables(job) * shape.embedding_parameters + sum(weights.outside[name] for name in others)
+    return trained + whole_tables(job, shape) * shape.embedding_parameters + sum(weights.outside[name] for name in others)
 
 
 def optimizer_bytes(job: Job) -> int:
