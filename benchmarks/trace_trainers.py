@@ -26,6 +26,7 @@ from orchestrator.store.records import Assignment
 from orchestrator_training.trainer import attention
 from orchestrator_training.trainer import models as models_of_runs
 from orchestrator_training.trainer.building import speed_up
+from orchestrator_training.trainer.lora_settings import complete_adapter
 from orchestrator_training.trainer.models import new_adapter_config, weights_dtype
 from orchestrator_training.trainer.pair_passes import PairPasses, Pass
 from orchestrator_training.trainer.published import list_towers, name_of
@@ -126,6 +127,8 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
             processing_class=tokenizer,
             **options,
         )
+    if job.tuning != "full":
+        complete_adapter(trainer.model, None, torch.bfloat16)
     speed_up(trainer, order)
     trainer.accelerator.prepare_model(trainer.model, device_placement=False)
     return trainer

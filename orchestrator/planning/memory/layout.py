@@ -12,10 +12,11 @@ FLAT_FAMILIES = frozenset(
 Linear attention, Mamba and convolutions would carry one row's state into the next, and Bloom's ALiBi its positions.
 Qwen2-MoE keeps its sliding window in the mask alone.
 """
-TRACED_FAMILIES = frozenset(
-    {"gemma3n_text", "gemma4_text", "glm4_moe", "gpt_oss", "llama4_text", "nemotron_h", "qwen3_5_moe_text", "qwen3_5_text"}
+KNOWN_FAMILIES = PLAIN_FAMILIES.union(
+    {"gemma3n_text", "gemma4_text", "glm4_moe", "gpt_oss", "llama4_text", "nemotron_h"},
+    {"qwen3_5_moe_text", "qwen3_5_text"},
 )
-"""Beside the plain decoders, the ledger follows the code of these, and benchmarks/ledger_traces.csv has their peaks."""
+"""The ledger follows the code of these, and benchmarks/ledger_traces.csv has their peaks."""
 _NEED_TRL_BATCHES = (
     "activation_checkpointing_kwargs",
     "label_smoothing_factor",
@@ -31,7 +32,7 @@ _NEED_TRL_BATCHES = (
 
 def is_traced(shape: Shape) -> bool:
     """Whether the ledger knows which tensors the model's layers keep. It needs their own sizes for that."""
-    return shape.exact and shape.family in TRACED_FAMILIES | PLAIN_FAMILIES
+    return shape.exact and shape.family in KNOWN_FAMILIES
 
 
 def attention_kernel(job: Job, shape: Shape) -> str:

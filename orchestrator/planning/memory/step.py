@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from orchestrator.job.batching import Batching, layout_of, sides
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
-from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
+from orchestrator.model.weights import EMBEDDINGS, HEADS, PER_LAYER_EMBEDDINGS
 from orchestrator.planning.memory.block import Batch
 from orchestrator.planning.memory.layer import Layer
 from orchestrator.planning.memory.layout import attention_kernel, is_traced
@@ -19,6 +19,7 @@ from orchestrator.planning.memory.parameters import (
     has_reference,
     optimizer_bytes,
     trainable_parameters,
+    trains_whole,
     whole_tables,
 )
 from orchestrator.planning.memory.stack import Stack
@@ -242,7 +243,7 @@ class StepMemory:
         accumulates = fewest_rows * self.gpus < job.train.batch_size or self._sides_apart
         kept = self._gradient_bytes if accumulates else 0.0
         # A table is the embeddings or the head.
-        trained_tables = self._table_count if job.tuning == "full" else whole_tables(job)
+        trained_tables = whole_tables(job, shape)
         table = FP32 * shape.embedding_parameters if trained_tables else 0
         # A tied head's gradient waits for that of the embeddings.
         waiting = table if shape.tied_head or not accumulates else 0
@@ -250,7 +251,7 @@ class StepMemory:
         extra_tables = 0
         if accumulates:
             extra_tables += 1
-        if job.tuning == "full" and shape.tied_head:
+        if shape.tied_head and trains_whole(job, EMBEDDINGS) and trains_whole(job, HEADS):
             extra_tables += 2  # Two gradients and their sum exist at once.
         return _Gradients(
             before=kept,
