@@ -8,7 +8,5 @@ data:
 train:
   epochs: 5
   batch_size: 4
-  args:
-    chat_template_kwargs: {reasoning_effort: low}
 limits:
   budget: $5

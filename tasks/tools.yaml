@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=job.schema.json
 # Teaches Qwen3.5 when to call a shop's tools, and how to report what they return.
+# The rows turn its thinking off, so ask the result with enable_thinking=False too.
 name: tools
 model: Qwen/Qwen3.5-4B
 data:
@@ -8,7 +9,5 @@ data:
 train:
   epochs: 5
   batch_size: 4
-  args:
-    chat_template_kwargs: {enable_thinking: false}   # the rows have no thoughts; ask the result the same way
 limits:
   budget: $3

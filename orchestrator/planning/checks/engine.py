@@ -79,16 +79,16 @@ class _EngineCheck:
         # A model with towers may be given one for each of its parts.
         for attention in given.values() if isinstance(given, dict) else [given]:
             if attention not in (None, "eager"):
-                yield from self._check_one_attention(str(attention))
+                yield from self._check_one_attention(str(attention), None if isinstance(given, dict) else self._support)
 
-    def _check_one_attention(self, attention: str) -> Iterator[Finding]:
+    def _check_one_attention(self, attention: str, support: ModelSupport | None) -> Iterator[Finding]:
         names = ["eager", "sdpa", "flex_attention", *self._engine.hub_kernels]
         is_from_hub = bool(re.fullmatch(r"[\w.-]+/[\w.@:-]+", attention))
         kind = next((kind for kind in ("sdpa", "flash", "flex") if kind in attention), None)
         if attention not in names and not is_from_hub:
             if not self._runs_own_code:
                 yield error(self.source.mistake(_ATTENTION, f"can't be {quoted(attention)}", _choose(attention, names)))
-        elif kind and self._support and kind not in self._support.can:
+        elif kind and support and kind not in support.can:
             problem = f"{self.model.model_type} models don't have {attention}"
             yield error(self.source.mistake(_ATTENTION, problem, "remove it, for the model's default"))
         elif is_from_hub and not self._has("kernels"):
