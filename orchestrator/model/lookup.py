@@ -61,6 +61,10 @@ class Model(Origin):
     adapter: Adapter | None = None
     quantization: Quantized | None = Field(None, exclude_if=lambda quantization: quantization is None)
     """How its weights are stored, if they are quantized."""
+    model_type: str = Field("", exclude_if=lambda name: not name)
+    """As its config has it. `shape.family` is that of its language model."""
+    has_own_code: bool = Field(False, exclude_if=lambda has: not has)
+    """Whether it comes with Python files, which trust_remote_code would build it from."""
 
 
 class _Found(NamedTuple):
@@ -249,7 +253,9 @@ def _build_model(found: _Found) -> Model:
     if weights:
         shape = shape.with_weights(weights)
     card = _find_card(found) if method_of(config) else None
-    return Model(**dict(origin), shape=shape, quantization=read_quantized(config, card))
+    model = Model(**dict(origin), shape=shape, quantization=read_quantized(config, card))
+    has_own_code = "AutoModel" in str(config.get("auto_map"))
+    return model.but(model_type=str(config.get("model_type") or ""), has_own_code=has_own_code)
 
 
 def _find_card(found: _Found) -> Path | None:

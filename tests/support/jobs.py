@@ -8,8 +8,7 @@ from orchestrator.base.errors import BadInput
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer
 from orchestrator.job.spec import Job
-from orchestrator.model.lookup import Model, known_configs
-from orchestrator.model.shape import Shape
+from orchestrator.model.lookup import Model, known_shape
 from orchestrator.planning.placement.workload import Workload
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +36,7 @@ def mistakes_of(function, *arguments, **options):
 
 
 def shape_of(hub_id):
-    return Shape.from_config(known_configs()[hub_id])
+    return known_shape(hub_id)
 
 
 def job_with(**keys):
