@@ -84,7 +84,7 @@ class Case(NamedTuple):
         if shape.plain:
             return shape
         if self.model not in known_configs():
-            from meta_models import shape_with_tensors
+            from tests.support.meta_models import shape_with_tensors
 
             return shape_with_tensors(self.config())
         return shape.with_weights(cut_weights(known_shape(self.model), shape))

@@ -12,7 +12,8 @@ import datasets
 import torch
 import transformers
 import trl
-from meta_models import meta_model
+from tests.support.meta_models import meta_model
+from peft.tuners.lora import dora
 from tokenizers import Tokenizer, models
 from torch._subclasses.fake_tensor import FakeTensorMode
 from trace_storages import Storages
@@ -118,6 +119,8 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
     with (
         patch.object(transformers.Trainer, "_move_model_to_device"),
         patch.object(transformers.PreTrainedModel, "to", lambda self, *_, **__: self),
+        # DoRA starts from the lengths of a quantized matrix's rows, which has no data here.
+        patch.object(dora, "deepcopy", lambda layer: torch.nn.Linear(layer.in_features, layer.out_features, device="meta")),
         patch(f"trl.trainer.{job.method}_trainer.create_model_from_path", load),
     ):
         trainer = trainer_class(

@@ -20,9 +20,9 @@ def weights_in_folder(folder: Path, config: Mapping[str, Any], shape: Shape) -> 
     if not any(folder.glob("*.safetensors")):
         return None
     from huggingface_hub import get_local_safetensors_metadata
-    from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 
-    with suppress(NotASafetensorsRepoError, SafetensorsParsingError, OSError, ValueError, LookupError, TypeError):
+    # On a damaged header, the library fails with whatever its parsing runs into.
+    with suppress(Exception):
         return read_weights(_tensors(get_local_safetensors_metadata(folder)), config, shape)
     return None
 

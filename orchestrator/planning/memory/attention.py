@@ -5,6 +5,8 @@ from functools import cached_property
 from orchestrator.planning.memory.block import Block
 from orchestrator.planning.memory.parameters import FP32
 
+KEY_SHARING_FAMILIES = ("gemma3n_text", "gemma4_text")
+"""These also normalize their values."""
 _WIDEST_GROUPED_HEAD = 256
 """transformers repeats the keys of wider heads, since no fused kernel takes those grouped."""
 
@@ -58,7 +60,7 @@ class Attention(Block):
         if not batch.eager:
             return 0
         if self._has_sinks:
-            score_bytes = 3 * batch.residual_bytes
+            score_bytes = 2 * batch.residual_bytes
         else:
             # Softmax's backward pass has two more fp32 sets of scores.
             score_bytes = 2 * FP32 - (batch.value_bytes if batch.mixed_precision else 0)
@@ -89,11 +91,11 @@ class Attention(Block):
     def _normalized_width(self) -> int:
         """Width of the queries, keys and values whose heads are normalized."""
         names = self.kind.by_name
-        family = self.batch.shape.family
+        family = self.batch.shape.family if self.batch.shape.weights else ""
         # Some norms have no weights to show for themselves.
         if family == "llama4_text":
             return self.query_width + self.kv_width
-        key_norms = 2 if family in {"gemma3n_text", "gemma4_text"} else 1
+        key_norms = 2 if family in KEY_SHARING_FAMILIES else 1
         return ("q_norm" in names) * self.query_width + ("k_norm" in names) * key_norms * self.kv_width
 
     @property

@@ -34,6 +34,9 @@ class Batch:
         self.value_bytes = compute_bytes(self.precision)
         # Full tuning keeps fp32 weights, and the residual stream takes the embeddings' type.
         self.residual_bytes = FP32 if self.full_tuning else self.value_bytes
+        self.streams = self.shape.tensors.kinds[0].by_name.get("modality_router", (1,))[0]
+        self.stream_bytes = self.streams * self.tokens * self.shape.hidden * self.residual_bytes
+        """What one layer hands to the next."""
         # PEFT casts an adapter's input to fp32, and autocast casts it back. Quantized layers skip that.
         self.upcasts = self.mixed_precision and self.job.tuning == "lora" and not self.fused_adapters
 
@@ -96,6 +99,20 @@ class Block(ABC):
         if batch.residual_bytes == batch.value_bytes:
             copies = min(copies, 1)
         return size + batch.value_bytes * (copies * batch.shape.hidden + sum(own_inputs))
+
+    def dora_bytes(self) -> int:
+        """Count what DoRA needs at most to get the lengths of an adapted matrix's rows, and to scale its output."""
+        batch = self.batch
+        if not batch.job.lora.dora:
+            return 0
+        peaks = [0]
+        for linear in self.adapted:
+            # PEFT multiplies the adapter by an identity matrix, and adds the product to a copy of the base's.
+            identity = (FP32 + batch.value_bytes) * linear.inputs**2 + batch.value_bytes * linear.parameters
+            matrices = 4 * FP32 * linear.parameters
+            scaling = 2 * FP32 * linear.parameters + 3 * FP32 * batch.tokens * linear.outputs
+            peaks.append(max(identity, matrices, scaling) + FP32 * batch.tokens * linear.inputs)
+        return max(peaks)
 
     def reads_inner_tensor(self, linear: Linear) -> bool:
         """Whether a matrix reads something else than the block's input."""

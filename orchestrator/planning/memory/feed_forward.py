@@ -10,7 +10,8 @@ ROUTE_BYTES = 64
 """The indexes and the weights that send one token to one expert."""
 _WEIGHING_CHUNK_BYTES = 2**28
 """transformers weighs the experts' outputs in chunks of this size."""
-_FP32_ROUTERS = {"gemma4_text", "glm4_moe", "nemotron_h"}
+_FP32_ROUTERS = {"gemma4_text"}
+"""These weigh them in fp32."""
 
 
 class _FeedForward(Block):
@@ -103,13 +104,29 @@ class Experts(_FeedForward):
         if self._is_dense:
             return max(gating, wide + 2 * routed)
         weighing = routed
-        if self.batch.shape.weights and self.batch.shape.family in _FP32_ROUTERS:
+        if self._weighs_in_fp32:
             weighing = max(routed, 5 * min(2 * routed, _WEIGHING_CHUNK_BYTES) // 2)
-        return max(gating - 2 * routed, routed + weighing, through_down_proj)
+        activating = (self._working_tensors - self.wide_tensors) * wide - routed
+        return max(gating - 2 * routed, routed + weighing, through_down_proj, activating)
 
     def no_grad_bytes(self, *, autocast: bool, adapter: bool) -> int:
-        size = max(4 * self._wide_bytes + self._routed_bytes, 3 * self._routed_bytes)
+        batch = self.batch
+        routed = self._routed_bytes
+        weighing = (4 if self._weighs_in_fp32 else 3) * routed
+        if batch.shape.weights:
+            weighing += 2 * batch.tokens * batch.shape.hidden * FP32  # The sum, and what a shared expert has given.
+        size = max(self._working_tensors * self._wide_bytes + routed, weighing)
         return size + (self._merged_bytes if adapter else 0)
+
+    @property
+    def _working_tensors(self) -> int:
+        """How many tensors of the inner width are alive around the activation. gpt-oss also gathers its biases."""
+        return 11 if "gate_up_proj_bias" in self.kind.by_name else 4
+
+    @property
+    def _weighs_in_fp32(self) -> bool:
+        shape = self.batch.shape
+        return shape.weights is not None and shape.family in _FP32_ROUTERS and self._value_bytes < FP32
 
     @property
     def _is_dense(self) -> bool:

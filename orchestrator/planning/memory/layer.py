@@ -43,7 +43,11 @@ class Layer:
     @cached_property
     def saved_bytes(self) -> int:
         """What the forward pass keeps for the backward pass, without `cast_weight_bytes`."""
-        return self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
+        size = self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
+        if self._batch.streams > 1:
+            # Gemma 3n predicts its streams from each other before the layer's work, and corrects them after it.
+            size += 3 * self._batch.stream_bytes
+        return size
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -54,16 +58,18 @@ class Layer:
         for block in reversed(self.blocks):
             # While a block works, those that follow it have not begun or have gone, and so have their norms.
             gone = later + self._norm_bytes // 2 if later and isinstance(block, Attention | Scan) else later
-            peaks.append(block.scratch_bytes() - gone)
+            peaks.append(max(block.scratch_bytes(), block.dora_bytes()) - gone)
             later += block.saved_bytes()
-        return max(peaks) + batch.tokens * batch.shape.hidden * batch.residual_bytes
+        return max(peaks) + batch.stream_bytes
 
     def no_grad_bytes(self, *, autocast: bool, adapter: bool) -> int:
         """Count the most that is alive in a forward pass that saves nothing."""
         batch = self._batch
         # The embeddings, the layer's input, the sum after attention, and its norm.
-        residuals = 4 * batch.tokens * batch.shape.hidden * batch.residual_bytes
-        peaks = (block.no_grad_bytes(autocast=autocast, adapter=adapter) for block in self.blocks)
+        residuals = 4 * batch.stream_bytes
+        peaks = [block.no_grad_bytes(autocast=autocast, adapter=adapter) for block in self.blocks]
+        if adapter and batch.job.lora.dora:
+            peaks = [peak + block.dora_bytes() for peak, block in zip(peaks, self.blocks, strict=True)]
         return residuals + max(peaks, default=0)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 from orchestrator.planning.memory.block import Block
 from orchestrator.planning.memory.parameters import FP32
@@ -9,37 +10,60 @@ from orchestrator.planning.memory.parameters import FP32
 _DELTA_CHUNK = 64
 
 
+class _Sizes(NamedTuple):
+    """The values for each token that a scan has in fp32, and those that it has in the precision of its products."""
+
+    in_fp32: int
+    as_computed: int
+
+
 class Scan(Block):
     """A convolution along the row, and a state that each head carries from one chunk of tokens to the next."""
 
     def saved_bytes(self) -> int:
-        value_bytes = self.batch.value_bytes
-        # The convolution's input and output, and the gated norm's input, gate, activation and result.
-        size = 2 * value_bytes * self._channels + (3 * FP32 + value_bytes) * self._values
-        size += self.inputs_per_token()
-        return self.batch.tokens * size + self._chunked_tokens * self._scan_per_token()
+        values, keys, scores, states = self._values, self._keys, self._scores, self._states
+        if self._is_mamba:
+            sizes = _Sizes(5 * values + 2 * keys + scores, 4 * values + 4 * keys + 2 * scores + 2 * states)
+        else:
+            sizes = _Sizes(5 * values + 6 * keys + 2 * scores + states, 3 * values + 7 * keys + 3 * scores + 2 * states)
+        # The convolution saves its input, and its activation the output.
+        convolution = 2 * self.batch.value_bytes * self._channels
+        return self._bytes(sizes) + self.batch.tokens * (convolution + self.inputs_per_token())
 
     def scratch_bytes(self) -> int:
-        return self._chunked_tokens * FP32 * (4 * self._values + 2 * self._scores)
+        values, keys, scores = self._values, self._keys, self._scores
+        if self._is_mamba:
+            return self._bytes(_Sizes(values + keys + scores, self._channels + values + self._states))
+        return self._bytes(_Sizes(4 * values + 2 * scores, 0))
 
     def no_grad_bytes(self, *, autocast: bool, adapter: bool) -> int:
-        return self._chunked_tokens * FP32 * (4 * self._values + 6 * self._keys + 3 * self._scores)
+        values, keys, scores, channels = self._values, self._keys, self._scores, self._channels
+        if self._is_mamba:
+            sizes = _Sizes(3 * values + 4 * keys + 2 * scores, 2 * channels + 3 * values + keys + scores + self._states)
+        else:
+            sizes = _Sizes(4 * values + 6 * keys + 3 * scores, channels + values)
+        rows = self.batch.tokens // self.batch.length
+        return self._bytes(sizes) + 2 * rows * self.state_bytes()
 
     def state_bytes(self) -> int:
         """Count what generation keeps for one row, whatever its length."""
-        return FP32 * self._values * self.batch.shape.state_size + 4 * self.batch.residual_bytes * self._channels
+        batch = self.batch
+        window = math.prod(self.kind.by_name.get("conv1d", (0,)))
+        return FP32 * self._values * batch.shape.state_size + batch.residual_bytes * window
 
-    def _scan_per_token(self) -> int:
-        value_bytes = self.batch.value_bytes
-        states = self._values * self.batch.shape.state_size // self._chunk
-        if self._is_delta_rule:
-            in_fp32 = 6 * self._keys + 2 * self._values + 2 * self._scores + states
-            return FP32 * in_fp32 + value_bytes * (7 * self._keys + 2 * self._values + 3 * self._scores + 2 * states)
-        return 0
+    def _bytes(self, sizes: _Sizes) -> int:
+        return self._chunked_tokens * (FP32 * sizes.in_fp32 + self.batch.value_bytes * sizes.as_computed)
 
     @property
-    def _is_delta_rule(self) -> bool:
-        return "D" not in self.kind.by_name
+    def _is_mamba(self) -> bool:
+        """Otherwise it is sized as a gated delta rule, which is Qwen's linear attention."""
+        return "D" in self.kind.by_name
+
+    @property
+    def _states(self) -> int:
+        """A token's share of the state that its chunk starts from. Mamba also keeps the one that a row ends in."""
+        state = self._values * self.batch.shape.state_size
+        return state // self._chunk + (state // self.batch.length if self._is_mamba else 0)
 
     @cached_property
     def _values(self) -> int:

@@ -1,8 +1,9 @@
 """Bytes that all of a decoder's layers hold for a batch, with what they share."""
 
-from orchestrator.planning.memory.attention import Attention
+from orchestrator.planning.memory.attention import KEY_SHARING_FAMILIES, Attention
 from orchestrator.planning.memory.block import BOOL, Batch
 from orchestrator.planning.memory.layer import Layer
+from orchestrator.planning.memory.parameters import FP32
 from orchestrator.planning.memory.scan import Scan
 
 
@@ -13,11 +14,22 @@ class Stack:
         self.batch = batch
         self.layers = [Layer(batch, kind) for kind in batch.shape.tensors.kinds]
 
-    @property
-    def stream_bytes(self) -> int:
-        """What one layer hands to the next."""
+    def side_bytes(self, *, with_gradients: bool) -> int:
+        """Count what Gemma 3n and 4 hand to every layer beside the stream: embeddings, and earlier layers' keys."""
         batch = self.batch
-        return batch.tokens * batch.shape.hidden * batch.residual_bytes
+        shape = batch.shape
+        if not shape.weights or shape.family not in KEY_SHARING_FAMILIES:
+            return 0
+        attentions = [block for layer in self.layers for block in layer.blocks if isinstance(block, Attention)]
+        keys = 2 * sum({block.kv_width for block in attentions})
+        gates = ((layer.kind.count, layer.kind.by_name.get("per_layer_input_gate", (0,))) for layer in self.layers)
+        embedded = sum(count * gate[0] for count, gate in gates)
+        # The embeddings, and their sum with the projected stream. Each further stream starts as a projection too.
+        size = batch.residual_bytes * (keys + 2 * embedded + 2 * (batch.streams - 1) * shape.hidden)
+        if with_gradients:
+            # The input of their norm, and one layer's part of their gradient on its way into the sum.
+            size += embedded * (FP32 + batch.residual_bytes) + keys * batch.residual_bytes
+        return batch.tokens * size
 
     @property
     def mask_bytes(self) -> int:
@@ -34,7 +46,8 @@ class Stack:
 
     def no_grad_bytes(self, *, autocast: bool = True, adapter: bool = True) -> int:
         """Count the most that is alive in a forward pass that saves nothing."""
-        return self.mask_bytes + max(layer.no_grad_bytes(autocast=autocast, adapter=adapter) for layer in self.layers)
+        working = max(layer.no_grad_bytes(autocast=autocast, adapter=adapter) for layer in self.layers)
+        return self.mask_bytes + self.side_bytes(with_gradients=False) + working
 
     def cache_bytes(self, length: int, *, value_bytes: int, within_window: bool = False) -> float:
         """Count what generation keeps of one row. A key and its value take `value_bytes` together."""

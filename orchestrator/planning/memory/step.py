@@ -138,7 +138,7 @@ class StepMemory:
         """Count the layers' inputs that Unsloth's checkpointing keeps in host memory."""
         if self.job.engine != "unsloth" or not self.recomputed:
             return 0
-        return (self.shape.layers - 1) * self._trained_stack.stream_bytes
+        return (self.shape.layers - 1) * self._trained_stack.batch.stream_bytes
 
     def _with_allowance(self, moment: Moment) -> Moment:
         """Add room for what the count of an architecture other than a plain decoder may have missed."""
@@ -176,7 +176,9 @@ class StepMemory:
         stream_values = batch.tokens * shape.hidden
         layer_input = stream_values * self._residual_bytes
         kept_layers = shape.layers - self.recomputed
-        shared = stack.mask_bytes if self.recomputed else 0
+        # Recomputation has the embeddings take gradients even where they are frozen.
+        side = stack.side_bytes(with_gradients=bool(self.recomputed) or trains_whole(job, EMBEDDINGS))
+        shared = side + (stack.mask_bytes if self.recomputed else 0)
         beside_layers = shared + self._position_bytes(batch) - self.offloaded_bytes()
         saved = beside_layers + self._held_before(shape.layers)
         # Of each kind of layer, the last has the most activations below it, and the first the most gradients above.
@@ -210,7 +212,7 @@ class StepMemory:
         if job.method == "dpo":
             forward_moments += self._forward(stack, saved + last_norm, adapter=False)
         if not kept_layers:
-            forward_moments += self._forward(stack, saved - stack.mask_bytes)
+            forward_moments += self._forward(stack, saved - stack.mask_bytes - stack.side_bytes(with_gradients=False))
         elif self.recomputed:
             # Until the pass ends, autocast also keeps its copies for the layers that will be recomputed.
             copies = self._cast_weight_bytes(stack, range(self.recomputed))
@@ -222,7 +224,7 @@ class StepMemory:
         stack = self._trained_stack
         kept = range(self.recomputed, position)
         saved = sum(layer.saved_bytes * layer.kind.count_in(kept) for layer in stack.layers)
-        return min(position, self.recomputed) * stack.stream_bytes + saved + self._cast_weight_bytes(stack, kept)
+        return min(position, self.recomputed) * stack.batch.stream_bytes + saved + self._cast_weight_bytes(stack, kept)
 
     def _at_work(self, layer: Layer, position: int) -> int:
         """Count the activations while the backward pass is in the layer at a position."""
@@ -231,7 +233,7 @@ class StepMemory:
         size += self._cast_weight_bytes(stack, range(position, position + 1))
         # In fp32 or with fused norms, the input of a recomputed layer is the very tensor that its first norm saves.
         if position < self.recomputed and self._residual_bytes != FP32 and not stack.batch.fused_norms:
-            size += stack.stream_bytes
+            size += stack.batch.stream_bytes
         return size
 
     def _gradients_in_backward(self) -> _Gradients:
@@ -326,7 +328,9 @@ class StepMemory:
         shape = self.shape
         gradient = FP32 * batch.tokens * shape.hidden
         if not self._has_torch_head:
-            return self._head_bytes(batch) + gradient
+            # The next tile's part of the head is cast before the last one's has gone.
+            next_part = self._cast_head_bytes if shape.vocab > TILE_VOCAB else 0
+            return self._head_bytes(batch) + gradient + next_part
         logits = self._tile_logits(batch)
         head_weights = min(shape.vocab, TILE_VOCAB) * shape.hidden
         temporaries = TILE_TEMPORARIES
@@ -343,7 +347,7 @@ class StepMemory:
     @property
     def _cast_head_bytes(self) -> int:
         """Count the 16-bit copy of one tile's part of an fp32 head."""
-        if self._bytes == self._residual_bytes:
+        if self._bytes == FP32 or not trains_whole(self.job, HEADS):
             return 0
         return self._bytes * min(self.shape.vocab, TILE_VOCAB) * self.shape.hidden
 

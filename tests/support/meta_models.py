@@ -1,6 +1,6 @@
 """Models of the published classes with no data in them, and the headers that their checkpoints would have.
 
-python benchmarks/meta_models.py    writes the tensors of the bundled configs into known.jsonl. Gemma 3n needs timm.
+python -m tests.support.meta_models    writes the tensors of the bundled configs into known.jsonl. It needs timm.
 """
 
 import copy
@@ -16,7 +16,7 @@ from orchestrator.model.checkpoint import read_weights
 from orchestrator.model.packing import StoredTensor
 from orchestrator.model.shape import Shape
 
-BUNDLED = Path(__file__).parents[1] / "orchestrator" / "model" / "known.jsonl"
+BUNDLED = Path(__file__).parents[2] / "orchestrator" / "model" / "known.jsonl"
 
 
 def meta_model(config: dict[str, Any], dtype: torch.dtype = torch.bfloat16) -> Any:
