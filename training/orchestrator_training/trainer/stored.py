@@ -25,7 +25,7 @@ _MXFP4_ROWS_AT_ONCE = 2**20
 
 
 class StoredWeights(Mapping[str, Tensor]):
-    """The tensors of a model's safetensors files, with MXFP4 and FP8 ones dequantized. It is empty without such files."""
+    """The tensors of a model's safetensors files, if it has any, with MXFP4 and FP8 ones dequantized."""
 
     def __init__(self, source: str, revision: str | None) -> None:
         self.config = read_config(CONFIG, source, revision)
