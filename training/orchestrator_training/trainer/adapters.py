@@ -15,7 +15,8 @@ from orchestrator_training.trainer.published import find_backbone, is_skipped, l
 _PREFIX = "base_model.model."
 _CONVERT_TARGETS = "peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"
 _IN_A_LAYER = re.compile(r".*?\.\d+\.(.+)")
-_ROUTERS = {"gate", "router"}
+# Gemma 3n's altup routes between residual streams, and reads its matrices without calling their modules.
+_ROUTERS = {"altup", "gate", "router"}
 # PEFT refuses an adapter on the out_proj of these.
 _MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 

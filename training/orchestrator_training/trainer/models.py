@@ -174,7 +174,7 @@ def _quantization_options(spec: AttemptSpec, start: StartingPoint) -> dict[str, 
     if has_towers(start.source, start.revision):
         # Text never reaches the towers, and rounding a router would send tokens to other experts.
         empty = build_empty(start.source, start.revision)
-        unquantized = [*list_towers(empty), name_of(empty, empty.get_output_embeddings()), r".*\.router"]
+        unquantized = [*list_towers(empty), name_of(empty, empty.get_output_embeddings()), r".*\.(altup|router)"]
     if job.quantization == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=unquantized)}
     nf4 = BitsAndBytesConfig(
