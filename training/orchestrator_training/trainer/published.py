@@ -103,9 +103,13 @@ def _load_dequantized(source: str, revision: str | None, options: dict[str, Any]
     stored = StoredWeights(source, revision)
     empty = build_empty(source, revision, options.get("trust_remote_code"))
     config = type(empty.config).from_dict(stored.config)
+    # transformers applies such options only to a config that it reads itself.
+    overrides = {name: value for name, value in options.items() if name != "dtype" and hasattr(config, name)}
+    config.update(overrides)
+    options = {name: value for name, value in options.items() if name not in overrides}
     generation = read_config(GENERATION_CONFIG, source, revision)
     if options.get("dtype", "auto") == "auto":
-        options = options | {"dtype": stored.dtype}
+        options["dtype"] = stored.dtype
     model = type(empty).from_pretrained(
         None,
         config=config,
