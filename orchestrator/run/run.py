@@ -87,7 +87,8 @@ class Run(Versioned):
     """The keys of the warnings that have been given, each of which is given once."""
     term: str = FIRST_TERM
     """This controller's, among those that the run has had."""
-    cancel: Literal["after_saving", "now"] | None = None
+    cancel: Literal["after_saving", "now", "for_other_trials"] | None = None
+    """`for_other_trials`: its sweep has it save and stop, and may give it another share of the budget."""
     attempts: tuple[Attempt, ...] = ()
     attempts_before_resume: int = 0
     tentative_launches: int = 0

@@ -304,6 +304,8 @@ def _verdict(run: Run) -> EndRun | None:
             again = f"`orchestrate publish {run.id}` tries again, without training."
             return EndRun("succeeded", EndReason.SUCCEEDED, f"{publication.error}\n{again}")
         return EndRun("succeeded", EndReason.SUCCEEDED)
+    if run.cancel == "for_other_trials":
+        return EndRun("stopped", EndReason.BUDGET, "the sweep's budget went to the trials that were nearer their end")
     if run.cancel:
         return EndRun("cancelled", EndReason.CANCELLED, run.stopped_early)
     if last is None or last.end_reason is None:

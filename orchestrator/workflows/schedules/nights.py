@@ -27,6 +27,7 @@ from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
 from orchestrator.workflows.schedules.requests import AddNight, NightUnderWay
 from orchestrator.workflows.schedules.workflow import NightWorkflow
 from orchestrator.workflows.sweeps.draft import SweepPlan, draft_sweep
+from orchestrator.workflows.sweeps.record import has_an_answer
 from orchestrator.workflows.sweeps.requests import AddSweep
 
 
@@ -169,14 +170,19 @@ def _start_or_skip(client: ControllerClient, schedule: Schedule, night: Night) -
         schedules.change(night, lambda stored: stored.with_state("not_started", why, utc_now()))
         return
     last = next((earlier for earlier in schedules.nights(schedule.name) if earlier.result), None)
-    # A pass that could not be published is not the last word on that job.
-    if schedule.skip_unchanged and last and last.key == draft.night.key and (last.published or last.state == "held"):
+    if schedule.skip_unchanged and last and last.key == draft.night.key and _is_last_word(schedules, last):
         why = f"job, data and code are as they were on {schedule.local(last.due):%Y-%m-%d}"
         schedules.change(night, lambda stored: stored.with_state("skipped", why, utc_now()))
         return
     draft.store_bundles()
     with suppress(NightUnderWay), database.transaction():
         draft.request.apply(database, utc_now())
+
+
+def _is_last_word(schedules: Schedules, night: Night) -> bool:
+    """Whether a judged night left nothing undone: no trial is unfinished, and a pass is published."""
+    is_whole = not night.sweep or all(map(has_an_answer, schedules.runs(night)))
+    return is_whole and (night.published or night.state == "held")
 
 
 def _publish(schedules: Schedules, night: Night) -> None:

@@ -8,13 +8,14 @@ gets what is left of the share that came with it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter, itemgetter
 
 from orchestrator.base.wording import dollars
-from orchestrator.control.decisions.next_attempt import COMMAND_LEAST_SHARE
 from orchestrator.control.decisions.reuse import can_inherit
 from orchestrator.run.run import Run, WarmMachine
 from orchestrator.store.records import EndReason
 from orchestrator.workflows.sweeps.early_stopping import reason_to_stop_early
+from orchestrator.workflows.sweeps.needs import measure_overrun, predict_need_usd, predict_rest_usd
 from orchestrator.workflows.sweeps.record import Sweep, Trial
 
 LOSING = "losing"
@@ -46,6 +47,13 @@ class StopEarly:
 
 
 @dataclass(frozen=True)
+class SetAside:
+    """Have a trial save and stop, so that what is left of its share can finish others."""
+
+    run: Run
+
+
+@dataclass(frozen=True)
 class Drop:
     """End a trial that has not started."""
 
@@ -69,7 +77,7 @@ class ReleaseMachine:
     run: Run
 
 
-Step = Start | StopEarly | Drop | OfferMachine | ReleaseMachine
+Step = Start | StopEarly | SetAside | Drop | OfferMachine | ReleaseMachine
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,10 @@ def next_steps(sweep: Sweep, trials: Trials, now: datetime) -> list[Step]:
     running = [run for _, run in own if not run.at_rest and not run.queued]
     queued = [run for _, run in own if run.queued and not run.cancel]
     stops = _stop_losers(running, all_runs, sweep.metric) if sweep.early_stop else []
+    if not stops and sweep.budget is not None:
+        set_aside = _set_aside(sweep.budget, own, now)
+        if set_aside:
+            return set_aside
 
     causes = [run.cause for run in all_runs]
     if causes.count(EndReason.USER_ERROR) >= ERRORS_BEFORE_GIVING_UP and EndReason.SUCCEEDED not in causes:
@@ -129,6 +141,20 @@ def _stop_losers(running: Sequence[Run], all_runs: Sequence[Run], metric: str) -
         if why:
             stops.append(StopEarly(run, why))
     return stops
+
+
+def _set_aside(budget: float, own: Trials, now: datetime) -> list[Step]:
+    """Stop the timed trials that the budget can't finish beside those which are nearer their end."""
+    left_usd = budget - sum(_spent_usd(trial, run, now) for trial, run in own)
+    rests = [(_rest_usd(run, now), run) for _, run in own if not run.at_rest]
+    timed = sorted(((usd, run) for usd, run in rests if usd), key=itemgetter(0))
+    steps: list[Step] = []
+    for place, (rest_usd, run) in enumerate(timed):
+        if place and rest_usd > left_usd:
+            steps.append(SetAside(run))
+        else:
+            left_usd -= HEADROOM * rest_usd
+    return steps
 
 
 def _pass_machines_on(sweep: Sweep, own: Trials, keeping: Sequence[Run], now: datetime) -> list[Step]:
@@ -175,7 +201,9 @@ def _choose_starts(sweep: Sweep, own: Trials, free_slots: int, now: datetime) ->
         return [Start(run, trial.most_usd) for trial, run in queued[:free_slots]]
     # What has been begun comes first, since some of it is paid for.
     begun = [(trial, run) for trial, run in own if _needs_another_share(trial, run, now)]
-    waiting = [_Waiting(trial, run, _need_usd(trial, run)) for trial, run in begun + queued]
+    waiting = sorted((_Waiting(*pair, predict_need_usd(*pair)) for pair in begun), key=attrgetter("need_usd"))
+    overrun = measure_overrun(own)
+    waiting += [_Waiting(trial, run, predict_need_usd(trial, run, overrun)) for trial, run in queued]
     free_usd = _free_usd(sweep.budget, own, now)
 
     chosen: list[_Waiting] = []
@@ -211,22 +239,29 @@ def _needs_another_share(trial: Trial, run: Run, now: datetime) -> bool:
     """Tell whether a trial has stopped at its share, and not at the job's own budget."""
     if not (run.settled and run.cause is EndReason.BUDGET):
         return False
-    if sum(event.kind == "resumed" for event in run.events) >= MOST_RESUMES:
+    if run.resumes >= MOST_RESUMES:
         return False
-    return trial.most_usd is None or run.held_usd(now) + _need_usd(trial, run) <= trial.most_usd
-
-
-def _need_usd(trial: Trial, run: Run) -> float:
-    """Predict what the rest of a trial costs. It is never zero, since budgets are shared in proportion to it."""
-    total_steps = run.workload.total_steps
-    share_left = 1 - run.saved_step / total_steps if total_steps else COMMAND_LEAST_SHARE
-    return max(trial.predicted_usd * share_left, run.usd_to_finish, 1e-6)
+    return trial.most_usd is None or run.held_usd(now) + predict_need_usd(trial, run) <= trial.most_usd
 
 
 def _committed_usd(trial: Trial, run: Run, now: datetime) -> float:
-    """Work out what a trial has spent of the sweep's budget, or may yet spend."""
-    committed_usd = run.held_usd(now)
-    if not (run.settled or run.queued):
-        committed_usd = max(committed_usd, run.job.limits.budget or 0)
-    paid_earlier_usd = sum(attempt.held_usd(now) for attempt in run.attempts[: trial.attempts_before])
-    return committed_usd - paid_earlier_usd
+    """Work out what a trial has spent of the sweep's budget, may yet spend, or will need beyond its share."""
+    spent_usd = _spent_usd(trial, run, now)
+    if run.settled or run.queued:
+        return spent_usd
+    return spent_usd + max(_share_left_usd(run, now), _rest_usd(run, now))
+
+
+def _spent_usd(trial: Trial, run: Run, now: datetime) -> float:
+    return sum(attempt.held_usd(now) for attempt in run.attempts[trial.attempts_before :])
+
+
+def _share_left_usd(run: Run, now: datetime) -> float:
+    return max((run.job.limits.budget or 0) - run.held_usd(now), 0)
+
+
+def _rest_usd(run: Run, now: datetime) -> float:
+    """Give what a timed trial that is to go on will yet cost, or else 0."""
+    if run.cancel or run.queued or run.cause not in {None, EndReason.BUDGET}:
+        return 0
+    return predict_rest_usd(run, _share_left_usd(run, now)) or 0

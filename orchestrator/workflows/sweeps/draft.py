@@ -19,12 +19,12 @@ from orchestrator.planning.placement.rank import Candidate
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, metrics_of
-from orchestrator.store.records import EndReason, utc_now
+from orchestrator.store.records import utc_now
 from orchestrator.submit.bundle import work_key
 from orchestrator.submit.prepare import CheckedJob, Prepared, Preparer, new_id
 from orchestrator.submit.pricing import this_month
 from orchestrator.workflows.sweeps.early_stopping import EVALUATIONS, FEWEST_RIVALS
-from orchestrator.workflows.sweeps.record import PREFIX, Sweep, Sweeps, Trial
+from orchestrator.workflows.sweeps.record import PREFIX, Sweep, Sweeps, Trial, has_an_answer
 from orchestrator.workflows.sweeps.requests import AddSweep, EarlierRun, TrialToRun
 from orchestrator.workflows.sweeps.trials import Settings, as_overrides, expand_trials, mistake_at
 from orchestrator.workflows.sweeps.warm_starts import QueuedTrial, predict_warm_starts
@@ -276,8 +276,7 @@ def _draft_trial(settings: Settings, key: str, prepared: Prepared, sweeps: Sweep
 def _classify_earlier_run(earlier: Run, new: Run, sweeps: Sweeps, *, early_stop: bool) -> Work:
     if earlier.cause == "adopted":
         return "new"
-    has_lost = early_stop and earlier.state == "cancelled" and earlier.stopped_early
-    if earlier.cause in {EndReason.SUCCEEDED, EndReason.DIVERGED} or has_lost:
+    if has_an_answer(earlier, early_stop=early_stop):
         return "finished"
     is_in_open_sweep = earlier.sweep and not sweeps.get(earlier.sweep).ended_at
     if not earlier.at_rest or is_in_open_sweep:

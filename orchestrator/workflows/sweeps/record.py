@@ -8,6 +8,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import listed
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
+from orchestrator.store.records import EndReason
 
 PREFIX = "sweep-"
 
@@ -120,6 +121,12 @@ class Sweeps:
     def _select(self, condition: str, *values: str) -> list[Sweep]:
         rows = self.database.query(f"SELECT document FROM sweeps WHERE {condition} ORDER BY number", *values)
         return [Sweep.model_validate_json(document) for (document,) in rows]
+
+
+def has_an_answer(run: Run, *, early_stop: bool = True) -> bool:
+    """Whether running a trial again would tell nothing new: it has succeeded, diverged or been stopped as a loser."""
+    has_lost = early_stop and run.state == "cancelled" and bool(run.stopped_early)
+    return has_lost or run.cause in {EndReason.SUCCEEDED, EndReason.DIVERGED}
 
 
 def find_runs(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:

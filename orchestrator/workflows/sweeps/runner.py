@@ -22,6 +22,7 @@ from orchestrator.workflows.sweeps.decisions import (
     Drop,
     OfferMachine,
     ReleaseMachine,
+    SetAside,
     Start,
     Step,
     StopEarly,
@@ -120,6 +121,8 @@ def _apply(step: Step, now: datetime, run: Run) -> Run:
             return changes.released(run, now)
         case StopEarly(why=why):
             return run.but(cancel="after_saving", stopped_early=why, warned=(*run.warned, LOSING))
+        case SetAside():
+            return run.but(cancel="for_other_trials")
         case Drop(cause=cause, why=why):
             return changes.rested(run, EndRun("stopped", cause, why), now)
 

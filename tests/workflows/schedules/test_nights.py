@@ -239,6 +239,19 @@ def test_a_failed_run_publishes_nothing_and_is_tried_again_though_nothing_change
     assert states() == ["failed", "passed", "skipped"]
 
 
+@pytest.mark.parametrize(
+    ("fate", "second"),
+    [(EndReason.USER_ERROR, "passed"), (EndReason.BUDGET, "passed"), (EndReason.DIVERGED, "skipped")],
+)
+def test_a_sweep_that_left_trials_unfinished_is_tried_again_though_nothing_changed(office, fate, second):
+    add(office, grid=["lora.rank=8,16"], skip_unchanged=True)
+    office.fate_of = lambda job: fate if job.lora.rank == 16 else None
+    office.pass_time(days=1)
+    office.fate_of = lambda job: None
+    office.pass_time(days=2)
+    assert states() == ["passed", second, "skipped"]
+
+
 def test_a_push_that_fails_is_repeated_and_then_told(office, monkeypatch):
     def refuse(*_):
         tries.append(office.now)

@@ -200,3 +200,17 @@ def test_compare_warns_of_scores_on_different_rows(office):
         orchestrator.launch(office.job, {"data.holdout": holdout})
     office.finish()
     assert "not all scored on the same rows" in orchestrator.compare().notes[0]
+
+
+@pytest.mark.parametrize(("budget", "finished"), [(1.0, 1), (1.7, 2), (2.3, 3)])
+def test_a_budget_that_is_too_tight_for_all_trials_finishes_fewer(office, budget, finished):
+    """Each costs $0.65, far more than predicted, and $0.08 until that is known."""
+    office.steps_a_minute = 1
+    sweep = swept(office, f"sweep.budget={budget}", "sweep.early_stop=false")
+    assert sorted(each.outcome for each in sweep.runs) == ["stopped"] * (4 - finished) + ["succeeded"] * finished
+    assert sweep.usd <= budget
+    left = [each.id for each in sweep.runs if each.outcome == "stopped"]
+    assert all("budget" in orchestrator.status(run_id).message for run_id in left)
+    again = swept(office, "sweep.budget=5", "sweep.early_stop=false")
+    assert {each.outcome for each in again.runs} == {"succeeded"}
+    assert all(orchestrator.status(run_id).attempts[-1].resumed_from for run_id in left)
