@@ -75,6 +75,7 @@ docs: install
 	$(BIN)/orchestrate schema > tasks/job.schema.json
 	$(BIN)/python docs/job_reference.py
 	$(BIN)/python docs/provider_table.py
+	$(BIN)/python -m docs.family_table
 
 # Pins what is in .venv, and from that what machines and a hosted controller install. Build labels such as +cpu are
 # dropped, and so are torch's CUDA packages, so that the pins hold on every platform and driver.

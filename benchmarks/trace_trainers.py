@@ -12,7 +12,6 @@ import datasets
 import torch
 import transformers
 import trl
-from tests.support.meta_models import meta_model
 from peft.tuners.lora import dora
 from tokenizers import Tokenizer, models
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -32,6 +31,7 @@ from orchestrator_training.trainer.models import new_adapter_config, weights_dty
 from orchestrator_training.trainer.pair_passes import PairPasses, Pass
 from orchestrator_training.trainer.published import list_towers, name_of
 from orchestrator_training.trainer.settings import make_trl_config
+from tests.support.meta_models import meta_model
 
 TRL_PADS_TO = 128
 ROWS = {
@@ -120,7 +120,9 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
         patch.object(transformers.Trainer, "_move_model_to_device"),
         patch.object(transformers.PreTrainedModel, "to", lambda self, *_, **__: self),
         # DoRA starts from the lengths of a quantized matrix's rows, which has no data here.
-        patch.object(dora, "deepcopy", lambda layer: torch.nn.Linear(layer.in_features, layer.out_features, device="meta")),
+        patch.object(
+            dora, "deepcopy", lambda layer: torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+        ),
         patch(f"trl.trainer.{job.method}_trainer.create_model_from_path", load),
     ):
         trainer = trainer_class(

@@ -216,6 +216,11 @@ def test_the_table_of_providers_is_current():
     assert PAGES["docs/reference/providers.md"] == generator["page_with_table"](), "run make docs"
 
 
+def test_the_table_of_families_is_current():
+    generator = runpy.run_path(str(ROOT / "docs" / "family_table.py"))
+    assert PAGES["docs/reference/families.md"] == generator["page_with_table"](), "run make docs"
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):

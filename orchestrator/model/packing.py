@@ -41,7 +41,7 @@ def unpack(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any], hidde
             # AWQ packs along the outputs and GPTQ along the inputs. Both have a column of scales for each output.
             outputs = tensors[f"{module}.scales"].shape[-1]
             unpacked[f"{module}.weight"] = (outputs, stored_bits // bits // outputs)
-        elif last == "weight_packed" or f"{name}_scale_2" in tensors and dtype == "U8":
+        elif last == "weight_packed" or (f"{name}_scale_2" in tensors and dtype == "U8"):
             unpacked[f"{module}.weight"] = (shape[0], stored_bits // (4 if dtype == "U8" else bits) // shape[0])
         elif f"{name}.absmax" in tensors:
             unpacked[name] = _matrix_of(name, stored_bits // 4, hidden)
@@ -52,7 +52,7 @@ def unpack(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any], hidde
 
 def is_from_bitsandbytes(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
     """Whether bitsandbytes has stored the matrix of this name, in 4 bits or in 8."""
-    return f"{name}.absmax" in tensors or name.endswith(".weight") and f"{name.removesuffix('weight')}SCB" in tensors
+    return f"{name}.absmax" in tensors or (name.endswith(".weight") and f"{name.removesuffix('weight')}SCB" in tensors)
 
 
 def _bits(quantization: Mapping[str, Any]) -> int:

@@ -11,7 +11,18 @@ from orchestrator.model.config import read_size, text_config
 from orchestrator.model.guess import guess_weights, plain_weights
 from orchestrator.model.weights import HEADS, Linear, Weights
 
-PLAIN_FAMILIES = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "phi3"}
+PLAIN_FAMILIES = {
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+}
 # From FORCE_FLOAT32 in unsloth_zoo 2026.10.9. Each also stands for the names that begin with it.
 _BROKEN_IN_FP16 = ("gemma", "glm4_moe", "gpt_oss", "qwen3_5", "qwen3_moe")
 _TIED_BY_DEFAULT = ("bloom", "gemma", "gpt2", "gpt_bigcode", "opt", "starcoder2")

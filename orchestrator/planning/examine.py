@@ -244,7 +244,7 @@ def _unknown_targets(source: JobFile, model: Model) -> list[Mistake]:
     return [
         source.mistake("lora.targets", f"{target} is not a layer that can be adapted", f"choose from {listed(names)}")
         for target in source.job.lora.targets
-        if target.rpartition(".")[2] not in {*names, "all-linear", "embed_tokens"}
+        if target.rpartition(".")[2] not in {*names, "all-linear", "experts", "embed_tokens"}
     ]
 
 

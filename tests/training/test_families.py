@@ -23,6 +23,8 @@ TOWER = re.compile(r"vision|visual|audio|multi_modal")
 ROUTER = re.compile(r"\.(gate|router)\.")
 ROUTED = re.compile(r"\.experts\.|block_sparse_moe")
 SHORT = ("train.steps=4", "train.warmup=0", "data.holdout=0")
+UNBALANCED = "train.args.router_aux_loss_coef=0"
+"""The routers' balancing loss is a statistic of each batch."""
 UNEVEN = [row | {"prompt": row["prompt"] + 3 * (number % 5) * " is"} for number, row in enumerate(ROWS)]
 CASES = [
     pytest.param(name, recipe, id="-".join([name, *recipe]))
@@ -145,8 +147,7 @@ def rows_alone(model, passes):
 def test_a_batch_has_the_gradient_of_its_rows_alone_in_the_published_class(tmp_path, base_of, passes, name):
     import torch
 
-    # The router's balancing loss is a statistic of each batch.
-    settings = ("train.steps=1", "train.batch_size=8", "data.dedupe=none", "train.args.router_aux_loss_coef=0")
+    settings = ("train.steps=1", "train.batch_size=8", "data.dedupe=none", UNBALANCED)
     bench = Bench(tmp_path, base_of(name), "sft", UNEVEN, *SHORT, *settings, tuning="full")
     trained = bench.train(micro_batch=8, micro_batch_tokens=0, flattened=False, activation_checkpointing=True)
     model = load_whole(name, base_of(name))
@@ -169,7 +170,7 @@ def test_padding_before_a_prompt_does_not_reach_its_completion(tmp_path, base_of
 @pytest.mark.parametrize(("name", "tuning", "sharded"), [("llama4", "lora", True), ("qwen3_5_moe", "full", False)])
 @pytest.mark.training
 def test_a_model_with_towers_trains_on_two_gpus_as_on_one(tmp_path, base_of, name, tuning, sharded):
-    settings = ("train.learning_rate=1e-4", "train.args.router_aux_loss_coef=0")
+    settings = ("train.learning_rate=1e-4", UNBALANCED)
     bench = Bench(tmp_path, base_of(name), "sft", None, *SHORT, *settings, tuning=tuning)
     on_two = bench.train_as_ranks(gpus=2, micro_batch=1, sharded=sharded)
     on_one = bench.train()
@@ -179,9 +180,9 @@ def test_a_model_with_towers_trains_on_two_gpus_as_on_one(tmp_path, base_of, nam
 
 def test_a_merge_that_loads_the_whole_model_keeps_what_is_not_trained(tmp_path, base_of):
     base = base_of("qwen3_5")
-    adapter = Bench(tmp_path, base, "sft", None, *SHORT, "lora.train_fully=lm_head").train().order.result
+    adapter = Bench(tmp_path, base, "sft", None, *SHORT, "lora.targets=up_proj,embed_tokens").train().order.result
     merged = merged_into(base, adapter, tmp_path / "merged")
-    expected = matrices_of_all_linear("qwen3_5", base, experts=False) | {"lm_head.weight"}
+    expected = {key for key in stored_tensors(base) if re.search("up_proj|embed_tokens", key)}
     assert changed_tensors("qwen3_5", base, merged) == expected
     adapted = load_with_adapter(load_whole("qwen3_5", base), adapter)
     assert (logits_of(load_whole("qwen3_5", merged)) - logits_of(adapted)).abs().max() < 1e-4
@@ -211,11 +212,21 @@ def test_an_adapter_made_with_automodel_and_pefts_targets_merges_and_trains_furt
     merged = merged_into(base, adapter, tmp_path / "merged")
     assert changed_tensors(name, base, merged)
     assert (logits_of(load_whole(name, merged)) - logits_of(earlier)).abs().max() < 1e-4
-    further = Bench(tmp_path, adapter, "dpo", None, *SHORT, "train.learning_rate=1e-9").train()
+    further = Bench(tmp_path, adapter, "dpo", None, *SHORT, "train.learning_rate=1e-9", UNBALANCED).train()
     assert len(further.weights) == len(load_peft_weights(str(adapter)))
     assert further.history("loss")[1] == pytest.approx(0.6931, abs=1e-4), "the adapter is its own reference"
     adapted = load_with_adapter(load_whole(name, base), further.order.result)
     assert (logits_of(adapted) - logits_of(earlier)).abs().max() < 1e-3
+
+
+def test_dpo_goes_on_from_an_adapter_on_shared_and_routed_experts(tmp_path, base_of):
+    first = Bench(tmp_path / "sft", base_of("glm4_moe"), "sft", None, *SHORT, "lora.targets=all-linear,experts").train()
+    bench = Bench(tmp_path / "dpo", first.order.result, "dpo", None, *SHORT, UNBALANCED)
+    second = bench.train()
+    assert "experts" in bench.workload.job.lora.targets
+    assert second.history("loss")[1] == pytest.approx(0.6931, abs=1e-4), "the adapter is its own reference"
+    assert second.distance(first) > 0
+    load_with_adapter(load_whole("glm4_moe", base_of("glm4_moe")), second.order.result)
 
 
 def test_an_adapter_of_another_model_is_not_merged_in_part(tmp_path, base_of):

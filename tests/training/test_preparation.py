@@ -238,7 +238,9 @@ def test_vllm_compiles_no_sampler_unless_the_job_asks(machine):
         ("llama", {"precision": "bf16"}, set()),
     ],
 )
-def test_a_familys_own_packages_are_installed_for_it_alone(machine, monkeypatch, without_gpu_check, model_type, terms, installed):
+def test_a_familys_own_packages_are_installed_for_it_alone(
+    machine, monkeypatch, without_gpu_check, model_type, terms, installed
+):
     monkeypatch.setenv("ORCHESTRATE_UNSLOTH_PYTHON", sys.executable)
     prepared = machine.prepare(model_type=model_type, **terms)
     pins = machine.calls("uv").partition("--no-deps")[2].split()

@@ -13,12 +13,8 @@ def check_weights(source: JobFile, model: Model) -> Iterator[Finding]:
     job = source.job
     if model.quantization:
         yield from _check_quantized(source, model.quantization)
-    if job.tuning == "full" or "experts" not in job.lora.targets:
-        return
-    if not model.shape.experts:
+    if job.tuning != "full" and "experts" in job.lora.targets and not model.shape.experts:
         yield error(source.mistake("lora.targets", "names experts, and the model has none", "remove it"))
-    elif job.lora.dora:
-        yield error(source.mistake("lora.dora", "PEFT has no DoRA for an adapter on the experts", "remove it"))
 
 
 def _check_quantized(source: JobFile, stored: Quantized) -> Iterator[Finding]:

@@ -94,7 +94,9 @@ class Block(ABC):
         else:
             sharing += adapted
         # Without a cast, matrices that read the same tensor share it. The result of attention is counted already.
-        own_inputs = [linear.inputs for linear in sharing if self.reads_inner_tensor(linear) and linear.name != "o_proj"]
+        own_inputs = [
+            linear.inputs for linear in sharing if self.reads_inner_tensor(linear) and linear.name != "o_proj"
+        ]
         copies = sum(not self.reads_inner_tensor(linear) for linear in sharing)
         if batch.residual_bytes == batch.value_bytes:
             copies = min(copies, 1)

@@ -10,7 +10,13 @@ from orchestrator.planning.memory.parameters import FP32, adapted_linears, adapt
 from orchestrator.planning.memory.scan import Scan
 
 # In the order that a token meets them.
-_BLOCKS: dict[str, type[Block]] = {"scan": Scan, "attention": Attention, "mlp": Mlp, "experts": Experts, "other": Extras}
+_BLOCKS: dict[str, type[Block]] = {
+    "scan": Scan,
+    "attention": Attention,
+    "mlp": Mlp,
+    "experts": Experts,
+    "other": Extras,
+}
 
 
 class Layer:

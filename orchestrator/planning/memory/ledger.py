@@ -11,7 +11,13 @@ from orchestrator.model.shape import Shape
 from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
 from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram_gib, merge_ram_gib
 from orchestrator.planning.memory.layout import KNOWN_FAMILIES, attention_kernel, can_flatten, is_traced
-from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, quantized_parameters, trainable_parameters
+from orchestrator.planning.memory.parameters import (
+    FP32,
+    GIB,
+    optimizer_bytes,
+    quantized_parameters,
+    trainable_parameters,
+)
 from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
 from orchestrator.planning.memory.step import Phase, StepMemory, bytes_between_nodes, total_bytes
 

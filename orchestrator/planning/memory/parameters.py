@@ -103,7 +103,9 @@ def trainable_parameters(job: Job, shape: Shape) -> int:
     for kind in weights.kinds:
         trained += sum(layers * math.prod(kind.tensors[path]) for path, layers in whole_tensors(job, kind).items())
     others = (name for name in weights.outside if name not in EMBEDDINGS + HEADS and trains_whole(job, (name,)))
-    return trained + whole_tables(job, shape) * shape.embedding_parameters + sum(weights.outside[name] for name in others)
+    return (
+        trained + whole_tables(job, shape) * shape.embedding_parameters + sum(weights.outside[name] for name in others)
+    )
 
 
 def optimizer_bytes(job: Job) -> int:

@@ -109,7 +109,10 @@ class StepMemory:
             phases["generation"] = [gradients | moment for moment in self._generation(rows, sampling=True)]
             phases["evaluation"] = self._generation(rows, sampling=False)
         always_alive = self._model_state()
-        return {phase: [self._with_allowance(always_alive | moment) for moment in moments] for phase, moments in phases.items()}
+        return {
+            phase: [self._with_allowance(always_alive | moment) for moment in moments]
+            for phase, moments in phases.items()
+        }
 
     def frozen_weight_bytes(self) -> float:
         """Count the weights that are not trained, before any sharding."""

@@ -117,7 +117,9 @@ def test_what_needs_a_newer_gpu_is_not_placed_on_a_t4(tmp_path, setting):
 
 
 def test_a_rehearsal_does_without_flash_attention(tmp_path, tiny_model):
-    assert Bench(tmp_path, tiny_model, "sft", None, "train.steps=1", attention("flash_attention_2")).train().steps == [1]
+    assert Bench(tmp_path, tiny_model, "sft", None, "train.steps=1", attention("flash_attention_2")).train().steps == [
+        1
+    ]
 
 
 @pytest.mark.parametrize("engine", ["trl", "unsloth"])

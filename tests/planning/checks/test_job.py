@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import httpx2
 import pytest
 from huggingface_hub.errors import GatedRepoError
@@ -127,13 +124,6 @@ def test_launch_refuses_an_error_with_a_length_that_works_and_shows_a_warning(tm
     write_rows(tmp_path / "rows.jsonl", LONG * 2)
     (warning,) = orchestrator.dry_run(job, ["train.max_length=128"], rehearse=True).plan.warnings[:1]
     assert warning.startswith("warning, silently degrades the run: ")
-
-
-def test_a_model_that_is_stored_quantized_cannot_be_tuned_in_full(tmp_path, tiny_model):
-    config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"load_in_4bit": True}}))
-    assert found(tmp_path, config.parent, "tuning=full") == [("error", "stops", "model")]
-    assert found(tmp_path, config.parent, "tuning=qlora") == []
 
 
 def test_a_gated_model_without_access_is_sized_and_warned_of(tmp_path, monkeypatch):

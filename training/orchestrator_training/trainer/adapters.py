@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from orchestrator_training.trainer.published import find_backbone, is_skipped, list_towers, name_of
 
 _PREFIX = "base_model.model."
+_CONVERT_TARGETS = "peft.utils.transformers_weight_conversion.convert_peft_config_for_transformers"
 _IN_A_LAYER = re.compile(r".*?\.\d+\.(.+)")
 _ROUTERS = {"gate", "router"}
 # PEFT refuses an adapter on the out_proj of these.
@@ -34,17 +36,25 @@ def choose_targets(model: Any, targets: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
-    """Put a saved adapter on a model, and return PEFT's model."""
+def read_adapter_config(model: Any, folder: Path) -> Any:
+    """Read a saved adapter's config, with its targets named as this model has them."""
     config = PeftConfig.from_pretrained(str(folder))
-    config.inference_mode = not trainable
     config.base_model_name_or_path = model.name_or_path
     if _is_of_text_class(model, load_peft_weights(str(folder), device="cpu")):
         config.exclude_modules = config.exclude_modules or _towers_pattern(model)
         if isinstance(config.target_modules, set):
             config.target_modules = {_published_name(model, name) for name in config.target_modules}
+    return config
+
+
+def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
+    """Put a saved adapter on a model, and return PEFT's model."""
+    config = read_adapter_config(model, folder)
+    config.inference_mode = not trainable
     adapted = get_peft_model(model, config)
     load_adapter_weights(adapted, folder)
+    # TRL adds a copy as DPO's reference. PEFT would take the layers that are adapted by now for routed experts.
+    adapted.add_adapter = patch(_CONVERT_TARGETS, lambda *_, **__: None)(adapted.add_adapter)
     return adapted
 
 

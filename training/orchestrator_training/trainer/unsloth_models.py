@@ -1,6 +1,6 @@
 """Loads a model with Unsloth, which must have been imported before transformers and TRL."""
 
-import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from unsloth import FastLanguageModel
 
 from orchestrator_training.channel import AttemptSpec
+from orchestrator_training.trainer.adapters import choose_targets, read_adapter_config
 from orchestrator_training.trainer.lora_settings import peft_settings
 from orchestrator_training.trainer.weights import load_weights
 
@@ -53,18 +54,25 @@ def add_adapter(spec: AttemptSpec, model: Any, adapter: Path | None, options: di
     """Give the model an adapter of the job's shape, with the weights of `adapter` if there is one."""
     job = spec.task.job
     lora = job.lora
+    targets = choose_targets(model, lora.targets)
     if adapter:
+        saved = read_adapter_config(model, adapter)
         # A job that was stored before it had this key says false.
-        lora = lora.but(rslora=bool(json.loads((adapter / "adapter_config.json").read_bytes()).get("use_rslora")))
-    target_options = {}
-    if lora.targets != ("all-linear",):
-        target_options["target_modules"] = list(lora.targets)
+        lora = lora.but(rslora=saved.use_rslora)
+        for name in (*targets, "rank_pattern", "alpha_pattern"):
+            value = getattr(saved, name)
+            targets[name] = sorted(value) if isinstance(value, set) else value
+    # Given None, Unsloth would add the routed experts.
+    targets["target_parameters"] = targets["target_parameters"] or []
+    if os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1" and not spec.assignment.vllm:
+        # Otherwise its generic path filters the targets by their names. exclude_modules keeps the towers out.
+        targets["finetune_vision_layers"] = True
     model = FastLanguageModel.get_peft_model(
         model,
         use_gradient_checkpointing=_checkpointing(spec),
         random_state=job.train.seed,
         **peft_settings(lora, model),
-        **target_options,
+        **targets,
     )
     if adapter:
         load_weights(model, adapter, options)
