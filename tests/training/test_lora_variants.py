@@ -101,7 +101,7 @@ def test_the_merge_of_a_family_that_is_stored_under_other_names_loads_on_its_cla
     adapter = Bench(tmp_path, base, "sft", None, "train.steps=2", f"lora={lora}").train().order.result
     merge(str(base), None, adapter, tmp_path / "merged", {})
     merged, report = published_class(family).from_pretrained(tmp_path / "merged", output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert not {*report["missing_keys"], *report["unexpected_keys"]}
     ids = torch.tensor([[4, 7, 9]])
     logits = PeftModel.from_pretrained(published_class(family).from_pretrained(base), adapter)(ids).logits
     assert (merged(ids).logits - logits).abs().max() < 1e-4

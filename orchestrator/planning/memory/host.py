@@ -94,7 +94,8 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     largest_matrix = max((linear.parameters for linear in adapted), default=0)
     # One matrix in fp32, the adapter's product and their sum.
     held_bytes = FP32 * (trainable_parameters(job, shape) + 3 * largest_matrix)
-    if any(linear.experts for linear in adapted) or job.is_on("trust_remote_code"):
+    adapts_embeddings = any(target.endswith("embed_tokens") for target in job.lora.targets)
+    if adapts_embeddings or any(linear.experts for linear in adapted) or job.is_on("trust_remote_code"):
         return PROCESS_GIB + (held_bytes + STORED_BYTES * shape.parameters) / GIB
     # A shard is closed by the tensor that fills it, and is copied when it is written.
     shard_gib = MERGE_SHARD_GIB + STORED_BYTES * shape.embedding_parameters / GIB
