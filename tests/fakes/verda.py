@@ -69,6 +69,9 @@ def new_id():
     return str(uuid.uuid4())
 
 
+EMPTY_PROJECT = "client-of-an-empty-project"
+
+
 class FakeVerda(FakeService):
     name = "verda"
 
@@ -146,6 +149,8 @@ class FakeVerda(FakeService):
         if (request.method, request.path) == ("POST", "/v1/oauth2/token"):
             return self._grant(request.get_json())
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if token == EMPTY_PROJECT:
+            return self._route(request) if request.path == "/v1/balance" else reply([])
         if self.revoked or self.tokens.get(token, 0) < time.monotonic():
             return problem(401, "Access token is missing or invalid")
         if self.is_throttled():
@@ -153,6 +158,8 @@ class FakeVerda(FakeService):
         return self._route(request)
 
     def _grant(self, body):
+        if body["client_id"] == EMPTY_PROJECT:
+            return reply({"access_token": EMPTY_PROJECT, "token_type": "Bearer", "expires_in": self.token_s})
         wanted = {"grant_type": "client_credentials", "client_id": CLIENT_ID, "client_secret": CLIENT_SECRET}
         if self.revoked or body != wanted:
             return problem(401, f"Invalid client id or client secret: {body.get('client_secret')}")

@@ -10,7 +10,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, ProviderError
 from orchestrator.market.settings import load_settings, save_provider_settings, settings_path
 from tests.fakes.fixtures import provider_of, request_to
-from tests.fakes.verda import CLIENT_ID, CLIENT_SECRET
+from tests.fakes.verda import CLIENT_ID, CLIENT_SECRET, EMPTY_PROJECT
 from tests.support.command import run
 from tests.support.jobs import mistakes_of
 from tests.support.processes import read_each, until
@@ -105,6 +105,19 @@ def test_setup_takes_a_saved_profile_only_by_its_name(not_set_up, tmp_path, monk
     launched(not_set_up)
     (script,) = not_set_up.secrets()
     assert "its-secret" not in script["script"]
+
+
+def test_setup_does_not_leave_a_project_in_which_machines_are_billed(verda, tmp_path, monkeypatch):
+    (tmp_path / "credentials").write_text(f"{PROFILES}[new]\nverda_client_id={EMPTY_PROJECT}\nverda_client_secret=s")
+    monkeypatch.setenv("VERDA_HOME", str(tmp_path))
+    monkeypatch.delenv("VERDA_CLIENT_SECRET")
+    provider = launched(verda)
+    (machine,) = provider.machines()
+    assert machine.name in mistakes_of(orchestrator.setup, "verda", profile="new")[0].problem
+    run("setup", "verda", "--profile", "training")
+    provider.terminate(machine.name)
+    run("setup", "verda", "--profile", "new")
+    assert load_settings().providers["verda"]["client_ids"] == [CLIENT_ID, EMPTY_PROJECT]
 
 
 def test_a_wrong_secret_is_refused_and_not_shown(not_set_up, monkeypatch):

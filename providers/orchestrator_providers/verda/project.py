@@ -123,6 +123,12 @@ class Project:
                 problem = f"Verda has not deleted the volume {name} yet: {error_text(reply, 'message')}"
                 raise ProviderError(Fault.TRANSIENT, problem)
 
+    def billed_names(self) -> set[str]:
+        """Name orchestrate's machines whose instance or volume is billed."""
+        live = [instance for instance in self.instances() if instance.status not in GONE]
+        things: list[Instance | Item] = [*live, *self.volumes()]
+        return {thing.name for thing in things if _MADE_BY_ORCHESTRATE.match(thing.name)}
+
     def others_things(self) -> list[str]:
         """Name all that a machine's credentials could read or delete, and that orchestrate did not make."""
         things = others_machines(self.instances(), self.volumes())

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import listed
-from orchestrator.market.provider import Check
+from orchestrator.market.provider import Check, Fault, ProviderError
 from orchestrator.market.settings import save_provider_settings
 from orchestrator_providers.verda.catalog import as_price
 from orchestrator_providers.verda.client import Client, json_of
@@ -29,6 +29,7 @@ def set_up(environment: Mapping[str, str], settings: VerdaSettings, profile: str
     others = project.others_things()
     if others:
         raise BadInput(Mistake(describe_exposure(others), GET_A_PROJECT))
+    _refuse_to_leave_machines(environment, settings, project)
     earlier = [client_id for client_id in settings.client_ids if client_id != login.client_id]
     save_provider_settings("verda", {"client_ids": [*earlier, login.client_id]})
     yield f"The Verda project of the client {login.client_id} holds nothing else. Keep it so."
@@ -62,6 +63,22 @@ def check_balance(client: Client) -> Check:
     if amount is None:
         return Check(subject="balance", result="failed", detail="it is empty", fix="top it up in Verda's console")
     return Check(subject="balance", result="ok", detail=f"{amount:.2f} {str(balance.get('currency')).upper()}")
+
+
+def _refuse_to_leave_machines(environment: Mapping[str, str], settings: VerdaSettings, new: Project) -> None:
+    """Raise `BadInput` if the project in use has machines, which neither the controller nor `gc` would see again."""
+    login = accepted_login(environment, settings.client_ids)
+    if login is None or login == new.client.login:
+        return
+    try:
+        left = Project(Client(settings.endpoint, login)).billed_names() - new.billed_names()
+    except ProviderError as error:
+        if error.fault is Fault.CREDENTIALS:
+            return  # Revoked credentials are being replaced.
+        raise
+    if left:
+        problem = f"the Verda project that is in use still has {listed(sorted(left), 'and')}"
+        raise BadInput(Mistake(problem, "let their runs end or cancel them, and check with `orchestrate gc`"))
 
 
 def _choose_login(environment: Mapping[str, str], settings: VerdaSettings, profile: str | None) -> Login:
