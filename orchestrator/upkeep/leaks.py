@@ -45,8 +45,15 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
     Those that no run is using are deleted if `delete` is true, or is a function that agrees to them.
     """
     accounts = Accounts()
-    clients = [client for client in Clients().all if client.has_database or not client.is_on_another_computer]
-    inventories = [_take_inventory(client, accounts, delete) for client in clients]
+    clients = Clients()
+    inventories = [_take_inventory(clients.here, accounts, delete)]
+    for remote in clients.all[1:]:
+        try:
+            if remote.has_database:
+                inventories.append(_take_inventory(remote, accounts, delete))
+        except OrchestrateError as error:
+            # It must not keep this computer's own machines from being found.
+            inventories.append(Inventory(machines=(), unknown={"the team's controller": str(error)}, set_up=()))
     return Inventory(
         machines=tuple(machine for inventory in inventories for machine in inventory.machines),
         unknown={name: why for inventory in inventories for name, why in inventory.unknown.items()},

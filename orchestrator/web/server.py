@@ -114,7 +114,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, path: str, query: Query) -> None:
         clients = self.server.clients
-        for client in clients.all:
+        readable = clients.readable()
+        for client in readable:
             client.catch_up()
         database = clients.view(refreshed=False)
         if path in _DOWNLOADS:
@@ -122,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
             report = with_undeleted(report_at(database, query), database)
             self._send(HTTPStatus.OK, content_type, render(report, format))
         else:
-            absences = list(filter(None, (client.absence() for client in clients.all)))
+            absences = list(filter(None, (client.absence() for client in readable)))
             self._send(HTTPStatus.OK, "text/html", as_html(page_at(database, path, query, absences), NAVIGATION))
 
     @property

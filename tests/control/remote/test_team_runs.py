@@ -209,3 +209,8 @@ def test_a_state_that_cannot_be_read_keeps_nobody_from_their_own_runs(team, offi
     assert orchestrator.cancel("support").id == own.id
     assert "The team's runs are left out" in caplog.text
     assert [each.id for each in orchestrator.report().runs] == [own.id]
+    office.clouds["local"] = Cloud(office, ())
+    inventory = orchestrator.gc()
+    assert (list(inventory.unknown), "aws" in inventory.set_up) == (["the team's controller"], True)
+    with orchestrator.dashboard(0) as served, urlopen(served.url.replace("/?", "/runs?")) as page:
+        assert own.id in page.read().decode()
