@@ -271,7 +271,9 @@ def _generate(model: Any, job: Job, config: Any, storages: Storages) -> None:
     cache, length = next_token(prompt), prompt + job.grpo.max_completion_length
     for layer in cache.layers:
         if getattr(layer, "keys", None) is None:
-            continue  # A scan's state does not grow.
+            # A scan's state does not grow. It counts the tokens in a tensor, which has no value here.
+            layer.get_seq_length = lambda: length - 1
+            continue
         shape = (rows, layer.keys.shape[1], length - 1 - prompt, layer.keys.shape[3])
         with storages.phase("skipped steps"):
             layer.update(layer.keys.new_empty(shape), layer.values.new_empty(shape))

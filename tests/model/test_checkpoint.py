@@ -48,7 +48,9 @@ def config_of(hub_id, layers=0):
 def trained_by_peft(config, job):
     model = meta_model(config)
     settings = new_adapter_config(SimpleNamespace(task=SimpleNamespace(job=job)), model)
-    return get_peft_model(model, settings, low_cpu_mem_usage=not job.lora.dora).get_nb_trainable_parameters()[0]
+    # On the meta device it spares the drawing of large adapters, and unties what is trained whole.
+    adapted = get_peft_model(model, settings, low_cpu_mem_usage=not (job.lora.dora or job.lora.train_fully))
+    return adapted.get_nb_trainable_parameters()[0]
 
 
 def read(header, config):

@@ -38,6 +38,8 @@ class Attention(Block):
         is_joined = "qkv_proj" in self.kind.by_name
         if batch.by_rows or (batch.flattened and is_joined):
             values += queries  # The result is copied, to join its rows or to put Phi-3's tokens first.
+        elif batch.shape.weights and batch.shape.family == "glm4_moe" and not batch.upcasts:
+            values += queries  # So is GLM's, whose rotary embedding leaves the heads first.
         if is_joined:
             values += queries + keys  # The values are a view that keeps the fused output alive.
         if self._is_gated:

@@ -111,7 +111,9 @@ class Block(ABC):
             identity = (FP32 + batch.value_bytes) * linear.inputs**2 + batch.value_bytes * linear.parameters
             matrices = 4 * FP32 * linear.parameters
             scaling = 2 * FP32 * linear.parameters + 3 * FP32 * batch.tokens * linear.outputs
-            peaks.append(max(identity, matrices, scaling) + FP32 * batch.tokens * linear.inputs)
+            # Its input in fp32, and the locals of the block and the layer.
+            beside = FP32 * linear.inputs + batch.value_bytes * (max(linear.inputs, linear.outputs) + 4 * batch.shape.hidden)
+            peaks.append(max(identity, matrices, scaling) + batch.tokens * beside)
         return max(peaks)
 
     def reads_inner_tensor(self, linear: Linear) -> bool:

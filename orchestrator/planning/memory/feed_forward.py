@@ -72,6 +72,8 @@ class Mlp(_FeedForward):
             if batch.upcasts or (batch.mixed_precision and not autocast):
                 in_adapter += FP32 * batch.shape.hidden
             size = max(size, in_adapter)
+        if batch.streams > 1:
+            size += 3 * self._wide_per_token  # Gemma 3n keeps every step in a variable.
         return batch.tokens * size
 
     @property
@@ -102,7 +104,7 @@ class Experts(_FeedForward):
             gating -= wide
             through_down_proj += self._value_bytes * self.down_proj.parameters
         if self._is_dense:
-            return max(gating, wide + 2 * routed)
+            return max(gating, 2 * routed + (0 if self.down_proj in self.trained else wide))
         weighing = routed
         if self._weighs_in_fp32:
             weighing = max(routed, 5 * min(2 * routed, _WEIGHING_CHUNK_BYTES) // 2)
@@ -146,7 +148,8 @@ class Experts(_FeedForward):
     @property
     def _routed_bytes(self) -> int:
         """The tokens' copies for the experts that they are routed to."""
-        return self.batch.tokens * self.batch.shape.computed_experts * self.down_proj.outputs * self._value_bytes
+        batch = self.batch
+        return batch.tokens * batch.shape.computed_experts * self.down_proj.outputs * batch.residual_bytes
 
     @property
     def _merged_bytes(self) -> int:

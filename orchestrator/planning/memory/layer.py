@@ -46,7 +46,7 @@ class Layer:
         size = self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
         if self._batch.streams > 1:
             # Gemma 3n predicts its streams from each other before the layer's work, and corrects them after it.
-            size += 3 * self._batch.stream_bytes
+            size += (6 if self._batch.full_tuning else 3) * self._batch.stream_bytes
         return size
 
     @cached_property
@@ -69,7 +69,7 @@ class Layer:
         residuals = 4 * batch.stream_bytes
         peaks = [block.no_grad_bytes(autocast=autocast, adapter=adapter) for block in self.blocks]
         if adapter and batch.job.lora.dora:
-            peaks = [peak + block.dora_bytes() for peak, block in zip(peaks, self.blocks, strict=True)]
+            peaks += [block.dora_bytes() for block in self.blocks]
         return residuals + max(peaks, default=0)
 
     @cached_property

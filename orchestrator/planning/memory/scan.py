@@ -28,6 +28,9 @@ class Scan(Block):
             sizes = _Sizes(5 * values + 6 * keys + 2 * scores + states, 3 * values + 7 * keys + 3 * scores + 2 * states)
         # The convolution saves its input, and its activation the output.
         convolution = 2 * self.batch.value_bytes * self._channels
+        if self._is_mamba and self.batch.full_tuning:
+            # Its convolution's input is cast, and D and the norm's scale each save what they multiply.
+            sizes = _Sizes(sizes.in_fp32 + 2 * values, sizes.as_computed + self._channels)
         return self._bytes(sizes) + self.batch.tokens * (convolution + self.inputs_per_token())
 
     def scratch_bytes(self) -> int:

@@ -29,6 +29,8 @@ class Stack:
         if with_gradients:
             # The input of their norm, and one layer's part of their gradient on its way into the sum.
             size += embedded * (FP32 + batch.residual_bytes) + keys * batch.residual_bytes
+        if batch.full_tuning:
+            size += embedded * FP32  # What that norm has normalized.
         return batch.tokens * size
 
     @property

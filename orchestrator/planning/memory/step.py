@@ -141,9 +141,10 @@ class StepMemory:
         return (self.shape.layers - 1) * self._trained_stack.batch.stream_bytes
 
     def _with_allowance(self, moment: Moment) -> Moment:
-        """Add room for what the count of an architecture other than a plain decoder may have missed."""
+        """Add room for what the count may have missed, unless it is of a plain decoder with a plain adapter."""
         shape = self.shape
-        if shape.plain or not shape.weights:
+        lora = self.job.lora
+        if (shape.plain or not shape.weights) and not (lora.dora or lora.train_fully):
             return moment
         share = TRACED_ALLOWANCE if is_traced(shape) else UNKNOWN_ALLOWANCE
         allowance = share * (moment.get("activations", 0) + moment.get("generation_cache", 0))
@@ -249,18 +250,23 @@ class StepMemory:
         table = FP32 * shape.embedding_parameters if trained_tables else 0
         # A tied head's gradient waits for that of the embeddings.
         waiting = table if shape.tied_head or not accumulates else 0
-        later_layers = (self._gradient_bytes - table * trained_tables / self._shards) * (1 - 1 / shape.layers)
+        per_layer_table = 0
+        if trains_whole(job, (PER_LAYER_EMBEDDINGS,)):
+            per_layer_table = FP32 * shape.tensors.outside.get(PER_LAYER_EMBEDDINGS, 0)
+        tables = (table * trained_tables + per_layer_table) / self._shards
+        later_layers = (self._gradient_bytes - tables) * (1 - 1 / shape.layers)
         extra_tables = 0
         if accumulates:
             extra_tables += 1
         if shape.tied_head and trains_whole(job, EMBEDDINGS) and trains_whole(job, HEADS):
             extra_tables += 2  # Two gradients and their sum exist at once.
+        at_per_layer_table = waiting + per_layer_table if accumulates and per_layer_table else 0
         return _Gradients(
             before=kept,
             at_head=kept + table,
             at_last_layer=kept + waiting,
             at_first_layer=(kept or later_layers) + waiting,
-            at_embeddings=self._gradient_bytes + table * extra_tables,
+            at_embeddings=self._gradient_bytes + max(table * extra_tables, at_per_layer_table),
         )
 
     def _forward(self, stack: Stack, held_bytes: float, *, adapter: bool = True) -> list[Moment]:
