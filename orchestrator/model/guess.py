@@ -23,8 +23,8 @@ _UNGATED = {
     "starcoder2",
 }
 _SCANS = ("linear_attention", "mamba")
-_UNSIZED_TOWER = 700_000_000
-"""For a tower whose config gives no width or depth. Of those that are bundled, the largest is Llama 4's."""
+_UNSIZED_TOWER = 1_000_000_000
+"""For a tower whose config gives no width or depth. Gemma 3n's two have about this many together."""
 
 
 def plain_weights(shape: "Shape") -> Weights:
@@ -66,7 +66,13 @@ def guess_weights(shape: "Shape", config: Mapping[str, Any]) -> Weights:
         outside["embed_tokens_per_layer"] = per_layer_width * (size("vocab_size_per_layer_input") or shape.vocab)
     towers = (config.get(name) for name in ("vision_config", "audio_config"))
     tower_parameters = sum(_tower_parameters(tower) for tower in towers if isinstance(tower, Mapping))
-    return Weights(kinds=group_layers(layers), outside=outside, towers=tower_parameters, guessed=True)
+    return Weights(
+        kinds=group_layers(layers),
+        outside=outside,
+        towers=tower_parameters,
+        stored_quantized=bool(config.get("quantization_config")),
+        guessed=True,
+    )
 
 
 def _attention(shape: "Shape") -> dict[str, Dimensions]:

@@ -9,6 +9,7 @@ from pydantic import Field
 from orchestrator.base.frozen import Frozen
 from orchestrator.model.config import read_size, text_config
 from orchestrator.model.guess import guess_weights, plain_weights
+from orchestrator.model.support import engine_support
 from orchestrator.model.weights import HEADS, Linear, Weights
 
 PLAIN_FAMILIES = {
@@ -34,14 +35,6 @@ _FULL_ATTENTION_EVERY = {
     "gpt_oss": 2,
     "llama4_text": 4,
 }
-WITHOUT_SDPA = frozenset(
-    {"big_bird", "bigbird_pegasus", "bloom", "cpmant", "deepseek_v4", "falcon_mamba", "flint", "gemma2", "git"}
-    | {"got_ocr2", "gpt_neo", "gpt_neox_japanese", "gpt_oss", "granite_swa", "granitemoe_swa", "hy_v4"}
-    | {"inkling2_loop_text", "inkling2_text", "mamba", "mamba2", "megatron-bert", "mimo_v2_flash", "mpt", "mvp"}
-    | {"openai-gpt", "prophetnet", "reformer", "rembert", "roformer", "rwkv", "trocr", "vaultgemma", "xglm", "xlm"}
-    | {"xlnet", "xlstm"}
-)
-"""The causal models that transformers runs with eager attention. A test holds this to the pinned version."""
 
 
 class Shape(Frozen):
@@ -135,8 +128,11 @@ class Shape(Frozen):
 
     @property
     def eager_attention(self) -> bool:
-        """Whether attention scores are built in full, because SDPA can't cap them or has no sinks."""
-        return self.family == "gemma2" or (self.family in WITHOUT_SDPA and self.weights is not None)
+        """Whether attention scores are built in full, as where SDPA can't cap them or lacks the model's sinks."""
+        if self.plain or not self.weights:
+            return self.family == "gemma2"
+        support = engine_support("trl").models.get(self.family)
+        return support is not None and "sdpa" not in support.can
 
     @property
     def overflows_in_fp16(self) -> bool:

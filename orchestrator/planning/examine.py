@@ -240,7 +240,7 @@ def _unknown_targets(source: JobFile, model: Model) -> list[Mistake]:
     """Find misspelt `lora.targets`. PEFT passes over one in silence, as long as another one matches."""
     if not model.shape.exact or model.shape.experts or model.adapter or source.job.tuning == "full":
         return []
-    names = [linear.name for linear in model.shape.linears()]
+    names = list(dict.fromkeys(linear.name for linear in model.shape.linears()))
     return [
         source.mistake("lora.targets", f"{target} is not a layer that can be adapted", f"choose from {listed(names)}")
         for target in source.job.lora.targets
