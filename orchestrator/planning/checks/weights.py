@@ -27,7 +27,7 @@ def _check_quantized(source: JobFile, stored: Quantized) -> Iterator[Finding]:
         if job.engine == "unsloth":
             yield error(source.mistake("model", f"{stored_as}, which Unsloth is not known to train", "use engine: trl"))
         elif job.uses_vllm:
-            problem = f"vLLM would hold the model as {stored.method}, and can't take the trained weights"
+            problem = f"the model {stored_as}, and vLLM's copy of it can't take the trained weights"
             yield error(source.mistake("grpo.vllm", problem, f"remove it, or {fix}"))
     elif stored.method == BITSANDBYTES:
         if job.tuning == "full":

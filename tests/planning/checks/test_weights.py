@@ -77,11 +77,15 @@ def test_no_model_is_named_unless_the_card_names_one(tmp_path, card):
 @pytest.mark.parametrize(("has_card", "made_from"), [(True, "acme/whole"), (False, None)])
 def test_the_card_of_a_model_on_the_hub_is_read_at_its_commit(tmp_path, stored_as, monkeypatch, has_card, made_from):
     def download(_repository, name, revision):
-        if name == "README.md" and not (has_card and revision == "model"):
-            raise OSError("no such file")
+        if name == "README.md":
+            assert revision == "model"
+            return str(card.resolve(strict=True))
         return str(tmp_path / "model" / name)
 
     job = stored_as(AWQ)
+    card = (tmp_path / "model" / "README.md").rename(tmp_path / "on-the-hub.md")
+    if not has_card:
+        card.unlink()
     monkeypatch.delenv("ORCHESTRATE_OFFLINE")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert find_model(load_job(job, ["model=acme/whole-AWQ"])).quantization.made_from == made_from
