@@ -189,10 +189,17 @@ def _as_on_a_gpu(padded: bool) -> Iterator[None]:
         patch.object(masking_utils, "fast_all", lambda _: not padded),
         # PEFT asks this about CUDA, and otherwise copies a quantized layer's input.
         patch.object(torch, "is_autocast_enabled", lambda device="cpu": autocast(device)),
-        # It caches a table across calls, which must not be a fake one of an earlier trace.
+        # PEFT knows a 4-bit weight by its class, which a fake one lacks.
+        patch.object(dora, "dequantize_module_weight", _dequantized),
+        # bitsandbytes caches a table across calls, which must not be a fake one of an earlier trace.
         patch.dict(bitsandbytes.functional.name2qmap, clear=True),
     ):
         yield
+
+
+def _dequantized(layer: Any) -> Any:
+    state = getattr(layer.weight, "quant_state", None)
+    return layer.weight if state is None else bitsandbytes.functional.dequantize_4bit(layer.weight.data, state)
 
 
 class _FusedNorm(torch.autograd.Function):

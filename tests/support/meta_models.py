@@ -28,7 +28,7 @@ def meta_model(config: dict[str, Any], dtype: torch.dtype = torch.bfloat16) -> A
 
 
 def header_of(model: Any, *, as_published: bool = False) -> dict[str, StoredTensor]:
-    """List a model's parameters. As published, they have their makers' names, and most experts are stored one by one."""
+    """List a model's parameters. As published, they have their makers' names, and most experts are apart."""
     tensors = dict(model.named_parameters())
     if as_published:
         tensors = revert_weight_conversion(model, tensors)

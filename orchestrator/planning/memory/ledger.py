@@ -216,7 +216,7 @@ def _notes_on_model(job: Job, shape: Shape) -> Iterator[str]:
     if not shape.exact:
         yield "No safetensors headers were at hand, so the parameters are high estimates from the model's config."
     if weights.towers:
-        yield f"Its towers for images or sound, {weights.towers / 1e9:.2f} billion parameters, are loaded and not trained."
+        yield f"Its towers for images or sound, with {weights.towers:,} parameters, are loaded and not trained."
     unquantized = {
         "the experts": any(linear.experts for linear in shape.linears()),
         "the per-layer embeddings": PER_LAYER_EMBEDDINGS in weights.outside,

@@ -33,7 +33,7 @@ FORWARD_TILE_TEMPORARIES = 4
 INDEX_BYTES = 256
 PADDED_TO = 128
 """The trainer of a run with the first edition of the defaults may pad rows to a multiple of this, under SDPA."""
-TRACED_ALLOWANCE = 0.02
+TRACED_ALLOWANCE = 0.025
 """Of the activations, for the small tensors that the blocks leave out."""
 UNKNOWN_ALLOWANCE = 1.0
 """Of the activations, for an architecture whose code the ledger does not follow."""

@@ -15,14 +15,15 @@ def test_the_ledger_and_the_plan_size_the_same_disk(tmp_path):
     assert ledger.host_ram_gib > ledger.checkpoint_gib
 
 
-def test_a_merge_takes_no_gpu_memory_and_holds_the_whole_model_only_for_adapted_experts():
-    def ledger(model, merge):
-        return make_ledger(job_with(tuning="qlora", output={"merge": merge}), shape_of(model))
+def test_a_merge_takes_no_gpu_memory_and_holds_the_whole_model_only_for_the_first_editions_experts():
+    def ledger(model, merge, **keys):
+        return make_ledger(job_with(tuning="qlora", output={"merge": merge}, **keys), shape_of(model))
 
     plain, merged = ledger(LLAMA_70B, False), ledger(LLAMA_70B, True)
     assert (merged.required_gib, merged.phases_gib["merge"]) == (plain.required_gib, 0)
     assert plain.host_ram_gib < merged.host_ram_gib < 20
-    assert ledger(MIXTRAL, True).host_ram_gib > 87
+    assert ledger(MIXTRAL, True, defaults=1).host_ram_gib > 87
+    assert ledger(MIXTRAL, True, lora={"targets": ["all-linear", "experts"]}).host_ram_gib < 40
 
 
 def test_unsloth_moves_checkpointed_activations_to_the_host():
