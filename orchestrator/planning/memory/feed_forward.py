@@ -72,6 +72,8 @@ class Mlp(_FeedForward):
             if batch.upcasts or (batch.mixed_precision and not autocast):
                 in_adapter += FP32 * batch.shape.hidden
             size = max(size, in_adapter)
+        if batch.streams > 1:
+            size += 3 * self._wide_per_token  # Gemma 3n keeps every step in a variable.
         return batch.tokens * size
 
     @property
@@ -91,7 +93,7 @@ class Experts(_FeedForward):
         per_token = self._value_bytes * expert_inputs * shape.computed_experts + self.inputs_per_token()
         if batch.flattened or shape.weights:
             per_token += FP32 * shape.experts + ROUTE_BYTES * shape.active_experts
-        return self.wide_tensors * self._wide_bytes + routed + batch.tokens * per_token + self._merged_bytes
+        return self.wide_tensors * self._wide_bytes + routed + batch.tokens * per_token
 
     def scratch_bytes(self) -> int:
         wide = self._wide_bytes
@@ -102,7 +104,7 @@ class Experts(_FeedForward):
             gating -= wide
             through_down_proj += self._value_bytes * self.down_proj.parameters
         if self._is_dense:
-            return max(gating, wide + 2 * routed)
+            return max(gating, 2 * routed + (0 if self.down_proj in self.trained else wide))
         weighing = routed
         if self._weighs_in_fp32:
             weighing = max(routed, 5 * min(2 * routed, _WEIGHING_CHUNK_BYTES) // 2)
@@ -115,8 +117,7 @@ class Experts(_FeedForward):
         weighing = (4 if self._weighs_in_fp32 else 3) * routed
         if batch.shape.weights:
             weighing += 2 * batch.tokens * batch.shape.hidden * FP32  # The sum, and what a shared expert has given.
-        size = max(self._working_tensors * self._wide_bytes + routed, weighing)
-        return size + (self._merged_bytes if adapter else 0)
+        return max(self._working_tensors * self._wide_bytes + routed, weighing)
 
     @property
     def _working_tensors(self) -> int:
@@ -146,12 +147,8 @@ class Experts(_FeedForward):
     @property
     def _routed_bytes(self) -> int:
         """The tokens' copies for the experts that they are routed to."""
-        return self.batch.tokens * self.batch.shape.computed_experts * self.down_proj.outputs * self._value_bytes
-
-    @property
-    def _merged_bytes(self) -> int:
-        """PEFT adds an adapter to the experts' weights, and multiplies by the sum."""
-        return self.batch.value_bytes * sum(linear.parameters for linear in self.adapted if linear.experts)
+        batch = self.batch
+        return batch.tokens * batch.shape.computed_experts * self.down_proj.outputs * batch.residual_bytes
 
 
 class Extras(Block):

@@ -10,7 +10,13 @@ from orchestrator.planning.memory.parameters import FP32, adapted_linears, adapt
 from orchestrator.planning.memory.scan import Scan
 
 # In the order that a token meets them.
-_BLOCKS: dict[str, type[Block]] = {"scan": Scan, "attention": Attention, "mlp": Mlp, "experts": Experts, "other": Extras}
+_BLOCKS: dict[str, type[Block]] = {
+    "scan": Scan,
+    "attention": Attention,
+    "mlp": Mlp,
+    "experts": Experts,
+    "other": Extras,
+}
 
 
 class Layer:
@@ -43,10 +49,10 @@ class Layer:
     @cached_property
     def saved_bytes(self) -> int:
         """What the forward pass keeps for the backward pass, without `cast_weight_bytes`."""
-        size = self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
+        size = self._norm_bytes + self._merged_expert_bytes + sum(block.saved_bytes() for block in self.blocks)
         if self._batch.streams > 1:
             # Gemma 3n predicts its streams from each other before the layer's work, and corrects them after it.
-            size += 3 * self._batch.stream_bytes
+            size += (6 if self._batch.full_tuning else 3) * self._batch.stream_bytes
         return size
 
     @cached_property
@@ -69,8 +75,13 @@ class Layer:
         residuals = 4 * batch.stream_bytes
         peaks = [block.no_grad_bytes(autocast=autocast, adapter=adapter) for block in self.blocks]
         if adapter and batch.job.lora.dora:
-            peaks = [peak + block.dora_bytes() for peak, block in zip(peaks, self.blocks, strict=True)]
-        return residuals + max(peaks, default=0)
+            peaks += [block.dora_bytes() for block in self.blocks]
+        return residuals + max(peaks, default=0) + (self._merged_expert_bytes if adapter else 0)
+
+    @property
+    def _merged_expert_bytes(self) -> int:
+        """PEFT adds an adapter to the experts' weights, and multiplies by the sum."""
+        return self._batch.value_bytes * sum(linear.parameters for linear in self._adapted if linear.experts)
 
     @cached_property
     def _norm_bytes(self) -> int:
