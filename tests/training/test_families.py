@@ -56,7 +56,9 @@ def load_with_adapter(model, adapter):
     from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 
     adapted = PeftModel.from_pretrained(model, adapter)
-    assert get_peft_model_state_dict(adapted).keys() == load_peft_weights(str(adapter)).keys()
+    assert (
+        get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() == load_peft_weights(str(adapter)).keys()
+    )
     return adapted
 
 
@@ -186,6 +188,18 @@ def test_a_merge_that_loads_the_whole_model_keeps_what_is_not_trained(tmp_path, 
     assert changed_tensors("qwen3_5", base, merged) == expected
     adapted = load_with_adapter(load_whole("qwen3_5", base), adapter)
     assert (logits_of(load_whole("qwen3_5", merged)) - logits_of(adapted)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "llama4"])
+def test_an_adapter_is_refused_on_the_text_only_class_where_it_would_do_nothing(tmp_path, base_of, name):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoModelForImageTextToText
+
+    adapter = Bench(tmp_path, base_of(name), "sft", None, *SHORT, "train.steps=1").train().order.result
+    with pytest.raises(ValueError, match="(?i)exclude"):
+        AutoPeftModelForCausalLM.from_pretrained(adapter)
+    adapted = load_with_adapter(load_whole(name, base_of(name)), adapter)
+    assert (logits_of(AutoModelForImageTextToText.from_pretrained(adapter)) - logits_of(adapted)).abs().max() < 1e-4
 
 
 def test_targets_by_name_leave_the_towers_layers_of_that_name_alone(tmp_path, base_of):

@@ -33,7 +33,7 @@ def choose_targets(model: Any, targets: Sequence[str]) -> dict[str, Any]:
     return {
         "target_modules": sorted(set(modules)),
         "target_parameters": experts if experts and "experts" in targets else None,
-        "exclude_modules": _towers_pattern(model),
+        "exclude_modules": _outside_language_model(model),
     }
 
 
@@ -42,7 +42,7 @@ def read_adapter_config(model: Any, folder: Path) -> Any:
     config = PeftConfig.from_pretrained(str(folder))
     config.base_model_name_or_path = model.name_or_path
     if _is_of_text_class(model, load_peft_weights(str(folder), device="cpu")):
-        config.exclude_modules = config.exclude_modules or _towers_pattern(model)
+        config.exclude_modules = config.exclude_modules or _outside_language_model(model)
         if isinstance(config.target_modules, set):
             config.target_modules = {_published_name(model, name) for name in config.target_modules}
     return config
@@ -91,9 +91,17 @@ def _stacked_experts(model: Any) -> Iterator[str]:
             yield ".".join(parts)
 
 
-def _towers_pattern(model: Any) -> str | None:
-    towers = "|".join(map(re.escape, list_towers(model)))
-    return rf"({towers})(\..*)?" if towers else None
+def _outside_language_model(model: Any) -> str | None:
+    """Give a pattern for the modules that get no adapter, if the model has towers.
+
+    It names what it is not, so that PEFT refuses the adapter on a text-only class. Given the towers' names, it would
+    load none of its weights there, and only warn.
+    """
+    if not list_towers(model):
+        return None
+    backbone = re.escape(name_of(model, find_backbone(model)))
+    head = re.escape(name_of(model, model.get_output_embeddings()))
+    return rf"(?!{backbone}\.|{head}$).*"
 
 
 def _is_of_text_class(model: Any, weights: dict[str, Any]) -> bool:
