@@ -62,7 +62,6 @@ def read_weights(stored: Mapping[str, StoredTensor], config: Mapping[str, Any], 
         kinds=group_layers({position: _as_loaded(layer, shape) for position, layer in layers.items()}),
         outside=dict(outside),
         towers=sum(math.prod(tensors[name]) for name in towers),
-        stored_quantized=bool(config.get("quantization_config")),
         prequantized=prequantized,
     )
 

@@ -70,7 +70,6 @@ def guess_weights(shape: "Shape", config: Mapping[str, Any]) -> Weights:
         kinds=group_layers(layers),
         outside=outside,
         towers=tower_parameters,
-        stored_quantized=bool(config.get("quantization_config")),
         guessed=True,
     )
 

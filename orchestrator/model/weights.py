@@ -112,7 +112,6 @@ class Weights(Frozen):
     """The language model's parameters outside its layers, by module: the embeddings, the head, the last norm."""
     towers: int = 0
     """The parameters for images and sound, which are loaded and never used."""
-    stored_quantized: bool = False
     prequantized: int = 0
     """The parameters that bitsandbytes has quantized already. Those that it has passed over stay as they are."""
     guessed: bool = False

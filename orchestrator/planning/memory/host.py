@@ -66,7 +66,7 @@ def host_ram_gib(step: StepMemory) -> float:
         held_gib = sharded_ram_gib(step) + processes * step.frozen_weight_bytes() / GIB
     else:
         # The model goes to the GPU a tensor at a time, but a reference or a checkpoint is read whole.
-        loaded_parameters = shape.parameters if has_reference(job) else _largest_table(shape)
+        loaded_parameters = shape.parameters if has_reference(job) else _largest_tensor(shape)
         loading_gib = max(FP32 * loaded_parameters / GIB, checkpoint_gib(job, shape))
         held_gib = processes * (loading_gib + step.offloaded_bytes() / GIB)
     return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape))
@@ -97,13 +97,13 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     # The first edition's merge can't add an adapter to the experts of a shard.
     has_experts = job.defaults == 1 and any(linear.experts for linear in adapted)
     adapts_embeddings = any(target.endswith("embed_tokens") for target in job.lora.targets)
-    if has_experts or adapts_embeddings or shape.tensors.stored_quantized or job.is_on("trust_remote_code"):
+    if has_experts or adapts_embeddings or shape.tensors.prequantized or job.is_on("trust_remote_code"):
         return PROCESS_GIB + (held_bytes + STORED_BYTES * shape.parameters) / GIB
     # A shard is closed by the tensor that fills it, and is copied when it is written.
-    shard_gib = MERGE_SHARD_GIB + STORED_BYTES * _largest_table(shape) / GIB
+    shard_gib = MERGE_SHARD_GIB + STORED_BYTES * _largest_tensor(shape) / GIB
     return PROCESS_GIB + held_bytes / GIB + 2 * shard_gib
 
 
-def _largest_table(shape: Shape) -> int:
-    """Count the parameters of the embeddings or, where a model has those, of the per-layer embeddings."""
-    return max(shape.tensors.outside.values(), default=0)
+def _largest_tensor(shape: Shape) -> int:
+    """Count the parameters of the largest tensor: the embeddings, the per-layer embeddings or a stack of experts."""
+    return max([*shape.tensors.outside.values(), *(linear.parameters for linear in shape.linears())], default=0)

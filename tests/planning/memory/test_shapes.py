@@ -78,10 +78,12 @@ def test_full_tuning_trains_no_tower():
     assert make_ledger(job_with(tuning="full"), shape).trainable_parameters == 3_880_263_168 < shape.parameters
 
 
-def test_a_model_that_is_stored_quantized_is_merged_whole():
+def test_mxfp4_is_merged_by_shards_and_a_model_from_bitsandbytes_whole():
     job = job_with(output={"merge": True})
     shape = shape_of("openai/gpt-oss-20b")
-    assert make_ledger(job, shape).host_ram_gib > 2 * shape.parameters / 2**30
+    packed = shape.with_weights(shape.tensors.but(prequantized=10**9))
+    assert make_ledger(job, shape).host_ram_gib < 12
+    assert make_ledger(job, packed).host_ram_gib > 2 * shape.parameters / 2**30
 
 
 # As release 80b52b2 stored them, with the parameters, the adapter and the GiB that it gave for 2,048 tokens.

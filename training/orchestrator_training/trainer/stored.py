@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.integrations.mxfp4 import FP4_VALUES
 from transformers.utils import cached_file
 
 from orchestrator.model.quantization import DEQUANTIZED, method_of
@@ -21,7 +21,6 @@ INDEX = "model.safetensors.index.json"
 
 # chat_template.json is left out. A processor would prefer it to the template that was trained.
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_MXFP4_ROWS_AT_ONCE = 2**20
 
 
 class StoredWeights(Mapping[str, Tensor]):
@@ -55,8 +54,7 @@ class StoredWeights(Mapping[str, Tensor]):
             return self._read(name)
         scales = self._read(self._scales[name])
         if self._method == "mxfp4":
-            blocks = self._read(f"{name}_blocks")
-            return convert_moe_packed_tensors(blocks, scales, dtype=self.dtype, rows_per_chunk=_MXFP4_ROWS_AT_ONCE)
+            return _dequantize_mxfp4(self._read(f"{name}_blocks"), scales, self.dtype)
         return _dequantize_fp8(self._read(name), scales, self._block).to(self.dtype)
 
     @property
@@ -154,12 +152,30 @@ def _open(file: Path) -> Any:
     return safe_open(str(file), "pt")
 
 
+def _dequantize_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unpack a stack of experts. On a CPU, transformers' function takes five times as long, and holds two copies."""
+    values = torch.tensor(FP4_VALUES, dtype=dtype)
+    byte = torch.arange(256)
+    values_of_byte = torch.stack([values[byte & 15], values[byte >> 4]], dim=1)
+    experts, outputs, groups, group_bytes = blocks.shape
+    stack = torch.empty(experts, 2 * groups * group_bytes, outputs, dtype=dtype)
+    for expert in range(experts):
+        matrix = torch.nn.functional.embedding(blocks[expert].int(), values_of_byte).flatten(2)
+        matrix *= _powers_of_two(scales[expert]).to(dtype).unsqueeze(-1)
+        stack[expert] = matrix.flatten(1).T
+    return stack
+
+
+def _powers_of_two(scales: Tensor) -> Tensor:
+    """Decode scales that are stored as bytes, which are biased exponents."""
+    return (scales.float() - 127).exp2()
+
+
 def _dequantize_fp8(weight: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
     """Multiply a matrix, or each of a stack, by its scales: one for all of it, for each row or for each block."""
     if not weight.is_floating_point():
         raise ValueError("the model has 4-bit weights among its FP8 ones; name the unquantized model")
-    # As bytes, scales are the exponents of powers of two.
-    scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+    scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
     while scales.dim() < weight.dim():
         scales = scales.unsqueeze(-1)
     if block and scales.numel() > 1:
