@@ -1,7 +1,6 @@
 """The jobs that the ledger is compared on, and the file that keeps their traced peaks."""
 
 import csv
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -134,7 +133,7 @@ def cut_weights(whole: Shape, cut: Shape) -> Weights:
 def default_config(model_type: str) -> dict[str, Any]:
     from transformers import AutoConfig
 
-    return json.loads(AutoConfig.for_model(model_type).to_json_string())
+    return dict(AutoConfig.for_model(model_type).to_dict())
 
 
 def read_traces() -> dict[Case, dict[str, float]]:

@@ -26,7 +26,7 @@ class Attention(Block):
 
     @property
     def has_own_keys(self) -> bool:
-        return "k_proj" in self.kind.by_name or "q_proj" not in self.kind.by_name
+        return "k_proj" in self.kind.by_name or self.batch.shape.family not in KEY_SHARING_FAMILIES
 
     def saved_bytes(self) -> int:
         batch = self.batch

@@ -73,7 +73,7 @@ class Mlp(_FeedForward):
                 in_adapter += FP32 * batch.shape.hidden
             size = max(size, in_adapter)
         if batch.streams > 1:
-            size += 3 * self._wide_per_token  # Gemma 3n keeps every step in a variable.
+            size += (3 if autocast else 1) * self._wide_per_token  # Gemma 3n keeps every step in a variable.
         return batch.tokens * size
 
     @property
@@ -93,7 +93,7 @@ class Experts(_FeedForward):
         per_token = self._value_bytes * expert_inputs * shape.computed_experts + self.inputs_per_token()
         if batch.flattened or shape.weights:
             per_token += FP32 * shape.experts + ROUTE_BYTES * shape.active_experts
-        return self.wide_tensors * self._wide_bytes + routed + batch.tokens * per_token
+        return self.wide_tensors * self._wide_bytes + routed + batch.tokens * per_token + self._merged_bytes
 
     def scratch_bytes(self) -> int:
         wide = self._wide_bytes
@@ -117,7 +117,13 @@ class Experts(_FeedForward):
         weighing = (4 if self._weighs_in_fp32 else 3) * routed
         if batch.shape.weights:
             weighing += 2 * batch.tokens * batch.shape.hidden * FP32  # The sum, and what a shared expert has given.
-        return max(self._working_tensors * self._wide_bytes + routed, weighing)
+        size = max(self._working_tensors * self._wide_bytes + routed, weighing)
+        return size + (self._merged_bytes if adapter else 0)
+
+    @property
+    def _merged_bytes(self) -> int:
+        """PEFT adds an adapter to the experts' weights, and multiplies by the sum."""
+        return self.batch.value_bytes * sum(linear.parameters for linear in self.adapted if linear.experts)
 
     @property
     def _working_tensors(self) -> int:

@@ -36,6 +36,10 @@ class Layer:
             if linears:
                 self.blocks.append(block_class(batch, kind, linears, self._adapted, self._whole))
 
+    @property
+    def shares_keys(self) -> bool:
+        return any(isinstance(block, Attention) and not block.has_own_keys for block in self.blocks)
+
     @cached_property
     def cast_weight_bytes(self) -> int:
         """The 16-bit copies that autocast makes of each fp32 matrix that it multiplies by."""
@@ -49,7 +53,7 @@ class Layer:
     @cached_property
     def saved_bytes(self) -> int:
         """What the forward pass keeps for the backward pass, without `cast_weight_bytes`."""
-        size = self._norm_bytes + self._merged_expert_bytes + sum(block.saved_bytes() for block in self.blocks)
+        size = self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
         if self._batch.streams > 1:
             # Gemma 3n predicts its streams from each other before the layer's work, and corrects them after it.
             size += (6 if self._batch.full_tuning else 3) * self._batch.stream_bytes
@@ -76,12 +80,7 @@ class Layer:
         peaks = [block.no_grad_bytes(autocast=autocast, adapter=adapter) for block in self.blocks]
         if adapter and batch.job.lora.dora:
             peaks += [block.dora_bytes() for block in self.blocks]
-        return residuals + max(peaks, default=0) + (self._merged_expert_bytes if adapter else 0)
-
-    @property
-    def _merged_expert_bytes(self) -> int:
-        """PEFT adds an adapter to the experts' weights, and multiplies by the sum."""
-        return self._batch.value_bytes * sum(linear.parameters for linear in self._adapted if linear.experts)
+        return residuals + max(peaks, default=0)
 
     @cached_property
     def _norm_bytes(self) -> int:

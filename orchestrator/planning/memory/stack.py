@@ -29,6 +29,7 @@ class Stack:
         if with_gradients:
             # The input of their norm, and one layer's part of their gradient on its way into the sum.
             size += embedded * (FP32 + batch.residual_bytes) + keys * batch.residual_bytes
+            size += 4 * (batch.streams - 1) * shape.hidden * batch.residual_bytes  # They are joined again at the end.
         if batch.full_tuning:
             size += embedded * FP32  # What that norm has normalized.
         return batch.tokens * size
@@ -46,9 +47,11 @@ class Stack:
             return entries * BOOL
         return 0
 
-    def no_grad_bytes(self, *, autocast: bool = True, adapter: bool = True) -> int:
+    def no_grad_bytes(self, *, autocast: bool = True, adapter: bool = True, prefill: bool = False) -> int:
         """Count the most that is alive in a forward pass that saves nothing."""
-        working = max(layer.no_grad_bytes(autocast=autocast, adapter=adapter) for layer in self.layers)
+        # In a prefill, the layers that add nothing to the cache take only the last token.
+        layers = [layer for layer in self.layers if not (prefill and layer.shares_keys)] or self.layers
+        working = max(layer.no_grad_bytes(autocast=autocast, adapter=adapter) for layer in layers)
         return self.mask_bytes + self.side_bytes(with_gradients=False) + working
 
     def cache_bytes(self, length: int, *, value_bytes: int, within_window: bool = False) -> float:

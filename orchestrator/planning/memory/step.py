@@ -310,7 +310,7 @@ class StepMemory:
         return [
             {
                 "generation_cache": rows * prefill.cache_bytes(prompt_length, value_bytes=value_bytes),
-                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast),
+                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast, prefill=True),
             },
             {
                 "generation_cache": rows * decoding.cache_bytes(length, value_bytes=value_bytes, within_window=True),
