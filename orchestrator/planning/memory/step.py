@@ -144,10 +144,9 @@ class StepMemory:
         return (self.shape.layers - 1) * self._trained_stack.batch.stream_bytes
 
     def _with_allowance(self, moment: Moment) -> Moment:
-        """Add room for what the count may have missed, unless it is of a plain decoder with a plain adapter."""
+        """Add room for what the count may have missed."""
         shape = self.shape
-        lora = self.job.lora
-        if (shape.plain or not shape.weights) and not (lora.dora or lora.train_fully):
+        if not self._has_allowance:
             return moment
         share = TRACED_ALLOWANCE if is_traced(shape) else UNKNOWN_ALLOWANCE
         allowance = share * (moment.get("activations", 0) + moment.get("generation_cache", 0))
@@ -320,7 +319,7 @@ class StepMemory:
 
     def _position_bytes(self, batch: Batch) -> int:
         """Count the rotary tables and the few indexes that each token has, unless the batches are TRL's own."""
-        if not (self.flattened or self.token_budget):
+        if not (self.flattened or self.token_budget or self._has_allowance):
             return 0
         return batch.tokens * (2 * self.shape.head_dim * self._residual_bytes + INDEX_BYTES)
 
@@ -416,6 +415,12 @@ class StepMemory:
     @cached_property
     def _gradient_bytes(self) -> float:
         return FP32 * trainable_parameters(self.job, self.shape) / self._shards
+
+    @property
+    def _has_allowance(self) -> bool:
+        """A plain decoder with a plain adapter needs none, and a stored shape without tensors keeps its figures."""
+        lora = self.job.lora
+        return bool(lora.dora or lora.train_fully or (self.shape.weights and not self.shape.plain))
 
     @property
     def _sides_apart(self) -> bool:
