@@ -96,7 +96,8 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     held_bytes = FP32 * (trainable_parameters(job, shape) + 3 * largest_matrix)
     # The first edition's merge can't add an adapter to the experts of a shard.
     has_experts = job.defaults == 1 and any(linear.experts for linear in adapted)
-    if has_experts or shape.tensors.stored_quantized or job.is_on("trust_remote_code"):
+    adapts_embeddings = any(target.endswith("embed_tokens") for target in job.lora.targets)
+    if has_experts or adapts_embeddings or shape.tensors.stored_quantized or job.is_on("trust_remote_code"):
         return PROCESS_GIB + (held_bytes + STORED_BYTES * shape.parameters) / GIB
     # A shard is closed by the tensor that fills it, and is copied when it is written.
     shard_gib = MERGE_SHARD_GIB + STORED_BYTES * _largest_table(shape) / GIB
