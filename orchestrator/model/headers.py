@@ -3,16 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.base.home import home
 from orchestrator.model.checkpoint import read_weights
 from orchestrator.model.packing import StoredTensor
 from orchestrator.model.shape import Shape
 from orchestrator.model.weights import Weights
-
-if TYPE_CHECKING:
-    from huggingface_hub.utils import SafetensorsRepoMetadata
 
 
 def weights_in_folder(folder: Path, config: Mapping[str, Any], shape: Shape) -> Weights | None:
@@ -53,6 +50,6 @@ def _remembered_path(name: str, commit: str) -> Path:
     return home() / "shapes" / f"{name.replace('/', '--')}@{commit}.json"
 
 
-def _tensors(metadata: "SafetensorsRepoMetadata") -> dict[str, StoredTensor]:
+def _tensors(metadata: Any) -> dict[str, StoredTensor]:
     files = metadata.files_metadata.values()
     return {name: StoredTensor(info.dtype, tuple(info.shape)) for file in files for name, info in file.tensors.items()}

@@ -28,7 +28,7 @@ class StoredTensor(NamedTuple):
 def unpack(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any], hidden: int) -> dict[str, Dimensions]:
     """Give each tensor the name and the dimensions that it has unquantized, and leave out the scales."""
     bits = _bits(config.get("quantization_config") or {})
-    unpacked = {}
+    unpacked: dict[str, Dimensions] = {}
     for name, (dtype, shape) in tensors.items():
         if _SCALES.search(name):
             continue

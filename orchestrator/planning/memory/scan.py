@@ -55,7 +55,11 @@ class Scan(Block):
         return FP32 * self._values * batch.shape.state_size + batch.residual_bytes * window
 
     def _bytes(self, sizes: _Sizes) -> int:
-        return self._chunked_tokens * (FP32 * sizes.in_fp32 + self.batch.value_bytes * sizes.as_computed)
+        size = self._chunked_tokens * (FP32 * sizes.in_fp32 + self.batch.value_bytes * sizes.as_computed)
+        if self._decays > self._values:
+            # The first Mamba has a decay for each entry of its state, and builds a few whole states for every token.
+            size += self.batch.tokens * 3 * FP32 * self._decays
+        return size
 
     @property
     def _is_mamba(self) -> bool:
@@ -74,8 +78,12 @@ class Scan(Block):
         return max((linear.inputs for linear in self.linears if linear.outputs == hidden), default=hidden)
 
     @property
-    def _heads(self) -> int:
+    def _decays(self) -> int:
         return self.kind.by_name.get("A_log", (0,))[0]
+
+    @property
+    def _heads(self) -> int:
+        return self._decays if self._decays <= self._values else 0
 
     @property
     def _keys(self) -> int:
