@@ -53,12 +53,12 @@ def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _base_model(card: Path) -> str | None:
     """Read the one model that a card names as its base, unless it says that it was trained or merged from that."""
-    import yaml
+    from ruamel.yaml import YAML, YAMLError
 
     try:
         front_matter = _FRONT_MATTER.match(card.read_text("utf-8"))
-        keys = yaml.safe_load(front_matter[1]) if front_matter else None
-    except (OSError, ValueError, yaml.YAMLError):
+        keys = YAML(typ="safe").load(front_matter[1]) if front_matter else None
+    except (OSError, ValueError, YAMLError):
         return None
     if not isinstance(keys, dict) or keys.get("base_model_relation", "quantized") != "quantized":
         return None

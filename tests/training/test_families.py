@@ -2,7 +2,9 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -38,9 +40,14 @@ def base_of(tmp_path_factory):
     return cache(lambda name: build_family(name, tmp_path_factory.mktemp(name)))
 
 
-def train_through_a_preemption(bench, **terms):
-    whole = bench.train(**terms)
-    resumed = bench.train(bench.train(stop_at=2, **terms), **terms)
+def train_through_a_preemption(bench, *, with_notice=True, **terms):
+    whole = bench.train(every="2 steps", **terms)
+    if with_notice:
+        preempted = bench.train(stop_at=2, **terms)
+    else:
+        # The machine is lost before its last checkpoint, which saves training the first steps twice.
+        preempted = replace(whole, events=whole.of_kind("saved")[:1])
+    resumed = bench.train(preempted, **terms)
     assert (resumed.steps, resumed.distance(whole)) == ([3, 4], 0)
     return resumed.order.result
 
@@ -98,7 +105,8 @@ def matrices_of_all_linear(name, base, *, experts):
 def test_a_family_resumes_exactly_and_its_result_loads_in_the_published_class(tmp_path, base_of, name, recipe):
     base = base_of(name)
     bench = Bench(tmp_path, base, recipe.method, None, *SHORT, f"lora.targets={recipe.targets}", tuning=recipe.tuning)
-    result = train_through_a_preemption(bench, precision="bf16" if recipe.tuning == "qlora" else "fp32")
+    precision = "bf16" if recipe.tuning == "qlora" else "fp32"
+    result = train_through_a_preemption(bench, with_notice=recipe.method == "sft", precision=precision)
     untrained = logits_of(load_whole(name, base))
     if recipe.tuning == "full":
         changed = changed_tensors(name, base, result)
@@ -196,7 +204,7 @@ def test_an_adapter_is_refused_on_the_text_only_class_where_it_would_do_nothing(
     from transformers import AutoModelForImageTextToText
 
     adapter = Bench(tmp_path, base_of(name), "sft", None, *SHORT, "train.steps=1").train().order.result
-    with pytest.raises(ValueError, match="(?i)exclude"):
+    with pytest.raises(ValueError, match=r"(?i)exclude"):
         AutoPeftModelForCausalLM.from_pretrained(adapter)
     adapted = load_with_adapter(load_whole(name, base_of(name)), adapter)
     assert (logits_of(AutoModelForImageTextToText.from_pretrained(adapter)) - logits_of(adapted)).abs().max() < 1e-4
@@ -266,8 +274,9 @@ def test_mambas_fused_kernel_is_kept_from_an_adapted_or_quantized_projection(
     assert calls
 
 
-@pytest.mark.parametrize("tuning", ["lora", "qlora", "full"])
-@pytest.mark.parametrize("stored_as", QUANTIZED)
+@pytest.mark.parametrize(
+    ("stored_as", "tuning"), [*product(QUANTIZED, ["lora", "qlora"]), ("MXFP4", "full"), ("FP8 in blocks", "full")]
+)
 def test_mxfp4_and_fp8_train_as_their_dequantized_weights_do(tmp_path, base_of, stored_as, tuning):
     from transformers import FineGrainedFP8Config, Mxfp4Config
 
