@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := training/orchestrator_training/requirements
 SKYPILOT := 0.14.1
 
-.PHONY: install demo test test-quick skypilot test-slurm test-live test-unsloth test-gpu container-base lint docs constraints
+.PHONY: install demo test test-quick skypilot lm-eval test-slurm test-live test-unsloth test-gpu container-base lint docs constraints
 
 install: $(INSTALLED)
 
@@ -36,6 +36,13 @@ test-unsloth: install
 	$(BIN)/uv pip install --quiet --python .cache/unsloth --requirements $(REQUIREMENTS)/unsloth.txt \
 		--excludes $(REQUIREMENTS)/excluded.txt
 	ORCHESTRATE_UNSLOTH_PYTHON=$(CURDIR)/.cache/unsloth/bin/python $(BIN)/pytest tests/end_to_end/test_unsloth.py
+
+# The real lm-evaluation-harness, for the tests of evaluation.tasks.
+lm-eval: .cache/lm-eval/.installed
+
+.cache/lm-eval/.installed: $(REQUIREMENTS)/lm-eval.txt | install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .cache/lm-eval --no-deps --requirements $<
+	@touch $@
 
 # The real SkyPilot, for the tests of that provider.
 skypilot: .cache/skypilot/.installed
@@ -80,6 +87,7 @@ docs: install
 # dropped, and so are torch's CUDA packages, so that the pins hold on every platform and driver.
 AGENT_NEEDS := boto3 huggingface_hub psutil pydantic pynacl ruamel.yaml
 TRAINER_NEEDS := $(AGENT_NEEDS) accelerate bitsandbytes datasets math-verify peft tensorboard torch transformers trl
+LM_EVAL := lm-eval==0.4.13
 UNSLOTH := unsloth==2026.10.9
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_31 --excludes $(REQUIREMENTS)/excluded.txt -
@@ -93,6 +101,10 @@ constraints:
 	printf '%s\n' $(TRAINER_NEEDS) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) > $(REQUIREMENTS)/trl.txt
 	{ printf '%s\n' $(TRAINER_NEEDS) 'trl[vllm]'; grep -E '^(accelerate|peft|torch|transformers|trl)=' constraints.txt; } \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/trl-vllm.txt
+	echo $(LM_EVAL) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) \
+		| grep -vxFf $(REQUIREMENTS)/trl.txt > $(REQUIREMENTS)/lm-eval.txt
+	$(MAKE) lm-eval
+	PYTHONPATH=.cache/lm-eval $(BIN)/python training/harness_table.py > orchestrator/job/harness_tasks.json.gz
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) | $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth.txt
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) 'trl[vllm]' vllm-bnb-plugin \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth-vllm.txt

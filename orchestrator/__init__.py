@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from orchestrator.api.controller import controller as controller
     from orchestrator.api.controller import install_controller as install_controller
     from orchestrator.api.controller import uninstall_controller as uninstall_controller
+    from orchestrator.api.judging import Scorecard as Scorecard
+    from orchestrator.api.judging import chat as chat
+    from orchestrator.api.judging import evaluate as evaluate
+    from orchestrator.api.judging import try_prompts as try_prompts
     from orchestrator.api.launching import dry_run as dry_run
     from orchestrator.api.launching import launch as launch
     from orchestrator.api.launching import resume as resume
@@ -73,6 +77,8 @@ if TYPE_CHECKING:
     from orchestrator.reports.summary import Report as Report
     from orchestrator.results.delivery import Fetched as Fetched
     from orchestrator.results.logs import LogLine as LogLine
+    from orchestrator.results.talking import Chat as Chat
+    from orchestrator.results.talking import Tryout as Tryout
     from orchestrator.run.explanation import Explanation as Explanation
     from orchestrator.run.status import AttemptStatus as AttemptStatus
     from orchestrator.run.status import RunStatus as RunStatus

@@ -3,19 +3,29 @@
 import os
 from pathlib import Path
 
+from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.control.clients import Clients
 from orchestrator.control.requests import RecordPublication
 from orchestrator.job.paths import resolve
-from orchestrator.results.delivery import Fetched, fetch_result
+from orchestrator.results.delivery import Fetched, fetch_result, fetch_step
 from orchestrator.results.logs import metrics_by_step
 from orchestrator.results.publication import publish_run
 from orchestrator.results.tensorboard import write_board
 from orchestrator.store.records import Publication
 
 
-def fetch(run: str, to: str | os.PathLike[str] | None = None) -> Fetched:
-    """Copy the result to `to`, or to the job's `output.dir`. An unfinished run gives its newest checkpoint."""
+def fetch(
+    run: str, to: str | os.PathLike[str] | None = None, *, step: int | None = None, best: bool = False
+) -> Fetched:
+    """Copy the result to `to`, or to the job's `output.dir`. An unfinished run gives its newest checkpoint.
+
+    With `step` or `best` it copies those weights instead, by default to a folder beside `output.dir`.
+    """
     client, found = Clients().find(run, for_a_result=True)
+    if best and step is not None:
+        raise BadInput(Mistake("is given as well as --step", "keep one of them", "--best"))
+    if best or step is not None:
+        return fetch_step(client.database, found, step, resolve(os.fspath(to), Path.cwd()) if to else None)
     return fetch_result(client.database, found, resolve(os.fspath(to or found.output_dir), Path.cwd()))
 
 

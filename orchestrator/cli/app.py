@@ -24,6 +24,7 @@ class _Group(NamedTuple):
 
 
 # In the order in which a user meets them. Each is the function of its name, in the module of commands/ that is named.
+# A name that Python has taken is that of a function with a trailing underscore.
 COMMANDS: dict[str, str | _Group] = {
     "init": "jobs",
     "schema": "jobs",
@@ -38,6 +39,9 @@ COMMANDS: dict[str, str | _Group] = {
     "cancel": "runs",
     "resume": "runs",
     "why": "runs",
+    "try": "judging",
+    "chat": "judging",
+    "eval": "judging",
     "fetch": "results",
     "metrics": "results",
     "publish": "results",
@@ -116,7 +120,8 @@ def _help_paragraphs(command: Callable[..., None]) -> list[str]:
 
 def _load_command(module: str, function: str) -> Callable[..., None]:
     other_module, _, name = function.rpartition(".")
-    return handle_errors(getattr(import_module(f"orchestrator.cli.commands.{other_module or module}"), name))
+    functions = import_module(f"orchestrator.cli.commands.{other_module or module}")
+    return handle_errors(getattr(functions, name, None) or getattr(functions, f"{name}_"))
 
 
 def _show_version(asked: bool) -> None:

@@ -13,7 +13,7 @@ from orchestrator.market.binding import Binding
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
-from orchestrator.store.records import Publication
+from orchestrator.store.records import Publication, ScorePair
 
 
 class Request(Frozen, ABC):
@@ -119,6 +119,19 @@ class RecordPublication(Request):
         run = _stored(database, self.run)
         verdict = "" if run.delivered else run.verdict
         database.update(run.id, lambda stored: stored.but(publication=self.publication, verdict=verdict))
+
+
+class RecordScores(Request):
+    """Adds the scores that were measured after a run had ended."""
+
+    can_wait: ClassVar[bool] = True
+
+    run: str
+    scores: dict[str, ScorePair]
+
+    def apply(self, database: Database, now: datetime) -> None:
+        run = _stored(database, self.run)
+        database.update(run.id, lambda stored: stored.but(later_scores=stored.later_scores | self.scores))
 
 
 def _stored(database: Database, run_id: str) -> Run:

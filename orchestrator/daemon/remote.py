@@ -34,7 +34,7 @@ from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.control.remote.mailbox import Mailbox, WrongTeamKey
 from orchestrator.control.remote.records import Presence
 from orchestrator.control.remote.secrets import has_a_login
-from orchestrator.control.requests import AddRun, CancelRun, RecordPublication, ResumeRun
+from orchestrator.control.requests import AddRun, CancelRun, RecordPublication, RecordScores, ResumeRun
 from orchestrator.daemon.night_process import advance_night_in_subprocess
 from orchestrator.daemon.server import (
     LOOK_EVERY_S,
@@ -61,7 +61,7 @@ TERMINATED = 128 + signal.SIGTERM
 OLD_TEAM_KEY = "ORCHESTRATE_OLD_TEAM_KEY"
 
 REQUESTS = (
-    *(AddRun, CancelRun, ResumeRun, RecordPublication),
+    *(AddRun, CancelRun, ResumeRun, RecordPublication, RecordScores),
     *(AddSweep, CancelSweep),
     *(PutSchedule, PauseSchedule, RemoveSchedule, AddNight),
 )

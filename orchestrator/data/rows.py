@@ -87,7 +87,7 @@ def as_problem(record: Any, columns: Mapping[Any, str], *, is_trained: bool = Tr
     if "messages" in names:
         prompt = read_messages(record[names["messages"]], names["messages"])
         if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-            answer = _answer_in(prompt.pop())
+            answer = answer_in(prompt.pop())
     elif "prompt" in names or "text" in names:
         prompt = _with_input(_read_turns(record, names.get("prompt") or names["text"]), record, names)
     else:
@@ -105,6 +105,28 @@ def as_problem(record: Any, columns: Mapping[Any, str], *, is_trained: bool = Tr
             record, [names[column] for column in ("prompt", "context", "input") if column in names], _texts_of(row)
         )
     return row | _tools_and_options(record, names)
+
+
+def question_of(row: Row) -> Row:
+    """Cut a row down to a prompt and the one answer that follows it, so that a model can be asked for that.
+
+    Of a pair it is the chosen one. Of several turns it is the first that calls a tool, or else the last.
+    """
+    if "text" in row or "columns" in row:
+        return row
+    context = {key: value for key, value in row.items() if key not in {"messages", "chosen", "rejected"}}
+    answer = row.get("messages") or row.get("chosen", row.get("completion"))
+    if isinstance(answer, str):
+        return context | {"completion": answer}
+    prompt = as_messages(row.get("prompt", []), "user")
+    turns = prompt + answer
+    trained = [
+        number
+        for number, turn in enumerate(turns)
+        if number >= len(prompt) and turn["role"] == "assistant" and "weight" not in turn
+    ]
+    number = next((number for number in trained if number and "tool_calls" in turns[number]), trained[-1])
+    return context | {"prompt": turns[:number], "completion": [turns[number]]}
 
 
 def kind_of(row: Row) -> str:
@@ -159,11 +181,11 @@ def _turn_text(turn: Message) -> str:
 
 def _as_answer(value: Any, field: str) -> str:
     if isinstance(value, list) and value and isinstance(value[-1], dict) and "role" in value[-1]:
-        return _answer_in(read_message(value[-1], field))
+        return answer_in(read_message(value[-1], field))
     return text_or_json(value, field).strip()
 
 
-def _answer_in(turn: Message) -> str:
+def answer_in(turn: Message) -> str:
     """Return the text that a reward compares with. Calls are given as JSON."""
     functions = [call["function"] for call in turn.get("tool_calls", ())]
     if not functions:

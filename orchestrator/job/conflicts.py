@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.base.masking import looks_secret
+from orchestrator.base.wording import listed
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import TRL_NAMES, with_defaults
 from orchestrator.job.document import Key
+from orchestrator.job.evaluations import is_of_a_task, metrics_of
 from orchestrator.job.explain import OTHER_NAMES
 from orchestrator.job.spec import Job
 
@@ -74,6 +76,7 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
     else:
         yield from _batch_conflicts(job)
         yield from _engine_conflicts(job)
+        yield from _score_conflicts(job)
         if job.model is None:
             fix = "add a Hugging Face id or a folder, such as model: Qwen/Qwen2.5-3B-Instruct"
             yield Conflict(("model",), "is missing", fix, ("command",))
@@ -92,6 +95,23 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
             yield Conflict(("env", name), "would store a secret", f"remove it, and write secrets: [{name}]")
         elif not name.isidentifier():
             yield Conflict(("env", name), "is not a variable's name", "use letters, digits and _")
+
+
+def _score_conflicts(job: Job) -> Iterator[Conflict]:
+    evaluation = job.evaluation
+    names = metrics_of(job)
+    for name in dict.fromkeys(name for name in names if names.count(name) > 1 and not name.startswith("reward/")):
+        key = ("evaluation", "tasks" if is_of_a_task(job, name) else "scorers")
+        yield Conflict(key, f"gives a second score that is called {name}", "rename its function or file, or remove it")
+    if evaluation.metric and is_of_a_task(job, evaluation.metric):
+        fix = "choose a scorer; sweep.metric and a schedule's --metric may name a task"
+        yield Conflict(("evaluation", "metric"), "is a task's, and tasks are not run along the way", fix)
+    elif evaluation.metric and evaluation.metric not in names:
+        fix = f"choose from {listed(dict.fromkeys(names))}"
+        yield Conflict(("evaluation", "metric"), "is not measured", fix, ("evaluation.scorers", "grpo.rewards"))
+    if evaluation.tasks and evaluation.patience and job.resources.nodes > 1:
+        fix = "remove it, and run `orchestrate eval` afterwards"
+        yield Conflict(("evaluation", "tasks"), "would need the best weights, which only the first node keeps", fix)
 
 
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:

@@ -1,4 +1,4 @@
-"""What the checks and the trainer both know of GRPO's rewards."""
+"""What the checks and the trainer both know of rewards, which GRPO learns from and any method is scored by."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,8 +11,8 @@ from orchestrator.job.values import InvalidValue, Line, pick
 if TYPE_CHECKING:
     from orchestrator.job.spec import Job
 
-BUILT_IN = ("math_answer", "exact_match", "reasoning_format", "answer_format", "json")
-NEED_ANSWERS = ("math_answer", "exact_match")
+BUILT_IN = ("math_answer", "exact_match", "reasoning_format", "answer_format", "json", "tool_call")
+NEED_ANSWERS = ("math_answer", "exact_match", "tool_call")
 
 _INSTRUCTIONS = {
     "reasoning_format": "Think the problem through between <reasoning> and </reasoning>. "
@@ -66,6 +66,11 @@ def split_custom_reward(reward: str) -> tuple[str, str] | None:
     """Split a reward like `file.py:function` into the two. None for one that is built in."""
     file, _, function = reward.rpartition(":")
     return (file, function) if file else None
+
+
+def score_name(reward: str) -> str:
+    """Name the score that a reward gives. One of the user's own is called as its function is."""
+    return reward.rpartition(":")[2]
 
 
 def _read_reward(value: Any, info: ValidationInfo) -> Any:

@@ -165,7 +165,7 @@ class Grpo(Section):
     """The rewards of GRPO, and how it samples completions."""
 
     rewards: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
-    """Any of math_answer, exact_match, reasoning_format, answer_format and json, or your own as file.py:function."""
+    """Any of math_answer, exact_match, reasoning_format, answer_format, json and tool_call, or your own as file.py:function."""
     generations: Whole = Field(8, ge=2)
     """Completions sampled for each prompt."""
     max_completion_length: Whole = Field(256, ge=1)
@@ -179,18 +179,34 @@ class Grpo(Section):
 
 
 class Evaluation(Section):
-    """When to evaluate, and when to stop early."""
+    """What is measured and when, and when to stop early."""
 
+    scorers: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
+    """What scores the answers to held-out prompts, for any method: any that grpo.rewards takes, such as tool_call."""
+    max_answer_tokens: Whole | None = Field(None, ge=1)
+    """Tokens in one such answer. Default: half more than the longest held-out one. GRPO's is max_completion_length."""
+    samples: Whole = Field(3, ge=0, le=20)
+    """Held-out prompts that are kept with the base's and the result's answers, for `status` to show."""
+    tasks: Lines = ()
+    """Tasks of lm-evaluation-harness, such as gsm8k, or .yaml files of your own. Run for the base and the result."""
+    task_rows: Whole = Field(200, ge=1)
+    """Most questions of each task, or of each task in a group."""
+    task_length: Whole = Field(2048, ge=16)
+    """Tokens in a task's prompt and answer together. A longer prompt loses its start."""
+    tasks_as_chat: bool = False
+    """Put the tasks' prompts into the chat template. The harness by itself does not."""
+    metric: Line | None = None
+    """The score that decides which step is the best, such as a scorer. Default: loss, and for GRPO reward."""
     every: Steps | None = Field(None, ge=1)
     """Steps between evaluations. Default: only before and after training, or ten times with patience."""
     patience: Whole | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain, and keep the best weights."""
     min_delta: Number = 0
-    """The least change of the loss or reward that counts as a gain."""
+    """The least change of that score that counts as a gain."""
     regression: Line | None = None
     """A file of examples that the model should not get worse at. Its loss is measured too."""
     max_rows: Whole | None = Field(None, ge=1)
-    """Most rows of each set to evaluate on. Default: all, or 128 for GRPO's held-out prompts."""
+    """Most rows of each set to evaluate on. Default: all, or 128 of the prompts that are answered."""
 
 
 class Resources(Section):
@@ -338,7 +354,7 @@ class Job(Section):
     grpo: Grpo = Field(default_factory=Grpo)
     """Settings of method grpo."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    """When to evaluate, and when to stop early."""
+    """What is measured and when, and when to stop early."""
     resources: Resources = Field(default_factory=Resources)
     """Which machines may be used."""
     limits: Limits = Field(default_factory=Limits)

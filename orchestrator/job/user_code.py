@@ -1,4 +1,4 @@
-"""The user's files that a machine needs: the work folder, or the files of their own rewards."""
+"""The user's files that a machine needs: the work folder, or the files of their own rewards, scorers and tasks."""
 
 import ast
 import hashlib
@@ -13,6 +13,8 @@ from orchestrator.base.errors import Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import Masker
 from orchestrator.base.wording import closest
+from orchestrator.job.evaluations import is_task_file
+from orchestrator.job.harness_tasks import files_of_task
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.paths import resolve
 from orchestrator.job.rewards import split_custom_reward
@@ -39,7 +41,9 @@ class UserCode:
     files: dict[str, Path] = field(default_factory=dict)
     """By their names on the machine."""
     rewards: tuple[str, ...] = ()
-    """The job's rewards, with each file under its name on the machine."""
+    """The job's, with each file under its name on the machine. So are its scorers and tasks."""
+    scorers: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
     root: Path = Path()
     left_out: dict[str, LeftOutReason] = field(default_factory=dict)
 
@@ -73,8 +77,13 @@ def find_user_code(source: JobFile) -> UserCode:
     """Collect the files to send. Raises `BadInput` for a broken reward, or for a needed file that holds a secret."""
     job = source.job
     rewards = job.grpo.rewards if job.method == "grpo" else ()
-    functions = _find_reward_functions(source, rewards)
+    functions = _find_reward_functions(source, "grpo.rewards", rewards)
+    functions |= _find_reward_functions(source, "evaluation.scorers", job.evaluation.scorers)
     paths = {path for function in functions.values() for path in _with_its_imports(function.path)}
+    task_files = {task: resolve(task, source.folder) for task in job.evaluation.tasks if is_task_file(task)}
+    for task_file in task_files.values():
+        for path in files_of_task(source, task_file):
+            paths |= _with_its_imports(path) if path.suffix == ".py" else {path}
     masker = Masker(os.environ, job.secrets)
     included = {resolve(typed, source.folder) for typed in job.include}
     leaking = {path for path in paths - included if masker.finds_a_secret_in(path)}
@@ -98,12 +107,14 @@ def find_user_code(source: JobFile) -> UserCode:
     return UserCode(
         files={name_on_machine(path): path for path in sorted(paths)},
         rewards=tuple(renamed.get(reward, reward) for reward in rewards),
+        scorers=tuple(renamed.get(scorer, scorer) for scorer in job.evaluation.scorers),
+        tasks=tuple(name_on_machine(task_files[task]) if task in task_files else task for task in job.evaluation.tasks),
         root=root,
         left_out={name_on_machine(path): why for path, why in sorted(left_out.items()) if path not in paths},
     )
 
 
-def _find_reward_functions(source: JobFile, rewards: tuple[str, ...]) -> dict[str, _RewardFunction]:
+def _find_reward_functions(source: JobFile, key: str, rewards: tuple[str, ...]) -> dict[str, _RewardFunction]:
     """Locate the rewards that are the user's own. Raises `BadInput` if one is not there."""
     functions = {}
     for reward in rewards:
@@ -111,7 +122,7 @@ def _find_reward_functions(source: JobFile, rewards: tuple[str, ...]) -> dict[st
         if parts:
             file, name = parts
             functions[reward] = _RewardFunction(resolve(file, source.folder), name)
-    refuse(filter(None, (_bad_reward(source, path, name) for path, name in functions.values())))
+    refuse(filter(None, (_bad_reward(source, key, path, name) for path, name in functions.values())))
     return functions
 
 
@@ -124,21 +135,21 @@ def _find_programs(source: JobFile, root: Path) -> set[Path]:
     return programs
 
 
-def _bad_reward(source: JobFile, path: Path, function: str) -> Mistake | None:
+def _bad_reward(source: JobFile, key: str, path: Path, function: str) -> Mistake | None:
     try:
         tree = ast.parse(path.read_bytes())
     except OSError as error:
         fix = "correct the path; it is relative to the job file"
-        return source.mistake("grpo.rewards", f"{path} can't be read: {error.strerror}", fix)
+        return source.mistake(key, f"{path} can't be read: {error.strerror}", fix)
     except (SyntaxError, ValueError) as error:
         problem = f"is not valid Python: {getattr(error, 'msg', error)}"
         return Mistake(problem, "mend it, and save it as UTF-8", str(path), getattr(error, "lineno", None))
-    names = {getattr(node, key, None) for node in ast.walk(tree) for key in ("name", "asname", "id")}
+    names = {getattr(node, part, None) for node in ast.walk(tree) for part in ("name", "asname", "id")}
     if function in names or "*" in names:
         return None
     guess = closest(function, (name for name in names if isinstance(name, str)))
     fix = f"did you mean {guess}?" if guess else f"add def {function}(completions, **columns)"
-    return source.mistake("grpo.rewards", f"{path.name} has no function {function}", fix)
+    return source.mistake(key, f"{path.name} has no function {function}", fix)
 
 
 def _with_its_imports(start: Path) -> set[Path]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import listed
 from orchestrator.job.defaults import with_defaults, with_steps
+from orchestrator.job.evaluations import metrics_of
+from orchestrator.job.harness_tasks import size_tasks
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode, find_user_code
@@ -80,9 +82,15 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
         if source.job.evaluation.patience and dataset and not dataset.eval:
             fix = "raise data.holdout, or give data.eval"
             mistakes.append(source.mistake("evaluation.patience", "no row is held out to stop early by", fix))
+        metric = source.job.evaluation.metric
+        if metric and metric not in metrics_of(source.job):
+            fix = f"choose from {listed(metrics_of(source.job))}"
+            mistakes.append(source.mistake("evaluation.metric", f"is not measured in {source.job.method.upper()}", fix))
     source = replace(source, job=with_defaults(source.job, row_kind))
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
+    with _collecting(mistakes):
+        task_sizes = size_tasks(source)
     refuse(mistakes)
     workload = Workload(
         job=source.job,
@@ -91,6 +99,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
         sent=code.summary,
         rows_version=ROWS_VERSION,
         defaulted=defaulted,
+        task_sizes=task_sizes,
     )
     if borrowed:
         digest = hashlib.sha256(repr(borrowed).encode()).hexdigest()

@@ -23,7 +23,15 @@ from orchestrator.reports.page import (
     run_cell,
     state_cell,
 )
-from orchestrator.reports.wording import format_cost, format_progress, format_score, format_steps, format_time
+from orchestrator.reports.wording import (
+    SCORE_HEADER,
+    format_cost,
+    format_progress,
+    format_score,
+    format_steps,
+    format_time,
+    score_rows,
+)
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.costs import Stretches, costs_of, stretches_of
 from orchestrator.run.run import Run
@@ -102,6 +110,7 @@ def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
     if run.message:
         page.blocks.append(Text(run.message, state.tone))
     page.blocks.extend(run_blocks(run, metrics, now))
+    page.blocks.extend(judgement_blocks(status))
     page.blocks.extend((Heading("Where the dollars went"), split_table(costs)))
     if run.events:
         rows = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]
@@ -133,6 +142,19 @@ def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
     if rows:
         header = ("#", "offer", "price", "steps", "kept", "time", "cost", "ended")
         yield Table(header, rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6))
+
+
+def judgement_blocks(status: RunStatus) -> Iterator[Block]:
+    """Give the scores and the sample answers of a run's base and of its result."""
+    if status.scores:
+        yield Heading("Scores")
+        yield Table(SCORE_HEADER, score_rows(status.scores), right=(1, 3))
+    if status.best_step and status.best_step != status.step:
+        yield Text(f"The best step is {status.best_step}, and not the last.")
+    if status.answers:
+        yield Heading("Held-out prompts")
+        rows = [(answer.prompt, answer.base, answer.tuned, answer.expected or "") for answer in status.answers]
+        yield Table(("prompt", "base", "tuned", "expected"), rows)
 
 
 def _total_s(times: Stretches) -> float:

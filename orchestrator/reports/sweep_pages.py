@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.base.wording import counted, dollars
 from orchestrator.reports.page import Block, Cell, Heading, Page, Table, Text, run_cell, state_cell
-from orchestrator.reports.wording import format_score, format_time
+from orchestrator.reports.wording import format_interval, format_score, format_time
 from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
@@ -62,7 +62,8 @@ def _ranking_table(comparison: Comparison) -> Table:
         header.append("name")
     header += comparison.differing
     score_column = len(header)
-    header += [comparison.metric, "base", "cost", ""]
+    has_intervals = any(run.interval for run in comparison.runs)
+    header += [comparison.metric, *(["95% interval"] if has_intervals else []), "base", "cost", ""]
     rows = []
     for run in comparison.runs:
         row: list[str | Cell] = [str(run.rank or ""), run_cell(run.id)]
@@ -71,12 +72,13 @@ def _ranking_table(comparison: Comparison) -> Table:
         row += [value or "-" for value in run.settings.values()]
         row += [
             Cell(format_score(run.score), "" if run.rank else "dim"),
+            *([format_interval(run.interval)] if has_intervals else []),
             format_score(run.base_score),
             dollars(run.usd),
             state_cell(run.outcome, _describe_outcome(run, is_best=run.id == comparison.best)),
         ]
         rows.append(row)
-    return Table(header, rows, right=(0, *range(score_column, score_column + 3)))
+    return Table(header, rows, right=(0, *range(score_column, len(header) - 1)))
 
 
 def _seeds_table(averages: Sequence[Averaged]) -> Table:

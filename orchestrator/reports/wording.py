@@ -1,9 +1,13 @@
 """How the figures of a run are written, on pages and on the terminal alike."""
 
+from collections.abc import Mapping
 from datetime import datetime
 
 from orchestrator.base.wording import dollars
 from orchestrator.run.status import RunStatus
+from orchestrator.store.records import ScorePair
+
+SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 
 
 def format_time(moment: datetime) -> str:
@@ -13,6 +17,24 @@ def format_time(moment: datetime) -> str:
 
 def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.4g}"
+
+
+def format_interval(interval: tuple[float, float] | None) -> str:
+    return "" if interval is None else f"{interval[0]:.3g} to {interval[1]:.3g}"
+
+
+def score_rows(scores: Mapping[str, ScorePair]) -> list[tuple[str, ...]]:
+    """Give the rows that go under `SCORE_HEADER`."""
+    return [
+        (
+            name,
+            format_score(pair.base),
+            format_interval(pair.base_interval),
+            format_score(pair.tuned),
+            format_interval(pair.tuned_interval),
+        )
+        for name, pair in scores.items()
+    ]
 
 
 def format_progress(run: RunStatus) -> str:

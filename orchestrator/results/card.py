@@ -29,8 +29,12 @@ def model_card(task: Task, heartbeat: Heartbeat, usd: float, attempts: int) -> s
     after = heartbeat.scores_after
     if before and after:
         lines += ["", "## Scores", "", "Both models were measured on the same rows, which were not trained on.", ""]
-        lines += ["| Score | Before | After |", "| --- | --- | --- |"]
-        lines += [f"| {_escape(name)} | {before[name]:.4f} | {after[name]:.4f} |" for name in before if name in after]
+        lines += ["| Score | Before | After | 95% intervals |", "| --- | --- | --- | --- |"]
+        lines += [
+            f"| {_escape(name)} | {before[name]:.4f} | {after[name]:.4f} | {_intervals(heartbeat, name)} |"
+            for name in before
+            if name in after
+        ]
     if task.contamination:
         lines += ["", "| Questions of | Overlap by 13 words |", "| --- | --- |"]
         lines += [f"| {_escape(PurePath(overlap.name).name)} | {overlap} |" for overlap in task.contamination]
@@ -42,6 +46,12 @@ def as_merged(card: str) -> str:
     card = card.replace('library_name: "peft"', 'library_name: "transformers"', 1)
     card = card.replace('base_model_relation: "adapter"', 'base_model_relation: "finetune"', 1)
     return f"{card}\nThe adapter is merged into these weights. By itself it is in `{ADAPTER_FOLDER}/`.\n"
+
+
+def _intervals(heartbeat: Heartbeat, name: str) -> str:
+    summary = heartbeat.summary
+    both = [summary.intervals_before.get(name), summary.intervals_after.get(name)] if summary else []
+    return ", ".join(f"{interval[0]:.3g} to {interval[1]:.3g}" for interval in both if interval)
 
 
 def _front_matter(task: Task) -> list[str]:

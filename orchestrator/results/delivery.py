@@ -14,6 +14,7 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.model.provenance import RECEIPT, Base, provenance_of
+from orchestrator.results.steps import StoredStep, find_step
 from orchestrator.run.events import BaseReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
@@ -90,7 +91,9 @@ def result_prefixes(run: Run, store: Store) -> list[str]:
     return [result_prefix(succeeded.number)]
 
 
-def deliver_result(database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool) -> Delivered:
+def deliver_result(
+    database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool, chosen: StoredStep | None = None
+) -> Delivered:
     """Fill `folder` under a lock, and record that the result which was there is replaced.
 
     With `may_step_aside`, a result that must not replace the one in `folder` goes into a folder beside it.
@@ -104,7 +107,7 @@ def deliver_result(database: Database, run: Run, store: Store, folder: Path, *, 
             suffix = "rehearsal" if run.rehearsal and not earlier.rehearsal else run.id
             beside = folder.with_name(f"{folder.name}-{suffix}")
             return deliver_result(database, run, store, beside, may_step_aside=True)
-        step = deliver(run, store, folder)
+        step = deliver(run, store, folder, chosen)
         if earlier and earlier.run != run.id and database.has(earlier.run):
             _record_replacement(database, earlier.run, run.id, folder)
     return Delivered(folder, step)
@@ -148,9 +151,9 @@ def _outranks(earlier: Receipt, run: Run) -> bool:
     return earlier.finished and earlier.launched_at is not None and earlier.launched_at > run.created_at
 
 
-def deliver(run: Run, store: Store, folder: Path) -> int:
-    """Fill `folder` with the result, or else with the newest checkpoint's weights. Returns its step."""
-    prefixes = result_prefixes(run, store)
+def deliver(run: Run, store: Store, folder: Path, chosen: StoredStep | None = None) -> int:
+    """Fill `folder` with the `chosen` weights, the result, or else the newest checkpoint's. Returns their step."""
+    prefixes = [] if chosen else result_prefixes(run, store)
     heartbeat = run.latest.heartbeat if run.latest else None
     if prefixes and heartbeat and not heartbeat.has_result:
         raise NoResult(f"Run {run.id} has left nothing in ORCHESTRATE_OUTPUT_DIR.")
@@ -162,7 +165,7 @@ def deliver(run: Run, store: Store, folder: Path) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as name:
             staging = Path(name)
-            receipt = _download(run, store, prefixes, staging)
+            receipt = _download(run, store, prefixes, staging, chosen)
             _move_in(staging, folder, receipt)
         return receipt.step
     except _NothingIntact as error:
@@ -183,17 +186,18 @@ def _find_better_result(run: Run, folder: Path, *, is_finished: bool) -> str | N
     if run.rehearsal and not earlier.rehearsal and earlier.run != run.id:
         return f"{folder} holds the result of run {earlier.run}, and this run is a rehearsal"
     if earlier.finished and not is_finished:
-        return f"{folder} holds the result of run {earlier.run}, and this run is unfinished"
+        instead = "this is only one of its steps" if run.state == "succeeded" else "this run is unfinished"
+        return f"{folder} holds the result of run {earlier.run}, and {instead}"
     return None
 
 
-def _download(run: Run, store: Store, prefixes: list[str], staging: Path) -> Receipt:
+def _download(run: Run, store: Store, prefixes: list[str], staging: Path, chosen: StoredStep | None) -> Receipt:
     """Download the result at `prefixes`, or without any the newest checkpoint, and list the files to deliver."""
     left_out: tuple[str, ...] = ()
     if prefixes:
         step = _download_first_intact(store, prefixes, staging, run.fingerprint)
     else:
-        step = _download_unfinished(run, store, staging)
+        step = _download_step(run, store, chosen, staging) if chosen else _download_unfinished(run, store, staging)
         left_out = (".orchestrate-",) if run.job.command else _TRAINER_STATE
     files = {
         name: describe(path)
@@ -223,6 +227,16 @@ def _download_first_intact(store: Store, prefixes: list[str], folder: Path, fing
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
     raise _NothingIntact(problem)
+
+
+def _download_step(run: Run, store: Store, chosen: StoredStep, folder: Path) -> int:
+    whole = folder / ".whole"
+    whole.mkdir()
+    _download_first_intact(store, [chosen.prefix], whole, run.fingerprint)
+    for path in (whole / chosen.inside).iterdir():
+        path.rename(folder / path.name)
+    shutil.rmtree(whole)
+    return chosen.step
 
 
 def _download_unfinished(run: Run, store: Store, folder: Path) -> int:
@@ -295,7 +309,7 @@ class Fetched(Frozen):
     dir: str
     step: int
     finished: bool
-    """False if the run has not succeeded, and this is its newest checkpoint."""
+    """False if this is not the run's result: its newest checkpoint, or the step that was asked for."""
 
 
 def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
@@ -307,6 +321,15 @@ def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
             run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder), verdict="")
         )
     return Fetched(id=run.id, dir=str(folder), step=delivered.step, finished=finished)
+
+
+def fetch_step(database: Database, run: Run, step: int | None, folder: Path | None) -> Fetched:
+    """Deliver the weights of a step, or without one the best. By default they go beside the job's `output.dir`."""
+    store = open_store(run.store_url)
+    chosen = find_step(run, store, step)
+    folder = folder or Path(f"{run.output_dir}-step-{chosen.step}")
+    deliver_result(database, run, store, folder, may_step_aside=False, chosen=chosen)
+    return Fetched(id=run.id, dir=str(folder), step=chosen.step, finished=False)
 
 
 def collect_result(database: Database, run: Run, folder: Path, *, may_step_aside: bool) -> Run:

@@ -17,7 +17,7 @@ from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import Event, Intervention, WaitReason
 from orchestrator.run.migrations import from_format_1
 from orchestrator.run.rental import BILLING_UNIT, Rental
-from orchestrator.store.records import Drill, EndReason, Publication
+from orchestrator.store.records import Drill, EndReason, Publication, ScorePair
 from orchestrator.store.run_store import FIRST_TERM
 
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "stopped"]
@@ -98,6 +98,8 @@ class Run(Versioned):
     """The run whose result has since taken the place of this one's in `output_dir`."""
     publication: Publication | None = None
     """Set once the user has repeated the machine's merge or push."""
+    later_scores: dict[str, ScorePair] = Field(default_factory=dict, exclude_if=lambda scores: not scores)
+    """Those that `orchestrate eval` has measured since."""
     events: tuple[Event, ...] = ()
     parent: Parent | None = None
     queued: bool = False

@@ -1,17 +1,12 @@
 """How well a run has done on its held-out rows. No I/O."""
 
-import re
 from typing import NamedTuple
 
-from orchestrator.job.spec import Job
+from orchestrator.job.evaluations import default_metric as default_metric
+from orchestrator.job.evaluations import metrics_of as metrics_of
+from orchestrator.job.evaluations import sign_of as sign_of
 from orchestrator.run.run import Run
-from orchestrator.store.records import Scores
-
-_OF_THE_METHOD = {"sft": ("loss",), "dpo": ("preference_accuracy", "reward_accuracy", "loss"), "grpo": ("reward",)}
-
-_LESS_IS_BETTER = (
-    r"^loss[\W_]|(^|[\W_])(loss|perplexity|ppl|nll|cross.?entropy|bp[bc]|errors?(.rate)?|[wc]er|r?mse|map?e)$"
-)
+from orchestrator.store.records import ScorePair, Scores, Summary
 
 
 class Scored(NamedTuple):
@@ -25,7 +20,7 @@ class Scored(NamedTuple):
 
 
 def scores_of(run: Run) -> Scored:
-    """Gather the scores that a run's attempts have reported."""
+    """Gather the scores that a run's attempts have reported, and those that `eval` has added."""
     beats = [attempt.heartbeat for attempt in run.attempts if attempt.heartbeat]
     evaluations = {step: scores for beat in beats for step, scores in beat.evaluations.items()}
     by_step = dict(sorted(evaluations.items()))
@@ -33,27 +28,31 @@ def scores_of(run: Run) -> Scored:
     latest = next(reversed(by_step.values()), {})
     before = next((beat.scores_before for beat in beats if beat.scores_before), at_the_start)
     after = next((beat.scores_after for beat in reversed(beats) if beat.scores_after), latest)
+    before = before | {name: pair.base for name, pair in run.later_scores.items() if pair.base is not None}
+    after = after | {name: pair.tuned for name, pair in run.later_scores.items() if pair.tuned is not None}
     return Scored(before, after, by_step)
 
 
-def default_metric(job: Job) -> str:
-    """Name the score that ranks a job's runs. For DPO it is not the loss, because that changes with beta."""
-    return _OF_THE_METHOD.get(job.method, ("loss",))[0]
+def summary_of(run: Run) -> Summary | None:
+    """Find what the run's machine has said of its result."""
+    beats = (attempt.heartbeat for attempt in reversed(run.attempts) if attempt.heartbeat)
+    return next((beat.summary for beat in beats if beat.summary), None)
 
 
-def metrics_of(job: Job) -> list[str]:
-    """List the scores that our trainers measure for a job."""
-    metrics = list(_OF_THE_METHOD[job.method])
-    if job.method == "grpo":
-        metrics += (f"reward/{reward.rpartition(':')[2]}" for reward in job.grpo.rewards)
-    if job.evaluation.regression:
-        metrics.append("regression_loss")
-    return metrics
-
-
-def sign_of(metric: str) -> int:
-    """Return 1 if more of a metric is better, and -1 if less is."""
-    return -1 if re.search(_LESS_IS_BETTER, metric.casefold()) and not metric.startswith("reward/") else 1
+def paired_scores(run: Run) -> dict[str, ScorePair]:
+    """Give each score of the base beside that of the result, with their intervals."""
+    scored = scores_of(run)
+    summary = summary_of(run) or Summary(step=0, versions={})
+    pairs = {
+        name: ScorePair(
+            base=scored.before.get(name),
+            tuned=scored.after.get(name),
+            base_interval=summary.intervals_before.get(name),
+            tuned_interval=summary.intervals_after.get(name),
+        )
+        for name in scored.before | scored.after
+    }
+    return pairs | run.later_scores
 
 
 def yardstick(run: Run) -> str:
@@ -64,4 +63,6 @@ def yardstick(run: Run) -> str:
     facts = [job.method, job.evaluation.max_rows, "auto" if is_whole else job.max_length, ",".join(job.grpo.rewards)]
     if run.workload.rows_version > 1:
         facts += [run.workload.rows_version, job.train.loss_on, run.workload.template_digest[:16]]
+    if job.evaluation.tasks:
+        facts += [job.evaluation.task_rows, job.evaluation.task_length, job.evaluation.tasks_as_chat]
     return " ".join(map(str, (run.workload.eval_fingerprint[:16], *facts)))

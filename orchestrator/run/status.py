@@ -15,7 +15,8 @@ from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import AlertKind
 from orchestrator.run.rental import Cleanup
 from orchestrator.run.run import Cause, Run, State
-from orchestrator.store.records import EndReason, Publication, ResumeReceipt, Scores
+from orchestrator.run.scores import paired_scores, scores_of
+from orchestrator.store.records import Answer, EndReason, Publication, ResumeReceipt, ScorePair, Scores
 
 
 class EventStatus(Frozen):
@@ -100,6 +101,14 @@ class RunStatus(Frozen):
     scores_before: Scores | None = None
     """The base model's, on the same rows as `scores_after`."""
     scores_after: Scores | None = None
+    scores: dict[str, ScorePair] = Field(default_factory=dict)
+    """The same by name, with their 95% intervals. Until there is a result, `tuned` is of the latest evaluation."""
+    answers: tuple[Answer, ...] = ()
+    """A few held-out prompts, with what the base and the result say to them."""
+    best_step: int | None = None
+    """The step that scored best, if there were evaluations along the way."""
+    evaluates: str | None = None
+    """For a run of `orchestrate eval`, which trains nothing, the run that it scores."""
     contamination: tuple[Contamination, ...] = ()
     """How far each set that is scored on, and each benchmark, overlaps the training data."""
     result_step: int | None = None
@@ -134,6 +143,7 @@ def status_of(run: Run, now: datetime) -> RunStatus:
     total_steps = run.workload.total_steps or latest("total_steps") or 0
     step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
     summary = latest("summary")
+    scored = scores_of(run) if run.later_scores else None
     return RunStatus(
         id=run.id,
         name=run.name,
@@ -161,8 +171,12 @@ def status_of(run: Run, now: datetime) -> RunStatus:
             EventStatus(at=event.at, kind=event.kind, text=str(event), alert=event.alert) for event in run.events
         ),
         reward=latest("reward"),
-        scores_before=latest("scores_before"),
-        scores_after=latest("scores_after"),
+        scores_before=scored.before if scored else latest("scores_before"),
+        scores_after=scored.after if scored else latest("scores_after"),
+        scores=paired_scores(run),
+        answers=summary.answers if summary else (),
+        best_step=summary.best_step if summary else None,
+        evaluates=run.workload.evaluates,
         contamination=run.workload.contamination,
         result_step=summary.step if summary else None,
         has_result=latest("has_result") is not False,

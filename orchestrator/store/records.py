@@ -81,6 +81,30 @@ Phase = Literal[
     "publishing",
 ]
 Scores = dict[str, float]
+Intervals = dict[str, tuple[float, float]]
+"""For each score, the range that holds it with 95% confidence, had other rows of the same kind been drawn."""
+
+
+Side = Literal["base", "tuned"]
+
+
+class ScorePair(Frozen):
+    """One score of the base and of the result, each with its 95% interval if it has one."""
+
+    base: float | None
+    tuned: float | None
+    base_interval: tuple[float, float] | None = None
+    tuned_interval: tuple[float, float] | None = None
+
+
+class Answer(Frozen):
+    """What the base and the result say to one prompt."""
+
+    prompt: str
+    base: str
+    tuned: str
+    expected: str | None = None
+    """The row's own answer, if it has one."""
 
 
 class StartingAdapter(Frozen):
@@ -110,6 +134,12 @@ class Task(Record):
     has_user_code: bool = False
     rewards: tuple[str, ...] = ()
     """The job's, with each file named as it is in the user's code."""
+    scorers: tuple[str, ...] = ()
+    """The same for `evaluation.scorers`."""
+    harness_tasks: tuple[str, ...] = ()
+    """The same for `evaluation.tasks`."""
+    evaluates: str | None = None
+    """Set if nothing is trained: the run whose result is in the bundle, to be scored."""
     data_fingerprint: str = ""
     train_rows: int = 0
     rehearsal: bool = False
@@ -312,6 +342,12 @@ class Summary(Frozen):
     step: int
     """That of its weights. After an early stop, it is not the last."""
     versions: dict[str, str]
+    best_step: int | None = None
+    """The step that scored best, if there were evaluations along the way."""
+    intervals_before: Intervals = Field(default_factory=dict)
+    intervals_after: Intervals = Field(default_factory=dict)
+    answers: tuple[Answer, ...] = ()
+    """They quote the user's data, so they go into no file of the result."""
 
 
 class Publication(Frozen):

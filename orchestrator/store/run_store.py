@@ -9,6 +9,7 @@ attempts/NNNN/heartbeat.json     attempt NNNN, like everything under that prefix
 attempts/NNNN/logs/, metrics/    lines, in numbered chunks
 attempts/NNNN/checkpoints/STEP/  files/ and manifest.json
 attempts/NNNN/result/, merged/   files/ and manifest.json
+attempts/NNNN/best/              the same, for the weights that scored best, unless they are the result
 attempts/NNNN/unfinished/        the same, for the output of a command that did not succeed
 attempts/NNNN/outcome.json
 attempts/NNNN/nodes/K.json       node K of a cluster, whose first node writes all the rest
@@ -30,6 +31,8 @@ CODE = "bundle/code.zip"
 USER_CODE = "bundle/user.zip"
 MODEL = "bundle/model/"
 ADAPTER = "bundle/adapter/"
+EVALUATED = "bundle/evaluated/"
+"""The result that a run of `orchestrate eval` scores."""
 CARRIED_OUTPUT = ".orchestrate-output/"
 """Where a checkpoint of a user's own command holds the output folder."""
 FIRST_TERM = "0001"
@@ -59,6 +62,10 @@ def attempt_prefix(attempt: int) -> str:
 
 def result_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}result/"
+
+
+def best_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}best/"
 
 
 def unfinished_prefix(attempt: int) -> str:

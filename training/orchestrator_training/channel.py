@@ -57,8 +57,13 @@ class AttemptSpec(Frozen):
 
     @property
     def best(self) -> Path:
-        """The weights that early stopping would return."""
+        """The weights that have scored best so far."""
         return self.folder / "best"
+
+    @property
+    def evaluated(self) -> Path:
+        """The result of another run, if this one only scores it."""
+        return self.folder / "evaluated"
 
     @property
     def merged(self) -> Path:

@@ -12,6 +12,8 @@ from orchestrator.cli.output import console, print_json
 def fetch(
     run: RunArgument,
     to: Annotated[str | None, typer.Option(metavar="FOLDER", help="Default: the job's output.dir.")] = None,
+    step: Annotated[int | None, typer.Option(metavar="N", help="The weights of that step, if they were kept.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="The weights that scored best along the way.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Copy a run's result from the store.
@@ -20,11 +22,11 @@ def fetch(
     """
     from orchestrator.cli.views.results import show_fetched
 
-    fetched = orchestrator.fetch(run, to)
+    fetched = orchestrator.fetch(run, to, step=step, best=best)
     if as_json:
         print_json(fetched)
     else:
-        show_fetched(fetched)
+        show_fetched(fetched, is_chosen=best or step is not None)
 
 
 def metrics(

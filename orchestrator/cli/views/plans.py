@@ -127,7 +127,11 @@ def show_offers(screen: Console, found: Offers, *, everything: bool) -> None:
 
 def show_plan(screen: Console, plan: Plan, *, everything: bool = False) -> None:
     """Show what a job trains, the offers that fit it, why the others don't, and how to pay less."""
-    if plan.ledger:
+    if plan.ledger and not plan.total_steps:
+        evaluation = plan.settings.evaluation
+        print_text(screen, f"{plan.name}: {', '.join((*evaluation.scorers, *evaluation.tasks))}", "bold")
+        print_text(screen, f"Trains nothing, and needs {plan.ledger.required_gib:.1f} GiB")
+    elif plan.ledger:
         print_text(screen, f"{plan.name}: {plan.method.upper()} of {plan.model}, tuning {plan.tuning}", "bold")
         print_text(screen, _describe_steps(plan))
         print_text(screen, _describe_recipe(plan.settings))
@@ -218,6 +222,7 @@ def _show_candidates(screen: Console, plan: Plan, shown: Sequence[Candidate]) ->
     best = shown[0]
     if plan.ledger:
         print_text(screen, _describe_range(best))
+    if plan.ledger and plan.total_steps:
         print_text(screen, _describe_micro_batch(best))
     if best.rented and best.tokens:
         price = token_price(plan)

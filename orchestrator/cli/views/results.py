@@ -20,8 +20,10 @@ _COUNTS = ("tokens", "padding_tokens")
 _HELD_OUT_SCORE = re.compile(r"eval_[^/]*(?<!runtime)(?<!per_second)")
 
 
-def show_fetched(fetched: Fetched) -> None:
-    if fetched.finished:
+def show_fetched(fetched: Fetched, *, is_chosen: bool) -> None:
+    if is_chosen:
+        print_line(f"The weights of step {fetched.step} are in {fetched.dir}")
+    elif fetched.finished:
         print_line(f"The result is in {fetched.dir}")
     else:
         print_line(f"The run is unfinished. What it saved at step {fetched.step} is in {fetched.dir}")

@@ -9,10 +9,12 @@ from rich.console import Console
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.judging import show_answers
 from orchestrator.cli.views.tables import Fact, print_table, print_text
-from orchestrator.reports.wording import format_cost, format_progress, format_steps, format_time
+from orchestrator.reports.wording import format_cost, format_interval, format_progress, format_steps, format_time
 from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, RunStatus
+from orchestrator.store.records import ScorePair
 
 ATTEMPTS_EXPLAINED = 20
 STARTUPS_SHOWN = 3
@@ -52,6 +54,7 @@ def show_run(screen: Console, run: RunStatus) -> None:
         print_table(screen, map(_attempt_row, run.attempts), header, right=[2, 3, 4, 5])
     screen.print()
     print_table(screen, _run_facts(run))
+    show_answers(screen, run.answers)
     _show_next_step(screen, run)
     is_deleting = any(attempt.cleanup == "terminating" for attempt in run.attempts)
     if is_deleting and run.cause != "adopted" and not run.undeleted:
@@ -68,6 +71,8 @@ def report_run(run: RunStatus, as_json: bool) -> None:
         screen.print(f"Detached. Run {run.id} is still being cancelled.")
     else:
         screen.print(f"Detached. Run {run.id} goes on.")
+        if run.evaluates:
+            screen.print(f"  orchestrate eval {run.id}")
         screen.print(f"  orchestrate status {run.id} -f\n  orchestrate logs {run.id} -f\n  orchestrate cancel {run.id}")
     if as_json:
         print_json(run)
@@ -136,17 +141,24 @@ def _score_facts(run: RunStatus) -> Iterator[Fact]:
     for name, before in scores_before.items():
         if before is None:
             continue
+        pair = run.scores.get(name) or ScorePair(base=None, tuned=None)
         text = f"{before:.3f} before training"
         after = scores_after.get(name)
         if after is not None:
             text += f", {after:.3f} after"
+        if pair.base_interval and pair.tuned_interval:
+            text += f" (95% intervals: {format_interval(pair.base_interval)}, {format_interval(pair.tuned_interval)})"
         yield Fact(_score_label(name), text)
+    if run.best_step and run.best_step != run.result_step:
+        yield Fact("Best step", f"{run.best_step}, and not the last: `orchestrate fetch {run.id} --best` gets it")
+    elif run.best_step and run.best_step != run.step:
+        yield Fact("Best step", f"{run.best_step}, and not the last: the result has its weights")
 
 
 def _score_label(name: str) -> str:
     kind, _, reward = name.partition("/")
     if reward:
-        return f"  {reward}"
+        return f"  {reward}" if kind == "reward" else name
     if kind == "regression_loss":
         return "Regression loss"
     return f"Held-out {kind.replace('_', ' ')}"
@@ -179,7 +191,9 @@ def _describe_cost(run: RunStatus | Explanation) -> str:
 
 def _show_next_step(screen: Console, run: RunStatus) -> None:
     """Say where the result is, or which command gets it, continues the run or explains its end."""
-    if run.delivered and run.has_result:
+    if run.evaluates and (run.state == "succeeded" or not run.at_rest):
+        print_text(screen, f"\n`orchestrate eval {run.id}` adds its scores to run {run.evaluates}.")
+    elif run.delivered and run.has_result:
         print_text(screen, f"\nThe result is in {run.output_dir}")
         if run.publication and run.publication.url:
             print_text(screen, f"It is on the Hub at {run.publication.url}")

@@ -11,6 +11,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
+from orchestrator.planning.checks.scorers import check_scorers
 from orchestrator.planning.checks.settings import check_command, check_settings
 from orchestrator.planning.examine import ExaminedJob
 
@@ -76,6 +77,10 @@ def check_job(examined: ExaminedJob) -> Check:
         rewards = check_rewards(source, dataset, examined.token_sample)
         findings += rewards.findings
         notes += rewards.notes
+    if source.job.evaluation.scorers:
+        scorers = check_scorers(source, dataset)
+        findings += scorers.findings
+        notes += scorers.notes
     data = DataReport(
         rows=len(dataset.train.row_file),
         fingerprint=dataset.fingerprint,

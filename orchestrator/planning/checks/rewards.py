@@ -65,10 +65,10 @@ def check_rewards(source: JobFile, dataset: Dataset, token_sample: TokenSample |
     for reward in job.grpo.rewards:
         result = _ProbeResult()
         if split_custom_reward(reward) or (reward == "math_answer" and not all(map(_NUMBER.fullmatch, answers))):
-            result = _probe(source, reward, rows)
+            result = probe_reward(source, reward, rows)
         if result.skipped is not None:
             notes.append(f"The reward {reward} was not tried: {result.skipped}.")
-        findings += _check_probe_result(source, reward, result)
+        findings += check_probe_result(source, "grpo.rewards", reward, result)
         constant = result.constant if split_custom_reward(reward) else _constant_answer_for(reward, answers, len(rows))
         if constant is not None:
             constant_answers[reward] = constant
@@ -102,10 +102,11 @@ def _report_constant_answers(source: JobFile, constant_answers: dict[str, str]) 
             yield warning(source.mistake("grpo.rewards", problem, "add a reward that checks the answer"), "degrades")
 
 
-def _check_probe_result(source: JobFile, reward: str, result: _ProbeResult) -> Iterator[Finding]:
+def check_probe_result(source: JobFile, key: str, reward: str, result: _ProbeResult) -> Iterator[Finding]:
+    """Report a reward that has failed or never given a number. `key` is where the job names it."""
     if result.error is not None:
         problem = f"{reward} fails on a made-up completion: {result.error}"
-        mistake = source.mistake("grpo.rewards", problem, "have it return a number for any text")
+        mistake = source.mistake(key, problem, "have it return a number for any text")
         # A file or a program that it misses here may be on the machine.
         may_work_there = result.is_of_the_system and (source.job.setup or source.job.image)
         yield warning(mistake, "stops") if may_work_there else error(mistake)
@@ -113,14 +114,14 @@ def _check_probe_result(source: JobFile, reward: str, result: _ProbeResult) -> I
     if reward == "math_answer" and result.unscored_share > MAX_UNREADABLE_SHARE:
         amount = "no answer can" if never_scores else f"{result.unscored_share:.0%} of the answers can't"
         problem = f"{amount} be read as maths, so math_answer gives those rows no number"
-        mistake = source.mistake("grpo.rewards", problem, "use exact_match, or correct data.columns.completion")
+        mistake = source.mistake(key, problem, "use exact_match, or correct data.columns.completion")
         yield error(mistake, "wastes") if never_scores else warning(mistake, "wastes")
     elif never_scores:
         problem = f"{reward} never gives a number: it returned None for every row and every completion that was tried"
-        yield error(source.mistake("grpo.rewards", problem, "have it return 0 for a wrong completion"), "wastes")
+        yield error(source.mistake(key, problem, "have it return 0 for a wrong completion"), "wastes")
 
 
-def _probe(source: JobFile, reward: str, rows: list[Row]) -> _ProbeResult:
+def probe_reward(source: JobFile, reward: str, rows: list[Row]) -> _ProbeResult:
     """Try a reward in a process of its own, since it may hang or crash."""
     file, function = split_custom_reward(reward) or ("", "")
     path = resolve(file, source.folder)

@@ -2,6 +2,7 @@
 
 import math
 
+from orchestrator.job.evaluations import keeps_best
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.parameters import (
@@ -28,6 +29,12 @@ def checkpoint_gib(job: Job, shape: Shape) -> float:
     return (FP32 + optimizer_bytes(job)) * trainable_parameters(job, shape) / GIB
 
 
+def stored_checkpoint_gib(job: Job, shape: Shape) -> float:
+    """Predict the size of a checkpoint as it is sent, which is with the best weights so far if the job keeps them."""
+    best_gib = FP32 * trainable_parameters(job, shape) / GIB if keeps_best(job) else 0
+    return checkpoint_gib(job, shape) + best_gib
+
+
 def result_gib(job: Job, shape: Shape) -> float:
     """Predict the size of the result: the trained weights, and the merged model if the job asks for one."""
     parameters = trainable_parameters(job, shape)
@@ -38,7 +45,7 @@ def result_gib(job: Job, shape: Shape) -> float:
 
 def store_gib(job: Job, shape: Shape) -> float:
     """Predict the most that a run has in its store: the kept checkpoints, the one it resumed from, and the next."""
-    size_gib = checkpoint_gib(job, shape)
+    size_gib = stored_checkpoint_gib(job, shape)
     return (job.checkpoint.keep + 1) * size_gib + max(size_gib, result_gib(job, shape))
 
 

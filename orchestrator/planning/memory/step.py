@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from orchestrator.job.batching import Batching, layout_of, sides
+from orchestrator.job.evaluations import MOST_ANSWERS_AT_ONCE, answer_batch_tokens, answer_tokens, answered_rows
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.layer import Layer
@@ -30,7 +31,7 @@ INDEX_BYTES = 256
 PADDED_TO = 128
 """The trainer of a run with the first edition of the defaults may pad rows to a multiple of this, under SDPA."""
 
-Phase = Literal["training", "generation", "evaluation"]
+Phase = Literal["training", "generation", "evaluation", "answers", "tasks"]
 Moment = dict[str, float]
 """The bytes that are alive at one moment, by the ledger's term, such as `weights` or `activations`."""
 
@@ -97,6 +98,10 @@ class StepMemory:
             gradients = {"gradients": self._gradient_bytes if generates_within_a_step else 0.0}
             phases["generation"] = [gradients | moment for moment in self._generation(rows, sampling=True)]
             phases["evaluation"] = self._generation(rows, sampling=False)
+        if job.method != "grpo" and answered_rows(job):
+            phases["answers"] = self._answering(job.max_length, answer_tokens(job, job.max_length))
+        if job.evaluation.tasks:
+            phases["tasks"] = self._tasks()
         always_alive = self._model_state()
         return {phase: [always_alive | moment for moment in moments] for phase, moments in phases.items()}
 
@@ -243,14 +248,37 @@ class StepMemory:
             },
         ]
 
-    def _generation(self, rows: int, *, sampling: bool) -> list[Moment]:
-        """List the moments of the prefill of all prompts at once, and of the last token's decoding."""
+    def _answering(self, prompt_length: int, answer_length: int) -> list[Moment]:
+        """List the moments of the fullest batches of answers: one of the longest rows, and one of the most rows."""
+        job = self.job
+        tokens = answer_batch_tokens(job, self.token_budget)
+        most_rows = MOST_ANSWERS_AT_ONCE if job.evaluation.tasks else min(answered_rows(job), MOST_ANSWERS_AT_ONCE)
+        moments = self._generation(1, sampling=False, lengths=(prompt_length, answer_length))
+        for rows in {min(max(tokens // (prompt_length + answer_length), 1), most_rows), most_rows}:
+            length = min(tokens // rows, prompt_length + answer_length)
+            moments += self._generation(rows, sampling=False, lengths=(length, 0))
+        return moments
+
+    def _tasks(self) -> list[Moment]:
+        """List the moments of a task's answers, and of its likelihoods, for which all logits are computed."""
+        length = self.job.evaluation.task_length
+        copies = 2 if self.shape.capped_logits else 1
+        logits = length * self.shape.vocab * (copies * self._bytes + FP32)
+        in_layer, in_head = self._forward(self._layer(length, length, generates=True), 0)
+        cast_head = self._bytes * self.shape.embedding_parameters if self._cast_head_bytes else 0
+        return [*self._answering(length, 0), in_layer, in_head | {"loss_head": logits + cast_head}]
+
+    def _generation(self, rows: int, *, sampling: bool, lengths: tuple[int, int] | None = None) -> list[Moment]:
+        """List the moments of the prefill of all prompts at once, and of the last token's decoding.
+
+        `lengths` are those of a prompt and of its answer, unless they are GRPO's.
+        """
         job = self.job
         shape = self.shape
         # TRL samples from the model inside PEFT's wrapper, and so outside autocast. Evaluation is within it.
         autocast = job.tuning == "full" or not sampling
-        prompt_length = self._padded_length(job.max_length)
-        length = prompt_length + job.grpo.max_completion_length
+        prompt_length, answer_length = lengths or (self._padded_length(job.max_length), job.grpo.max_completion_length)
+        length = prompt_length + answer_length
         prefill = self._layer(rows * prompt_length, prompt_length, generates=True)
         decoding = self._layer(rows, 1, generates=True)
         cast_layers = shape.layers * self._cast_weight_bytes(prefill) if autocast else 0

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from orchestrator.catalog.offer import Offer
 from orchestrator.job.times import Interval
 from orchestrator.model.shape import Shape
-from orchestrator.planning.memory.host import STORED_BYTES, checkpoint_gib, result_gib
+from orchestrator.planning.memory.host import STORED_BYTES, result_gib, stored_checkpoint_gib
 from orchestrator.planning.memory.parameters import GIB
 from orchestrator.planning.placement.calibration import StepCorrection, hardware_of
-from orchestrator.planning.placement.evaluations import evaluation_seconds, evaluations_between
+from orchestrator.planning.placement.evaluations import evaluation_seconds, evaluations_between, review_seconds
 from orchestrator.planning.placement.fees import billed_s, tariff_of, transfer_usd_per_gib
 from orchestrator.planning.placement.fit import Fit
 from orchestrator.planning.placement.lifetimes import slowdown_by_losses
@@ -85,7 +85,7 @@ class Forecaster:
     @classmethod
     def of(cls, workload: Workload, steps_done: int = 0) -> "Forecaster":
         """Make the forecaster for a run that has done this many steps."""
-        size_gib = checkpoint_gib(workload.job, workload.shape) if workload.shape else workload.checkpoint_gib
+        size_gib = stored_checkpoint_gib(workload.job, workload.shape) if workload.shape else workload.checkpoint_gib
         return cls(
             workload,
             steps_left=max(workload.total_steps - steps_done, 0),
@@ -100,7 +100,8 @@ class Forecaster:
 
     def prior_startup_s(self, shape: Shape, offer: Offer, fit: Fit, *, restores: bool) -> float:
         """Predict, likewise, the time until the first step, which is what an attempt measures of its start-up."""
-        first_evaluation_s = 0 if restores else evaluation_seconds(self.workload, shape, offer, fit)
+        where = self.workload, shape, offer, fit
+        first_evaluation_s = 0 if restores else evaluation_seconds(*where) + review_seconds(*where)
         return self._loading_s(shape, offer, fit, restores=restores) + first_evaluation_s
 
     def _loading_s(self, shape: Shape, offer: Offer, fit: Fit, *, restores: bool) -> float:
@@ -208,11 +209,13 @@ class Forecaster:
             hardware = hardware_of(offer, fit.gpus_used, vllm=fit.vllm)
             correction = workload.calibration.step_correction(hardware, prior_spread(workload.job))
             evaluations = 1 if self._has_begun else 2
+            reviewing_s = evaluations * review_seconds(workload, shape, offer, fit)
             if not correction.is_measured:  # A measured step has those along the way in it.
                 evaluations += evaluations_between(workload, workload.total_steps - self.steps_left)
+            evaluating_s = reviewing_s + evaluations * evaluation_seconds(workload, shape, offer, fit)
             known = self._paces[device] = _Pace(
                 step_s=correction.ratio * self.prior_step_s(shape, offer, fit),
-                evaluating_s=correction.ratio * evaluations * evaluation_seconds(workload, shape, offer, fit),
+                evaluating_s=correction.ratio * evaluating_s,
                 correction=correction,
             )
         return known

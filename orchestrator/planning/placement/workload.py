@@ -9,6 +9,7 @@ from pydantic import Field
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
+from orchestrator.job.harness_tasks import TaskSize
 from orchestrator.job.spec import Job, StoredJob
 from orchestrator.job.user_code import UserCodeSummary
 from orchestrator.model.lookup import Model
@@ -76,6 +77,10 @@ class Workload(Frozen):
     """Whether an attempt has failed with a vLLM that `grpo.vllm: auto` chose."""
     checkpoint_gib: float = 0
     """The size of a checkpoint of a user's own command, once it has saved."""
+    evaluates: str | None = Field(None, exclude_if=lambda run: run is None)
+    """Set if nothing is trained: the run whose result is scored."""
+    task_sizes: tuple[TaskSize, ...] = Field((), exclude_if=lambda sizes: not sizes)
+    """For each of `evaluation.tasks`."""
     store_url: str | None = None
     """The store that transfers are priced for."""
     calibration: Calibration = Field(default_factory=Calibration, exclude=True)

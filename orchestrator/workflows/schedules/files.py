@@ -102,8 +102,9 @@ def _files_of(trial: ExaminedJob) -> Iterator[Path]:
 def _find_mistakes(trial: ExaminedJob) -> Iterator[Mistake]:
     source, job = trial.source, trial.source.job
     file = str(source.path)
-    rewards = [parts[0] for parts in map(split_custom_reward, job.grpo.rewards) if parts]
-    absolute = [typed for typed in (*rewards, *job.include) if Path(typed).expanduser().is_absolute()]
+    rewards = [parts[0] for parts in map(split_custom_reward, job.grpo.rewards + job.evaluation.scorers) if parts]
+    named = (*rewards, *job.evaluation.tasks, *job.include)
+    absolute = [typed for typed in named if Path(typed).expanduser().is_absolute()]
     for typed in (*paths_outside(job, source.folder, Path(source.folder.anchor)), *absolute):
         problem = f"{quoted(typed, 200)} would lead nowhere on the remote controller"
         yield Mistake(problem, "name it relative to the job file, or pass --here", file)

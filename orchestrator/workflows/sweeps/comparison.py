@@ -14,7 +14,7 @@ from orchestrator.base.wording import listed
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import Section
 from orchestrator.run.run import Run, State
-from orchestrator.run.scores import default_metric, scores_of, sign_of, yardstick
+from orchestrator.run.scores import default_metric, paired_scores, scores_of, sign_of, yardstick
 from orchestrator.workflows.sweeps.trials import SEED
 
 _KEYS_NOT_COMPARED = ("name", "tags", "limits", "checkpoint", "output", "secrets", "sweep")
@@ -24,7 +24,7 @@ class ComparedRun(Frozen):
     """One row of a comparison."""
 
     rank: int | None
-    """Null if it has not succeeded, or has no score."""
+    """Null if it has not succeeded, or has no score that can be compared with the others."""
     id: str
     name: str
     state: State
@@ -33,6 +33,8 @@ class ComparedRun(Frozen):
     step: int
     score: float | None
     """For a run that has not succeeded, its latest."""
+    interval: tuple[float, float] | None = None
+    """That score's 95% interval."""
     base_score: float | None
     usd: float
     best_value: bool
@@ -78,12 +80,20 @@ def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comp
         _make_row(run, metric, {key: settings.get(key, "") for key in differing}, now)
         for run, settings in zip(runs, all_settings, strict=True)
     ]
-    rows = _rank(unranked, sign)
+    unlike = _with_another_kind_of_score(runs, metric)
+    rows = _rank([row for row in unranked if row.id not in unlike], sign)
+    rows += [row for row in unranked if row.id in unlike]
     ranked = {row.id: row for row in rows if row.rank}
     ranked_runs = [run for run in runs if run.id in ranked]
     averages = []
     if SEED in differing:
         averages = _average_over_seeds([ranked[run.id] for run in ranked_runs], sign)
+    notes = list(_caveats(ranked_runs, metric, is_averaged=bool(averages)))
+    if unlike:
+        fix = "A scorer or a task compares them: see `orchestrate eval`."
+        notes.append(
+            f"DPO's loss measures something else than SFT's, so these are not ranked: {', '.join(unlike)}. {fix}"
+        )
     return Comparison(
         metric=metric,
         higher_is_better=sign > 0,
@@ -91,8 +101,14 @@ def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comp
         runs=tuple(rows),
         over_seeds=tuple(averages),
         best=averages[0].runs[0] if averages else next(iter(ranked), None),
-        notes=tuple(_caveats(ranked_runs, metric, is_averaged=bool(averages))),
+        notes=tuple(notes),
     )
+
+
+def _with_another_kind_of_score(runs: Sequence[Run], metric: str) -> list[str]:
+    """List the runs whose score only shares its name with that of the first run that has one."""
+    scored = [run for run in runs if metric == "loss" and metric in scores_of(run).after]
+    return [run.id for run in scored if (run.job.method == "dpo") != (scored[0].job.method == "dpo")]
 
 
 def _differing_keys(runs: Sequence[Run], all_settings: Sequence[dict[str, str]]) -> list[str]:
@@ -132,6 +148,7 @@ def _can_be_ranked(row: ComparedRun) -> bool:
 
 def _make_row(run: Run, metric: str, settings: dict[str, str], now: datetime) -> ComparedRun:
     scored = scores_of(run)
+    pair = paired_scores(run).get(metric)
     return ComparedRun(
         rank=None,
         id=run.id,
@@ -140,6 +157,7 @@ def _make_row(run: Run, metric: str, settings: dict[str, str], now: datetime) ->
         outcome=_outcome(run),
         step=run.last_step,
         score=scored.after.get(metric),
+        interval=pair.tuned_interval if pair else None,
         base_score=scored.before.get(metric),
         usd=run.usd(now),
         best_value=False,

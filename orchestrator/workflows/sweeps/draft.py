@@ -13,6 +13,7 @@ from orchestrator.base.progress import progress_scope, report
 from orchestrator.base.wording import counted, dollars
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.client import ControllerClient, Needs
+from orchestrator.job.evaluations import is_of_a_task
 from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.values import InvalidValue, pick
 from orchestrator.planning.placement.rank import Candidate
@@ -205,7 +206,7 @@ def choose_metric(source: JobFile, workload: Workload, named: str | None, key: s
     `named` is the user's choice, if any, and `key` is the job key or the flag that gives it.
     """
     metric = (named or default_metric(workload.job)).removeprefix("eval_")
-    if workload.job.command:
+    if workload.job.command or is_of_a_task(workload.job, metric):
         return metric
     if not workload.eval_rows and metric != "regression_loss":
         fix = "raise data.holdout, or give data.eval"

@@ -48,7 +48,8 @@ def training_pythons(spec: AttemptSpec, commands: CommandRunner, *, rented: bool
         return []
     pinned = _pinned_python(spec, commands, rented)
     extras = [name for name in reporting_packages(job) if rented and not find_spec(name)]
-    if not (job.setup or extras):
+    harness = _harness_pins(spec, pinned)
+    if not (job.setup or extras or harness):
         return [pinned]
     # What the user installs must not change the packages under the agent, or those of the user's own computer.
     overlay = spec.folder / "venv"
@@ -59,7 +60,22 @@ def training_pythons(spec: AttemptSpec, commands: CommandRunner, *, rented: bool
         extras.append("pip")
     if extras:
         _run_uv(["pip", "install", "-q", "--python", python, *extras], spec, commands)
+    if harness:
+        commands.log("Installing lm-evaluation-harness.")
+        _run_uv(["pip", "install", "-q", "--python", python, "--no-deps", *harness], spec, commands)
     return [python, pinned]
+
+
+def _harness_pins(spec: AttemptSpec, python: str) -> list[str]:
+    """List the packages of lm-evaluation-harness that `python` lacks, if the job has tasks for it."""
+    if not spec.task.job.evaluation.tasks:
+        return []
+    pins = (REQUIREMENTS / "lm-eval.txt").read_text().split()
+    if python == sys.executable:
+        return unmet(pins)
+    stack = (REQUIREMENTS / f"{spec.assignment.stack}.txt").read_text().split()
+    present = {pin.partition("==")[0] for pin in stack}
+    return [pin for pin in pins if pin.partition("==")[0] not in present]
 
 
 def _pinned_python(spec: AttemptSpec, commands: CommandRunner, rented: bool) -> str:

@@ -14,7 +14,7 @@ from orchestrator.model.folder import folder_digest
 from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.manifests import download_folder
 from orchestrator.store.records import EndReason
-from orchestrator.store.run_store import ADAPTER, MODEL, USER_CODE, split_key
+from orchestrator.store.run_store import ADAPTER, EVALUATED, MODEL, USER_CODE, split_key
 from orchestrator_training.agent.compiler import find_compiler_fault, install_compiler
 from orchestrator_training.agent.driver import find_driver_fault
 from orchestrator_training.agent.exits import explain_exit
@@ -71,7 +71,7 @@ def prepare(
     job = spec.task.job
     spec.user_code.mkdir(parents=True, exist_ok=True)
     _blame_the_host(_find_host_fault(spec, rented))
-    if rented or job.setup or spec.assignment.engine != "trl":
+    if rented or job.setup or job.evaluation.tasks or spec.assignment.engine != "trl":
         reporter.update(phase="installing")
     # The job's set-up may be what brings a compiler, so the verdict and the download then wait for it.
     compiler_fault = _mend_compiler(spec, commands, rented)
@@ -224,6 +224,9 @@ def _fetch_adapter_and_rows(store: Store, spec: AttemptSpec) -> None:
     if task.adapter and task.adapter.in_bundle:
         with_retries(partial(download_folder, store, ADAPTER, spec.starting_adapter, task.fingerprint))
     splits = ["train", "eval"]
+    if task.evaluates:
+        with_retries(partial(download_folder, store, EVALUATED, spec.evaluated, task.fingerprint))
+        splits = ["eval"]
     if task.job.evaluation.regression:
         splits.append("regression")
     for split in splits:

@@ -13,7 +13,7 @@ from orchestrator.results.card import CARD, model_card
 from orchestrator.results.merging import add_adapter, merge_command
 from orchestrator.store.manifests import files_in, folder_gib
 from orchestrator.store.records import Publication, utc_now
-from orchestrator.store.run_store import RunStore, merged_prefix, result_prefix, unfinished_prefix
+from orchestrator.store.run_store import RunStore, best_prefix, merged_prefix, result_prefix, unfinished_prefix
 from orchestrator_training.agent.exits import describe_exit
 from orchestrator_training.agent.preparation import PreparedMachine
 from orchestrator_training.agent.processes import AttemptStopped, CommandRunner
@@ -63,6 +63,11 @@ class ResultPublisher:
         """
         result = self._spec.result
         output = self._job.output
+        if self._spec.task.evaluates:
+            self._reporter.update(has_result=False)
+            result.mkdir(exist_ok=True)
+            self._upload(result_prefix(self._attempt), result)
+            return
         if self._job.command:
             if not files_in(result):
                 self._publish_stray_files()
@@ -72,6 +77,7 @@ class ResultPublisher:
         if needs_card and not (result / CARD).exists():
             (result / CARD).write_text(self._model_card(), "utf-8")
         self._upload(result_prefix(self._attempt), result)
+        self._store_best()
         if output.merge or output.hub_repo:
             self._merge_and_push()
 
@@ -89,6 +95,13 @@ class ResultPublisher:
         with suppress(AttemptStopped):
             if self._upload(unfinished_prefix(self._attempt), result, retry_for_s=RETRY_FOR_S):
                 self._reporter.note(f"`orchestrate fetch {self._spec.task.run_id}` gets what the command has written.")
+
+    def _store_best(self) -> None:
+        """Store the weights that scored best, if they are not the result. A checkpoint has them too, so it may fail."""
+        summary = self._reporter.heartbeat.summary
+        if summary and summary.best_step and summary.best_step != summary.step:
+            with suppress(AttemptStopped):
+                self._upload(best_prefix(self._attempt), self._spec.best, RETRY_FOR_S, summary.best_step)
 
     def _publish_stray_files(self) -> None:
         """Store what a command has written elsewhere as its result, since its output folder is empty."""
@@ -193,10 +206,10 @@ class ResultPublisher:
         except PushRefused as error:
             raise _NotPublished(f"The push to {repo} failed: {error}.") from error
 
-    def _upload(self, prefix: str, folder: Path, retry_for_s: float = math.inf) -> bool:
+    def _upload(self, prefix: str, folder: Path, retry_for_s: float = math.inf, step: int = 0) -> bool:
         """Upload a folder that the user is to fetch. Returns whether the store took it in time."""
         heartbeat = self._reporter.heartbeat
-        step = heartbeat.summary.step if heartbeat.summary else heartbeat.step
+        step = step or (heartbeat.summary.step if heartbeat.summary else heartbeat.step)
         self._reporter.update(phase="uploading")
         self._traffic.add_onward(folder_gib(folder) * self._spec.assignment.tariff.deliver_usd_per_gib)
         give_up_at = time.monotonic() + retry_for_s

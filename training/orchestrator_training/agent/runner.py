@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from orchestrator.base.wording import span
 from orchestrator.job.times import Interval
-from orchestrator.store.records import STANDBY_LIMIT, Allowance, Assignment, Drill, EndReason, Scores, utc_now
+from orchestrator.store.records import STANDBY_LIMIT, Allowance, Answer, Assignment, Drill, EndReason, Scores, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.checkpoints import Checkpoints
 from orchestrator_training.agent.exits import explain_exit
@@ -215,6 +215,7 @@ class AttemptRunner:
                 self._reporter.log(str(receipt))
             case Finished(summary=summary, scores=scores, peak_gib=peak_gib):
                 loss = (scores or {}).get("loss")
+                summary = summary.but(answers=tuple(map(self._without_secrets, summary.answers)))
                 self._reporter.update(summary=summary, scores_after=scores, eval_loss_after=loss, peak_gib=peak_gib)
             case Saved():
                 self._on_save(event, trainer)
@@ -226,6 +227,9 @@ class AttemptRunner:
                 # The first one counts, since one process's failure makes the others fail too.
                 self._reported_end = self._reported_end or event
                 self._kill_within(EXIT_GRACE_S)
+
+    def _without_secrets(self, answer: Answer) -> Answer:
+        return answer.but(**{name: self._reporter.sanitize(text) for name, text in answer if text})
 
     def _on_step(self, event: Stepped) -> None:
         reporter = self._reporter

@@ -63,7 +63,7 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
     start = models.prepare_starting_point(spec)
     tokenizer = load_tokenizer(*start, models.load_options(spec))
     generation_config = read_config(GENERATION_CONFIG, *start)
-    renderer = _make_renderer(spec, tokenizer, [generation_config, read_config(CONFIG, *start)])
+    renderer = make_renderer(spec, tokenizer, [generation_config, read_config(CONFIG, *start)])
     train = read_split(spec, "train", renderer, note)
     held_out = read_split(spec, "eval", renderer, note)
     regression = read_split(spec, "regression", renderer, note)
@@ -147,7 +147,8 @@ def _make_savable(model: Any, spec: AttemptSpec) -> None:
             parameter.data = parameter.data.to(torch.float32)
 
 
-def _make_renderer(spec: AttemptSpec, tokenizer: Any, configs: list[dict[str, Any]]) -> Renderer:
+def make_renderer(spec: AttemptSpec, tokenizer: Any, configs: list[dict[str, Any]]) -> Renderer:
+    """Make what turns the run's rows into tokens. `configs` are those of the model that it starts from."""
     task = spec.task
     vocabulary = make_vocabulary(tokenizer, configs)
     rows = (row for split in ("train", "eval", "regression") for row in read_rows(spec, split))

@@ -1,8 +1,11 @@
 """What a checkpoint holds beside the Trainer's own files."""
 
+from pydantic import Field
+
 from orchestrator.base.frozen import Frozen
+from orchestrator.job.evaluations import keeps_best, sign_of, watched_metric
 from orchestrator.job.spec import Job
-from orchestrator.store.records import Scores
+from orchestrator.store.records import Intervals, Scores
 
 PROGRESS = "progress.json"
 
@@ -12,6 +15,12 @@ class Scored(Frozen):
 
     step: int
     scores: Scores
+    intervals: Intervals = Field(default_factory=dict)
+    answers: tuple[str, ...] = ()
+    """To the first of the held-out questions, as samples."""
+
+    def adding(self, scores: Scores, intervals: Intervals) -> "Scored":
+        return self.but(scores=self.scores | scores, intervals=self.intervals | intervals)
 
 
 class Progress(Frozen):
@@ -19,27 +28,30 @@ class Progress(Frozen):
 
     weights_sha256: str = ""
     learning_rate: float = 0
-    before: Scores | None = None
+    before: Scored | None = None
     """The scores of step 0."""
     reference_margins: tuple[float, ...] = ()
     """By how much the base prefers each held-out pair's chosen answer."""
     latest: Scored | None = None
     best: Scored | None = None
-    """Kept only for early stopping, and then with its weights."""
+    """Kept, with its weights, if there are evaluations along the way."""
     misses: int = 0
     """How many evaluations in a row have not beaten `best`."""
 
-    def with_scores(self, job: Job, step: int, scores: Scores) -> "Progress":
+    def with_scores(self, job: Job, scored: Scored) -> "Progress":
         """Return the progress after one more evaluation."""
-        scored = Scored(step=step, scores=scores)
         progress = self.but(latest=scored)
-        if step == 0:
-            return progress.but(before=scores)
-        if job.evaluation.patience is None or _watched_score(job) not in scores:
+        if scored.step == 0:
+            return progress.but(before=scored)
+        if not keeps_best(job) or watched_metric(job) not in scored.scores:
             return progress
-        if self.best is None or _gain(job, self.best.scores, scores) > job.evaluation.min_delta:
+        if self.best is None or _gain(job, self.best.scores, scored.scores) > job.evaluation.min_delta:
             return progress.but(best=scored, misses=0)
         return progress.but(misses=self.misses + 1)
+
+    def of_result(self, job: Job) -> Scored | None:
+        """Give the scores of the weights that the run returns: the best under early stopping, and else the last."""
+        return self.best if self.best and job.evaluation.patience else self.latest
 
     def is_out_of_patience(self, job: Job) -> bool:
         """Whether early stopping ends the run."""
@@ -47,17 +59,12 @@ class Progress(Frozen):
 
     def is_no_gain(self, job: Job, scores: Scores) -> bool:
         """Whether `scores` are known to be no better than those before training."""
-        if not self.before or _watched_score(job) not in scores:
+        if not self.before or watched_metric(job) not in scores.keys() & self.before.scores.keys():
             return False
-        return _gain(job, self.before, scores) <= 0
-
-
-def _watched_score(job: Job) -> str:
-    return "reward" if job.method == "grpo" else "loss"
+        return _gain(job, self.before.scores, scores) <= 0
 
 
 def _gain(job: Job, earlier: Scores, later: Scores) -> float:
     """By how much the watched score has got better: a reward by rising, and a loss by falling."""
-    name = _watched_score(job)
-    rise = later[name] - earlier[name]
-    return rise if name == "reward" else -rise
+    name = watched_metric(job)
+    return sign_of(name) * (later[name] - earlier[name])

@@ -1,4 +1,4 @@
-"""GRPO's rewards: the built-in ones, and the user's own."""
+"""The rewards that GRPO learns from and that answers are scored by: the built-in ones, and the user's own."""
 
 import asyncio
 import importlib.util
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.messages import as_messages
+from orchestrator.data.rows import Row
 from orchestrator.job.rewards import after_the_thought, final_answer, marked_answer, split_custom_reward
 
 Reward = Callable[..., list[float | None]]
@@ -62,6 +63,48 @@ def json_answer(completion: str, answer: str | None) -> float:
     return 1 if expected is None or given == expected else 0.5
 
 
+def tool_call(completion: str, row: Row) -> float:
+    """Give 1 if the completion makes the row's calls in any order, with equal arguments, and no others.
+
+    If the row's answer calls nothing, neither may the completion. Calls are read as JSON. Under a template that writes
+    them in another way, the text must be the template's own for those calls, which is the row's `written`.
+    """
+    said = after_the_thought(completion)
+    expected = _calls_in(row["answer"] or "")
+    given = _calls_in(said)
+    if not expected:
+        names = [tool["function"]["name"] for tool in row.get("tools", ())]
+        unasked = [name for name in names if name not in (row["answer"] or "")]
+        return float(not given and not any(_is_called(name, said) for name in unasked))
+    written = after_the_thought(row.get("written", ""))
+    if written and not _calls_in(written):
+        return float(said.split() == written.split())
+    return float(len(given) == len(expected) and all(given.count(call) == expected.count(call) for call in expected))
+
+
+def _is_called(name: str, text: str) -> bool:
+    """Whether the name stands against the markup or the brackets of a call, and not as a word in a sentence."""
+    return bool(re.search(rf"""[=>.:"\]]{re.escape(name)}\b|\b{re.escape(name)}[(\[{{<]""", text))
+
+
+def _calls_in(text: str) -> list[tuple[str, Any]]:
+    """List the name and the arguments of each call that stands in a text as a JSON object."""
+    calls = []
+    start = text.find("{")
+    while start >= 0:
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            value, end = {}, start + 1
+        arguments = next((value[key] for key in ("arguments", "parameters") if key in value), None)
+        if isinstance(value.get("name"), str) and arguments is not None:
+            calls.append((value["name"], _as_json(arguments) if isinstance(arguments, str) else arguments))
+        else:
+            end = start + 1  # A call may lie within it.
+        start = text.find("{", end)
+    return calls
+
+
 _BUILT_IN: dict[str, Callable[[str, Any], float | None]] = {
     "math_answer": math_answer,
     "exact_match": exact_match,
@@ -90,7 +133,10 @@ def _load_built_in(name: str) -> Reward:
         for completion, row in zip(completions, map(json.loads, problem), strict=True):
             # A thought that the prompt has opened is a part of the completion's form.
             opening = "<think>" if row.get("is_thinking") else ""
-            scores.append(_BUILT_IN[name](opening + completion, row["answer"]))
+            if name == "tool_call":
+                scores.append(tool_call(completion, row))
+            else:
+                scores.append(_BUILT_IN[name](opening + completion, row["answer"]))
         return scores
 
     reward.__name__ = name

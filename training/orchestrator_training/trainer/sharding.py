@@ -1,5 +1,7 @@
 """Turns FSDP's shards into whole tensors and back, so that a checkpoint resumes on any number of GPUs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +29,20 @@ def reshard(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+@contextmanager
+def loading_into_shards(model: Any) -> Iterator[None]:
+    """Have `load_state_dict` take whole tensors for a model that may be sharded. Each process brings its own."""
+
+    def split(_module: Any, state: dict[str, Any], *_: Any) -> None:
+        for name, like in model.named_parameters(remove_duplicate=False):
+            if name in state and isinstance(like, DTensor):
+                state[name] = distribute_tensor(state[name], like.device_mesh, like.placements, src_data_rank=None)
+
+    reshard(model)
+    with model.register_load_state_dict_pre_hook(split):
+        yield
 
 
 def share_held(model: Any) -> float:

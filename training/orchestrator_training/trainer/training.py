@@ -1,13 +1,15 @@
 """Trains one attempt: builds the trainer, trains, evaluates and writes the result."""
 
 import logging
+import math
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from orchestrator.job.evaluations import watched_metric
 from orchestrator.job.spec import Job
 from orchestrator.results.tensorboard import BOARD_FOLDER, Board
-from orchestrator.store.records import EndReason, Summary
+from orchestrator.store.records import EndReason
 from orchestrator_training.channel import AttemptSpec, Ended, Entered, Finished, Noted, link_files
 from orchestrator_training.trainer import ranks
 from orchestrator_training.trainer.building import build_trainer
@@ -15,10 +17,12 @@ from orchestrator_training.trainer.connection import AgentConnection
 from orchestrator_training.trainer.device import check_devices, peak_gib
 from orchestrator_training.trainer.evaluations import Evaluator
 from orchestrator_training.trainer.health import ALL_CUT_OFF, NO_SPREAD, History, has_no_spread, is_all_cut_off
+from orchestrator_training.trainer.judging import Judge
 from orchestrator_training.trainer.progress import Progress, Scored
+from orchestrator_training.trainer.result_scoring import evaluate_result
 from orchestrator_training.trainer.step_callback import NoStepLeft, StepCallback
 
-_PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "unsloth", "vllm")
+_PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "unsloth", "vllm", "lm_eval")
 # The first comes with every multiplication. The others are wrong: the reference model is loaded with those settings.
 _MISLEADING_WARNINGS = {
     "bitsandbytes.autograd._functions": "inputs will be cast",
@@ -32,6 +36,8 @@ def train(spec: AttemptSpec, agent: AgentConnection) -> Ended:
     assignment = spec.assignment
     if not assignment.on_cpu:
         check_devices(assignment.gpus, ranks.local_rank())
+    if spec.task.evaluates:
+        return evaluate_result(spec, agent)
     ranks.join_group(spec)
     for logger, words in _MISLEADING_WARNINGS.items():
         _hide_warning(logger, words)
@@ -50,8 +56,9 @@ def train(spec: AttemptSpec, agent: AgentConnection) -> Ended:
     agent.allow_stops()
     if callback.interrupted or ranks.from_first(agent.stop_asked):
         return Ended(reason=EndReason.PREEMPTED, evidence="the trainer was told to stop")
-    evaluator.evaluate(trainer.state.global_step)
+    evaluator.evaluate(trainer.state.global_step, is_last=True)
     _write_result(trainer, evaluator.progress, spec, agent)
+    _report_result(trainer, evaluator, scorer.judge, spec, agent)
     ranks.wait_for_all()
     return Ended(reason=EndReason.SUCCEEDED)
 
@@ -61,11 +68,11 @@ def _hide_warning(logger: str, words: str) -> None:
 
 
 def _write_result(trainer: Any, progress: Progress, spec: AttemptSpec, agent: AgentConnection) -> None:
-    """Write the best weights and the run's curves, and tell the agent what they are."""
+    """Write the last weights, or under early stopping the best, and the run's curves."""
     agent.send(Entered(phase="saving"))
     step = trainer.state.global_step
     history = trainer.state.log_history
-    scored = progress.best or progress.latest
+    scored = progress.of_result(spec.task.job)
     if scored is None or scored.step == step:
         trainer.save_model(spec.result)
     elif ranks.is_first():
@@ -80,7 +87,23 @@ def _write_result(trainer: Any, progress: Progress, spec: AttemptSpec, agent: Ag
         # The Trainer's history is in each checkpoint, so it covers all attempts, and no step twice.
         with Board(spec.result / BOARD_FOLDER) as board:
             board.write(entry for entry in history if "train_runtime" not in entry)
-    summary = Summary(step=scored.step if scored else step, versions=_package_versions())
+
+
+def _report_result(trainer: Any, evaluator: Evaluator, judge: Judge, spec: AttemptSpec, agent: AgentConnection) -> None:
+    """Tell the agent what the result is and how it scores, and the user if another step has scored better."""
+    scored = evaluator.score_result()
+    before = evaluator.progress.before
+    best = evaluator.progress.best
+    summary = judge.summarize(before, scored).but(
+        step=scored.step if scored else trainer.state.global_step,
+        best_step=best.step if best else None,
+        versions=_package_versions(),
+    )
+    if best and scored and best.step != scored.step:
+        name = watched_metric(spec.task.job)
+        figures = f"{name} {best.scores[name]:.4g} against {scored.scores.get(name, math.nan):.4g}"
+        command = f"orchestrate fetch {spec.task.run_id} --best"
+        agent.send(Noted(text=f"Step {best.step} scored better than the last: {figures}. `{command}` gets it."))
     peak = peak_gib(on_cpu=spec.assignment.on_cpu)
     agent.send(Finished(summary=summary, scores=scored.scores if scored else None, peak_gib=peak))
 
