@@ -29,7 +29,7 @@ def single_tasks(member: str | dict[str, Any]) -> Iterator[dict[str, Any]]:
         for inner in member["task"]:
             yield from single_tasks(inner)
     else:
-        known = list(single_tasks(member.get("task") or member["group"]))
+        known = list(single_tasks(member.get("task") or member.get("group") or ""))
         yield from known or [member]
 
 

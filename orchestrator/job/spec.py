@@ -165,7 +165,7 @@ class Grpo(Section):
     """The rewards of GRPO, and how it samples completions."""
 
     rewards: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
-    """Any of math_answer, exact_match, reasoning_format, answer_format, json and tool_call, or your own as file.py:function."""
+    """Any of math_answer, exact_match, reasoning_format, answer_format, json and tool_call, or file.py:function."""
     generations: Whole = Field(8, ge=2)
     """Completions sampled for each prompt."""
     max_completion_length: Whole = Field(256, ge=1)

@@ -110,7 +110,6 @@ def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
     if run.message:
         page.blocks.append(Text(run.message, state.tone))
     page.blocks.extend(run_blocks(run, metrics, now))
-    page.blocks.extend(judgement_blocks(status))
     page.blocks.extend((Heading("Where the dollars went"), split_table(costs)))
     if run.events:
         rows = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]
@@ -119,7 +118,7 @@ def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
 
 
 def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
-    """Give a run's timeline and the table of its attempts."""
+    """Give a run's timeline, the table of its attempts, its scores and its sample answers."""
     timed = list(zip(run.attempts, stretches_of(run, now), strict=True))
     drawn = [(attempt, times) for attempt, times in timed if _total_s(times)]
     if drawn:
@@ -142,9 +141,10 @@ def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
     if rows:
         header = ("#", "offer", "price", "steps", "kept", "time", "cost", "ended")
         yield Table(header, rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6))
+    yield from _judgement_blocks(status_of(run, now))
 
 
-def judgement_blocks(status: RunStatus) -> Iterator[Block]:
+def _judgement_blocks(status: RunStatus) -> Iterator[Block]:
     """Give the scores and the sample answers of a run's base and of its result."""
     if status.scores:
         yield Heading("Scores")

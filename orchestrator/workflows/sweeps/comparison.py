@@ -90,10 +90,8 @@ def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comp
         averages = _average_over_seeds([ranked[run.id] for run in ranked_runs], sign)
     notes = list(_caveats(ranked_runs, metric, is_averaged=bool(averages)))
     if unlike:
-        fix = "A scorer or a task compares them: see `orchestrate eval`."
-        notes.append(
-            f"DPO's loss measures something else than SFT's, so these are not ranked: {', '.join(unlike)}. {fix}"
-        )
+        problem = f"DPO's loss measures something else than SFT's, so this leaves out {listed(unlike, 'and')}."
+        notes.append(f"{problem} `orchestrate eval` gives runs of any method the same scores.")
     return Comparison(
         metric=metric,
         higher_is_better=sign > 0,
