@@ -15,6 +15,7 @@ from orchestrator_training.trainer import models, rewards
 from orchestrator_training.trainer.attention import install_attention
 from orchestrator_training.trainer.flattening import flatten_batches
 from orchestrator_training.trainer.layers import fuse_adapters, fuse_norms, recompute_layers
+from orchestrator_training.trainer.lora_settings import complete_adapter
 from orchestrator_training.trainer.micro_batches import TokenBudget, TokenCounter, layout_in
 from orchestrator_training.trainer.pair_passes import PairPasses
 from orchestrator_training.trainer.resumable import ResumableTrainer
@@ -30,6 +31,7 @@ from orchestrator_training.trainer.rows import (
 )
 from orchestrator_training.trainer.scoring import Scorer
 from orchestrator_training.trainer.settings import make_trl_config
+from orchestrator_training.trainer.stored import find_processor_files
 from orchestrator_training.trainer.tokenizers import (
     CONFIG,
     GENERATION_CONFIG,
@@ -101,7 +103,11 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
         speed_up(trainer, spec)
     trainer.vocabulary_grew = loaded.vocabulary_grew
     trainer.delivered_generation_config = generation_config | {"eos_token_id": stop_ids}
+    trainer.starting_point = start
+    trainer.processor_files = find_processor_files(start.source, start.revision)
     _make_savable(trainer.model, spec)
+    if job.tuning != "full":
+        complete_adapter(trainer.model, loaded.starting_adapter, models.compute_dtype(spec))
     weights = spec.restored if spec.start_step else loaded.starting_adapter
     if weights:
         load_weights(trainer.model, weights, models.load_options(spec))
