@@ -28,7 +28,9 @@ _FUSED_EXPERTS = {
 
 def read_weights(stored: Mapping[str, StoredTensor], config: Mapping[str, Any], shape: Shape) -> Weights:
     """Sort a checkpoint's tensors into layers, towers and the rest. Raises `ValueError` if they don't fit `shape`."""
-    tensors = {name: size for name, size in unpack(stored, config, shape.hidden).items() if not _NOT_LOADED.search(name)}
+    tensors = {
+        name: size for name, size in unpack(stored, config, shape.hidden).items() if not _NOT_LOADED.search(name)
+    }
     towers = {name for name in tensors if _TOWER.search(name)}
     list_sizes: Counter[str] = Counter()
     for name in tensors.keys() - towers:

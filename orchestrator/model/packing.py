@@ -13,7 +13,9 @@ _SCALES = re.compile(
     r"(\.weight\..+|\.(SCB|scales|qzeros|g_idx|weight_(format|shape|zero_point|g_idx))|proj_scales?(_inv)?"
     r"|\.(weight|input|activation|k|v)_(global_)?scale(_inv|_2)?)$"
 )
-_GIVES_HIDDEN = re.compile(r"\b(o_proj|out_proj|down_proj|dense|dense_4h_to_h|fc2|w2|per_layer_projection|linear_right)\.")
+_GIVES_HIDDEN = re.compile(
+    r"\b(o_proj|out_proj|down_proj|dense|dense_4h_to_h|fc2|w2|per_layer_projection|linear_right)\."
+)
 
 
 class StoredTensor(NamedTuple):

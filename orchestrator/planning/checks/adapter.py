@@ -46,7 +46,9 @@ def _check_whole_layer(source: JobFile, model: Model, name: str) -> Iterator[Fin
         yield error(source.mistake("lora.train_fully", f"the model has no layer {name}", fix), "degrades")
     elif covered & quantized and (job.tuning == "qlora" or weights.prequantized):
         problem = f"{name} is quantized, and such weights can't be trained"
-        yield error(source.mistake("lora.train_fully", problem, "remove it, or use tuning: lora on an unquantized model"))
+        yield error(
+            source.mistake("lora.train_fully", problem, "remove it, or use tuning: lora on an unquantized model")
+        )
     elif job.engine == "unsloth" and last not in {"embed_tokens", "lm_head"} and "norm" not in last:
         problem = f"Unsloth trains only embed_tokens, lm_head and norms whole, and not {name}"
         yield error(source.mistake("lora.train_fully", problem, "remove it, or write engine: trl"))

@@ -125,7 +125,11 @@ class _EngineCheck:
         needs = [
             (job.is_on("use_liger_kernel"), (*_ARGS, "use_liger_kernel"), "liger-kernel"),
             (job.train.args.get("deepspeed"), (*_ARGS, "deepspeed"), "deepspeed"),
-            (job.train.args.get("cache_implementation") == "quantized", (*_ARGS, "cache_implementation"), "optimum-quanto"),
+            (
+                job.train.args.get("cache_implementation") == "quantized",
+                (*_ARGS, "cache_implementation"),
+                "optimum-quanto",
+            ),
             (self._loading.get("use_kernels") is True, (*_LOADING, "use_kernels"), "kernels"),
         ]
         for is_asked, key, package in needs:
