@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from orchestrator.api.schedules import schedule_resume as schedule_resume
     from orchestrator.api.schedules import schedule_run as schedule_run
     from orchestrator.api.schedules import schedule_wait as schedule_wait
+    from orchestrator.api.shipping import export_gguf as export_gguf
+    from orchestrator.api.shipping import serve as serve
     from orchestrator.api.sweeps import compare as compare
     from orchestrator.api.sweeps import sweep as sweep
     from orchestrator.api.sweeps import sweep_cancel as sweep_cancel
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
     from orchestrator.reports.documents import render as render
     from orchestrator.reports.summary import Report as Report
     from orchestrator.results.delivery import Fetched as Fetched
+    from orchestrator.results.exporting import Exported as Exported
     from orchestrator.results.logs import LogLine as LogLine
     from orchestrator.run.explanation import Explanation as Explanation
     from orchestrator.run.status import AttemptStatus as AttemptStatus

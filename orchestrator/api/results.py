@@ -36,7 +36,7 @@ def write_tensorboard(run: str, folder: str | os.PathLike[str]) -> Path:
 
 
 def publish(run: str, repo: str | None = None, *, public: bool = False) -> Publication:
-    """Push a run's result to `repo`, or to its `output.hub_repo`. A merge that is missing is done first."""
+    """Push a run's result to `repo`, or to its `output.hub_repo`. What is missing of it is made first."""
     client, found = Clients().find(run, for_a_result=True)
     publication = publish_run(found, repo, public=public)
     client.submit(RecordPublication(run=found.id, publication=publication))

@@ -6,6 +6,7 @@ import typer
 
 from orchestrator.base.errors import BadInput, Mistake
 
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="The job file.")]
 Settings = Annotated[

@@ -97,6 +97,8 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
     if job.output.merge and (job.tuning == "full" or job.command):
         yield Conflict(("output", "merge"), "is set, and there is no adapter to merge", "remove it", ("tuning",))
+    if job.output.gguf and job.command:
+        yield Conflict(("output", "gguf"), "is set, and your own command may write anything", "remove it", ("command",))
     if "all-linear" in job.lora.targets and len(job.lora.targets) > 1:
         yield Conflict(("lora", "targets"), "mixes all-linear with names", "keep one or the other")
     if job.lora.train_fully and job.tuning == "full":

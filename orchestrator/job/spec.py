@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationIn
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.gpus import is_gpu
 from orchestrator.job.document import with_yaml_types
+from orchestrator.job.gguf import GgufType
 from orchestrator.job.rewards import Reward
 from orchestrator.job.times import Deadline, Duration, Every, Interval
 from orchestrator.job.values import (
@@ -278,6 +279,8 @@ class Output(Section):
     """Create that repository as private, and refuse to push to a public one."""
     merge: bool = False
     """Also merge the adapter into the base model."""
+    gguf: Annotated[GgufType, one_of(GgufType)] | None = None
+    """Also write the model in this quantization for llama.cpp and Ollama, to gguf/ in the result."""
 
 
 class Sweeping(Section):

@@ -56,6 +56,8 @@ class Model(Origin):
     adapter: Adapter | None = None
     quantized: bool = False
     """Whether its weights are stored quantized."""
+    architecture: str = Field("", exclude_if=lambda name: not name)
+    """The class that its config names, if it names one."""
 
 
 class _Found(NamedTuple):
@@ -212,9 +214,13 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _build_model(origin: Origin, config: dict[str, Any]) -> Model:
     try:
-        return Model(**dict(origin), shape=Shape.from_config(config), quantized=bool(config.get("quantization_config")))
+        shape = Shape.from_config(config)
     except ValueError as error:
         raise InvalidValue(f"the config of {origin.name} can't be used: {error}", _FORMAT_FIX) from None
+    classes = config.get("architectures")
+    architecture = str(classes[0]) if classes and isinstance(classes, list) else ""
+    quantized = bool(config.get("quantization_config"))
+    return Model(**dict(origin), shape=shape, quantized=quantized, architecture=architecture)
 
 
 def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:

@@ -8,6 +8,7 @@ from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.base.home import offline
 from orchestrator.model.lookup import Origin
 
+SENTENCEPIECE = "tokenizer.model"
 _NAMES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
     *("config.json", "generation_config.json"),
@@ -18,6 +19,12 @@ def tokenizer_files(origin: Origin) -> dict[str, Path]:
     """Fetch those of a model's tokenizer files and configs that can be had, and return them by name."""
     found = gather_or_raise({name: partial(_file, origin, name) for name in _NAMES})
     return {name: path for name, path in found.items() if path and path.is_file()}
+
+
+def has_sentencepiece(origin: Origin) -> bool:
+    """Whether a model comes with SentencePiece's own file."""
+    path = _file(origin, SENTENCEPIECE)
+    return bool(path and path.is_file())
 
 
 def _file(origin: Origin, name: str) -> Path | None:

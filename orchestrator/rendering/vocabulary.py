@@ -28,6 +28,8 @@ class Vocabulary:
     """The tokens at which the model is set to stop."""
     templates: Mapping[str, str]
     """The model's own chat templates, by name."""
+    falls_back_to_bytes: bool = False
+    """Whether its file has a token for each byte that no other covers, as SentencePiece's have."""
 
     @property
     def eos(self) -> str:
@@ -64,6 +66,7 @@ def read_vocabulary(files: Mapping[str, Path]) -> Vocabulary:
         start="".join(sample.tokens[: [*sample.special_tokens_mask, 0].index(0)]),
         stops=tuple(dict.fromkeys(filter(None, (specials.get("eos_token"), *stops)))),
         templates=templates,
+        falls_back_to_bytes=tokenizer.token_to_id("<0x00>") is not None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The model card: what the result was made from, how it scored, and what it cost."""
+"""The model card: what the result was made from, how it scored, what it cost, and how to use it."""
 
 import json
 import re
@@ -6,11 +6,62 @@ from pathlib import PurePath
 
 from orchestrator.base.wording import dollars
 from orchestrator.job.defaults import learning_rate
+from orchestrator.job.gguf import USUAL_GGUF
+from orchestrator.results.converting import GGUF_FOLDER, MODELFILE, gguf_name
 from orchestrator.store.records import Heartbeat, Task
 
 CARD = "README.md"
 ADAPTER_FOLDER = "adapter"
 """Where the adapter goes when the merged model takes the top of the folder."""
+
+_LOADING = """
+## Use
+
+Run these in the folder that holds this card. The tokenizer has the chat template of the training.
+
+```python
+{imports}
+tokenizer = AutoTokenizer.from_pretrained(".")
+{model}
+messages = [{{"role": "user", "content": "Hello"}}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=200)[0]))
+```
+
+{serving}
+"""
+_WHOLE_MODEL = _LOADING.format(
+    imports="from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+    model='model = AutoModelForCausalLM.from_pretrained(".")',
+    serving="To serve it with vLLM:\n\n```sh\nvllm serve . --host 127.0.0.1\n```",
+)
+_ADAPTER = _LOADING.format(
+    imports="from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig\n",
+    model="""\
+model = AutoPeftModelForCausalLM.from_pretrained(".").merge_and_unload()
+model.generation_config = GenerationConfig.from_pretrained(".")  # the stop tokens of the training""",
+    serving="""\
+To serve it with vLLM, save the merged model:
+
+```python
+model.save_pretrained("merged")
+tokenizer.save_pretrained("merged")
+```
+
+```sh
+vllm serve merged --host 127.0.0.1
+```""",
+)
+_RUNNING = """
+To run it with llama.cpp or Ollama:
+
+```sh
+{export}llama-server --jinja --model {model}
+ollama create {run} --file {modelfile} && ollama run {run}
+```
+
+Where it was launched, `orchestrate serve {run}` starts a server with the OpenAI API.
+"""
 
 
 def model_card(task: Task, heartbeat: Heartbeat, usd: float, attempts: int) -> str:
@@ -34,13 +85,24 @@ def model_card(task: Task, heartbeat: Heartbeat, usd: float, attempts: int) -> s
     if task.contamination:
         lines += ["", "| Questions of | Overlap by 13 words |", "| --- | --- |"]
         lines += [f"| {_escape(PurePath(overlap.name).name)} | {overlap} |" for overlap in task.contamination]
-    return "\n".join(lines) + "\n"
+    card = "\n".join(lines) + "\n"
+    if job.command:
+        return card
+    return card + (_WHOLE_MODEL if job.tuning == "full" else _ADAPTER) + _how_to_run(task)
+
+
+def _how_to_run(task: Task) -> str:
+    quantization = task.job.output.gguf
+    export = "" if quantization else f"orchestrate export gguf {task.run_id} --to {GGUF_FOLDER}\n"
+    model = f"{GGUF_FOLDER}/{gguf_name(quantization or USUAL_GGUF)}"
+    return _RUNNING.format(run=task.run_id, export=export, model=model, modelfile=f"{GGUF_FOLDER}/{MODELFILE}")
 
 
 def as_merged(card: str) -> str:
     """Rewrite an adapter's card for the model that it has been merged into."""
     card = card.replace('library_name: "peft"', 'library_name: "transformers"', 1)
     card = card.replace('base_model_relation: "adapter"', 'base_model_relation: "finetune"', 1)
+    card = card.replace(_ADAPTER, _WHOLE_MODEL, 1)
     return f"{card}\nThe adapter is merged into these weights. By itself it is in `{ADAPTER_FOLDER}/`.\n"
 
 

@@ -14,14 +14,24 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.model.provenance import RECEIPT, Base, provenance_of
+from orchestrator.results.converting import GGUF_FOLDER
+from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import BaseReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
-from orchestrator.store.manifests import MANIFEST, DamagedFolder, checkpoints, describe, download_folder, files_in
+from orchestrator.store.manifests import (
+    MANIFEST,
+    DamagedFolder,
+    checkpoints,
+    describe,
+    download_folder,
+    files_in,
+    upload_folder,
+)
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import EndReason, FileEntry, utc_now
-from orchestrator.store.run_store import CARRIED_OUTPUT, merged_prefix, result_prefix, unfinished_prefix
+from orchestrator.store.run_store import CARRIED_OUTPUT, gguf_prefix, merged_prefix, result_prefix, unfinished_prefix
 
 _TRAINER_STATE = (
     "best/",
@@ -79,9 +89,13 @@ def find_obstacle(folder: Path) -> str | None:
     return None
 
 
+def _succeeded_attempt(run: Run) -> Attempt | None:
+    return next((attempt for attempt in run.attempts if attempt.end_reason is EndReason.SUCCEEDED), None)
+
+
 def result_prefixes(run: Run, store: Store) -> list[str]:
     """List where in the store the result is, with the merged one first. An unfinished run has none."""
-    succeeded = next((attempt for attempt in run.attempts if attempt.end_reason is EndReason.SUCCEEDED), None)
+    succeeded = _succeeded_attempt(run)
     if succeeded is None:
         return []
     merged = merged_prefix(succeeded.number)
@@ -192,6 +206,7 @@ def _download(run: Run, store: Store, prefixes: list[str], staging: Path) -> Rec
     left_out: tuple[str, ...] = ()
     if prefixes:
         step = _download_first_intact(store, prefixes, staging, run.fingerprint)
+        download_gguf(run, store, staging / GGUF_FOLDER)
     else:
         step = _download_unfinished(run, store, staging)
         left_out = (".orchestrate-",) if run.job.command else _TRAINER_STATE
@@ -210,6 +225,27 @@ def _download(run: Run, store: Store, prefixes: list[str], staging: Path) -> Rec
         launched_at=run.created_at,
         base=local_base_of(run),
     )
+
+
+def store_gguf(run: Run, store: Store, folder: Path) -> None:
+    """Store the files of `output.gguf` where the machine that succeeded would have."""
+    succeeded = _succeeded_attempt(run)
+    assert succeeded, "only a result is converted"
+    step = succeeded.heartbeat.step if succeeded.heartbeat else 0
+    upload_folder(store, gguf_prefix(succeeded.number), folder, step, run.fingerprint)
+
+
+def download_gguf(run: Run, store: Store, folder: Path) -> bool:
+    """Download what `output.gguf` has stored of a run that has succeeded. Returns whether it is there and whole."""
+    succeeded = _succeeded_attempt(run)
+    if not (succeeded and run.job.output.gguf):
+        return False
+    try:
+        download_folder(store, gguf_prefix(succeeded.number), folder, run.fingerprint)
+    except DamagedFolder:
+        shutil.rmtree(folder, ignore_errors=True)
+        return False
+    return True
 
 
 def _download_first_intact(store: Store, prefixes: list[str], folder: Path, fingerprint: str) -> int:

@@ -14,6 +14,7 @@ from orchestrator.store.manifests import files_in
 
 # Left from an earlier push, these would be loaded in place of the new weights. The repository's history keeps them.
 _REPLACED = ["adapter_config.json", "adapter_model.*", "adapter/*", "config.json", "model*.safetensors*"]
+_REPLACED += ["gguf/model-*.gguf", "gguf/Modelfile"]
 
 
 class PushRefused(OrchestrateError):

@@ -185,7 +185,7 @@ def _after_success(run: Run) -> _Remedy:
     if publication is None and run.latest and run.latest.heartbeat:
         publication = run.latest.heartbeat.publication
     if publication and publication.error:
-        return _Remedy("The merge or the push can be repeated without training.", f"orchestrate publish {run.id}")
+        return _Remedy("What is missing can be repeated without training.", f"orchestrate publish {run.id}")
     if not run.delivered:
         return _Remedy("The result is in the store.", f"orchestrate fetch {run.id}")
     return _NOTHING_TO_MEND

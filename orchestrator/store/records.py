@@ -78,6 +78,7 @@ Phase = Literal[
     "saving",
     "uploading",
     "merging",
+    "converting",
     "publishing",
 ]
 Scores = dict[str, float]
@@ -315,12 +316,13 @@ class Summary(Frozen):
 
 
 class Publication(Frozen):
-    """What has become of a result's merge and of its push to the Hub."""
+    """What has become of a result's merge, its GGUF file and its push to the Hub."""
 
     merged: bool = False
+    gguf: bool = Field(False, exclude_if=lambda is_stored: not is_stored)
     url: str | None = None
     error: str = ""
-    """Why the merge or the push has not happened."""
+    """Why one of them has not happened."""
     withheld: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
     """The files that are not pushed, because they hold a secret."""
 

@@ -69,6 +69,10 @@ def merged_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}merged/"
 
 
+def gguf_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}gguf/"
+
+
 def handover_key(term: str) -> str:
     return f"control/{term}/run.json"
 

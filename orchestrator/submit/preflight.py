@@ -14,6 +14,7 @@ from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.client import ControllerClient
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import with_defaults
+from orchestrator.job.gguf import WRITTEN_BY_CONVERTER
 from orchestrator.job.load import JobFile, cannot_train, load_job
 from orchestrator.job.paths import DATA_KEYS, matching_files, output_folder, resolve
 from orchestrator.job.trackers import reporting_packages
@@ -21,6 +22,7 @@ from orchestrator.model.lookup import has_weights
 from orchestrator.planning.examine import examine
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 from orchestrator.results.delivery import find_obstacle
+from orchestrator.results.programs import QUANTIZER, find_missing_program
 from orchestrator.run.explanation import relaunch
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
@@ -95,6 +97,10 @@ def _missing_packages(source: JobFile) -> Iterator[Mistake]:
     job = source.job
     if not job.command and job.engine == "trl" and not has_training_stack():
         yield NEEDS_TRAIN_EXTRA
+    if job.output.gguf and job.output.gguf not in WRITTEN_BY_CONVERTER:
+        missing = find_missing_program(QUANTIZER)
+        if missing:
+            yield source.mistake("output.gguf", missing.problem, missing.fix)
     if job.setup:
         return  # It may install the trackers.
     for name in reporting_packages(job):

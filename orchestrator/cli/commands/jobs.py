@@ -6,10 +6,8 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.cli.options import AsJson, JobArgument, Settings, SourceOption
+from orchestrator.cli.options import AsJson, Force, JobArgument, Settings, SourceOption
 from orchestrator.cli.output import print_json
-
-Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 
 def init(

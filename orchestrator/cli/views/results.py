@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -13,6 +14,9 @@ from orchestrator.cli.views.tables import print_table
 from orchestrator.reports.wording import format_score
 from orchestrator.results.delivery import Fetched
 from orchestrator.store.records import Publication
+
+if TYPE_CHECKING:
+    from orchestrator.results.exporting import Exported
 
 STEPS_SHOWN = 20
 _TRAINING_METRICS = ("loss", "reward", "learning_rate", "tokens", "padding_tokens", "step_s")
@@ -30,8 +34,18 @@ def show_fetched(fetched: Fetched) -> None:
 def show_publication(publication: Publication) -> None:
     if publication.url:
         print_line(f"The result is at {publication.url}")
+    elif publication.gguf:
+        print_line("The result has its GGUF file.")
     else:
         print_line("The result is merged.")
+
+
+def show_exported(exported: "Exported") -> None:
+    """Name the files, and the commands that run them."""
+    model, modelfile = exported.files
+    print_line(f"Wrote {model} and its Modelfile. To run it:")
+    print_line(f"  llama-server --jinja --model {shlex.quote(model)}")
+    print_line(f"  ollama create {exported.id} --file {shlex.quote(modelfile)} && ollama run {exported.id}")
 
 
 def show_metrics(screen: Console, entries: Sequence[Mapping[str, float]]) -> None:

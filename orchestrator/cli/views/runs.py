@@ -181,6 +181,8 @@ def _show_next_step(screen: Console, run: RunStatus) -> None:
     """Say where the result is, or which command gets it, continues the run or explains its end."""
     if run.delivered and run.has_result:
         print_text(screen, f"\nThe result is in {run.output_dir}")
+        if run.publication and run.publication.gguf:
+            print_text(screen, "Its folder gguf has the files for llama.cpp and Ollama.")
         if run.publication and run.publication.url:
             print_text(screen, f"It is on the Hub at {run.publication.url}")
             for name in run.publication.withheld:

@@ -9,6 +9,7 @@ from orchestrator.data.contamination import Contamination
 from orchestrator.data.dataset import Dataset
 from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.finding import Finding, error, warning
+from orchestrator.planning.checks.gguf import check_gguf
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
 from orchestrator.planning.checks.settings import check_command, check_settings
@@ -59,7 +60,7 @@ def check_job(examined: ExaminedJob) -> Check:
     dataset = examined.dataset
     if source.job.command:
         return Check(findings=tuple(check_command(source, examined.code)))
-    findings = list(check_settings(source, examined.workload))
+    findings = [*check_settings(source, examined.workload), *check_gguf(examined)]
     if dataset is None:
         return Check(findings=tuple(findings), notes=("The data was not checked: it has not been downloaded.",))
     findings += _check_rows(source, dataset)

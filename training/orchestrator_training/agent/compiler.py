@@ -37,15 +37,22 @@ def find_compiler_fault(folder: Path, environment: Mapping[str, str]) -> str | N
 
 
 def install_compiler(folder: Path, environment: Mapping[str, str], commands: CommandRunner) -> None:
-    """Install gcc and the headers, where the system has apt and lets us use it. A failure is left in the log."""
+    """Install gcc and the headers."""
+    packages = ["gcc", "libc6-dev"]
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        packages.append(f"python3.{sys.version_info.minor}-dev")
+    install_with_apt(packages, "Triton's kernels", folder, environment, commands)
+
+
+def install_with_apt(
+    packages: list[str], purpose: str, folder: Path, environment: Mapping[str, str], commands: CommandRunner
+) -> None:
+    """Install packages, where the system has apt and lets us use it. A failure is left in the log."""
     path = environment.get("PATH", os.defpath)
     is_root = os.geteuid() == 0
     if not shutil.which("apt-get", path=path) or not (is_root or shutil.which("sudo", path=path)):
         return
-    packages = ["gcc", "libc6-dev"]
-    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
-        packages.append(f"python3.{sys.version_info.minor}-dev")
-    commands.log(f"Installing {', '.join(packages)} for Triton's kernels.")
+    commands.log(f"Installing {', '.join(packages)} for {purpose}.")
     # A machine that has just booted may be running its own upgrades.
     apt = "DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120"
     script = f"{apt} update; {apt} install -y --no-install-recommends {shlex.join(packages)}"

@@ -114,7 +114,7 @@ def shell_command(command: str) -> list[str]:
 
 @dataclass(frozen=True)
 class CommandRunner:
-    """Runs the commands that come before and after training: installs, the set-up and the merge."""
+    """Runs the commands that come before and after training: installs, the set-up, the merge and the conversion."""
 
     log: Log
     reason_to_stop: Callable[[], Ended | None]

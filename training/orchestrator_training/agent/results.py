@@ -1,19 +1,23 @@
-"""After training: the result goes to the store, then it is merged, and then it is pushed."""
+"""After training: the result goes to the store, then it is merged and converted, and then it is pushed."""
 
 import math
 import os
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.base.masking import Masker
 from orchestrator.base.wording import counted, listed
+from orchestrator.job.gguf import WRITTEN_BY_CONVERTER, GgufType
 from orchestrator.results.card import CARD, model_card
+from orchestrator.results.converting import GGUF_FOLDER, gguf_command
 from orchestrator.results.merging import add_adapter, merge_command
+from orchestrator.results.programs import QUANTIZER, find_program, has_compiler, own_tools
 from orchestrator.store.manifests import files_in, folder_gib
 from orchestrator.store.records import Publication, utc_now
-from orchestrator.store.run_store import RunStore, merged_prefix, result_prefix, unfinished_prefix
+from orchestrator.store.run_store import RunStore, gguf_prefix, merged_prefix, result_prefix, unfinished_prefix
+from orchestrator_training.agent.compiler import install_with_apt
 from orchestrator_training.agent.exits import describe_exit
 from orchestrator_training.agent.preparation import PreparedMachine
 from orchestrator_training.agent.processes import AttemptStopped, CommandRunner
@@ -26,11 +30,22 @@ from orchestrator_training.agent.uploads import Uploader
 
 
 class _NotPublished(Exception):
-    """The merge or the push has not happened. The message tells the user why."""
+    """The merge, the conversion or the push has not happened. The message tells the user why."""
+
+
+@contextmanager
+def _as_not_published(step: str) -> Iterator[None]:
+    """Keep a stop or a full disk from ending an attempt whose result is stored."""
+    try:
+        yield
+    except AttemptStopped as stop:
+        raise _NotPublished(f"{step} was cut short: {stop}.") from stop
+    except OSError as error:
+        raise _NotPublished(f"{step} failed: {error}.") from error
 
 
 class ResultPublisher:
-    """Stores, merges and pushes what an attempt has produced.
+    """Stores, merges, converts and pushes what an attempt has produced.
 
     It is made before training, to see what the working folder holds by then.
     """
@@ -43,7 +58,10 @@ class ResultPublisher:
         traffic: TrafficMeter,
         commands: CommandRunner,
         uploader: Uploader,
+        *,
+        rented: bool,
     ) -> None:
+        self._rented = rented
         self._run = run
         self._prepared = prepared
         self._reporter = reporter
@@ -52,12 +70,13 @@ class ResultPublisher:
         self._uploader = uploader
         self._spec = prepared.spec
         self._job = prepared.spec.task.job
+        self._base = str(self._spec.model_folder or self._spec.task.model)
         self._attempt = prepared.spec.assignment.attempt
         self._in_working_folder = StrayFiles(self._spec.user_code, self._job.secrets)
         self._in_checkpoint_folder = StrayFiles(self._spec.restored, self._job.secrets)
 
     def publish(self) -> None:
-        """Store the result, then merge and push it if the job asks for that.
+        """Store the result, then merge, convert and push it if the job asks for that.
 
         Once the result is in the store the run has succeeded, whatever becomes of the rest.
         """
@@ -72,8 +91,8 @@ class ResultPublisher:
         if needs_card and not (result / CARD).exists():
             (result / CARD).write_text(self._model_card(), "utf-8")
         self._upload(result_prefix(self._attempt), result)
-        if output.merge or output.hub_repo:
-            self._merge_and_push()
+        if output.merge or output.gguf or output.hub_repo:
+            self._finish()
 
     def store_unfinished(self, unsaved_files: Collection[str]) -> None:
         """Store the output of a user's own command that has not succeeded, and its saves that no checkpoint has."""
@@ -129,10 +148,12 @@ class ResultPublisher:
         usd += assignment.tariff.result_usd
         return model_card(self._spec.task, self._reporter.heartbeat, usd, assignment.attempt)
 
-    def _merge_and_push(self) -> None:
+    def _finish(self) -> None:
         output = self._job.output
         # The controller goes by this if the machine is lost from here on.
-        self._reporter.update(publication=Publication(error="The machine ended before the merge or the push was done."))
+        steps = {"the merge": output.merge, "the conversion": output.gguf, "the push": output.hub_repo}
+        pending = listed([step for step, is_wanted in steps.items() if is_wanted])
+        self._reporter.update(publication=Publication(error=f"The machine ended before {pending} was done."))
         with_retries(self._reporter.flush)
         publication = Publication()
         errors = []
@@ -142,12 +163,18 @@ class ResultPublisher:
                 publication = publication.but(merged=True)
             except _NotPublished as error:
                 errors.append(str(error))
+        folder = self._spec.merged if publication.merged else self._spec.result
+        if output.gguf and not errors:
+            try:
+                self._convert(output.gguf, folder)
+                publication = publication.but(gguf=True)
+            except _NotPublished as error:
+                errors.append(str(error))
         if output.hub_repo and self._spec.task.rehearsal:
             self._reporter.note(f"A rehearsal pushes nothing to {output.hub_repo}.")
         elif output.hub_repo:
             from orchestrator.results.hub import files_with_secrets
 
-            folder = self._spec.merged if publication.merged else self._spec.result
             withheld = files_with_secrets(folder, Masker(os.environ, self._job.secrets))
             publication = publication.but(withheld=withheld)
             try:
@@ -160,21 +187,43 @@ class ResultPublisher:
     def _merge(self) -> None:
         """Merge the adapter into its base, and store that. Raises `_NotPublished`."""
         spec = self._spec
-        self._reporter.update(phase="merging")
-        base = str(spec.model_folder or spec.task.model)
-        try:
-            command = merge_command(spec.task, base, spec.result, spec.merged, self._prepared.python)
-            status = self._commands.run(command, spec.folder, self._prepared.environment)
-            if status:
-                raise _NotPublished(f"The merge {describe_exit(status)}: {self._reporter.tail(1)}")
+        with _as_not_published("The merge"):
+            self._write_merged()
             add_adapter(spec.result, spec.merged)
             # It can be repeated from the result, so it is not worth a long wait for the store.
             if not self._upload(merged_prefix(self._attempt), spec.merged, retry_for_s=RETRY_FOR_S):
                 raise _NotPublished("The store did not take the merge.")
-        except AttemptStopped as stop:
-            raise _NotPublished(f"The merge was cut short: {stop}.") from stop
-        except OSError as error:
-            raise _NotPublished(f"The merge failed: {error}.") from error
+
+    def _write_merged(self) -> None:
+        spec = self._spec
+        self._reporter.update(phase="merging")
+        self._run_step(
+            "The merge", merge_command(spec.task, self._base, spec.result, spec.merged, self._prepared.python)
+        )
+
+    def _convert(self, quantization: GgufType, published: Path) -> None:
+        """Write and store the GGUF file, and add it to the folder that is `published`. Raises `_NotPublished`."""
+        spec = self._spec
+        folder = spec.folder / GGUF_FOLDER
+        model = spec.result if self._job.tuning == "full" else spec.merged
+        with _as_not_published("The conversion to GGUF"):
+            if not model.exists():
+                self._write_merged()
+            self._reporter.update(phase="converting")
+            tools = spec.folder.parent if self._rented else own_tools()
+            can_quantize = quantization in WRITTEN_BY_CONVERTER or has_compiler() or find_program(tools, QUANTIZER)
+            if self._rented and not can_quantize:
+                install_with_apt(["g++"], QUANTIZER, spec.folder, self._prepared.environment, self._commands)
+            command = gguf_command(spec.task, self._base, model, folder, quantization, tools, self._prepared.python)
+            self._run_step("The conversion to GGUF", command)
+            if not self._upload(gguf_prefix(self._attempt), folder, retry_for_s=RETRY_FOR_S):
+                raise _NotPublished("The store did not take the GGUF file.")
+            folder.rename(published / GGUF_FOLDER)
+
+    def _run_step(self, step: str, command: list[str]) -> None:
+        status = self._commands.run(command, self._spec.folder, self._prepared.environment)
+        if status:
+            raise _NotPublished(f"{step} {describe_exit(status)}: {self._reporter.tail(1)}")
 
     def _push(self, repo: str, folder: Path, withheld: tuple[str, ...]) -> str:
         """Push a folder to the Hub, and return its address there. Raises `_NotPublished`."""

@@ -98,7 +98,7 @@ class AttemptRunner:
             prepared = prepare(self._run.store, self._spec, self._reporter, self._commands, rented=rented)
             prepared = self._wait_to_take_over(prepared)
             publisher = ResultPublisher(
-                self._run, prepared, self._reporter, self._traffic, self._commands, self._uploader
+                self._run, prepared, self._reporter, self._traffic, self._commands, self._uploader, rented=rented
             )
             ended = self._train(prepared, trainer_command)
             self._is_publishing = True
