@@ -59,6 +59,8 @@ class Model(Origin):
     adapter: Adapter | None = None
     quantized: bool = False
     """Whether its weights are stored quantized."""
+    architecture: str = Field("", exclude_if=lambda name: not name)
+    """The class that its config names, if it names one."""
 
 
 class _Found(NamedTuple):
@@ -246,7 +248,10 @@ def _build_model(found: _Found) -> Model:
     weights = _find_weights(found, shape)
     if weights:
         shape = shape.with_weights(weights)
-    return Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    classes = config.get("architectures")
+    architecture = str(classes[0]) if classes and isinstance(classes, list) else ""
+    quantized = bool(config.get("quantization_config"))
+    return Model(**dict(origin), shape=shape, quantized=quantized, architecture=architecture)
 
 
 def _find_weights(found: _Found, shape: Shape) -> Weights | None:

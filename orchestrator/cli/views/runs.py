@@ -195,6 +195,8 @@ def _show_next_step(screen: Console, run: RunStatus) -> None:
         print_text(screen, f"\n`orchestrate eval {run.id}` adds its scores to run {run.evaluates}.")
     elif run.delivered and run.has_result:
         print_text(screen, f"\nThe result is in {run.output_dir}")
+        if run.publication and run.publication.gguf:
+            print_text(screen, "Its folder gguf has the files for llama.cpp and Ollama.")
         if run.publication and run.publication.url:
             print_text(screen, f"It is on the Hub at {run.publication.url}")
             for name in run.publication.withheld:

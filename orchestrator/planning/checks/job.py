@@ -11,6 +11,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.adapter import check_adapter
 from orchestrator.planning.checks.engine import check_engine
 from orchestrator.planning.checks.finding import Finding, error, warning
+from orchestrator.planning.checks.gguf import check_gguf
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
 from orchestrator.planning.checks.scorers import check_scorers
@@ -62,7 +63,7 @@ def check_job(examined: ExaminedJob) -> Check:
     dataset = examined.dataset
     if source.job.command:
         return Check(findings=tuple(check_command(source, examined.code)))
-    findings = list(check_settings(source, examined.workload))
+    findings = [*check_settings(source, examined.workload), *check_gguf(examined)]
     model = examined.workload.model
     if model:
         findings += check_engine(source, model, examined.code)
