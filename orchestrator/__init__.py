@@ -8,12 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.checks import check as check
+    from orchestrator.api.checks import data_dropped as data_dropped
+    from orchestrator.api.checks import data_preview as data_preview
     from orchestrator.api.controller import controller as controller
     from orchestrator.api.controller import install_controller as install_controller
     from orchestrator.api.controller import uninstall_controller as uninstall_controller
     from orchestrator.api.launching import dry_run as dry_run
     from orchestrator.api.launching import launch as launch
     from orchestrator.api.launching import resume as resume
+    from orchestrator.api.pipelines import pipeline as pipeline
+    from orchestrator.api.pipelines import pipeline_cancel as pipeline_cancel
+    from orchestrator.api.pipelines import pipeline_dry_run as pipeline_dry_run
+    from orchestrator.api.pipelines import pipeline_plan as pipeline_plan
+    from orchestrator.api.pipelines import pipeline_status as pipeline_status
+    from orchestrator.api.pipelines import pipeline_watch as pipeline_watch
     from orchestrator.api.planning import ledger as ledger
     from orchestrator.api.planning import offers as offers
     from orchestrator.api.planning import plan as plan
@@ -60,9 +69,7 @@ if TYPE_CHECKING:
     from orchestrator.planning.checks.data import DroppedRow as DroppedRow
     from orchestrator.planning.checks.data import Overlap as Overlap
     from orchestrator.planning.checks.data import PreviewedRow as PreviewedRow
-    from orchestrator.planning.checks.data import data_dropped as data_dropped
     from orchestrator.planning.checks.data import data_overlap as data_overlap
-    from orchestrator.planning.checks.data import data_preview as data_preview
     from orchestrator.planning.checks.finding import Finding as Finding
     from orchestrator.planning.checks.job import Check as Check
     from orchestrator.planning.memory.ledger import Ledger as Ledger
@@ -77,7 +84,6 @@ if TYPE_CHECKING:
     from orchestrator.run.status import AttemptStatus as AttemptStatus
     from orchestrator.run.status import RunStatus as RunStatus
     from orchestrator.store.records import Publication as Publication
-    from orchestrator.submit.checking import check as check
     from orchestrator.submit.launching import DryRun as DryRun
     from orchestrator.upkeep.doctor import Diagnosis as Diagnosis
     from orchestrator.upkeep.doctor import doctor as doctor
@@ -93,6 +99,8 @@ if TYPE_CHECKING:
     from orchestrator.upkeep.recovery import recover as recover
     from orchestrator.web.server import Dashboard as Dashboard
     from orchestrator.web.server import dashboard as dashboard
+    from orchestrator.workflows.pipelines.plan import PipelinePlan as PipelinePlan
+    from orchestrator.workflows.pipelines.workflow import PipelineStatus as PipelineStatus
     from orchestrator.workflows.schedules.export import Export as Export
     from orchestrator.workflows.schedules.export import schedule_export as schedule_export
     from orchestrator.workflows.schedules.status import ScheduleStatus as ScheduleStatus

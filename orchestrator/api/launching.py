@@ -23,10 +23,10 @@ def launch(
     """Start a run on the best offer that can be launched, and return without waiting for it.
 
     `remote` chooses the controller. By default it is config.yaml's, but what trains on this computer stays here.
+    A job with stages is launched by `pipeline`.
     """
-    drills = [Drill(step=step, notice=True) for step in preempt_at]
-    drills += [Drill(step=step, notice=False) for step in kill_at]
-    run = launch_run(job, overrides, rehearsal=rehearse, remote=remote, drills=tuple(drills), review=review)
+    drills = Drill.at(preempt_at, kill_at)
+    run = launch_run(job, overrides, rehearsal=rehearse, remote=remote, drills=drills, review=review)
     return status_of(run, utc_now())
 
 
@@ -41,14 +41,18 @@ def resume(
     *,
     review: Review | None = None,
     as_launched: bool = False,
+    new_code: bool = False,
     remote: bool | None = None,
 ) -> RunStatus:
     """Continue a failed, cancelled or stopped run from its newest checkpoint.
 
     One that is active carries on, with the credentials of this process. If the job's files have changed since the
-    launch, it is refused, unless `as_launched` asks for the copies in the store. If `run` is the address of a run's
-    store, that run is taken over, and its former controller stands down. `remote` moves a run to the remote
-    controller, or with False to this computer's.
+    launch, it is refused, unless `as_launched` asks for the copies in the store, or `new_code` for the user's code
+    as it is now. If `run` is the address of a run's store, that run is taken over, and its former controller stands
+    down. `remote` moves a run to the remote controller, or with False to this computer's.
+
+    A run that has succeeded is trained further if the overrides raise `train.steps` or `train.epochs`. That makes a
+    new run, which is returned.
     """
-    resumed = resume_run(run, overrides, remote=remote, review=review, as_launched=as_launched)
+    resumed = resume_run(run, overrides, remote=remote, review=review, as_launched=as_launched, new_code=new_code)
     return status_of(resumed, utc_now())

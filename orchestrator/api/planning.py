@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from orchestrator.catalog.offer import Offers
 from orchestrator.job.load import JobPath, load_job, read_resources
 from orchestrator.job.overrides import Overrides
-from orchestrator.planning.examine import examine
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.placement.plan import Plan
+from orchestrator.submit.earlier_runs import examine_job
 from orchestrator.submit.pricing import ledger_of, matching_offers, plan_job
 
 
@@ -36,4 +36,4 @@ def offers(
 
 def plan(job: JobPath, overrides: Overrides = ()) -> Plan:
     """The offers that fit a job, best first, and why the others don't. It may have no candidates."""
-    return plan_job(examine(load_job(job, overrides), needs_data=False))
+    return plan_job(examine_job(load_job(job, overrides), needs_data=False))

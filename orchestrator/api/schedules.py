@@ -13,6 +13,7 @@ from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.job.values import option, pick, read_dollars, read_line, read_share
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.store.records import utc_now
+from orchestrator.workflows.pipelines.plan import PipelinePlan
 from orchestrator.workflows.schedules.editing import (
     add_schedule,
     find_schedule,
@@ -120,7 +121,7 @@ def schedule_history(name: str, *, count: int | None = None) -> list[NightStatus
     return night_history(schedules, schedules.find(name), most, utc_now())
 
 
-def schedule_run(name: str, *, review: Callable[[Plan | SweepPlan], None] | None = None) -> NightStatus:
+def schedule_run(name: str, *, review: Callable[[Plan | SweepPlan | PipelinePlan], None] | None = None) -> NightStatus:
     """Start a night now, also if the schedule is paused or nothing has changed, and return without waiting."""
     return start_night_by_hand(name, review)
 

@@ -8,6 +8,7 @@ from orchestrator.control.clients import Clients
 from orchestrator.job.load import JobPath, load_job
 from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.market.accounts import owner
+from orchestrator.planning.examine import refuse_stages
 from orchestrator.results.delivery import collect_result
 from orchestrator.store.records import utc_now
 from orchestrator.submit.pricing import trains_here
@@ -108,6 +109,7 @@ def _draft(
 ) -> tuple[ControllerClient, SweepDraft]:
     texts = as_texts(overrides)
     source = load_job(job, texts)
+    refuse_stages(source)
     client = Clients().choose(remote, trains_here=trains_here(source.job, rehearsal=rehearse))
     if refreshed:
         client.refreshed()

@@ -77,7 +77,7 @@ class Clients:
         """Find a run to cancel or to resume. A colleague's must be named by its id."""
         database = self.view(refreshed=refreshed)
         run = database.find(reference, only_one_active=only_one_active)
-        if reference == run.name and not database.is_own(run):
+        if not run.id.startswith(reference.lower()) and not database.is_own(run):
             problem = f"you have no run called {quoted(reference)}, and {run.launched_by} has"
             raise BadInput(Mistake(problem, f"if you mean theirs, name it by its id: {run.id}"))
         return self.choose(run.remote), run

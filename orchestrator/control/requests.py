@@ -11,6 +11,7 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.market.binding import Binding
 from orchestrator.planning.placement.workload import Workload
+from orchestrator.run.events import CodeReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.records import Publication
@@ -78,6 +79,9 @@ class Restart(Frozen):
     providers: tuple[str, ...]
     output_dir: str | None
     """None keeps the folder, which is on another computer."""
+    new_code: CodeReplaced | None = None
+    work_key: str | None = None
+    """That of a stage with the new code."""
 
 
 class ResumeRun(Request):
@@ -97,6 +101,8 @@ class ResumeRun(Request):
         if self.restart:
             restart = self.restart
             run = run.resumed(restart.workload, restart.output_dir or run.output_dir, restart.providers, now)
+            if restart.new_code:
+                run = run.but(work_key=restart.work_key).with_events(restart.new_code.but(at=now))
         database.update(run.id, lambda _: run.but(binding=self.binding))
 
     @property

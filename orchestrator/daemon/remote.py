@@ -49,6 +49,8 @@ from orchestrator.market.store_urls import team_store_url
 from orchestrator.state.database import Database, DatabaseLost, database_path
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.submit.preflight import has_training_stack
+from orchestrator.workflows.pipelines.requests import AddPipeline, CancelPipeline
+from orchestrator.workflows.pipelines.runner import PipelineRunner
 from orchestrator.workflows.schedules.requests import AddNight, PauseSchedule, PutSchedule, RemoveSchedule
 from orchestrator.workflows.schedules.scheduler import NightWorker, Scheduler, next_duty
 from orchestrator.workflows.sweeps.requests import AddSweep, CancelSweep
@@ -63,6 +65,7 @@ OLD_TEAM_KEY = "ORCHESTRATE_OLD_TEAM_KEY"
 REQUESTS = (
     *(AddRun, CancelRun, ResumeRun, RecordPublication),
     *(AddSweep, CancelSweep),
+    *(AddPipeline, CancelPipeline),
     *(PutSchedule, PauseSchedule, RemoveSchedule, AddNight),
 )
 
@@ -96,6 +99,7 @@ class RemoteController:
         self._chores = [
             self.link.look,
             SweepRunner(database, credentials, clock, pools).look,
+            PipelineRunner(database, credentials, clock, pools).look,
             Scheduler(database, credentials, clock, pools, night_worker).look,
             CredentialExpiry(database, credentials, clock).look,
         ]

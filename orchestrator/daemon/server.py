@@ -22,6 +22,8 @@ from orchestrator.daemon.night_process import advance_night_in_subprocess
 from orchestrator.market.settings import load_settings
 from orchestrator.state.database import Database
 from orchestrator.store.aws_session import LOGIN_VARIABLES
+from orchestrator.workflows.pipelines.record import Pipelines
+from orchestrator.workflows.pipelines.runner import PipelineRunner
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.record import Sweeps
@@ -54,6 +56,7 @@ class CredentialExpiry:
             sweeps = Sweeps(self._database)
             keys = {run.id for run in self._database.unsettled()}
             keys |= {run.id for sweep in sweeps.open() for _, run in sweeps.runs(sweep)}
+            keys |= {pipeline.id for pipeline in Pipelines(self._database).open()}
             keys |= {schedule_key(schedule.name) for schedule in Schedules(self._database).all()}
             self._credentials.forget_all_but(keys, variables_in(load_settings().notify))
         return False
@@ -81,6 +84,7 @@ def serve(stay: Stay, client: LocalClient, credentials: Credentials, *, wait: bo
         controller = Controller(database, credentials, clock, pools, keeps_machines=stay not in {"once", "visit"})
         chores = [
             SweepRunner(database, credentials, clock, pools).look,
+            PipelineRunner(database, credentials, clock, pools).look,
             Scheduler(database, credentials, clock, pools, advance_night_in_subprocess).look,
             CredentialExpiry(database, credentials, clock).look,
         ]

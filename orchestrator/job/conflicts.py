@@ -68,6 +68,9 @@ _NOT_FOR_A_COMMAND = (
 
 def find_conflicts(job: Job) -> Iterator[Conflict]:
     """Yield the mistakes that lie in a combination of keys."""
+    if job.stages:
+        yield from _pipeline_conflicts(job)
+        return
     train = job.train
     if job.command is not None:
         yield from _command_conflicts(job)
@@ -92,6 +95,15 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
             yield Conflict(("env", name), "would store a secret", f"remove it, and write secrets: [{name}]")
         elif not name.isidentifier():
             yield Conflict(("env", name), "is not a variable's name", "use letters, digits and _")
+
+
+def _pipeline_conflicts(job: Job) -> Iterator[Conflict]:
+    """The other keys are judged in each stage, which may complete them."""
+    if job.command is not None:
+        yield Conflict(("stages",), "can't pass a model on to your own command", "remove it, or remove command")
+    if job.sweep.varies:
+        fix = "remove one of them; a job that has an earlier run as its model can be swept"
+        yield Conflict(("sweep",), "is set as well as stages", fix)
 
 
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:

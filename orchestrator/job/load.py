@@ -15,9 +15,18 @@ from orchestrator.catalog.registry import provider_names
 from orchestrator.job.conflicts import find_conflicts
 from orchestrator.job.document import Key, dotted, parse
 from orchestrator.job.explain import KeyMistake, explain
-from orchestrator.job.overrides import Overrides, apply_overrides
-from orchestrator.job.paths import missing_files
+from orchestrator.job.overrides import Overrides, apply_overrides, as_texts
+from orchestrator.job.paths import missing_files, output_name
 from orchestrator.job.spec import Job, Resources, job_keys
+from orchestrator.job.stages import (
+    SHARED_KEYS,
+    SortedOverrides,
+    find_stage_mistakes,
+    sort_overrides,
+    stage_data,
+    stage_lines,
+    stage_names,
+)
 
 MAX_BYTES = 2**20
 
@@ -32,6 +41,14 @@ class JobFile:
     path: Path
     lines: dict[Key, int] = field(default_factory=dict)
     overridden: tuple[Key, ...] = ()
+    stages: tuple["JobFile", ...] = ()
+    """Of a pipeline, each stage as a job."""
+    stage: str | None = None
+    """The name of the stage that this job is."""
+    lines_in_stage: dict[Key, int] = field(default_factory=dict)
+
+    def with_job(self, job: Job) -> "JobFile":
+        return replace(self, job=job)
 
     @property
     def folder(self) -> Path:
@@ -42,24 +59,29 @@ class JobFile:
         parts = tuple(key.split(".")) if isinstance(key, str) else key
         if self._is_overridden(parts):
             return Mistake(problem, fix, "--set", key=dotted(parts))
-        return Mistake(problem, fix, str(self.path), self._line_of(parts), dotted(parts))
+        is_inherited = parts in self.lines and parts not in self.lines_in_stage
+        if self.stage and not is_inherited and dotted(parts) not in SHARED_KEYS:
+            line = _line_of(parts, self.lines_in_stage, self.lines_in_stage.get((), 1))
+            return Mistake(problem, fix, str(self.path), line, dotted(("stages", self.stage, *parts)))
+        return Mistake(problem, fix, str(self.path), _line_of(parts, self.lines, 1), dotted(parts))
 
     def _is_overridden(self, key: Key) -> bool:
         """Whether `--set` gave the key, a section that holds it, or a part of it when the file does not have it."""
-        if key in self.lines:
+        if key in self.lines or key in self.lines_in_stage:
             return any(key[: len(override)] == override for override in self.overridden)
         return any(_keys_overlap(key, override) for override in self.overridden)
 
-    def _line_of(self, key: Key) -> int:
-        """Return the key's line, or else that of the nearest section that holds it."""
-        for end in range(len(key), 0, -1):
-            if key[:end] in self.lines:
-                return self.lines[key[:end]]
-        return 1
+
+def _line_of(key: Key, lines: dict[Key, int], otherwise: int) -> int:
+    """Return the key's line, or else that of the nearest section that holds it."""
+    for end in range(len(key), 0, -1):
+        if key[:end] in lines:
+            return lines[key[:end]]
+    return otherwise
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, needs_data: bool = True) -> JobFile:
-    """Read a job file, and apply the overrides.
+    """Read a job file, and apply the overrides. With the override `stage=NAME`, the job is that stage alone.
 
     Raises `BadInput` with every mistake that can be found without opening the model or the data.
     """
@@ -69,13 +91,52 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, needs_d
         problem = "the file is empty" if document.data is None else "a job is made of key: value lines"
         fix = "start with model: NAME and data: {train: FILE}, or run `orchestrate init`"
         raise BadInput(Mistake(problem, fix, str(path), document.lines.get((), 1)))
-    loaded, mistakes = _validate(document.data, overrides, JobFile(Job(), path, document.lines))
-    mistakes += _find_secrets(loaded)
-    if needs_data:
-        mistakes += [loaded.mistake(*missing) for missing in missing_files(loaded.job, loaded.folder)]
-    refuse([*document.mistakes, *mistakes])
+    sorted_overrides = sort_overrides(as_texts(overrides))
+    loaded, mistakes = _validate(document.data, sorted_overrides.for_all, JobFile(Job(), path, document.lines))
     name = loaded.job.name or _default_name(loaded)
-    return replace(loaded, job=loaded.job.but(name=name[:100]))
+    loaded = loaded.with_job(loaded.job.but(name=name[:100]))
+    mistakes += sorted_overrides.find_mistakes(stage_names(loaded.job.stages))
+    if loaded.job.stages:
+        stages, in_stages = _load_stages(loaded, document.data, sorted_overrides)
+        loaded = replace(loaded, stages=stages)
+        mistakes += in_stages
+    elif loaded.job.gate.metrics and "stages" not in {mistake.key for mistake in mistakes}:
+        fix = "remove it; a schedule's gate is set with `orchestrate schedule add --metric`"
+        mistakes.append(loaded.mistake("gate", "is set, and the job has no stages", fix))
+    for source in loaded.stages or [loaded]:
+        mistakes += _find_secrets(source)
+        if needs_data:
+            mistakes += [source.mistake(*missing) for missing in missing_files(source.job, source.folder)]
+    refuse(dict.fromkeys([*document.mistakes, *mistakes]))
+    return next((stage for stage in loaded.stages if stage.stage == sorted_overrides.chosen), loaded)
+
+
+def has_stages(path: JobPath, overrides: Overrides = ()) -> bool:
+    """Tell whether a job is a pipeline. One with mistakes is none, and they are left to `load_job`."""
+    try:
+        return bool(load_job(path, overrides, needs_data=False).stages)
+    except BadInput:
+        return False
+
+
+def _load_stages(
+    whole: JobFile, data: dict[str, Any], overrides: SortedOverrides
+) -> tuple[tuple[JobFile, ...], list[Mistake]]:
+    """Return each stage of a pipeline as a job, and the mistakes of all."""
+    written = whole.job.stages
+    mistakes = [whole.mistake(*wrong) for wrong in find_stage_mistakes(written)]
+    stages = []
+    for index, name in enumerate(stage_names(written)):
+        is_last = index == len(written) - 1
+        blank = JobFile(Job(), whole.path, whole.lines, stage=name, lines_in_stage=stage_lines(whole.lines, index))
+        own_data = stage_data(data, written[index], is_last=is_last)
+        stage, own_mistakes = _validate(own_data, overrides.of_stage(name), blank)
+        job = stage.job.but(name=f"{whole.job.name}-{name}"[-100:])
+        if is_last and not job.output.dir:
+            job = job.changed("output.dir", output_name(whole.job))
+        stages.append(stage.with_job(job))
+        mistakes += own_mistakes
+    return tuple(stages), mistakes
 
 
 def _default_name(source: JobFile) -> str:

@@ -11,7 +11,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 """Texts such as `train.steps=10`, or a mapping such as `{"train.steps": 10}`."""
 
 # Setting one of a pair replaces the file's choice of the other.
-_ALTERNATIVES = {
+ALTERNATIVES = {
     "train.steps": "epochs",
     "train.epochs": "steps",
     "data.eval": "holdout",
@@ -48,7 +48,7 @@ def apply_overrides(data: dict[str, Any], overrides: Overrides) -> tuple[list[Ke
                 section[part] = {}
             section = section[part]
         section[path[-1]] = value
-        other = _ALTERNATIVES.get(name)
+        other = ALTERNATIVES.get(name)
         if other and value is not None and (path[0], other) not in keys:
             section.pop(other, None)
         keys.append(tuple(path))

@@ -35,8 +35,13 @@ def matching_files(typed: str, folder: Path) -> list[Path]:
 
 def output_folder(job: Job, folder: Path) -> Path:
     """Return the folder that receives the result: `output.dir`, or else out/NAME."""
+    return resolve(job.output.dir or output_name(job), folder)
+
+
+def output_name(job: Job) -> str:
+    """Give the default of `output.dir`."""
     name = re.sub(r"[^\w.-]+", "-", job.name or "").strip(".-") or "run"
-    return resolve(job.output.dir or f"out/{name[:60]}", folder)
+    return f"out/{name[:60]}"
 
 
 def paths_outside(job: Job, folder: Path, root: Path) -> Iterator[str]:

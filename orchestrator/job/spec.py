@@ -77,6 +77,15 @@ def _version(value: Any) -> int:
     return 1
 
 
+def _stages(value: Any) -> Any:
+    if not (isinstance(value, list | tuple) and all(isinstance(stage, dict) for stage in value)):
+        raise InvalidValue("takes a list of stages", "start each like - {name: sft, data: {train: chats.jsonl}}")
+    return value
+
+
+Stages = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_stages)]
+
+
 class Section(Frozen):
     """A group of keys that refuses any key it does not know."""
 
@@ -265,6 +274,8 @@ class Checkpointing(Section):
     """How often to save: auto, a duration such as 10m, or a count such as 50 steps."""
     keep: Whole = Field(2, ge=1)
     """Checkpoints to keep. With 2 or more, a damaged one has a fallback."""
+    keep_optimizer: SwitchOrAuto = "auto"
+    """Keep the last step's optimizer state, with which the run can be trained further. auto does for an adapter."""
 
 
 class Output(Section):
@@ -306,6 +317,15 @@ class Sweeping(Section):
         return bool(self.grid or self.random or self.seeds)
 
 
+class Gate(Section):
+    """The scores that no stage of a pipeline may make worse."""
+
+    metrics: Lines = ()
+    """Held-out scores, such as regression_loss. A stage that makes one of them worse stops the pipeline."""
+    tolerance: Share = 0
+    """By what share of its value before the stage a score may get worse."""
+
+
 class Job(Section):
     """A fine-tuning job. Paths are relative to the job file."""
 
@@ -318,7 +338,7 @@ class Job(Section):
     tags: dict[str, Text] = Field(default_factory=dict)
     """Labels of your own, kept with the run."""
     model: Line | None = None
-    """A Hugging Face id, whose revision is pinned at launch, or a folder, such as a run's output. Required."""
+    """A Hugging Face id, whose revision is pinned at launch, a folder, or an earlier run, as run:ID. Required."""
     chat_template: Line = "auto"
     """A Hub id or a folder to take it from, a .jinja file, or plain. auto is the model's own, or else plain."""
     method: Annotated[Method, one_of(Method)] = "auto"
@@ -349,6 +369,10 @@ class Job(Section):
     """Where the result goes."""
     sweep: Sweeping = Field(default_factory=Sweeping)
     """What `orchestrate sweep` varies."""
+    stages: Stages = Field((), exclude_if=lambda stages: not stages)
+    """A pipeline. Each stage has a name, overrides the job's keys, and starts from the result of the one before."""
+    gate: Gate = Field(default_factory=Gate)
+    """What stops a pipeline."""
     secrets: Annotated[tuple[VariableName, ...], several(), LIST_SCHEMA] = ()
     """Environment variables that the machine needs. Names only: values are never stored."""
     command: str | None = None
@@ -380,6 +404,12 @@ class Job(Section):
     def uses_vllm(self) -> bool:
         """Whether the job insists on vLLM. Under `auto`, each offer's fit decides."""
         return self.method == "grpo" and self.grpo.vllm is True
+
+    @property
+    def keeps_optimizer(self) -> bool:
+        """Whether the last checkpoint has the optimizer's state, which is two thirds of its size."""
+        wanted = self.checkpoint.keep_optimizer
+        return self.tuning != "full" if wanted == "auto" else wanted
 
     @property
     def cannot_shard(self) -> str | None:

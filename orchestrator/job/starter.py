@@ -36,7 +36,7 @@ def job_schema() -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **_with_standard_bounds(schema),
-        "anyOf": [needs_data, {"required": ["command"]}],
+        "anyOf": [needs_data, {"required": ["command"]}, {"required": ["model", "stages"]}],
     }
 
 

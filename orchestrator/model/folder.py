@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from pathlib import Path
+from pathlib import Path, PurePath
 
 _MODEL_SUFFIXES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt"}
 _BLOCK_BYTES = 2**16
@@ -14,8 +14,11 @@ def model_files(folder: Path) -> dict[str, Path]:
 
     Only those at the top count: below may be a .git with every weight again.
     """
-    paths = (path for path in sorted(folder.iterdir()) if path.is_file() and path.suffix in _MODEL_SUFFIXES)
-    return {path.name: path for path in paths if not path.name.startswith((".", "orchestrate."))}
+    return {path.name: path for path in sorted(folder.iterdir()) if path.is_file() and is_model_file(path)}
+
+
+def is_model_file(path: PurePath) -> bool:
+    return path.suffix in _MODEL_SUFFIXES and not path.name.startswith((".", "orchestrate."))
 
 
 def folder_digest(folder: Path) -> str:

@@ -18,6 +18,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Lora, TokenTable
 from orchestrator.job.values import InvalidValue
+from orchestrator.model.earlier_run import EarlierRun
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
 from orchestrator.model.shape import Shape
@@ -34,9 +35,9 @@ class Origin(Frozen):
     """Where a model's or an adapter's files are, and which version of them is meant."""
 
     name: str
-    """A Hub id, or the absolute path of a folder."""
+    """A Hub id, the absolute path of a folder, or `run:` and the id of a run."""
     revision: str | None = None
-    source: Literal["folder", "hub", "cache", "bundled"]
+    source: Literal["folder", "hub", "cache", "bundled", "run"]
     needs_token: bool = False
     digest: str = ""
     """The hash of a folder's files. It does for a folder what the revision does on the Hub."""
@@ -54,6 +55,10 @@ class Model(Origin):
 
     shape: Shape
     adapter: Adapter | None = None
+    earlier_run: EarlierRun | None = Field(None, exclude_if=lambda run: run is None)
+    """Set if its adapter, or without one the model itself, is a run's result."""
+    tokenizer: Origin | None = Field(None, exclude_if=lambda origin: origin is None)
+    """If its weights are a run's, the model whose tokenizer they go with."""
     quantized: bool = False
     """Whether its weights are stored quantized."""
 

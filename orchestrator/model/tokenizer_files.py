@@ -25,6 +25,8 @@ def _file(origin: Origin, name: str) -> Path | None:
         return Path(origin.name, name)
     if origin.source == "bundled":  # The Hub and its cache have been asked in vain.
         return None
+    if origin.source == "run":
+        return None
     from huggingface_hub import hf_hub_download
 
     # The Hub's client lets its HTTP library's own errors through.

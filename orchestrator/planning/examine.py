@@ -48,15 +48,18 @@ class ExaminedJob(NamedTuple):
     """Why the rows could not be rendered on this computer."""
 
 
-def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None) -> ExaminedJob:
+def examine(
+    source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None, model: Model | None = None
+) -> ExaminedJob:
     """Open the model's config, the data and the user's code, report the mistakes of all at once, and resolve defaults.
 
     Without `needs_data`, a job that gives its steps can do without a dataset that is still on the Hub. Jobs that are
-    given the same `cache` read and render their data once.
+    given the same `cache` read and render their data once. `model` is the job's, if that is a run's result.
     """
     # The imports within functions bring numpy and jinja, which the commands that only follow a run can do without.
     from orchestrator.rendering.sources import borrowed_templates
 
+    refuse_stages(source)
     if source.job.command:
         code = find_user_code(source)
         workload = Workload(job=source.job, model=None, code_fingerprint=code.fingerprint, sent=code.summary)
@@ -68,8 +71,8 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     dataset = None
     row_kind = None
     with _collecting(mistakes):
-        model = find_model(source)
-        source = with_adapter(source, model)
+        model = model or find_model(source)
+        source = _with_merge(with_adapter(source, model), model)
         mistakes += _unknown_targets(source, model)
     with _collecting(mistakes):
         dataset = _load_dataset(source, cache, may_be_missing=not needs_data and bool(source.job.train.steps))
@@ -84,6 +87,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
     refuse(mistakes)
+    assert model, "a model that was not found is among the mistakes"
     workload = Workload(
         job=source.job,
         model=model,
@@ -97,6 +101,21 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
         workload = workload.but(template_digest=digest, chat_template=borrowed["default"])
     examined = _with_census(ExaminedJob(source, workload, dataset, code), model, borrowed, cache)
     return _resolve_from_data(examined, model)
+
+
+def refuse_stages(source: JobFile) -> None:
+    """Raise `BadInput` for a pipeline, where one run's job is needed."""
+    if source.stages:
+        fix = f"choose one with --set stage={source.stages[0].stage}; in Python, `pipeline` launches them all"
+        raise BadInput(source.mistake("stages", "makes several runs, and this is for one", fix))
+
+
+def _with_merge(source: JobFile, model: Model) -> JobFile:
+    """Have an adapter merged if its base is a run's result, which no other program could find."""
+    job = source.job
+    if model.source == "run" and job.tuning != "full" and "merge" not in job.output.model_fields_set:
+        return source.with_job(job.changed("output.merge", True))
+    return source
 
 
 def _defaulted_keys(job: Job) -> tuple[str, ...]:
@@ -160,6 +179,7 @@ def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
     workload = examined.workload.but(
         job=job,
         total_steps=steps,
+        examples=size.examples,
         tokens_per_example=size.tokens_per_example,
         lengths=size.lengths,
         left_out_rows=size.left_out_rows,

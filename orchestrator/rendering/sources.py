@@ -51,7 +51,9 @@ def load_renderer(source: JobFile, model: Model, borrowed: dict[str, str] | None
     Raises `NoTokenizer`, and `BadInput` for a template that can show no answer.
     """
     vocabulary = read_vocabulary(_files(model))
-    template = choose_template(source.job, borrowed or vocabulary.templates, vocabulary, rows)
+    inherited = model.earlier_run.chat_template if model.earlier_run else None
+    templates = borrowed or ({"default": inherited} if inherited else vocabulary.templates)
+    template = choose_template(source.job, templates, vocabulary, rows)
     try:
         return Renderer(vocabulary, template, source.job, datetime.now(UTC))
     except BadRow as bad:
@@ -61,7 +63,7 @@ def load_renderer(source: JobFile, model: Model, borrowed: dict[str, str] | None
 
 def _files(model: Model) -> dict[str, Path]:
     """Gather the tokenizer's files. An adapter's own come first, because its run may have given it a template."""
-    files = tokenizer_files(model)
+    files = tokenizer_files(model.tokenizer or model)
     own = tokenizer_files(model.adapter) if model.adapter else {}
     if "tokenizer_config.json" in own:
         files = {name: path for name, path in files.items() if name in {"config.json", "generation_config.json"}} | own

@@ -69,7 +69,7 @@ def _night_row(night: NightStatus) -> Row:
     due = _format_due(night.due)
     if night.by_hand:
         due += " by hand"
-    sweep_or_run = night.sweep or night.run
+    sweep_or_run = night.sweep or night.run or next(iter(night.runs), None)
     reason_words = night.reason.split()
     if night.url:
         reason_words.append(night.url)

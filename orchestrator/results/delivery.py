@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -309,15 +310,17 @@ def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
     return Fetched(id=run.id, dir=str(folder), step=delivered.step, finished=finished)
 
 
-def collect_result(database: Database, run: Run, folder: Path, *, may_step_aside: bool) -> Run:
-    """Deliver the result of a remote controller's run, as this computer's controller would have.
+def collect_result(
+    database: Database, run: Run, folder: Path, *, may_step_aside: bool, environment: Mapping[str, str] = os.environ
+) -> Run:
+    """Deliver a result that has waited in the store, as this computer's controller would have at the run's end.
 
     If that fails, the run that is returned says why in its verdict.
     """
     try:
         with suppress(NoResult):
-            delivered = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=may_step_aside)
-            folder = delivered.folder
+            store = open_store(run.store_url, environment)
+            folder = deliver_result(database, run, store, folder, may_step_aside=may_step_aside).folder
     except OrchestrateError as error:
         return run.but(verdict=f"the result is not in {folder}: {error}")
     return database.update(run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder)))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,7 +24,9 @@ from orchestrator.store.records import Publication, Task
 from orchestrator.store.run_store import MODEL, RunStore, merged_prefix
 
 
-def publish_run(run: Run, repo: str | None = None, *, public: bool = False) -> Publication:
+def publish_run(
+    run: Run, repo: str | None = None, *, public: bool = False, environment: Mapping[str, str] = os.environ
+) -> Publication:
     """Push a run's result to `repo` or to its `output.hub_repo`, after a merge if that is wanted and missing."""
     overrides = {"output.hub_repo": repo} if repo else {}
     output = override_job(run.job, Path(run.job_file), overrides).job.output
@@ -32,25 +35,25 @@ def publish_run(run: Run, repo: str | None = None, *, public: bool = False) -> P
     if not (output.hub_repo or output.merge):
         raise BadInput(Mistake(f"run {run.id} has no output.hub_repo", "name one with --repo NAMESPACE/NAME"))
     private = output.private and not public
-    store = open_store(run.store_url)
+    store = open_store(run.store_url, environment)
     url = None
     withheld: tuple[str, ...] = ()
     try:
         if output.hub_repo:
-            check_access(output.hub_repo, os.environ, private=private)
+            check_access(output.hub_repo, environment, private=private)
         with tempfile.TemporaryDirectory(dir=home(), prefix="publishing-") as scratch:
             folder = _download_and_merge(run, store, Path(scratch))
             if output.hub_repo:
-                withheld = _files_to_withhold(run, folder)
+                withheld = _files_to_withhold(run, folder, environment)
                 message = f"Run {run.id}"
-                url = push(folder, output.hub_repo, os.environ, private=private, message=message, withheld=withheld)
+                url = push(folder, output.hub_repo, environment, private=private, message=message, withheld=withheld)
     except (DamagedFolder, PushRefused, OSError) as error:
         raise OrchestrateError(f"Run {run.id} was not published: {error}.") from None
     return Publication(merged=output.merge, url=url, withheld=withheld)
 
 
-def _files_to_withhold(run: Run, folder: Path) -> tuple[str, ...]:
-    names = set(files_with_secrets(folder, Masker(os.environ, run.job.secrets)))
+def _files_to_withhold(run: Run, folder: Path, environment: Mapping[str, str]) -> tuple[str, ...]:
+    names = set(files_with_secrets(folder, Masker(environment, run.job.secrets)))
     # The machine may have known secrets that this shell does not.
     heartbeat = run.latest.heartbeat if run.latest else None
     if heartbeat and heartbeat.publication:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from orchestrator.base.frozen import Frozen
-from orchestrator.base.wording import counted, dollars, rate
+from orchestrator.base.wording import counted, dollars, listed, rate
 from orchestrator.store.records import Drill, EndReason, ResumeReceipt
 
 AlertKind = Literal["succeeded", "failed", "stopped", "moved", "budget", "unconfirmed", "waiting"]
@@ -345,6 +345,21 @@ class BaseReplaced(_Event):
         return f"{lost}. Train it again, or {self.way_back}."
 
 
+class CodeReplaced(_Event):
+    """A resume has given the run the user's edited code."""
+
+    kind: Literal["code_replaced"] = "code_replaced"
+    step: int
+    """The last that was trained with the earlier code."""
+    files: tuple[str, ...]
+    old_fingerprint: str
+    new_fingerprint: str
+
+    def __str__(self) -> str:
+        names = self.files if len(self.files) <= 6 else (*self.files[:5], "more")
+        return f"After step {self.step} the run has new code, with changes to {listed(names, 'and')}."
+
+
 class Intervention(_Event):
     """A command, or the run's sweep, has taken the run up again."""
 
@@ -378,6 +393,7 @@ Event = Annotated[
     | Waiting
     | RunEnded
     | BaseReplaced
+    | CodeReplaced
     | Intervention,
     Field(discriminator="kind"),
 ]

@@ -60,6 +60,9 @@ class Explanation(Frozen):
     attempts: tuple[AttemptStatus, ...]
     undeleted: tuple[str, ...] = ()
     """A warning for each machine that should be gone, and may still be billed."""
+    file: str | None = None
+    """With `line`, where in the user's own code the error was raised."""
+    line: int | None = None
 
 
 class _Remedy(NamedTuple):
@@ -85,6 +88,8 @@ def explain(run: Run, now: datetime) -> Explanation:
     if status.undeleted:
         remedy = _UNDELETED
     broken = (attempt for attempt in run.attempts if attempt.end_reason not in {None, EndReason.SUCCEEDED})
+    heartbeat = run.latest.heartbeat if run.latest and run.cause is EndReason.USER_ERROR else None
+    failed_at = heartbeat.failed_at if heartbeat else None
     return Explanation(
         id=run.id,
         state=run.state,
@@ -100,6 +105,8 @@ def explain(run: Run, now: datetime) -> Explanation:
         command=remedy.command,
         attempts=status.attempts,
         undeleted=status.undeleted,
+        file=failed_at.file if failed_at else None,
+        line=failed_at.line if failed_at else None,
     )
 
 
@@ -121,16 +128,22 @@ def _while_going(run: Run) -> _Remedy:
         advice = "It goes on by itself once that has passed. This gives it your shell's credentials:"
         return _Remedy(advice, _resume(run))
     if run.queued:
-        return _Remedy("It starts when its sweep has room for it.")
+        when = "the stage before it has succeeded" if run.pipeline else "its sweep has room for it"
+        return _Remedy(f"It starts when {when}.")
     return _NOTHING_TO_MEND
 
 
 def _at_rest(run: Run, now: datetime) -> _Remedy:
     job, last = run.job, run.latest
     resume = partial(_resume, run)
+    if run.awaits_weights:
+        return _Remedy("It starts from an earlier stage, so launch its pipeline again.", relaunch(run))
     match run.cause:
         case EndReason.SUCCEEDED:
             return _after_success(run)
+        case EndReason.BUDGET | EndReason.DEADLINE | EndReason.CANCELLED if run.stage:
+            limit = "" if run.cause is EndReason.CANCELLED else f", with more in limits.{run.cause}"
+            return _Remedy(f"Launch its pipeline again{limit}. No saved step is paid for twice.", relaunch(run))
         case EndReason.BUDGET:
             usd = run.held_usd(now) + max(job.limits.budget or 0, _rest_usd(run, now))
             budget = math.ceil(round(100 * usd, 6)) / 100
@@ -156,6 +169,10 @@ def _at_rest(run: Run, now: datetime) -> _Remedy:
             default_rate = learning_rate(job.changed("train.learning_rate", None))
             lower_rate = min(learning_rate(job) / 4, default_rate)
             return _Remedy("Start again at a lower rate.", relaunch(run, f"train.learning_rate={lower_rate:.3g}"))
+        case EndReason.USER_ERROR if run.workload.code_fingerprint and run.saved_step:
+            advice = f"Mend your code, and go on with it from step {run.saved_step}. `orchestrate logs {run.id}` has"
+            advice += " the whole error. If the cause lay elsewhere, leave the option out."
+            return _Remedy(advice, f"{resume()} --new-code")
         case EndReason.DIVERGED | EndReason.USER_ERROR:
             advice = f"Mend the job, and launch it again. `orchestrate logs {run.id}` has the whole error."
             return _Remedy(f"{advice} If the cause lay elsewhere, `{resume()}` continues this run.", relaunch(run))

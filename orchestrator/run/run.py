@@ -32,9 +32,9 @@ MOST_ATTEMPTS = 10
 class Parent(Frozen):
     """The workflow that a run belongs to, and whose budget it spends."""
 
-    kind: Literal["sweep", "night"]
+    kind: Literal["sweep", "night", "pipeline"]
     name: str
-    """The sweep's id, or the name of the night's schedule."""
+    """The id of the sweep or the pipeline, or the name of the night's schedule."""
 
 
 class WarmMachine(Frozen):
@@ -101,13 +101,21 @@ class Run(Versioned):
     events: tuple[Event, ...] = ()
     parent: Parent | None = None
     queued: bool = False
-    """It gets no machine until its sweep says so."""
+    """It gets no machine until its sweep or its pipeline says so."""
     offered: WarmMachine | None = None
     """A machine that it may take, though it is queued."""
     stopped_early: str = ""
     """Why its sweep has given it up."""
     held_back: bool = False
     """Its result stays in the store, until a sweep or a gate chooses it."""
+    starts_from: str | None = None
+    """The run whose weights it goes on from. They are copied into its own store."""
+    awaits_weights: bool = False
+    """Whether that copy has yet to be made, so that it must not get a machine."""
+    stage: str | None = None
+    """Its name among the stages of its job file."""
+    work_key: str | None = None
+    """For a stage. It is equal for runs that one would not pay for twice."""
 
     @property
     def job(self) -> Job:
@@ -126,6 +134,21 @@ class Run(Versioned):
     def sweep(self) -> str | None:
         """The id of the sweep that it is a trial of."""
         return self.parent.name if self.parent and self.parent.kind == "sweep" else None
+
+    @property
+    def pipeline(self) -> str | None:
+        """The id of the pipeline that it is a stage of."""
+        return self.parent.name if self.parent and self.parent.kind == "pipeline" else None
+
+    @property
+    def has_model_in_bundle(self) -> bool:
+        """Whether machines get its base model from the store."""
+        model = self.workload.model
+        if model is None:
+            return False
+        if model.source == "run" or (model.earlier_run and model.earlier_run.has_base):
+            return True
+        return model.source == "folder" and (self.remote or not self.store_url.startswith("file:"))
 
     @property
     def resumes(self) -> int:

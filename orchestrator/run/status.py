@@ -118,6 +118,9 @@ class RunStatus(Frozen):
     controller: Literal["here", "remote"] = "here"
     launched_by: str | None = None
     """Null unless its controller is remote."""
+    starts_from: str | None = None
+    """The run whose weights it goes on from."""
+    pipeline: str | None = None
 
     @property
     def at_rest(self) -> bool:
@@ -171,6 +174,8 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         held_back=run.held_back,
         controller="remote" if run.remote else "here",
         launched_by=run.launched_by,
+        starts_from=run.starts_from,
+        pipeline=run.pipeline,
         undeleted=warnings_of_machines([run], now),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),

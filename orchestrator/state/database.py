@@ -1,6 +1,7 @@
 """Runs in SQLite. Commands and the controller change a run only through `update`, so neither loses a write."""
 
 import json
+import shlex
 import shutil
 import sqlite3
 import threading
@@ -33,6 +34,13 @@ SETTLED_KEPT = 500
 """Parsed, for the sweeps that look at their finished trials several times a second."""
 
 _SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_IOERR_SHORT_READ")
+# A later launch may take up an older run, so it is the newest pipeline that counts, and not the newest run.
+_STAGE_MEANT = """
+SELECT run FROM (
+    SELECT json_extract(document, '$.{field}') AS run, max(number) FROM pipelines WHERE ? IN (id, name) AND run NOT NULL
+    GROUP BY json_extract(document, '$.rehearsal'), json_extract(document, '$.launched_on'), is_open
+)
+"""
 _TITLES = {"budget": "nears its budget", "unconfirmed": "left a machine unconfirmed", "waiting": "is waiting"}
 
 
@@ -179,17 +187,23 @@ class Database:
         return self._runs("NOT settled")
 
     def needs_controller(self) -> bool:
-        """Whether a run, a notification, a sweep or a night is waiting for one."""
+        """Whether a run, a notification or a workflow is waiting for one."""
         waiting = (
             "runs WHERE NOT settled",
             "alerts WHERE due NOT NULL",
             "sweeps WHERE is_open",
+            "pipelines WHERE is_open",
             "nights WHERE is_open",
         )
         return bool(self.query("SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {rows})" for rows in waiting))[0][0])
 
     def named(self, name: str) -> list[Run]:
         return self._runs("name = ?", name)
+
+    def stages_of(self, reference: str) -> list[Run]:
+        """List the runs of all pipelines with this id or name."""
+        stages = "SELECT json_extract(value, '$.run') FROM pipelines AS p, json_each(p.document, '$.stages')"
+        return self._runs(f"id IN ({stages} WHERE ? IN (p.id, p.name))", reference.encode(errors="replace").decode())
 
     def mentioning(self, text: str) -> list[Run]:
         """List the runs whose records hold a text, such as another run's id."""
@@ -247,10 +261,13 @@ class Database:
         """Find the run with this id, the newest of this job name, or the only one whose id starts like this.
 
         A name means a colleague's run only if this person has none of it. `for_a_result`, it means no rehearsal if a
-        real run of that name has succeeded.
+        real run of that name has succeeded. A pipeline's id or name means the stage that it has reached, or
+        `for_a_result` its last stage if it has succeeded.
         """
         reference = reference.encode(errors="replace").decode()
-        if named := self._runs("id = ?", reference) or self._runs("name = ?", reference):
+        stages = _STAGE_MEANT.format(field="result" if for_a_result else "current")
+        named = self._runs("id = ?", reference) or self._runs(f"name = ? OR id IN ({stages})", reference, reference)
+        if named:
             named = list(filter(self.is_own, named)) or named
             if for_a_result and any(run.state == "succeeded" and not run.rehearsal for run in named):
                 named = [run for run in named if not run.rehearsal]
@@ -265,6 +282,9 @@ class Database:
         if matches:
             ids = listed([run.id for run in matches[-10:]])
             raise BadInput(Mistake(f"{quoted(reference)} could mean {len(matches)} runs", f"name one: {ids}"))
+        if self.stages_of(reference):
+            fix = f"name the run of a stage; `orchestrate status {shlex.quote(reference)}` lists them"
+            raise BadInput(Mistake(f"the pipeline {quoted(reference)} has not succeeded, so it has no result", fix))
         with self._connect() as connection:
             guess = closest(reference, (name for (name,) in connection.execute("SELECT DISTINCT name FROM runs")))
         fix = f"did you mean {guess}?" if guess else "`orchestrate status` lists the runs"

@@ -60,5 +60,14 @@ def _from_version_1(connection: sqlite3.Connection) -> None:
     connection.execute("DROP TABLE old_charges")
 
 
-_STEPS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_version_1}
+def _from_version_2(connection: sqlite3.Connection) -> None:
+    """Add the pipelines."""
+    connection.execute(
+        "CREATE TABLE pipelines (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, "
+        "is_open INTEGER NOT NULL, document TEXT NOT NULL)"
+    )
+    connection.execute("CREATE INDEX open_pipelines ON pipelines (number) WHERE is_open")
+
+
+_STEPS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_version_1, 2: _from_version_2}
 """By version, the step that gives the next one. A run's record is migrated when it is read."""

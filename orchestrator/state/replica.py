@@ -23,6 +23,7 @@ _VIEWS = {
     f"WHERE id NOT IN ({_LEFT_BEHIND})",
     "costs": f"SELECT * FROM {{side}}.costs WHERE run NOT IN ({_LEFT_BEHIND})",
     "sweeps": f"SELECT {_BY_TIME} AS number, id, is_open, document FROM {{side}}.sweeps",
+    "pipelines": f"SELECT {_BY_TIME} AS number, id, name, is_open, document FROM {{side}}.pipelines",
     "schedules": f"SELECT {_BY_TIME} AS rowid, * FROM {{side}}.schedules",
     "nights": "SELECT * FROM {side}.nights",
 }

@@ -1,6 +1,6 @@
 """The database's tables. A change needs a higher version, and a step in migrations.py."""
 
-VERSION = 2
+VERSION = 3
 
 # Charges, shortfalls, measurements and costs repeat what the runs hold, so that nothing has to open every run.
 SCHEMA = f"""
@@ -44,6 +44,14 @@ CREATE TABLE sweeps (
 );
 CREATE INDEX open_sweeps ON sweeps (number) WHERE is_open;
 CREATE TABLE trials (key TEXT PRIMARY KEY, run TEXT NOT NULL);
+CREATE TABLE pipelines (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    name TEXT NOT NULL,
+    is_open INTEGER NOT NULL,
+    document TEXT NOT NULL
+);
+CREATE INDEX open_pipelines ON pipelines (number) WHERE is_open;
 CREATE TABLE schedules (name TEXT PRIMARY KEY, document TEXT NOT NULL);
 CREATE TABLE nights (
     schedule TEXT NOT NULL,

@@ -1,6 +1,7 @@
 """What a store must do."""
 
 import math
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -76,6 +77,19 @@ class Store(ABC):
     @abstractmethod
     def grant(self, seconds: float, attempt: int) -> dict[str, str]:
         """Make the narrowest variables that let an attempt use this store for that long. Raises `NoStoreAccess`."""
+
+    def can_copy_from(self, source: "Store") -> bool:
+        """Whether `copy_from` keeps the values within the service, and off this computer."""
+        return False
+
+    def copy_from(self, source: "Store", keys: Mapping[str, str]) -> None:
+        """Copy the value of each of the keys in `source` to the key that it maps to. An absent one is an error."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "value")
+            for source_key, key in keys.items():
+                if not source.get_file(source_key, path):
+                    raise StoreUnavailable(f"{source_key} is missing from the store")
+                self.put(key, path)
 
     @property
     def grants_one_run(self) -> bool:

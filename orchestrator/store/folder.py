@@ -68,6 +68,16 @@ class FolderStore(Store):
                 with suppress(OSError):
                     (self._root / folder).rmdir()
 
+    def can_copy_from(self, source: Store) -> bool:
+        return isinstance(source, FolderStore)
+
+    def copy_from(self, source: Store, keys: Mapping[str, str]) -> None:
+        if not isinstance(source, FolderStore):
+            super().copy_from(source, keys)
+            return
+        with source._access():
+            self.put_many({key: source._path(source_key) for source_key, key in keys.items()})
+
     def grant(self, seconds: float, attempt: int) -> dict[str, str]:
         fix = "remove the setting, or give s3://BUCKET/PATH or hf://buckets/NAMESPACE/NAME"
         raise NoStoreAccess("a rented machine can't reach a folder on this computer", fix)

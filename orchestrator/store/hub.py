@@ -92,6 +92,23 @@ class HubStore(Store):
             present = self._api.get_bucket_paths_info(self._bucket, [self._prefix + key for key in keys])
             self._api.batch_bucket_files(self._bucket, delete=[file.path for file in present])
 
+    def can_copy_from(self, source: Store) -> bool:
+        return isinstance(source, HubStore)
+
+    def copy_from(self, source: Store, keys: Mapping[str, str]) -> None:
+        if not isinstance(source, HubStore):
+            super().copy_from(source, keys)
+            return
+        targets = {source._prefix + source_key: self._prefix + key for source_key, key in keys.items()}
+        with self._access():
+            hashes = {file.path: file.xet_hash for file in self._api.get_bucket_paths_info(source._bucket, targets)}
+        missing = targets.keys() - hashes.keys()
+        if missing:
+            raise StoreUnavailable(f"{min(missing)} is missing from hf://buckets/{source._bucket}")
+        copies = [("bucket", source._bucket, hashes[path], target) for path, target in targets.items()]
+        with self._access():
+            self._api.batch_bucket_files(self._bucket, copy=copies)
+
     def grant(self, seconds: float, attempt: int) -> dict[str, str]:
         token = hub_token(self._environment)
         fix = "export HF_TOKEN with a token from huggingface.co/settings/tokens that may write"

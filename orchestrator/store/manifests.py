@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.records import CheckpointRef, FileEntry, Manifest
@@ -16,6 +17,14 @@ _CHECKPOINT_KEY = re.compile(r"attempts/(\d+)/checkpoints/(\d+)/")
 
 class DamagedFolder(Exception):
     """A file is missing, short or changed."""
+
+
+class StoredFolder(NamedTuple):
+    """A place for a folder in a store, and the fingerprint of the run that it belongs to."""
+
+    store: Store
+    prefix: str
+    fingerprint: str
 
 
 def upload_folder(store: Store, prefix: str, folder: Path, step: int, fingerprint: str) -> None:
@@ -44,11 +53,35 @@ def upload_files(store: Store, prefix: str, paths: dict[str, Path], step: int, f
     """Upload files by name, and write their manifest once the store lists each at its full size."""
     files = {name: describe(path) for name, path in paths.items()}
     store.put_many({f"{prefix}files/{name}": path for name, path in paths.items()})
+    _commit(store, prefix, Manifest(step=step, fingerprint=fingerprint, files=files))
+
+
+def copy_folder(source: StoredFolder, target: StoredFolder, only: Callable[[str], bool] | None = None) -> None:
+    """Copy a stored folder, or `only` some of its files, to another run. Raises `DamagedFolder`.
+
+    Sizes are compared here, and hashes by whoever downloads the copy.
+    """
+    manifest = _read_manifest(*source)
+    files = {name: entry for name, entry in manifest.files.items() if only is None or only(name)}
+    incomplete = _find_incomplete(source.store, source.prefix, files)
+    if incomplete:
+        raise DamagedFolder(f"{incomplete} is not what was saved")
+    keys = {f"{source.prefix}files/{name}": f"{target.prefix}files/{name}" for name in files}
+    target.store.copy_from(source.store, keys)
+    _commit(target.store, target.prefix, manifest.but(fingerprint=target.fingerprint, files=files))
+
+
+def _commit(store: Store, prefix: str, manifest: Manifest) -> None:
+    incomplete = _find_incomplete(store, prefix, manifest.files)
+    if incomplete:
+        raise StoreUnavailable(f"{incomplete} did not arrive whole")
+    write_record(store, prefix + MANIFEST, manifest)
+
+
+def _find_incomplete(store: Store, prefix: str, files: dict[str, FileEntry]) -> str | None:
+    """Name a file that the store does not list at its full size."""
     sizes = store.list(prefix)
-    for name, entry in files.items():
-        if sizes.get(f"{prefix}files/{name}") != entry.size:
-            raise StoreUnavailable(f"{name} did not arrive whole")
-    write_record(store, prefix + MANIFEST, Manifest(step=step, fingerprint=fingerprint, files=files))
+    return next((name for name, entry in files.items() if sizes.get(f"{prefix}files/{name}") != entry.size), None)
 
 
 def download_folder(store: Store, prefix: str, folder: Path, fingerprint: str) -> Manifest:

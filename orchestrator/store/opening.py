@@ -40,3 +40,9 @@ def below(url: str, name: str) -> str:
     """Make the URL of the store in a subfolder of another."""
     base, question_mark, query = url.partition("?")
     return f"{base.rstrip('/')}/{name}{question_mark}{query}"
+
+
+def beside(url: str, name: str) -> str:
+    """Make the URL of a store in the same folder as another."""
+    base, question_mark, query = url.partition("?")
+    return below(base.rstrip("/").rpartition("/")[0] + question_mark + query, name)

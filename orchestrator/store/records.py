@@ -1,8 +1,9 @@
 """What the controller and the machines write to the store."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -99,7 +100,7 @@ class Task(Record):
     model: str
     revision: str | None
     model_in_bundle: bool = False
-    """Whether `model` is a folder of the user's, which rented machines get from the store."""
+    """Whether `model` is a folder of the user's or a run's result, which machines get from the store."""
     total_steps: int
     """0 for a user's own command."""
     fingerprint: str
@@ -118,6 +119,8 @@ class Task(Record):
     """The text of the one that the checks went by. Null leaves the choice to the machine."""
     launched_at: datetime | None = None
     """Some templates write the date into the prompt, and a resume on another day must not change it."""
+    inherited_step: int = 0
+    """If it trains a finished run further, that run's last step."""
 
 
 class CheckpointRef(Frozen):
@@ -136,6 +139,12 @@ class Drill(Frozen):
 
     step: int
     notice: bool
+
+    @classmethod
+    def at(cls, preempt_at: Iterable[int], kill_at: Iterable[int]) -> tuple[Self, ...]:
+        """Make drills with a notice at some steps, and without one at others."""
+        with_notice = [cls(step=step, notice=True) for step in preempt_at]
+        return (*with_notice, *(cls(step=step, notice=False) for step in kill_at))
 
 
 class Allowance(Frozen):
@@ -325,6 +334,14 @@ class Publication(Frozen):
     """The files that are not pushed, because they hold a secret."""
 
 
+class SourceLine(Frozen):
+    """A line of the user's own code."""
+
+    file: str
+    """Its name among the files that were sent."""
+    line: int
+
+
 class Heartbeat(Record):
     """An attempt's progress so far, which its agent writes over and over."""
 
@@ -373,6 +390,8 @@ class Heartbeat(Record):
     """Why its work is not reaching the store, for as long as that is so."""
     had_nothing_to_learn: bool = Field(False, exclude_if=lambda had: not had)
     """It has `diverged` for want of rewards that differ, which no other learning rate mends."""
+    failed_at: SourceLine | None = Field(None, exclude_if=lambda line: line is None)
+    """Set if it has ended with an error that passed through the user's code."""
     tokens: int | None = Field(None, exclude_if=lambda count: count is None)
     """Those that its own steps have trained on, without padding. Null if its trainer counts none."""
     machine_key: str = Field("", exclude_if=lambda key: not key)

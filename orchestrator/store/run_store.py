@@ -1,6 +1,7 @@
 """The keys of one run, and who writes them.
 
 bundle/                          the controller, once: task.json, the rows, code.zip, user.zip, model/, adapter/
+bundle/user-HASH.zip             a resume with new code: what user.zip held until then
 control/TERM/NNNNNN.json         the controller of that term, like its run.json and its claim
 control/TERM/next-NNNN.json      the same: the trial that the machine of attempt NNNN is to run next
 control/TERM/token-NNNN.json     the same: the newest token of attempt NNNN, sealed
@@ -8,6 +9,7 @@ announced                        any controller, after each control record: rand
 attempts/NNNN/heartbeat.json     attempt NNNN, like everything under that prefix
 attempts/NNNN/logs/, metrics/    lines, in numbered chunks
 attempts/NNNN/checkpoints/STEP/  files/ and manifest.json
+attempts/0000/checkpoints/STEP/  the launch of a run that trains a finished one further
 attempts/NNNN/result/, merged/   files/ and manifest.json
 attempts/NNNN/unfinished/        the same, for the output of a command that did not succeed
 attempts/NNNN/outcome.json
@@ -30,6 +32,8 @@ CODE = "bundle/code.zip"
 USER_CODE = "bundle/user.zip"
 MODEL = "bundle/model/"
 ADAPTER = "bundle/adapter/"
+OPTIMIZER = "optimizer.pt"
+"""Among the files of a checkpoint."""
 CARRIED_OUTPUT = ".orchestrate-output/"
 """Where a checkpoint of a user's own command holds the output folder."""
 FIRST_TERM = "0001"
@@ -51,6 +55,10 @@ class Superseded(Exception):
 
 def split_key(name: str) -> str:
     return f"bundle/{name}.jsonl"
+
+
+def earlier_code_key(code_fingerprint: str) -> str:
+    return f"bundle/user-{code_fingerprint[:16]}.zip"
 
 
 def attempt_prefix(attempt: int) -> str:

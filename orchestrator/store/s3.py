@@ -43,6 +43,10 @@ TRANSFER = TransferConfig(
     max_concurrency=10,
     preferred_transfer_client="classic",
 )
+# No byte of a copy passes through here, so its parts can be large, and each is a billed request.
+COPY = TransferConfig(
+    multipart_threshold=16 * PART_BYTES, multipart_chunksize=16 * PART_BYTES, preferred_transfer_client="classic"
+)
 
 # A boto3 session may be used by one thread at a time. Its clients may be shared.
 _SESSION_LOCK = threading.RLock()
@@ -135,6 +139,18 @@ class S3Store(Store):
                 reply = self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
                 if reply.get("DeleteMarker"):
                     self._delete_versions(self._prefix + key)
+
+    def can_copy_from(self, source: Store) -> bool:
+        return isinstance(source, S3Store) and source._endpoint == self._endpoint
+
+    def copy_from(self, source: Store, keys: Mapping[str, str]) -> None:
+        if not (isinstance(source, S3Store) and self.can_copy_from(source)):
+            super().copy_from(source, keys)
+            return
+        with self._access():
+            for source_key, key in keys.items():
+                original = {"Bucket": source._bucket, "Key": source._prefix + source_key}
+                self._client.copy(original, self._bucket, self._prefix + key, SourceClient=source._client, Config=COPY)
 
     def _delete_versions(self, key: str) -> None:
         """Delete every version of a key, which a versioned bucket has only hidden and goes on billing for."""

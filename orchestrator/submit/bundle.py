@@ -91,11 +91,14 @@ def starting_models(workload: Workload) -> list[Origin]:
 
 
 def write_bundle(store: Store, run: Run, dataset: "Dataset | None", code: UserCode) -> None:
-    """Upload a run's code, data and any model from a folder, and last of all its task."""
+    """Upload a run's code, data and any model from a folder, and last of all its task.
+
+    What it has from an earlier run is left to `inherit_weights`.
+    """
     store.create()
     values: dict[str, Value] = {CODE: zip_own_code()}
     if code.files:
-        values[USER_CODE] = _zip(code.files)
+        values[USER_CODE] = zip_files(code.files)
     splits = dataset.splits if dataset else {}
     with tempfile.TemporaryDirectory() as folder:
         for name, rows in splits.items():
@@ -105,10 +108,12 @@ def write_bundle(store: Store, run: Run, dataset: "Dataset | None", code: UserCo
             values[split_key(name)] = path
         store.put_many(values)
     task = _make_task(run, code)
-    if task.model_in_bundle:
+    model = run.workload.model
+    is_inherited = model and model.earlier_run and (model.source == "run" or model.earlier_run.has_base)
+    if task.model_in_bundle and not is_inherited:
         upload_files(store, MODEL, model_files(Path(task.model)), 0, run.fingerprint)
-    if task.adapter and task.adapter.in_bundle:
-        upload_files(store, ADAPTER, model_files(Path(task.adapter.name)), 0, run.fingerprint)
+    if model and model.adapter and model.adapter.source == "folder":
+        upload_files(store, ADAPTER, model_files(Path(model.adapter.name)), 0, run.fingerprint)
     write_record(store, TASK, task)
 
 
@@ -120,16 +125,16 @@ def _make_task(run: Run, code: UserCode) -> Task:
         job = job.changed("output.hub_repo", None)
     adapter = None
     if model and model.adapter:
-        in_bundle = model.adapter.source == "folder"
+        in_bundle = model.adapter.source in {"folder", "run"}
         adapter = StartingAdapter(name=model.adapter.name, revision=model.adapter.revision, in_bundle=in_bundle)
+    # The checks knew only the first model's tokenizer. The machine has the one that the earlier run has saved.
+    keeps_template = model and model.earlier_run and job.chat_template == "auto"
     return Task(
         run_id=run.id,
         job=job,
         model=model.name if model else "",
         revision=model.revision if model else None,
-        model_in_bundle=bool(
-            model and model.source == "folder" and (run.remote or not run.store_url.startswith("file:"))
-        ),
+        model_in_bundle=run.has_model_in_bundle,
         model_digest=model.digest if model else "",
         adapter=adapter,
         total_steps=workload.total_steps,
@@ -140,7 +145,7 @@ def _make_task(run: Run, code: UserCode) -> Task:
         train_rows=workload.train_rows,
         rehearsal=run.rehearsal,
         contamination=workload.contamination,
-        chat_template=workload.chat_template,
+        chat_template=None if keeps_template else workload.chat_template,
         launched_at=run.created_at,
     )
 
@@ -160,10 +165,10 @@ def zip_own_code() -> bytes:
         for path in sorted(root.rglob("*"))
         if path.is_file() and "__pycache__" not in path.parts
     }
-    return _zip(files)
+    return zip_files(files)
 
 
-def _zip(files: dict[str, Path]) -> bytes:
+def zip_files(files: dict[str, Path]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for name, path in files.items():

@@ -3,9 +3,10 @@
 import io
 import shlex
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.base.errors import NEEDS_TRAIN_EXTRA, BadInput, Mistake
 from orchestrator.base.home import offline
@@ -18,7 +19,7 @@ from orchestrator.job.load import JobFile, cannot_train, load_job
 from orchestrator.job.paths import DATA_KEYS, matching_files, output_folder, resolve
 from orchestrator.job.trackers import reporting_packages
 from orchestrator.model.lookup import has_weights
-from orchestrator.planning.examine import examine
+from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 from orchestrator.results.delivery import find_obstacle
 from orchestrator.run.explanation import relaunch
@@ -27,6 +28,7 @@ from orchestrator.store.base import Store
 from orchestrator.store.records import Drill
 from orchestrator.store.run_store import USER_CODE
 from orchestrator.submit.bundle import deciding_facts, starting_models
+from orchestrator.submit.earlier_runs import find_earlier_result
 
 _RESUME_MAY_CHANGE = (
     "limits",
@@ -37,6 +39,8 @@ _RESUME_MAY_CHANGE = (
     "train.micro_batch",
     "image",
 )
+LENGTH_KEYS = ("train.steps", "train.epochs")
+"""More of either trains a finished run further."""
 _TRAINING_STACK = ("torch", "transformers", "trl", "peft", "tensorboard")
 
 
@@ -140,19 +144,49 @@ def find_resume_mistakes(run: Run, source: JobFile, *, adopting: bool = False) -
         fix = f"take it back with `orchestrate resume {shlex.quote(run.store_url)}`"
         yield Mistake(f"another computer has taken run {run.id} over", fix)
     if run.state == "succeeded" and not adopting:
-        yield Mistake(f"run {run.id} has succeeded already", f"get its result with `orchestrate fetch {run.id}`")
+        fix = f"get its result with `orchestrate fetch {run.id}`"
+        if not run.job.command:
+            fix += ", or train it further with a higher --set train.steps"
+        yield Mistake(f"run {run.id} has succeeded already", fix)
+    if run.awaits_weights and (run.at_rest or adopting):
+        problem = f"run {run.id} starts from an earlier stage, and has not got its weights"
+        yield Mistake(problem, f"launch its pipeline again with `{relaunch(run)}`")
+    if run.at_rest:
+        yield from find_fixed_keys(run, source)
+        return
+    for key in source.overridden:
+        if not (adopting and key == ("output", "dir")):
+            yield source.mistake(key, f"run {run.id} is still going", f"first run `orchestrate cancel {run.id}`")
+
+
+def find_fixed_keys(run: Run, source: JobFile, also_free: Sequence[str] = ()) -> Iterator[Mistake]:
+    """Yield the overrides in `source` with which the run's checkpoints could not be used."""
+    free = (*_RESUME_MAY_CHANGE, *also_free)
     for key in source.overridden:
         name = ".".join(map(str, key))
-        if not run.at_rest and not (adopting and name == "output.dir"):
-            yield source.mistake(key, f"run {run.id} is still going", f"first run `orchestrate cancel {run.id}`")
-        elif not any(name == allowed or name.startswith(f"{allowed}.") for allowed in _RESUME_MAY_CHANGE):
+        if not any(name == allowed or name.startswith(f"{allowed}.") for allowed in free):
             command = relaunch(run, f"{name}=...")
             fix = f"start a new run with `{command}`"
-            fix += f"; a resume may change {listed(_RESUME_MAY_CHANGE, 'and')}"
+            fix += f"; a resume may change {listed(free, 'and')}"
             yield source.mistake(key, "can't change during a run", fix)
     if "steps_per_generation" in run.job.train.args and Batching.of(source.job) != Batching.of(run.job):
         problem = "with it, another micro-batch or GPU count would change how many completions are sampled at once"
         yield source.mistake("train.args.steps_per_generation", problem, "keep their product, or start a new run")
+
+
+class Changes(NamedTuple):
+    """How a run's job, data and code on this computer differ from those that the run has."""
+
+    examined: ExaminedJob | None = None
+    """The job as it is now. None if it is not on this computer, or has `mistakes`."""
+    mistakes: Sequence[Mistake] = ()
+    facts: Sequence[str] = ()
+    code_files: Sequence[str] = ()
+
+    def but_for_the_code(self, run: Run) -> list[Mistake]:
+        """List what stands in the way of a resume that takes the new code."""
+        fix = f"undo that, or start a new run with `{relaunch(run)}`"
+        return [Mistake(_describe_changes(run, self.facts), fix, run.job_file)] if self.facts else []
 
 
 def changed_since_launch(run: Run, store: Store) -> Iterator[Mistake]:
@@ -160,30 +194,51 @@ def changed_since_launch(run: Run, store: Store) -> Iterator[Mistake]:
 
     A resume uses the store's copies, and whoever has edited the job would expect the edits to count.
     """
+    changes = find_changes(run, store)
+    if changes.mistakes:
+        yield from changes.mistakes
+        yield Mistake(f"can't be compared with run {run.id}", "mend it, or pass --as-launched", run.job_file)
+    elif changes.facts or changes.code_files:
+        fix = f"start a new run with `{relaunch(run)}`, or pass --as-launched to finish the old one"
+        if not changes.facts:
+            fix = f"pass --new-code to go on with the edits, {fix}"
+        yield Mistake(_describe_changes(run, [*changes.facts, *changes.code_files]), fix, run.job_file)
+
+
+def find_changes(run: Run, store: Store) -> Changes:
+    """Read a run's job file again, and compare all that decides the result."""
     if run.overrides is None or not Path(run.job_file).is_file():
-        return
+        return Changes()
     # The same files may give other rows than they did in the release that launched it. Then only their times can tell.
     has_same_data = run.workload.rows_version != ROWS_VERSION and _is_data_untouched(run)
     try:
-        examined = examine(load_job(run.job_file, (f"defaults={run.job.defaults}", *run.overrides)))
+        examined = _examine_again(run, run.overrides)
     except BadInput as bad:
-        if not (has_same_data and _are_older_than_run([Path(run.job_file)], run)):
-            yield from bad.mistakes
-            yield Mistake(f"can't be compared with run {run.id}", "mend it, or pass --as-launched", run.job_file)
-        return
+        is_untouched = has_same_data and _are_older_than_run([Path(run.job_file)], run)
+        return Changes(mistakes=() if is_untouched else bad.mistakes)
     then = deciding_facts(run.workload.but(job=with_defaults(run.job)))
     now = deciding_facts(examined.workload)
     ignored = _facts_to_ignore(run, examined.workload, has_same_data=has_same_data)
-    changed = [name for name in then if then[name] != now[name] and name not in ignored]
-    if then["your code"] != now["your code"]:
-        changed += _edited_code_files(run, store, examined.code.root)
-    if not changed:
-        return
-    if len(changed) > 6:
-        changed = [*changed[:5], "more"]
-    problem = f"{listed(changed, 'and')} changed since run {run.id} was launched, so its checkpoints don't match"
-    fix = f"start a new run with `{relaunch(run)}`, or pass --as-launched to finish the old one"
-    yield Mistake(problem, fix, run.job_file)
+    facts = [name for name in then if then[name] != now[name] and name not in ignored]
+    if then["your code"] == now["your code"]:
+        return Changes(examined, facts=facts)
+    return Changes(examined, facts=facts, code_files=list(_edited_code_files(run, store, examined.code.root)))
+
+
+def _examine_again(run: Run, overrides: tuple[str, ...]) -> ExaminedJob:
+    of_its_stage = [f"stage={run.stage}"] if run.stage else []
+    source = load_job(run.job_file, (f"defaults={run.job.defaults}", *overrides, *of_its_stage))
+    model = run.workload.model
+    # A job's name may stand for a later run by now.
+    if model and model.earlier_run and source.job.model == run.job.model:
+        return examine(source, model=model)
+    return examine(source, model=find_earlier_result(source) if model and model.earlier_run else None)
+
+
+def _describe_changes(run: Run, names: Sequence[str]) -> str:
+    if len(names) > 6:
+        names = [*names[:5], "more"]
+    return f"{listed(names, 'and')} changed since run {run.id} was launched, so its checkpoints don't match"
 
 
 def _facts_to_ignore(run: Run, workload: Workload, *, has_same_data: bool) -> set[str]:

@@ -10,6 +10,7 @@ from orchestrator.base.wording import dollars, span
 from orchestrator.catalog.offer import LOCAL, Offers
 from orchestrator.catalog.registry import cloud_names
 from orchestrator.control.client import ControllerClient
+from orchestrator.control.clients import Clients
 from orchestrator.control.decisions.assignment import as_rehearsed, fit_stand_in
 from orchestrator.control.decisions.next_attempt import least_usd
 from orchestrator.control.process.launch_request import longest_attempt_s, longest_grant_s
@@ -20,18 +21,21 @@ from orchestrator.market.accounts import Accounts, person
 from orchestrator.market.binding import Binding
 from orchestrator.market.prices import gather_offers
 from orchestrator.market.settings import settings_path
+from orchestrator.model.lookup import Model
 from orchestrator.planning.checks.job import Check, check_job
 from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.memory.host import store_gib
 from orchestrator.planning.placement.plan import Plan, make_plan
 from orchestrator.planning.placement.rank import Progress
 from orchestrator.planning.placement.workload import Workload
+from orchestrator.results.inheritance import inherit_weights
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.opening import below
 from orchestrator.store.records import Drill, utc_now
 from orchestrator.submit.bundle import fingerprint, write_bundle
+from orchestrator.submit.earlier_runs import find_earlier_result
 from orchestrator.submit.preflight import find_drill_mistakes, find_launch_mistakes
 from orchestrator.submit.pricing import this_month, with_limit_notes, with_past_runs, with_who_replaces
 from orchestrator.submit.savings import describe_savings
@@ -71,6 +75,8 @@ class Preparer:
         """`scheduled_by` is the person whose remote schedule the jobs are a night of."""
         self.client = client
         self.accounts = Accounts()
+        self.store_url: str | None = None
+        """Once it is set, it is the store of all further jobs."""
         self._scheduled_by = scheduled_by
         self._rehearsal = rehearsal
         self._held_back = held_back
@@ -82,10 +88,13 @@ class Preparer:
         """Check and price a job, and store nothing. `overrides` are those that `source` was loaded with."""
         return self.plan(self.check(source, drills), overrides, drills)
 
-    def check(self, source: JobFile, drills: tuple[Drill, ...] = ()) -> CheckedJob:
-        """Examine a job as a single run, and raise `BadInput` with all that would keep it from starting."""
+    def check(self, source: JobFile, drills: tuple[Drill, ...] = (), model: Model | None = None) -> CheckedJob:
+        """Examine a job as a single run, and raise `BadInput` with all that would keep it from starting.
+
+        `model` is what an earlier stage will leave.
+        """
         single_run = replace(source, job=source.job.but(sweep=Sweeping()))
-        examined = examine(single_run, cache=self._cache)
+        examined = examine(single_run, cache=self._cache, model=model or find_earlier_result(source))
         check = check_job(examined)
         mistakes = list(
             find_launch_mistakes(
@@ -102,11 +111,13 @@ class Preparer:
         refuse(mistakes)
         return CheckedJob(examined, check)
 
-    def plan(self, checked: CheckedJob, overrides: tuple[str, ...], drills: tuple[Drill, ...] = ()) -> Prepared:
-        """Choose a store for a checked job, price it, and make its run."""
+    def plan(
+        self, checked: CheckedJob, overrides: tuple[str, ...], drills: tuple[Drill, ...] = (), saved_step: int = 0
+    ) -> Prepared:
+        """Choose a store for a checked job, price its steps after `saved_step`, and make its run."""
         examined = checked.examined
         source = examined.source
-        store_choice = self._choose_store(source)
+        store_choice = self.choose_store(source)
         # A rehearsal is priced with the store that a real launch would use.
         priced_store_url = likely_store(source, self.accounts) if self._rehearsal else store_choice.store_url
         workload = with_past_runs(examined.workload.but(store_url=priced_store_url), self.client)
@@ -115,11 +126,12 @@ class Preparer:
             store_choice,
             self.accounts,
             self.client,
-            Progress(),
+            Progress(saved_step),
             rehearsal=self._rehearsal,
             for_sweep=self._for_sweep,
         )
         run_id = new_id()
+        earlier_run = workload.model.earlier_run if workload.model else None
         run = Run(
             id=run_id,
             workload=workload,
@@ -133,10 +145,13 @@ class Preparer:
             rehearsal=self._rehearsal,
             drills=drills,
             held_back=self._held_back,
+            starts_from=earlier_run.id if earlier_run else None,
             created_at=utc_now(),
         )
         warnings = tuple(map(str, checked.check.findings))
         plan = plan.but(warnings=warnings, notes=(*plan.notes, *checked.check.notes))
+        if run.starts_from and not source.stage:
+            plan = plan.but(notes=(*plan.notes, self.describe_inheritance(run)))
         run = for_controller(run, self.client, self.accounts)
         if self._scheduled_by:
             run = run.but(launched_by=self._scheduled_by, launched_on=None)
@@ -149,16 +164,30 @@ class Preparer:
         try:
             store = self.accounts.store(run.store_url)
             write_bundle(store, run, examined.dataset, examined.code)
+            if run.starts_from and not run.awaits_weights:
+                earlier = Clients().view(refreshed=False).get(run.starts_from)
+                inherit_weights(run, store, earlier, self.accounts.store(earlier.store_url))
             handover.remember(run, store)
         except StoreUnavailable as error:
             problem = Masker(self.accounts.environment)(str(error))
             fix = "choose a store that you may write to"
             raise BadInput(examined.source.mistake("checkpoint.store", problem, fix)) from None
 
-    def _choose_store(self, source: JobFile) -> StoreChoice:
+    def describe_inheritance(self, run: Run) -> str:
+        """Say how a run gets the weights of the finished run that it starts from."""
+        earlier = Clients().view(refreshed=False).get(run.starts_from or "")
+        way = "within the store"
+        if not self.accounts.store(run.store_url).can_copy_from(self.accounts.store(earlier.store_url)):
+            way = "through this computer, since that run is in another kind of store"
+        return f"It starts from run {earlier.id} ({earlier.name}), whose weights are copied {way}."
+
+    def choose_store(self, source: JobFile) -> StoreChoice:
+        """Choose a job's store, or with `store_url` only the providers that can use that one."""
         key = (source.job.resources.providers, source.job.checkpoint.store)
         if key not in self._store_choices:
-            self._store_choices[key] = choose_store(source, self.accounts, self.client, rehearsal=self._rehearsal)
+            self._store_choices[key] = choose_store(
+                source, self.accounts, self.client, rehearsal=self._rehearsal, pinned_url=self.store_url
+            )
         return self._store_choices[key]
 
 

@@ -20,7 +20,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.market.facts import how_to_get_a_remote_controller
 from orchestrator.market.prices import gather_offers
 from orchestrator.model.lookup import find_model
-from orchestrator.planning.examine import ExaminedJob, examine, with_adapter, with_method
+from orchestrator.planning.examine import ExaminedJob, examine, refuse_stages, with_adapter, with_method
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.placement.plan import Plan, make_plan
 from orchestrator.planning.placement.rank import Progress
@@ -29,19 +29,20 @@ from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.measurements import REMEMBERED_FOR
 from orchestrator.run.month import Month
 from orchestrator.store.records import utc_now
+from orchestrator.submit.earlier_runs import find_earlier_result
 from orchestrator.submit.savings import describe_savings
 from orchestrator.submit.store_choice import likely_store
 
 
-def plan_job(examined: ExaminedJob) -> Plan:
+def plan_job(examined: ExaminedJob, saved_step: int = 0) -> Plan:
     """Rank the offers for a job as `orchestrate plan` shows them, whether or not it could be launched now."""
     source = examined.source
     accounts = Accounts()
     client = Clients().choose(trains_here=trains_here(source.job))
     workload = with_past_runs(examined.workload.but(store_url=likely_store(source, accounts)), client)
     found = gather_offers(accounts, _providers_to_ask(workload.job))
-    plan = make_plan(workload, found)
-    savings = describe_savings(workload, plan, accounts, Progress(), found.offers)
+    plan = make_plan(workload, found, Progress(saved_step))
+    savings = describe_savings(workload, plan, accounts, Progress(saved_step), found.offers)
     obstacles = [f"Can't be launched: {mistake.key}: {mistake.problem}." for mistake in cannot_train(source)]
     plan = plan.but(notes=(*savings, *plan.notes, *obstacles))
     return with_limit_notes(plan, workload.job, this_month(accounts, client), client)
@@ -120,14 +121,15 @@ def _providers_to_ask(job: Job) -> list[str]:
 
 def ledger_of(source: JobFile) -> Ledger:
     """Size a job, and price its remedies from the offers that are known without asking."""
+    refuse_stages(source)
     if source.job.command:
         fix = "say what it needs with resources.vram, and run `orchestrate plan`"
         raise BadInput(source.mistake("command", "the ledger can't size your own command", fix))
     kind = first_row_kind(source) if source.job.method == "auto" else None
-    model = find_model(source)
+    model = find_earlier_result(source) or find_model(source)
     resolved = with_defaults(with_adapter(with_method(source, kind), model).job)
     with suppress(BadInput):
-        resolved = examine(source).workload.sized_job
+        resolved = examine(source, model=model).workload.sized_job
     offline_accounts = Accounts({**os.environ, "ORCHESTRATE_OFFLINE": "1"})
     known = gather_offers(offline_accounts, resolved.resources.providers or cloud_names())
     return priced_ledger(resolved, model, known.offers)

@@ -161,10 +161,10 @@ def _bring_up_to_date(run: Run, accounts: Accounts) -> Run:
 def _as_recovered(run: Run, accounts: Accounts) -> Run:
     """Make a run fit for the new database.
 
-    Sweeps are not brought back, and nothing is rented that may never have been meant to start.
+    Sweeps and pipelines are not brought back, and nothing is rented that may never have been meant to start.
     """
     was_a_trial = run.sweep is not None
-    if was_a_trial:
+    if was_a_trial or run.pipeline:
         run = run.but(parent=None)
     if run.settled:
         return run
@@ -197,10 +197,11 @@ def _salvage_nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
                 night = Night.model_validate_json(document)
                 nights[night.schedule, night.due] = night
     for night in nights.values():
-        if night.sweep and night.state == "running":
-            yield night.with_state("failed", "its sweep was lost with the database", utc_now()).but(sweep=None)
-        else:
-            yield night.but(sweep=None)
+        alone = night.but(sweep=None, pipeline=None)
+        if alone != night and night.state == "running":
+            lost = "sweep" if night.sweep else "pipeline"
+            alone = alone.with_state("failed", f"its {lost} was lost with the database", utc_now())
+        yield alone
 
 
 def _rebuild(path: Path, runs: list[Run], schedules: list[Schedule]) -> str | None:

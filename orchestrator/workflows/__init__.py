@@ -1,1 +1,1 @@
-"""What owns several runs: sweeps, and the nights of schedules."""
+"""What owns several runs: sweeps, pipelines, and the nights of schedules."""

@@ -1,4 +1,4 @@
-"""What a sweep and a night have in common: they own runs, under one budget, and come to one outcome."""
+"""What sweeps, pipelines and nights have in common: they own runs, under one budget, and come to one outcome."""
 
 from abc import ABC, abstractmethod
 from datetime import datetime
@@ -25,7 +25,7 @@ class Failed(NamedTuple):
 
 
 class Workflow(ABC, Generic[Status]):
-    """One stored sweep or night. Its runs name it as their `parent`."""
+    """One stored sweep, pipeline or night. Its runs name it as their `parent`."""
 
     def __init__(self, database: Database) -> None:
         self.database = database

@@ -97,9 +97,13 @@ class FakeHub:
     def bucket_info(self, bucket_id):
         return SimpleNamespace(id=bucket_id, private=Path(f"{self._bucket(bucket_id)}.private").exists())
 
-    def batch_bucket_files(self, bucket_id, add=(), delete=()):
+    def batch_bucket_files(self, bucket_id, add=(), copy=(), delete=()):
         bucket = self._bucket(bucket_id)
-        for source, key in add:
+        assert all(kind == "bucket" for kind, *_ in copy)
+        copied = [
+            (self._bucket(source_id) / bytes.fromhex(xet_hash).decode(), key) for _, source_id, xet_hash, key in copy
+        ]
+        for source, key in (*add, *copied):
             partial = bucket.with_name(f"partial-{id(source)}-{key.replace('/', '-')}")
             partial.write_bytes(source if isinstance(source, bytes) else Path(source).read_bytes())
             (bucket / key).parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +120,7 @@ class FakeHub:
     def get_bucket_paths_info(self, bucket_id, paths):
         bucket = self._bucket(bucket_id)
         return [
-            BucketFile(type="file", path=key, size=(bucket / key).stat().st_size, xetHash="")
+            BucketFile(type="file", path=key, size=(bucket / key).stat().st_size, xetHash=key.encode().hex())
             for key in paths
             if (bucket / key).is_file()
         ]

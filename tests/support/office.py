@@ -19,6 +19,7 @@ from orchestrator.store.orders import MachineKey
 from orchestrator.store.records import KEEP_LIMIT, CheckpointRef, EndReason, Heartbeat, Outcome, Summary
 from orchestrator.store.run_store import RunStore, result_prefix
 from orchestrator.store.streams import StreamWriter
+from orchestrator.workflows.pipelines.runner import PipelineRunner
 from orchestrator.workflows.schedules import nights
 from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.runner import SweepRunner
@@ -175,6 +176,7 @@ class Office:
         self.controller = Controller(database, credentials, clock)
         self.chores = [
             SweepRunner(database, credentials, clock, WorkerPools()),
+            PipelineRunner(database, credentials, clock, WorkerPools()),
             Scheduler(database, credentials, clock, WorkerPools(), self.advance_night),
         ]
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.base.errors import NoOffer
+from orchestrator.base.errors import BadInput, Mistake, NoOffer
 from orchestrator.cli.options import AsJson, FormatOption, JobArgument, OutputOption, Settings, choose_format
 from orchestrator.cli.output import console, print_error, print_json
 
@@ -64,6 +64,14 @@ def plan(
     # Nothing here multiplies matrices, and numpy would start a spinning thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     chosen_format = choose_format(format, output, as_json)
+    from orchestrator.job.load import has_stages
+
+    if has_stages(job, settings or ()):
+        if everything or output or chosen_format not in {None, "json"}:
+            fix = "leave --all, --format and --output out, or choose a stage with --set stage=NAME"
+            raise BadInput(Mistake("has stages, whose plan is a table or --json", fix, job))
+        _plan_stages(job, settings or [], as_json=chosen_format == "json")
+        return
     job_plan = orchestrator.plan(job, settings or ())
     if chosen_format == "json" and not output:
         print_json(job_plan)
@@ -81,6 +89,16 @@ def plan(
     except NoOffer as error:
         print_error(error)
         raise typer.Exit(error.exit_code) from None
+
+
+def _plan_stages(job: str, settings: list[str], *, as_json: bool) -> None:
+    from orchestrator.cli.views.pipelines import show_pipeline_plan
+
+    pipeline_plan = orchestrator.pipeline_plan(job, settings)
+    if as_json:
+        print_json(pipeline_plan)
+    else:
+        show_pipeline_plan(console(), pipeline_plan)
 
 
 def simulate(

@@ -32,18 +32,24 @@ def launch(
 ) -> None:
     """Train on the cheapest offer that fits, and follow the run.
 
-    Ctrl-C detaches, and the run goes on.
+    A job with stages is trained one stage after another. Ctrl-C detaches, and the run goes on.
 
     Example: orchestrate launch job.yaml --rehearse --preempt-at 12
     """
-    from orchestrator.cli.views.live import follow_run
+    from orchestrator.cli.views.live import follow_pipeline, follow_run
+    from orchestrator.cli.views.pipelines import exit_with_pipeline
     from orchestrator.cli.views.review import review_plan, show_dry_run
     from orchestrator.cli.views.runs import exit_with_run
+    from orchestrator.job.load import has_stages
+    from orchestrator.run.status import RunStatus
 
+    is_pipeline = has_stages(job, settings or ())
     if dry_run:
-        show_dry_run(orchestrator.dry_run(job, settings or (), rehearse=rehearse, remote=remote), as_json)
+        preview = orchestrator.pipeline_dry_run if is_pipeline else orchestrator.dry_run
+        show_dry_run(preview(job, settings or (), rehearse=rehearse, remote=remote), as_json)
         return
-    run = orchestrator.launch(
+    start = orchestrator.pipeline if is_pipeline else orchestrator.launch
+    started = start(
         job,
         settings or (),
         rehearse=rehearse,
@@ -52,13 +58,15 @@ def launch(
         kill_at=kill_at or (),
         review=partial(review_plan, ask=not yes, as_json=as_json),
     )
-    run = follow_run(run, as_json, detach=detach)
-    exit_with_run(run, as_json)
+    if isinstance(started, RunStatus):
+        exit_with_run(follow_run(started, as_json, detach=detach), as_json)
+    else:
+        exit_with_pipeline(follow_pipeline(started, as_json, detach=detach), as_json)
 
 
 def status(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run or a sweep. Default: list all runs.")
+        str | None, typer.Argument(metavar="[RUN]", help="A run, pipeline or sweep. Default: list all runs.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Show the run live until it comes to rest.")] = False,
     as_json: AsJson = False,
@@ -73,6 +81,8 @@ def status(
         _list_runs(as_json)
     elif _is_a_sweep(run):
         _sweep_status(run, follow, as_json)
+    elif _is_a_pipeline(run):
+        _pipeline_status(run, follow, as_json)
     else:
         _run_status(run, follow, as_json)
 
@@ -112,6 +122,17 @@ def _sweep_status(reference: str, follow: bool, as_json: bool) -> None:
         report_sweep(sweep, as_json)
 
 
+def _pipeline_status(reference: str, follow: bool, as_json: bool) -> None:
+    from orchestrator.cli.views.live import follow_pipeline
+    from orchestrator.cli.views.pipelines import exit_with_pipeline, report_pipeline
+
+    pipeline = orchestrator.pipeline_status(reference)
+    if follow:
+        exit_with_pipeline(follow_pipeline(pipeline, as_json), as_json)
+    else:
+        report_pipeline(pipeline, as_json)
+
+
 def logs(
     run: RunArgument,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run comes to rest.")] = False,
@@ -137,17 +158,21 @@ def cancel(
     now: Annotated[bool, typer.Option("--now", help="Delete the machine without waiting for a save.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Save a run or a sweep, stop it and delete its machines.
+    """Save a run, pipeline or sweep, stop it and delete its machines.
 
     Example: orchestrate cancel quickstart
     """
-    from orchestrator.cli.views.live import follow_cancellation, follow_sweep
+    from orchestrator.cli.views.live import follow_cancellation, follow_pipeline, follow_sweep
+    from orchestrator.cli.views.pipelines import report_pipeline
     from orchestrator.cli.views.runs import report_run
     from orchestrator.cli.views.sweeps import report_sweep
 
     if _is_a_sweep(run):
         sweep = orchestrator.sweep_cancel(run, now=now)
         report_sweep(follow_sweep(sweep, as_json), as_json)
+    elif _is_a_pipeline(run):
+        pipeline = orchestrator.pipeline_cancel(run, now=now)
+        report_pipeline(follow_pipeline(pipeline, as_json), as_json)
     else:
         cancelled = orchestrator.cancel(run, now=now)
         report_run(follow_cancellation(cancelled, as_json, saves_first=not now), as_json)
@@ -161,12 +186,17 @@ def resume(
     as_launched: Annotated[
         bool, typer.Option("--as-launched", help="Finish the run as it was launched, though its files have changed.")
     ] = False,
+    new_code: Annotated[
+        bool, typer.Option("--new-code", help="Go on with your rewards or scripts as they are now.")
+    ] = False,
     remote: Annotated[
         bool | None, typer.Option("--remote/--here", help="Move it to the remote controller, or to this computer's.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue a failed, cancelled or stopped run from its checkpoint.
+
+    A finished run goes on as a new one, if --set raises train.steps or train.epochs.
 
     Example: orchestrate resume quickstart --set limits.budget=10
     """
@@ -175,7 +205,9 @@ def resume(
     from orchestrator.cli.views.runs import exit_with_run
 
     review = partial(review_plan, ask=not yes, as_json=as_json)
-    resumed = orchestrator.resume(run, settings or (), review=review, as_launched=as_launched, remote=remote)
+    resumed = orchestrator.resume(
+        run, settings or (), review=review, as_launched=as_launched, new_code=new_code, remote=remote
+    )
     resumed = follow_resumed_run(resumed, as_json, detach=detach)
     exit_with_run(resumed, as_json)
 
@@ -192,6 +224,13 @@ def why(run: RunArgument, as_json: AsJson = False) -> None:
         print_json(explanation)
     else:
         show_explanation(console(), explanation)
+
+
+def _is_a_pipeline(reference: str) -> bool:
+    from orchestrator.control.clients import Clients
+    from orchestrator.workflows.pipelines.record import Pipelines
+
+    return Pipelines(Clients().view(refreshed=False)).find(reference) is not None
 
 
 def _is_a_sweep(reference: str) -> bool:

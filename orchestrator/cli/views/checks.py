@@ -20,13 +20,10 @@ _TOKEN_STYLES = {"trained": "green", "context": "dim", "cut": "red"}
 
 def show_check(screen: Console, check: "Check", path: str) -> None:
     """Show what the check of the job or script at `path` has found and mended."""
-    if check.data:
-        facts = _data_facts(check.data)
-        facts += [
-            Fact(f"Overlap with {overlap.name}", str(overlap)) for overlap in (*check.benchmarks, *check.held_out)
-        ]
-        print_table(screen, facts)
-        screen.print()
+    _show_data(screen, check)
+    for name, stage in check.stages.items():
+        print_text(screen, f"Stage {name}", "bold")
+        _show_data(screen, stage)
     for finding in check.fixed:
         print_text(screen, f"mended: {finding.file}:{finding.line}: {finding.key}", "green")
     for finding in check.findings:
@@ -38,6 +35,16 @@ def show_check(screen: Console, check: "Check", path: str) -> None:
     print_text(screen, f"{counted(errors, 'error')}, {counted(warnings, 'warning')}.", "bold")
     if check.fixable:
         print_line(f"`orchestrate check {shlex.quote(path)} --fix` mends {check.fixable} of them.")
+
+
+def _show_data(screen: Console, check: "Check") -> None:
+    if check.data:
+        facts = _data_facts(check.data)
+        facts += [
+            Fact(f"Overlap with {overlap.name}", str(overlap)) for overlap in (*check.benchmarks, *check.held_out)
+        ]
+        print_table(screen, facts)
+        screen.print()
 
 
 def _data_facts(data: "DataReport") -> list[Fact]:

@@ -1,4 +1,4 @@
-"""Following a run, a sweep or a night as it happens: a line that is redrawn on a terminal, and plain lines elsewhere.
+"""Following a run or a workflow as it happens: a line that is redrawn on a terminal, and plain lines elsewhere.
 
 Ctrl-C detaches: the latest status is reported, the command ends, and the work goes on.
 """
@@ -20,6 +20,7 @@ from rich.text import Text
 import orchestrator
 from orchestrator.base.wording import span
 from orchestrator.cli.output import INTERRUPTED, console
+from orchestrator.cli.views.pipelines import report_pipeline, show_pipeline
 from orchestrator.cli.views.runs import report_run
 from orchestrator.cli.views.sweeps import report_sweep, show_sweep
 from orchestrator.cli.views.tables import print_text
@@ -28,7 +29,7 @@ from orchestrator.run.status import RunStatus
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
 if TYPE_CHECKING:
-    from orchestrator import NightStatus
+    from orchestrator import NightStatus, PipelineStatus
 
 LINES_PER_RUN = 50
 """Plain output reports about this many steps, and at least one a minute."""
@@ -86,11 +87,46 @@ def follow_sweep(sweep: SweepStatus, as_json: bool) -> SweepStatus:
     return sweep
 
 
+def follow_pipeline(pipeline: "PipelineStatus", as_json: bool, *, detach: bool = False) -> "PipelineStatus":
+    """Show each stage in its turn, until the pipeline has ended or with `detach` until a first heartbeat."""
+    screen = console(as_json)
+    views: dict[str, _RunView] = {}
+    events_shown = {stage.id: len(stage.events) if stage.attempts else 0 for stage in pipeline.stages}
+    over = {stage.id for stage in pipeline.stages if stage.at_rest}
+    waits_for = ""
+    try:
+        if not pipeline.ended_at:
+            print_text(screen, f"Following {pipeline.id}. Ctrl-C detaches, and the pipeline goes on.", "dim")
+        with _live_line(screen) as live:
+            for pipeline in orchestrator.pipeline_watch(pipeline.id):  # noqa: B020 - the last status is kept for Ctrl-C
+                begun = [stage for stage in pipeline.stages if stage.id not in over and _has_begun(stage)]
+                for stage in begun:
+                    if stage.id not in views:
+                        print_text(screen, f"Stage {stage.name} is run {stage.id}.", "bold")
+                        views[stage.id] = _RunView(screen, live, events_shown[stage.id])
+                    views[stage.id].show(stage)
+                if not pipeline.ended_at and pipeline.message not in {"", waits_for}:
+                    waits_for = pipeline.message
+                    _print_with_time(screen, waits_for, datetime.now(UTC))
+                if detach and any(stage.phase not in _BEFORE_FIRST_HEARTBEAT for stage in begun):
+                    break
+    except KeyboardInterrupt:
+        report_pipeline(pipeline, as_json)
+        raise typer.Exit(INTERRUPTED) from None
+    return pipeline
+
+
+def _has_begun(stage: RunStatus) -> bool:
+    return stage.phase != "queued" and bool(stage.attempts or stage.phase == "placing")
+
+
 def follow_night(schedule_name: str, night: "NightStatus", as_json: bool) -> "NightStatus":
     """Follow a night's run or sweep, wait for its gate, and return what became of the night."""
     if night.sweep:
         sweep = follow_sweep(orchestrator.sweep_status(night.sweep), as_json)
         show_sweep(console(as_json), sweep)
+    elif night.pipeline:
+        show_pipeline(console(as_json), follow_pipeline(orchestrator.pipeline_status(night.pipeline), as_json))
     else:
         follow_run(orchestrator.status(night.runs[0]), as_json)
     try:

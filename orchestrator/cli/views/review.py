@@ -8,15 +8,17 @@ import typer
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.wording import dollars
 from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.pipelines import show_pipeline_plan
 from orchestrator.cli.views.plans import show_plan
 from orchestrator.cli.views.sweeps import show_sweep_plan
 from orchestrator.planning.placement.plan import Plan
+from orchestrator.workflows.pipelines.plan import PipelinePlan
 
 if TYPE_CHECKING:
     from orchestrator import DryRun, SweepPlan
 
 
-def review_plan(plan: "Plan | SweepPlan", *, ask: bool, as_json: bool) -> None:
+def review_plan(plan: "Plan | PipelinePlan | SweepPlan", *, ask: bool, as_json: bool) -> None:
     """Show a plan. With `ask`, one that spends money raises unless the user agrees to it."""
     screen = console(as_json)
     if isinstance(plan, Plan):
@@ -27,6 +29,11 @@ def review_plan(plan: "Plan | SweepPlan", *, ask: bool, as_json: bool) -> None:
         if ask and may_rent:
             best = plan.candidates[0]
             _confirm_spending("run", f"Start on {best.label}, for about {dollars(best.usd_to_finish)}?")
+    elif isinstance(plan, PipelinePlan):
+        show_pipeline_plan(screen, plan)
+        screen.print()
+        if ask and plan.rents:
+            _confirm_spending("pipeline", f"Start, for about {dollars(plan.total_usd)}?")
     else:
         show_sweep_plan(screen, plan)
         screen.print()
@@ -34,10 +41,14 @@ def review_plan(plan: "Plan | SweepPlan", *, ask: bool, as_json: bool) -> None:
             _confirm_spending("sweep", f"Start, for about {dollars(plan.total_usd)}?")
 
 
-def show_dry_run(dry_run: "DryRun", as_json: bool) -> None:
+def show_dry_run(dry_run: "DryRun | PipelinePlan", as_json: bool) -> None:
     """Show the plan, and the requests that a launch would send to the provider."""
     if as_json:
         print_json(dry_run)
+        return
+    if isinstance(dry_run, PipelinePlan):
+        review_plan(dry_run, ask=False, as_json=False)
+        print("Nothing was started.")
         return
     review_plan(dry_run.plan, ask=False, as_json=False)
     print(f"Nothing was started. A launch would make these calls to {dry_run.provider}:")

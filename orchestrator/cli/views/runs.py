@@ -89,6 +89,8 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
     print_text(screen, f"Run {explanation.id} {_verdict(explanation)}. {explanation.summary}", _style(explanation))
     if explanation.evidence:
         print_text(screen, explanation.evidence)
+    if explanation.file:
+        print_text(screen, f"It was raised at {explanation.file}:{explanation.line}")
     ended = [attempt for attempt in explanation.attempts if attempt.end_reason and attempt.end_reason != "succeeded"]
     if ended:
         screen.print()
@@ -123,6 +125,10 @@ def _run_facts(run: RunStatus) -> list[Fact]:
     if run.seconds_left:
         facts.append(Fact("Time left", f"about {span(run.seconds_left)}"))
     facts.append(Fact("Cost", _describe_cost(run)))
+    if run.starts_from:
+        facts.append(Fact("Starts from", f"run {run.starts_from}"))
+    if run.pipeline:
+        facts.append(Fact("Stage of", run.pipeline))
     if run.launched_by:
         facts.append(Fact("Launched by", f"{run.launched_by}, through the remote controller"))
     if not run.delivered:
@@ -194,7 +200,7 @@ def _show_next_step(screen: Console, run: RunStatus) -> None:
         if run.publication and run.publication.url:
             print_text(screen, f"\nThe result is on the Hub at {run.publication.url}")
         print_text(screen, f"\n`orchestrate fetch {run.id}` gets its result.")
-    elif run.state == "cancelled":
+    elif run.state == "cancelled" and not run.pipeline:
         print_text(screen, f"\n`orchestrate resume {run.id}` continues it.")
     elif run.at_rest and run.state != "succeeded":
         print_text(screen, f"\n`orchestrate why {run.id}` says what mends it.")

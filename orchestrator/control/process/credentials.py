@@ -66,6 +66,10 @@ class Credentials:
         schedule = schedule_key(run.job.tags.get("schedule", ""))
         return self._environment((run.id, schedule), run.binding, run.job.secrets)
 
+    def of_workflow(self, key: str, binding: Binding | None, run: Run) -> Environment | None:
+        """Give the environment of a workflow that has its own. `run` is one of its runs."""
+        return self._environment((key, schedule_key(run.job.tags.get("schedule", ""))), binding, ())
+
     def of_schedule(self, name: str, binding: Binding | None) -> Environment | None:
         return self._environment((schedule_key(name),), binding, ())
 

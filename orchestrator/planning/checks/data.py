@@ -20,11 +20,9 @@ from orchestrator.data.reading import data_files, read_other_set
 from orchestrator.data.row_file import RowFile, Rows
 from orchestrator.data.rows import parts_of
 from orchestrator.data.words import Indexes
-from orchestrator.job.load import JobPath, load_job
-from orchestrator.job.overrides import Overrides
 from orchestrator.job.spec import Data, Job
 from orchestrator.job.values import InvalidValue
-from orchestrator.planning.examine import ExaminedJob, examine
+from orchestrator.planning.examine import ExaminedJob
 from orchestrator.rendering.examples import Example, Rendered, truncation_slice, within_length
 from orchestrator.rendering.vocabulary import Vocabulary
 
@@ -82,9 +80,9 @@ class Overlap(Frozen):
     """For each question of `b` that overlaps, a row of `a` and that question."""
 
 
-def data_dropped(job: JobPath, overrides: Overrides = ()) -> Iterator[DroppedRow]:
+def dropped_rows(examined: ExaminedJob) -> Iterator[DroppedRow]:
     """Yield each row of `data.train` that is not used, with the row that it repeats or overlaps."""
-    _, dataset = _examine_with_data(job, overrides)
+    dataset = _require_data(examined)
     return (
         DroppedRow(
             **dict(_place(dataset.train.row_file, index)),
@@ -96,9 +94,9 @@ def data_dropped(job: JobPath, overrides: Overrides = ()) -> Iterator[DroppedRow
     )
 
 
-def data_preview(job: JobPath, overrides: Overrides = (), *, rows: int = 3) -> list[PreviewedRow]:
+def preview_rows(examined: ExaminedJob, rows: int) -> list[PreviewedRow]:
     """Show the first training rows as the model will see them."""
-    examined, dataset = _examine_with_data(job, overrides)
+    dataset = _require_data(examined)
     if examined.token_sample is None:
         fix = "go online, or give a folder that holds it"
         raise BadInput(examined.source.mistake("model", examined.why_no_token_sample, fix))
@@ -184,11 +182,10 @@ def _side(path: str | os.PathLike[str], partners: Indexes) -> Side:
     return Side(name=os.fspath(path), rows=len(partners), overlapping=int((partners != CLEAN).sum()))
 
 
-def _examine_with_data(job: JobPath, overrides: Overrides) -> tuple[ExaminedJob, Dataset]:
-    examined = examine(load_job(job, overrides))
+def _require_data(examined: ExaminedJob) -> Dataset:
     if examined.dataset is None:
         raise BadInput(examined.source.mistake("command", "reads its data itself", "give a job with data.train"))
-    return examined, examined.dataset
+    return examined.dataset
 
 
 def _place(row_file: RowFile, index: int) -> Place:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from pydantic import Field
+
 from orchestrator.base.errors import Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.columns import ALIASES, LABELS, folded
@@ -47,6 +49,8 @@ class Check(Frozen):
     """How many of the findings `--fix` would mend."""
     notes: tuple[str, ...] = ()
     """What could not be checked."""
+    stages: dict[str, "Check"] = Field(default_factory=dict, exclude_if=lambda stages: not stages)
+    """Of a pipeline, the data of each stage. Their findings and notes are among the pipeline's."""
 
     @property
     def errors(self) -> list[Finding]:

@@ -180,7 +180,7 @@ class Forecaster:
         """Predict what a node takes from the store: a checkpoint and a model of the user's own, anew after a loss."""
         model = self.workload.model
         model_gib = 0.0
-        if model and model.source == "folder":
+        if model and model.source in {"folder", "run"}:
             model_gib = STORED_BYTES * model.shape.parameters / GIB
         return self._downloads_gib(forecast, model_gib)
 

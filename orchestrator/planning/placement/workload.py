@@ -58,6 +58,8 @@ class Workload(Frozen):
     lengths: Lengths | None = None
     """Null if the rows were not tokenized."""
     total_steps: int = 0
+    examples: int = 0
+    """What the training rows make in one epoch, at `train.max_length`."""
     dropped_rows: int = 0
     left_out_rows: int = 0
     """Of `train_rows`, those that are longer than `train.max_length`."""

@@ -19,15 +19,17 @@ from orchestrator.market.binding import Binding
 from orchestrator.market.facts import how_to_get_a_remote_controller
 from orchestrator.market.settings import settings_path
 from orchestrator.planning.checks.job import check_job
-from orchestrator.planning.examine import ExaminedJob, examine
+from orchestrator.planning.examine import ExaminedJob, refuse_stages
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.planning.placement.rank import Candidate
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.store.records import utc_now
 from orchestrator.submit.bundle import starting_models
+from orchestrator.submit.earlier_runs import examine_job
 from orchestrator.submit.preflight import find_launch_mistakes
 from orchestrator.submit.pricing import plan_job
 from orchestrator.submit.store_choice import StoreChoice, choose_store
+from orchestrator.workflows.pipelines.preview import examine_stages, preview_pipeline
 from orchestrator.workflows.schedules.decisions import ON_TIME
 from orchestrator.workflows.schedules.record import Rules
 from orchestrator.workflows.schedules.times import due_times
@@ -75,18 +77,20 @@ def review_rules(rules: Rules, gate: bool | None, client: ControllerClient) -> R
     """Check and price a schedule's job, and settle what the user has left open. `gate` is their choice, if any."""
     source = load_job(rules.job_file, rules.overrides)
     trials = list(_check_trials(source, rules))
-    first = trials[0]
-    job = first.workload.job
-    rules = _settle_gate(rules.but(defaults=job.defaults), gate, source, first.workload)
+    # A pipeline's result is its last stage's.
+    judged = trials[-1] if source.stages else trials[0]
+    job = judged.workload.job
+    rules = _settle_gate(rules.but(defaults=job.defaults), gate, judged.source, judged.workload)
 
     accounts = Accounts(own_environment())
     now = utc_now()
     best_offers = [_likely_offer(plan_job(trial)) for trial in trials]
     night_usd = sum(offer.usd_to_finish for offer in best_offers)
-    hours = max(offer.hours for offer in best_offers)
+    hours = (sum if source.stages else max)(offer.hours for offer in best_offers)
     nights = _count_nights_in_30_days(rules, now)
-    notes = tuple(_notes(rules, first, night_usd, nights, accounts))
-    warnings = list(_obstacles(rules, first, accounts, client))
+    notes = tuple(_notes(rules, judged, night_usd, nights, accounts))
+    to_start = trials if source.stages else [judged]
+    warnings = list(dict.fromkeys(text for trial in to_start for text in _obstacles(rules, trial, accounts, client)))
     due = next(due_times(rules.cron, rules.tz, now))
     deadline = rules.deadline(due)
     if deadline and not job.command and timedelta(hours=hours) > deadline - due:
@@ -131,44 +135,60 @@ def _count_nights_in_30_days(rules: Rules, now: datetime) -> int:
 
 def needs_of_schedule(rules: Rules, trials: Sequence[ExaminedJob], client: ControllerClient) -> Needs:
     """List what a schedule's nights log in to: providers, the store, and where models and data are read or pushed."""
-    source = trials[0].source
+    # The stages of a pipeline may each have providers of their own.
+    sources = [trial.source for trial in trials if trial.source.stage] or [trials[0].source]
+    accounts = Accounts(own_environment())
     try:
-        store_choice = choose_store(source, Accounts(own_environment()), client, rehearsal=rules.rehearse)
+        choices = [choose_store(source, accounts, client, rehearsal=rules.rehearse) for source in sources]
     except OrchestrateError:
         if client.team_store:
             raise  # A remote controller has only what is sent now.
-        store_choice = StoreChoice("", ())
+        choices = [StoreChoice("", ())]
     jobs = [trial.source.job for trial in trials]
     stores = [typed for job in jobs for typed in (*map(job.get, DATA_KEYS), *job.data.benchmarks) if typed]
     uses_the_hub = any(model.needs_token for trial in trials for model in starting_models(trial.workload))
-    if uses_the_hub or (source.job.output.hub_repo and not rules.rehearse):
+    if uses_the_hub or (jobs[-1].output.hub_repo and not rules.rehearse):
         stores.append("hf://")
     secrets = tuple(dict.fromkeys(name for job in jobs for name in job.secrets))
     if rules.rehearse:
         return Needs((), ("", *stores), secrets)
-    return Needs(store_choice.providers, (store_choice.store_url, *stores), secrets)
+    providers = tuple(dict.fromkeys(name for choice in choices for name in choice.providers))
+    store_urls = sorted((choice.store_url for choice in choices), key=lambda url: url.startswith("file:"))
+    return Needs(providers, (*store_urls, *stores), secrets)
 
 
 def bind_schedule(rules: Rules, needs: Needs) -> Binding:
     """Record the accounts of this shell and of `controller.env`, which are all that the schedule's nights may use."""
     binding = Binding.of(Accounts(own_environment()), needs.providers, needs.stores[0], needs.secrets)
     names = [*binding.needs, *needs.secrets]
-    if load_job(rules.job_file, rules.overrides).job.output.hub_repo and not rules.rehearse:
+    source = load_job(rules.job_file, rules.overrides)
+    if any(stage.job.output.hub_repo for stage in source.stages or [source]) and not rules.rehearse:
         names.append("HF_TOKEN")
     return binding.but(needs=tuple(names))
 
 
 def _check_trials(source: JobFile, rules: Rules) -> Iterator[ExaminedJob]:
-    """Examine each run of one night: the trials of its sweep, or else its job alone."""
+    """Examine each run of one night: the trials of its sweep, the stages of its pipeline, or its job alone."""
+    if source.stages:
+        if rules.grid:
+            refuse_stages(source)
+        for stage in examine_stages(source):
+            yield _without_errors(stage.checked.examined)
+        preview_pipeline(source)
+        return
     cache: dict[str, Any] = {}
     grid = rules.grid or {}
     all_settings = expand_trials(source, grid) if rules.is_sweep(source.job) else [{}]
     for settings in all_settings:
         with errors_for_trial(source, grid, settings):
             overrides = (*rules.overrides, *as_overrides(settings))
-            examined = examine(load_job(rules.job_file, overrides), cache=cache)
-            refuse([*cannot_train(examined.source), *(finding.mistake for finding in check_job(examined).errors)])
+            examined = _without_errors(examine_job(load_job(rules.job_file, overrides), cache=cache))
         yield examined
+
+
+def _without_errors(examined: ExaminedJob) -> ExaminedJob:
+    refuse([*cannot_train(examined.source), *(finding.mistake for finding in check_job(examined).errors)])
+    return examined
 
 
 def _notes(rules: Rules, examined: ExaminedJob, usd: float, nights: int, accounts: Accounts) -> Iterator[str]:

@@ -99,9 +99,9 @@ def _describe_schedule(
 def describe_night(night: NightStatus) -> str:
     """Describe a night in one line: its state, cost and reason, and where its result is published."""
     text = WORDS.get(night.state, night.state)
-    sweep_or_run = night.sweep or night.run
-    if sweep_or_run:
-        text += f" ({sweep_or_run}, {dollars(night.usd)})"
+    work = night.sweep or night.pipeline or night.run
+    if work:
+        text += f" ({work}, {dollars(night.usd)})"
     if night.reason:
         text += ": " + " ".join(night.reason.split()).rstrip(".")
     text += "."

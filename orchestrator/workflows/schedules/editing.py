@@ -15,7 +15,8 @@ from orchestrator.job.load import JobPath, load_job
 from orchestrator.market.accounts import person
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.store.records import utc_now
-from orchestrator.submit.pricing import trains_here
+from orchestrator.workflows.pipelines.plan import PipelinePlan
+from orchestrator.workflows.pipelines.preview import pipeline_trains_here
 from orchestrator.workflows.schedules.advice import (
     bind_schedule,
     needs_of_schedule,
@@ -55,8 +56,8 @@ def add_schedule(
         remote = replaced.remote
     if replaced and keeps_budget:
         rules = rules.but(monthly_budget=replaced.monthly_budget)
-    job = load_job(rules.job_file, rules.overrides).job
-    client = clients.choose(remote, trains_here=trains_here(job, rehearsal=rules.rehearse))
+    source = load_job(rules.job_file, rules.overrides)
+    client = clients.choose(remote, trains_here=pipeline_trains_here(source, rehearsal=rules.rehearse))
     reviewed = review_rules(rules, gate, client)
     rules = reviewed.rules
     now = utc_now()
@@ -98,7 +99,11 @@ def remove_schedule(name: str) -> ScheduleStatus:
     client, schedule = find_schedule(name)
     schedules = Schedules(client.database)
     status = describe_schedule(schedules, schedule, utc_now())
-    going = [night.sweep or night.runs[0] for night in schedules.open(schedule.name) if night.state == "running"]
+    going = [
+        night.sweep or night.pipeline or night.runs[0]
+        for night in schedules.open(schedule.name)
+        if night.state == "running"
+    ]
     request = RemoveSchedule(name=schedule.name, files=schedule.files)
     if isinstance(client, RemoteClient):
         submit_or_stand_in(client, request)
@@ -109,7 +114,7 @@ def remove_schedule(name: str) -> ScheduleStatus:
     return status.but(next=(), notes=tuple(notes))
 
 
-def start_night_by_hand(name: str, review: Callable[[Plan | SweepPlan], None] | None) -> NightStatus:
+def start_night_by_hand(name: str, review: Callable[[Plan | SweepPlan | PipelinePlan], None] | None) -> NightStatus:
     """Start a night that is due now. Raises `BadInput` while another is under way."""
     client, schedule = find_schedule(name, refreshed=True)
     if any(night.state != "due" for night in Schedules(client.database).open(schedule.name)):

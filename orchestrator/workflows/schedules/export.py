@@ -11,7 +11,6 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.origin import check_source_url, installed_from_url
 from orchestrator.base.wording import listed
-from orchestrator.catalog.offer import LOCAL
 from orchestrator.catalog.registry import cloud_names
 from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.paths import paths_outside
@@ -22,6 +21,7 @@ from orchestrator.market.store_urls import store_url
 from orchestrator.store.opening import below
 from orchestrator.store.records import utc_now
 from orchestrator.submit.store_choice import default_stores, no_store
+from orchestrator.workflows.pipelines.preview import pipeline_trains_here
 from orchestrator.workflows.schedules.editing import find_schedule
 from orchestrator.workflows.schedules.github_actions import HEADER, NOTIFY, SOURCE, Exported, workflow_text
 from orchestrator.workflows.schedules.record import Rules
@@ -60,6 +60,7 @@ def schedule_export(
     if every_minutes not in INTERVALS:
         fix = f"use {listed(map(str, INTERVALS))}"
         raise BadInput(Mistake(f"{every_minutes} does not divide an hour", fix, "--every"))
+    stages = job_file.stages or [job_file]
     root = _repository_root(job_file.folder)
     slug = _slug(schedule.name)
     state_store = _choose_state_store(store, job_file, accounts)
@@ -69,9 +70,9 @@ def schedule_export(
         state=below(state_store, f"schedules/{slug}"),
         settings=_runner_settings(accounts, state_store),
         exported_at=utc_now(),
-        trains_here=schedule.rehearse or LOCAL in job_file.job.resources.providers,
+        trains_here=pipeline_trains_here(job_file, rehearsal=schedule.rehearse),
     )
-    secrets = _secrets(job_file, state_store, schedule.rehearse)
+    secrets = list(dict.fromkeys(name for stage in stages for name in _secrets(stage, state_store, schedule.rehearse)))
     address = check_source_url(source) if source else installed_from_url()
     default_path = root / ".github" / "workflows" / f"orchestrate-{slug}.yml"
     path = Path(os.path.expanduser(to or default_path))  # noqa: PTH111
@@ -79,7 +80,7 @@ def schedule_export(
     client.submit(PauseSchedule(name=schedule.name, paused=True))
 
     todo = [f"Commit it to the default branch of a private repository, with {exported.rules.job_file} and its data."]
-    for stray in paths_outside(job_file.job, job_file.folder, root):
+    for stray in dict.fromkeys(path for stage in stages for path in paths_outside(stage.job, stage.folder, root)):
         todo.append(
             f"The runner will not have {stray}. Put it in the repository, and name it relative to the job file."
         )
@@ -90,7 +91,7 @@ def schedule_export(
         todo.append(f"Set the repository variable {SOURCE} to a git+https address of orchestrate.")
     todo.append(f"It visits {24 * 60 // every_minutes} times a day, and GitHub bills each visit for a minute or more.")
     todo.append(f"The schedule is paused on {client.place}, so that it does not fire twice.")
-    if not job_file.job.output.hub_repo:
+    if not stages[-1].job.output.hub_repo:
         todo.append("The job has no output.hub_repo, so results stay in the store.")
     return Export(file=str(path), state=exported.state, secrets=tuple(secrets), todo=tuple(todo))
 

@@ -108,7 +108,7 @@ def _find_mistakes(trial: ExaminedJob) -> Iterator[Mistake]:
         problem = f"{quoted(typed, 200)} would lead nowhere on the remote controller"
         yield Mistake(problem, "name it relative to the job file, or pass --here", file)
     models = starting_models(trial.workload)
-    if len(models) > 1 and models[0].source == "folder":
+    if len(models) > 1 and models[0].source == "folder" and models[1].source != "run":
         problem = "is an adapter whose base is a folder on this computer"
         yield source.mistake("model", problem, "start from a merged model, or pass --here")
     if Masker(os.environ, job.secrets).finds_a_secret_in(source.path):

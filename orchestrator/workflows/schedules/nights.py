@@ -22,6 +22,9 @@ from orchestrator.store.opening import open_store
 from orchestrator.store.records import utc_now
 from orchestrator.submit.bundle import work_key
 from orchestrator.submit.prepare import Preparer
+from orchestrator.workflows.pipelines.draft import draft_pipeline
+from orchestrator.workflows.pipelines.plan import PipelinePlan
+from orchestrator.workflows.pipelines.requests import AddPipeline
 from orchestrator.workflows.schedules.files import job_file_of
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
 from orchestrator.workflows.schedules.requests import AddNight, NightUnderWay
@@ -38,12 +41,12 @@ class OverBudget(NoOffer):
 class NightDraft:
     """A night that is checked and priced, and not stored yet."""
 
-    plan: Plan | SweepPlan
+    plan: Plan | SweepPlan | PipelinePlan
     night: Night
     """As it is once its runs are added."""
     store_bundles: Callable[[], None]
     """Writes its runs' bundles to their store."""
-    work: AddRun | AddSweep
+    work: AddRun | AddSweep | AddPipeline
     needs: Needs
 
     @property
@@ -72,6 +75,8 @@ def draft_night(client: ControllerClient, schedule: Schedule, night: Night) -> N
     try:
         if is_sweep:
             draft = _draft_a_sweep(client, schedule, night, tuple(overrides))
+        elif job.stages:
+            draft = _draft_a_pipeline(client, schedule, night, tuple(overrides))
         else:
             draft = _draft_a_run(client, schedule, night, tuple(overrides))
     except NoOffer as error:
@@ -143,6 +148,22 @@ def _draft_a_sweep(
         work=draft.request,
         needs=draft.needs,
     )
+
+
+def _draft_a_pipeline(
+    client: ControllerClient, schedule: Schedule, night: Night, overrides: tuple[str, ...]
+) -> NightDraft:
+    source = load_job(schedule.job_file, overrides)
+    draft = draft_pipeline(
+        source, overrides, client, rehearsal=schedule.rehearse, scheduled=True, scheduled_by=schedule.added_by
+    )
+    runs = tuple(run.id for run in draft.request.runs)
+    last = draft.stages[-1]
+    key = repr(
+        (last.key, last.job.output.model_dump_json(exclude_defaults=True), [stage.gate for stage in draft.stages])
+    )
+    night = night.but(runs=runs, pipeline=draft.pipeline.id, key=key)
+    return NightDraft(draft.plan, night, draft.store_bundles, draft.request, draft.needs)
 
 
 def advance_night(name: str, due: datetime) -> None:

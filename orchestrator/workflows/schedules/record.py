@@ -107,6 +107,7 @@ class Night(Frozen):
     by_hand: bool = False
     runs: tuple[str, ...] = ()
     sweep: str | None = None
+    pipeline: str | None = Field(None, exclude_if=lambda pipeline: pipeline is None)
     key: str = ""
     """Equal for nights with the same job, data, code and gate."""
     result: str | None = None

@@ -7,6 +7,7 @@ from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.control.process.credentials import schedule_key
 from orchestrator.control.requests import AddRun, Request
 from orchestrator.state.database import Database
+from orchestrator.workflows.pipelines.requests import AddPipeline
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules, StoredFiles
 from orchestrator.workflows.sweeps.requests import AddSweep
 
@@ -80,10 +81,10 @@ class RemoveSchedule(Request):
 
 
 class AddNight(Request):
-    """Marks a night as running, and adds its run or its sweep."""
+    """Marks a night as running, and adds its run, its sweep or its pipeline."""
 
     night: Night
-    work: AddRun | AddSweep
+    work: AddRun | AddSweep | AddPipeline
 
     def apply(self, database: Database, now: datetime) -> None:
         schedules, night = Schedules(database), self.night

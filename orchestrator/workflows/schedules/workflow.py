@@ -6,6 +6,8 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import first_line
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
+from orchestrator.workflows.pipelines.record import Pipelines
+from orchestrator.workflows.pipelines.workflow import PipelineWorkflow
 from orchestrator.workflows.schedules.record import Night, NightState, Schedule, Schedules
 from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
@@ -21,9 +23,10 @@ class NightStatus(Frozen):
     reason: str
     by_hand: bool
     run: str | None
-    """Of a sweep, the best."""
+    """Of a sweep the best, and of a pipeline the last."""
     runs: tuple[str, ...]
     sweep: str | None
+    pipeline: str | None = None
     metric: str | None
     score: float | None
     base_score: float | None
@@ -34,7 +37,7 @@ class NightStatus(Frozen):
 
 
 class NightWorkflow(Workflow[NightStatus]):
-    """The run of one night, or the trials of its sweep."""
+    """The run of one night, the trials of its sweep, or the stages of its pipeline."""
 
     def __init__(self, database: Database, schedule: Schedule, night: Night) -> None:
         super().__init__(database)
@@ -52,9 +55,9 @@ class NightWorkflow(Workflow[NightStatus]):
         return self._schedule.monthly_budget - month_usd + sum(run.held_usd(now) for run in self.runs())
 
     def outcome(self) -> Succeeded | Failed | None:
-        sweep = self._sweep()
-        if sweep:
-            return sweep.outcome()
+        inner = self._inner_workflow()
+        if inner:
+            return inner.outcome()
         run = self.runs()[0]
         if not run.at_rest:
             return None
@@ -67,11 +70,12 @@ class NightWorkflow(Workflow[NightStatus]):
     def status(self, now: datetime) -> NightStatus:
         night = self._night
         mark = night.mark
-        only_run = night.runs[0] if night.runs and not night.sweep else None
+        only_run = night.runs[0] if night.runs and not (night.sweep or night.pipeline) else None
         return NightStatus(
             **{key: getattr(night, key) for key in ("state", "reason", "by_hand", "runs", "sweep", "published", "url")},
             due=self._schedule.local(night.due),
             run=night.result or only_run,
+            pipeline=night.pipeline,
             metric=mark.metric if mark else None,
             score=mark.score if mark else None,
             base_score=mark.base_score if mark else None,
@@ -80,13 +84,15 @@ class NightWorkflow(Workflow[NightStatus]):
         )
 
     def cancel(self, *, now: bool = False) -> None:
-        sweep = self._sweep()
-        if sweep:
-            sweep.cancel(now=now)
+        inner = self._inner_workflow()
+        if inner:
+            inner.cancel(now=now)
         else:
             self.database.update(self._night.runs[0], lambda stored: stored.cancelling(now=now))
 
-    def _sweep(self) -> SweepWorkflow | None:
+    def _inner_workflow(self) -> SweepWorkflow | PipelineWorkflow | None:
+        if self._night.pipeline:
+            return PipelineWorkflow(self.database, Pipelines(self.database).get(self._night.pipeline))
         if self._night.sweep is None:
             return None
         return SweepWorkflow(self.database, Sweeps(self.database).get(self._night.sweep))

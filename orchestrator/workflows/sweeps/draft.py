@@ -274,7 +274,7 @@ def _draft_trial(settings: Settings, key: str, prepared: Prepared, sweeps: Sweep
 
 
 def _classify_earlier_run(earlier: Run, new: Run, sweeps: Sweeps, *, early_stop: bool) -> Work:
-    if earlier.cause == "adopted":
+    if earlier.cause == "adopted" or any(event.kind == "code_replaced" for event in earlier.events):
         return "new"
     has_lost = early_stop and earlier.state == "cancelled" and earlier.stopped_early
     if earlier.cause in {EndReason.SUCCEEDED, EndReason.DIVERGED} or has_lost:

@@ -123,7 +123,7 @@ class Sweeps:
 
 
 def find_runs(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
-    """List the runs that the references stand for. Each is a sweep, a run, or a job's name for all its runs."""
+    """List the runs that the references mean. Each is a sweep, a pipeline, a run, or a job's name for all its runs."""
     runs: list[Run] = []
     for reference in references:
         sweep = sweeps.find(reference)
@@ -131,7 +131,9 @@ def find_runs(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
             runs += [run for _, run in sweeps.runs(sweep)]
             continue
         run = sweeps.database.find(reference)
-        if run.name == reference:
+        stages = sweeps.database.stages_of(reference)
+        runs += stages
+        if stages or run.name == reference:
             runs += sweeps.database.named(reference)
         else:
             runs.append(run)

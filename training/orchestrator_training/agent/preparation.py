@@ -78,7 +78,7 @@ def prepare(
     if not job.setup:
         _blame_the_host(compiler_fault)
     download = _start_download(spec, reporter) if rented and not compiler_fault else None
-    bundled_model = _start_bundle_download(store, spec) if rented and spec.task.model_in_bundle else None
+    bundled_model = _start_bundle_download(store, spec) if _needs_the_bundled_model(spec, rented) else None
     try:
         prepared = _install(store, spec, reporter, commands, rented)
         if compiler_fault:
@@ -193,6 +193,12 @@ def _try_the_gpu(prepared: PreparedMachine, commands: CommandRunner) -> None:
     commands.run(command, spec.folder, prepared.environment)
     if verdict.exists():
         _blame_the_host(verdict.read_text())
+
+
+def _needs_the_bundled_model(spec: AttemptSpec, rented: bool) -> bool:
+    """The user's own computer has a folder's model at hand, and never a run's."""
+    task = spec.task
+    return task.model_in_bundle and (rented or not _has_digest(Path(task.model), task.model_digest))
 
 
 def _start_bundle_download(store: Store, spec: AttemptSpec) -> Future[Path]:

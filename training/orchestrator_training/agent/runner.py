@@ -27,6 +27,7 @@ from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.script_process import ScriptProcess
 from orchestrator_training.agent.stall_watchdog import StallWatchdog
 from orchestrator_training.agent.store_token import EXPIRED, StoreToken
+from orchestrator_training.agent.tracebacks import find_failing_line
 from orchestrator_training.agent.traffic import TrafficMeter
 from orchestrator_training.agent.trainer_process import TRAINER, Trainer, TrainerProcess
 from orchestrator_training.agent.uploads import Uploader
@@ -148,6 +149,8 @@ class AttemptRunner:
         trainer = self._start_trainer(prepared._replace(spec=spec), trainer_command)
         status = self._supervise(trainer)
         ended = self._explain_end(status, oom_kills_before)
+        if ended.reason is EndReason.USER_ERROR:
+            self._reporter.update(failed_at=find_failing_line(self._reporter.recent_output(), spec.user_code))
         self._peers.dismiss()
         self._reporter.update(phase="uploading")
         # The result needs no checkpoint, and a store that has no room for both should get the result.

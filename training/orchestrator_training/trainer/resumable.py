@@ -1,5 +1,6 @@
 """What we change in TRL's trainers, so that a checkpoint continues the same run on any machine."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,13 @@ import torch
 from transformers import Trainer
 
 from orchestrator.job.batching import Batching
+from orchestrator.store.run_store import OPTIMIZER
 from orchestrator_training.channel import AttemptSpec, link_files
 from orchestrator_training.trainer import ranks, sharding
 from orchestrator_training.trainer.sampler import ResumableSampler
 from orchestrator_training.trainer.tokenizers import write_stops
 from orchestrator_training.trainer.weights import save_weights
 
-OPTIMIZER = "optimizer.pt"
 SCHEDULER = "scheduler.pt"
 
 
@@ -59,8 +60,7 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
             write_stops(Path(output_dir), self.delivered_generation_config)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        # After the last step the optimizer is of no use, and it is two thirds of a checkpoint.
-        if self.state.global_step < self.state.max_steps:
+        if self.state.global_step < self.state.max_steps or self.spec.task.job.keeps_optimizer:
             state = sharding.gather_optimizer_state(self.optimizer)
             if ranks.is_first():
                 # Python's file names a full disk, where torch's own writer speaks of a stream.
@@ -69,16 +69,24 @@ class ResumableTrainer(Trainer):  # type: ignore[misc]
                 torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        if self.state.global_step < self.state.max_steps:
-            path = Path(checkpoint, OPTIMIZER)
+        path = Path(checkpoint, OPTIMIZER)
+        if self.spec.start_step < self.spec.task.total_steps:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=self.is_fsdp_enabled)
             self.optimizer.load_state_dict(sharding.shard_like(self.optimizer, state))
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER), weights_only=True))
-            ranks.wait_for_all()
-            path.unlink(missing_ok=True)
-            ranks.wait_for_all()
+        if self.spec.start_step == self.spec.task.inherited_step:
+            self._follow_own_schedule()
+        ranks.wait_for_all()
+        path.unlink(missing_ok=True)
+        ranks.wait_for_all()
         # With the optimizer's file gone, this loads only what the method adds.
         super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _follow_own_schedule(self) -> None:
+        """Set the rate that this run has at its first step. The finished run's schedule may have ended at 0."""
+        self.lr_scheduler.last_epoch -= 1
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # It comes before an optimizer step.
+            self.lr_scheduler.step()
 
     def _load_scaler(self, checkpoint: str) -> None:
         # The loss scaler of an fp16 attempt has nothing to be loaded into under bf16.

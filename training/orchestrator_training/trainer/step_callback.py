@@ -143,6 +143,8 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
         if weights_sha256 != saved.weights_sha256:
             raise RuntimeError(f"the weights in memory are not those saved at step {step}")
         rate = self._learning_rate()
+        if step == self._spec.task.inherited_step:
+            saved = saved.but(learning_rate=rate)
         if step < self._spec.task.total_steps and rate != saved.learning_rate:
             raise RuntimeError(f"the learning rate is {rate}, and was {saved.learning_rate} at step {step}")
         epoch, rows = self._batching.position(step, len(self._trainer.train_dataset))

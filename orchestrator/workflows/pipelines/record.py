@@ -1,0 +1,126 @@
+"""Pipelines in the database. What becomes of a stage is kept with its run."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Literal
+
+from orchestrator.base.errors import BadInput, Mistake, quoted
+from orchestrator.base.frozen import Frozen
+from orchestrator.job.spec import Gate
+from orchestrator.market.binding import Binding
+from orchestrator.run.run import Parent, Run
+from orchestrator.state.database import Database
+
+PREFIX = "pipeline-"
+
+PipelineState = Literal["running", "succeeded", "failed", "stopped", "cancelled"]
+
+
+class Stage(Frozen):
+    """One stage of a pipeline, and the run that trains it."""
+
+    name: str
+    run: str
+    gate: Gate
+    reused: bool = False
+    """Whether an earlier launch has finished it."""
+    attempts_before: int = 0
+    """How many attempts its run had when this pipeline took it up."""
+    most_usd: float | None = None
+    """The stage's own budget."""
+    later_stages_s: float = 0
+    """The predicted time of the stages after it, by which it must be done before the pipeline's deadline."""
+
+
+class Pipeline(Frozen):
+    """A pipeline as it is stored."""
+
+    id: str
+    name: str
+    stages: tuple[Stage, ...]
+    budget: float | None
+    deadline: datetime | None
+    rehearsal: bool
+    output_dir: str | None
+    """Null if a schedule's gate decides what becomes of the result."""
+    hub_repo: str | None = None
+    private: bool = True
+    created_at: datetime
+    ended_at: datetime | None = None
+    state: PipelineState = "running"
+    cancelled: bool = False
+    """Whether that has been asked for."""
+    message: str = ""
+    current: str
+    """The run of the latest stage that has been reached, which the pipeline's name stands for in other commands."""
+    result: str | None = None
+    """The run of its last stage, once it has succeeded."""
+    binding: Binding | None = None
+    """The accounts with which weights are copied and the result is pushed."""
+    remote: bool = False
+    launched_on: str | None = None
+    """For a remote controller's, the mark of the computer on which `output_dir` means something."""
+
+    @property
+    def as_parent(self) -> Parent:
+        return Parent(kind="pipeline", name=self.id)
+
+
+class Pipelines:
+    """Reads and writes the pipelines in the database."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def put(self, pipeline: Pipeline) -> None:
+        with self.database.transaction() as connection:
+            connection.execute(
+                "INSERT INTO pipelines (id, name, is_open, document) VALUES (?, ?, ?, ?) ON CONFLICT (id) "
+                "DO UPDATE SET is_open = excluded.is_open, document = excluded.document",
+                (pipeline.id, pipeline.name, pipeline.ended_at is None, pipeline.model_dump_json()),
+            )
+
+    def update(self, pipeline_id: str, change: Callable[[Pipeline], Pipeline]) -> Pipeline:
+        """Apply `change` to the pipeline as it is stored now, in one transaction."""
+        with self.database.transaction():
+            pipeline = change(self.get(pipeline_id))
+            self.put(pipeline)
+        return pipeline
+
+    def get(self, pipeline_id: str) -> Pipeline:
+        (pipeline,) = self._select("id = ?", pipeline_id)
+        return pipeline
+
+    def open(self) -> list[Pipeline]:
+        """List the pipelines that have not ended, oldest first."""
+        return self._select("is_open")
+
+    def find(self, reference: str) -> Pipeline | None:
+        """Find a pipeline by its id, or by its job's name unless that means a single run now."""
+        reference = reference.encode(errors="replace").decode()
+        found = self._select("id = ?", reference.lower())
+        if found:
+            return found[0]
+        named = self._select("name = ?", reference)
+        meant = self.database.find(reference).id if named else None
+        return next((pipeline for pipeline in reversed(named) if pipeline.current == meant), None)
+
+    def require(self, reference: str) -> Pipeline:
+        """Find a pipeline as `find` does, or raise `BadInput`."""
+        found = self.find(reference)
+        if found is None:
+            fix = "`orchestrate status RUN` names the pipeline of a stage"
+            raise BadInput(Mistake(f"no pipeline has the id or name {quoted(reference)}", fix))
+        return found
+
+    def runs(self, pipeline: Pipeline) -> list[Run]:
+        """Read the runs of its stages as they are now."""
+        return [self.database.get(stage.run) for stage in pipeline.stages]
+
+    def runs_for_key(self, work_key: str) -> list[Run]:
+        """List the runs that have done the work of a stage, or some of it, oldest first."""
+        return [run for run in self.database.mentioning(work_key) if run.work_key == work_key]
+
+    def _select(self, condition: str, *values: str) -> list[Pipeline]:
+        rows = self.database.query(f"SELECT document FROM pipelines WHERE {condition} ORDER BY number", *values)
+        return [Pipeline.model_validate_json(document) for (document,) in rows]
