@@ -5,6 +5,7 @@ import json
 import pytest
 
 import orchestrator
+from orchestrator.state.database import Database
 from tests.support.jobs import ROWS, write_job, write_rows, write_script
 from tests.support.processes import orchestrate, orchestrate_json
 from tests.support.training import PAIRS, REWARDS, Bench
@@ -89,15 +90,10 @@ def test_a_run_that_is_trained_further_ends_like_one_that_was_longer_from_the_st
 
     settings = (constant, "train.steps=9", "train.warmup=0", "lora.rank=4", "train.micro_batch=2")
     bench = Bench(tmp_path / "longer", tiny_model, method, None, *settings)
-    longer = bench.train(**orchestrator_terms(further["id"])).weights
+    terms = Database().get(further["id"]).latest.assignment.model_dump(exclude={"attempt", "resume", "every"})
+    longer = bench.train(**terms).weights
     ours = load_file(tmp_path / "out" / "adapter_model.safetensors")
     assert all(ours[name].equal(longer[name]) for name in longer)
-
-
-def orchestrator_terms(run_id):
-    from orchestrator.state.database import Database
-
-    return Database().get(run_id).latest.assignment.model_dump(exclude={"attempt", "resume", "every"})
 
 
 def test_further_steps_follow_the_longer_schedule_and_not_the_rate_of_zero_at_which_the_run_ended(tmp_path, tiny_model):
@@ -108,7 +104,7 @@ def test_further_steps_follow_the_longer_schedule_and_not_the_rate_of_zero_at_wh
 
 
 def test_a_reward_that_crashed_is_named_by_its_line_and_mended_without_losing_steps(tmp_path, tiny_model):
-    broken = "calls = []\n" + REWARDS.replace("    return", "    1 / (4 - trainer_state.global_step)\n    return")
+    broken = REWARDS.replace("    return", "    1 / (4 - trainer_state.global_step)\n    return")
     broken = broken.replace("completions, **_", "completions, trainer_state, **_")
     (tmp_path / "rewards.py").write_text(broken)
     grpo = (
@@ -117,7 +113,7 @@ def test_a_reward_that_crashed_is_named_by_its_line_and_mended_without_losing_st
     text = LOCAL.replace("steps: 4", "steps: 6, args: {mask_truncated_completions: false}") + grpo
     run = orchestrate_json("launch", write_job(tmp_path, text, model=tiny_model), expect=1)
     why = orchestrate_json("why", run["id"])
-    assert (why["file"], why["line"], why["saved_step"]) == ("rewards.py", 3, 4)
+    assert (why["file"], why["line"], why["saved_step"]) == ("rewards.py", 2, 4)
     assert why["command"] == f"orchestrate resume {run['id']} --new-code"
 
     (tmp_path / "rewards.py").write_text(REWARDS)

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.opening import below, open_store
+from orchestrator.store.folder import FolderStore
+from orchestrator.store.manifests import StoredFolder, copy_folder, download_folder, upload_folder
+from orchestrator.store.opening import below, beside, open_store
 
 pytestmark = pytest.mark.slow
 
@@ -77,3 +79,31 @@ def test_a_store_that_is_not_there_or_cannot_be_reached_is_never_empty(place, tm
     store.create()
     cut_off()
     every_call_fails(store)
+
+
+def test_a_folder_is_copied_to_another_run_without_passing_through_this_computer(store, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for name in ("weights", "notes"):
+        (tmp_path / "in" / name).write_text(name)
+    upload_folder(store, "result/", tmp_path / "in", 7, "first")
+    other = open_store(beside(store.url, "run2"))
+    other.create()
+    assert other.can_copy_from(store)
+    with monkeypatch.context() as patch:
+        get_file = store.get_file
+        patch.setattr(store, "get_file", lambda key, path: key.endswith(".json") and get_file(key, path))
+        copy_folder(StoredFolder(store, "result/", "first"), StoredFolder(other, "model/", "second"), "weights".__eq__)
+    store.delete_many(store.list(""))
+    assert download_folder(other, "model/", tmp_path / "out", "second").step == 7
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["weights"]
+    with pytest.raises(StoreUnavailable):
+        other.copy_from(store, {"absent": "copy"})
+
+
+def test_values_are_copied_from_another_kind_of_store(store, tmp_path):
+    folder = FolderStore(tmp_path / "elsewhere")
+    folder.create()
+    folder.put("a", b"one")
+    store.copy_from(folder, {"a": "b"})
+    folder.copy_from(store, {"b": "c"})
+    assert folder.get("c") == b"one"

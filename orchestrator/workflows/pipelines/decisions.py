@@ -1,7 +1,7 @@
 """What a pipeline does next. No I/O.
 
-One stage trains at a time, with all that the earlier ones have left as its own budget. So the pipeline's budget and
-deadline hold as a run's do, also while no controller is alive.
+One stage trains at a time, and its own limits are what the earlier ones have left, less what the later ones are
+predicted to need. So the pipeline's budget and deadline hold as a run's do, also while no controller is alive.
 """
 
 from collections.abc import Sequence
@@ -87,9 +87,9 @@ def _start(pipeline: Pipeline, runs: Sequence[Run], index: int, now: datetime) -
         if not all(run.settled for _, run in earlier):
             return None
         paid = (attempt for stage, run in earlier for attempt in run.attempts[stage.attempts_before :])
-        left_usd = pipeline.budget - sum(attempt.held_usd(now) for attempt in paid)
+        left_usd = pipeline.budget - stage.later_stages_usd - sum(attempt.held_usd(now) for attempt in paid)
         if left_usd <= 0:
-            return End("stopped", f"The budget of {dollars(pipeline.budget)} is used up before stage {stage.name}.")
+            return End("stopped", f"The budget of {dollars(pipeline.budget)} leaves too little for stage {stage.name}.")
         share_usd = run.held_usd(now) + left_usd
         budget = min(share_usd, stage.most_usd or share_usd)
     if run.awaits_weights:

@@ -23,7 +23,7 @@ from orchestrator.store.records import Drill, utc_now
 from orchestrator.submit.preflight import find_drill_mistakes
 from orchestrator.submit.prepare import Prepared, Preparer, new_id
 from orchestrator.submit.pricing import this_month
-from orchestrator.workflows.pipelines.plan import PipelinePlan, plan_pipeline
+from orchestrator.workflows.pipelines.plan import PipelinePlan, own_budget, plan_pipeline
 from orchestrator.workflows.pipelines.record import PREFIX, Pipeline, Pipelines, Stage
 from orchestrator.workflows.pipelines.requests import AddPipeline
 from orchestrator.workflows.pipelines.stages import CheckedStage, check_stages
@@ -209,15 +209,16 @@ def _chain(stages: Sequence[CheckedStage], prepared: dict[str, Prepared], store_
 def _stage_records(stages: Sequence[CheckedStage], plan: PipelinePlan) -> tuple[Stage, ...]:
     records = []
     for index, stage in enumerate(stages):
-        budget = stage.job.limits.budget
+        later = [planned.plan.candidates[0] for planned in plan.stages[index + 1 :] if planned.plan]
         record = Stage(
             name=stage.name,
             run=stage.run_id,
             gate=stage.gate,
             reused=stage.work == "finished",
             attempts_before=len(stage.earlier.attempts) if stage.earlier else 0,
-            most_usd=None if budget == plan.budget else budget,
-            later_stages_s=3600 * sum(later.hours for later in plan.stages[index + 1 :]),
+            most_usd=own_budget(stage, plan.budget),
+            later_stages_usd=sum(offer.needed_usd for offer in later),
+            later_stages_s=3600 * sum(offer.hours for offer in later),
         )
         records.append(record)
     return tuple(records)

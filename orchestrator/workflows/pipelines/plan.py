@@ -58,19 +58,21 @@ def plan_pipeline(source: JobFile, stages: Sequence[CheckedStage], price: PriceS
     limits = source.job.limits
     due = limits.due(now)
     left = [stage for stage in stages if stage.work != "finished"]
-    plans = {stage.name: _price(stage, price, due) for stage in left}
+    budgets = {stage.name: own_budget(stage, limits.budget) for stage in left}
+    deadlines = dict.fromkeys(budgets, due)
+
+    def price_all() -> dict[str, Plan]:
+        return {stage.name: _price(stage, price, budgets[stage.name], deadlines[stage.name]) for stage in left}
+
+    plans = price_all()
     if due and 3600 * sum(plan.candidates[0].hours for plan in plans.values()) > (due - now).total_seconds():
-        shares = _share_the_time(plans, due - now)
-        plans = {stage.name: _price(stage, price, now + shares[stage.name]) for stage in left}
+        deadlines = {name: now + share for name, share in _share_the_time(plans, due - now).items()}
+        plans = price_all()
+    if limits.budget:
+        shares = _share_the_budget(plans, limits.budget)
+        budgets = {name: min(share, budgets[name] or share) for name, share in shares.items()}
+        plans = price_all()
     best = [plan.candidates[0] for plan in plans.values()]
-    needed_usd = sum(offer.needed_usd for offer in best)
-    usd_high = sum(offer.usd_high for offer in best)
-    if limits.budget and needed_usd > limits.budget:
-        parts = ", ".join(f"{name} {dollars(plan.candidates[0].needed_usd)}" for name, plan in plans.items())
-        problem = (
-            f"The stages need about {dollars(needed_usd)} ({parts}), and limits.budget is {dollars(limits.budget)}."
-        )
-        raise NoOffer(problem, f"Pass --set limits.budget={math.ceil(max(usd_high, needed_usd))}.", ["limits.budget"])
     notes = [note for plan in plans.values() for note in plan.notes]
     rehearsal = any(plan.rehearsal for plan in plans.values())
     return PipelinePlan(
@@ -78,7 +80,7 @@ def plan_pipeline(source: JobFile, stages: Sequence[CheckedStage], price: PriceS
         stages=tuple(_planned(stage, plans.get(stage.name)) for stage in stages),
         total_usd=sum(offer.usd_to_finish for offer in best),
         usd_low=sum(offer.usd_low for offer in best),
-        usd_high=usd_high,
+        usd_high=sum(offer.usd_high for offer in best),
         hours=sum(offer.hours for offer in best),
         budget=limits.budget,
         deadline=due,
@@ -89,9 +91,15 @@ def plan_pipeline(source: JobFile, stages: Sequence[CheckedStage], price: PriceS
     )
 
 
-def _price(stage: CheckedStage, price: PriceStage, due: datetime | None) -> Plan:
+def own_budget(stage: CheckedStage, pipeline_budget: float | None) -> float | None:
+    """Give a stage's `limits.budget`, unless that is only the pipeline's."""
+    budget = stage.job.limits.budget
+    return None if budget == pipeline_budget else budget
+
+
+def _price(stage: CheckedStage, price: PriceStage, budget: float | None, due: datetime | None) -> Plan:
     examined = stage.checked.examined
-    job = stage.job.changed("limits.deadline", due)
+    job = stage.job.changed("limits.budget", budget).changed("limits.deadline", due)
     examined = examined._replace(source=examined.source.with_job(job), workload=examined.workload.but(job=job))
     try:
         plan = price(stage, examined)
@@ -110,6 +118,20 @@ def _share_the_time(plans: dict[str, Plan], left: timedelta) -> dict[str, timede
         problem += f", and limits.deadline leaves {span(left.total_seconds())}."
         raise NoOffer(problem, "Move the deadline, or train for fewer steps.", ["limits.deadline"])
     return {name: left * seconds / total_s for name, seconds in fastest_s.items()}
+
+
+def _share_the_budget(plans: dict[str, Plan], budget: float) -> dict[str, float]:
+    """Divide the budget by what each stage needs on its best offer, or if that is too much on its cheapest."""
+    needs = {name: plan.candidates[0].needed_usd for name, plan in plans.items()}
+    if sum(needs.values()) > budget:
+        needs = {name: min(offer.needed_usd for offer in plan.candidates) for name, plan in plans.items()}
+    total = sum(needs.values())
+    if total > budget:
+        parts = ", ".join(f"{name} {dollars(usd)}" for name, usd in needs.items())
+        problem = f"The stages need about {dollars(total)} ({parts}), and limits.budget is {dollars(budget)}."
+        enough = max(total, sum(plan.candidates[0].usd_high for plan in plans.values()))
+        raise NoOffer(problem, f"Pass --set limits.budget={math.ceil(100 * enough) / 100:g}.", ["limits.budget"])
+    return {name: budget * usd / total if usd else budget for name, usd in needs.items()}
 
 
 def _planned(stage: CheckedStage, plan: Plan | None) -> PlannedStage:

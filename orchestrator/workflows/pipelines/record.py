@@ -28,8 +28,9 @@ class Stage(Frozen):
     """How many attempts its run had when this pipeline took it up."""
     most_usd: float | None = None
     """The stage's own budget."""
+    later_stages_usd: float = 0
     later_stages_s: float = 0
-    """The predicted time of the stages after it, by which it must be done before the pipeline's deadline."""
+    """The predicted cost and time of the stages after it, which it must leave of the pipeline's limits."""
 
 
 class Pipeline(Frozen):

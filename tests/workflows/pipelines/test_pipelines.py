@@ -9,6 +9,7 @@ from orchestrator.base.errors import NoOffer
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.opening import open_store
+from tests.fakes.hub import TOKEN
 from tests.support.command import run, run_json
 from tests.support.jobs import mistakes_of, offer_of, write_rows
 from tests.support.team import Team
@@ -62,14 +63,14 @@ def test_each_stage_starts_from_the_one_before_and_only_the_last_is_delivered(of
     assert result_in(office.folder) == dpo["id"] == orchestrator.fetch("support", office.folder / "copy").id
     assert [path.name for path in (office.folder / "out").iterdir()] == ["support"]
     assert [alert["title"] for alert in office.alerts()] == [f"Pipeline {started.id} (support) succeeded"]
-    assert orchestrator.report([started.id]).usd == pytest.approx(pipeline["usd"])
+    assert orchestrator.report([started.id]).total_usd == pytest.approx(pipeline["usd"])
     assert office.machines == {}
 
 
 def test_each_stage_gets_the_gpu_that_suits_it(office, job):
-    office.clouds["aws"].on_sale += (offer_of("A100-80GB", 3.0, provider="aws", region="north"),)
+    office.clouds["aws"].on_sale += (offer_of("L40S", 3.0, provider="aws", region="north"),)
     pipeline = finished(office, job, {"stages.dpo.resources.vram": "40GiB"})
-    assert [stage.attempts[0].gpu for stage in pipeline.stages] == ["L4", "A100"]
+    assert [stage.attempts[0].gpu for stage in pipeline.stages] == ["L4", "L40S"]
 
 
 def test_a_mistake_in_a_later_stage_is_found_before_anything_is_stored(office, job):
@@ -125,6 +126,18 @@ def test_a_stage_leaves_the_later_ones_their_time_and_may_have_a_lower_budget(of
         == pipeline.created_at + timedelta(hours=3)
     )
     assert (sft.job.limits.budget, dpo.job.limits.budget) == (2, pytest.approx(5 - sft.held_usd(office.now)))
+
+
+def test_a_stage_that_wants_the_fastest_gpu_leaves_the_next_one_its_money(office, job):
+    office.clouds["aws"].on_sale += (offer_of("H100-SXM", 9.0, provider="aws", region="north"),)
+    settings = {"resources.objective": "time", "train.steps": 20_000}
+    fastest = [stage.plan.candidates[0] for stage in orchestrator.pipeline_plan(job, settings).stages]
+    budget = fastest[0].needed_usd + 0.001
+    plan = orchestrator.pipeline_plan(job, settings | {"limits.budget": budget})
+    assert ([offer.gpu for offer in fastest], plan.total_usd <= budget) == (["H100"] * 2, True)
+    started = orchestrator.pipeline(job, settings | {"limits.budget": budget})
+    office.look()
+    assert orchestrator.status(started.id).attempts[0].gpu == "L4"
 
 
 def test_no_stage_is_rented_after_the_deadline(office, job):
@@ -255,14 +268,12 @@ def test_a_store_that_is_down_holds_the_next_stage_up_and_a_damaged_result_ends_
     assert "is not what was saved" in pipeline.message
 
 
-def test_only_a_result_that_has_passed_the_gate_is_pushed_and_no_machine_has_the_token(office, job, hub, monkeypatch):
-    from tests.fakes.hub import TOKEN, USER
-
+def test_only_a_result_that_has_passed_the_gate_is_pushed(office, job, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     settings = {"output.hub_repo": "tuned", "gate.metrics": "loss"}
     office.loss_of = lambda job: 2.1 if job.method == "dpo" else 1
     assert finished(office, job, settings).url is None
-    assert not (hub.folder / USER).exists()
+    assert list(hub.folder.rglob("*.safetensors")) == []
 
     started = orchestrator.pipeline(job, settings | {"gate.tolerance": "10%"})
     office.look()
@@ -275,7 +286,7 @@ def test_only_a_result_that_has_passed_the_gate_is_pushed_and_no_machine_has_the
 
 
 def test_a_night_trains_the_stages_whose_data_is_new_and_publishes_the_last(office, job):
-    orchestrator.schedule_add(job, cron="0 2 * * *", tz="UTC", name="nightly", skip_unchanged=True)
+    orchestrator.schedule_add("nightly", job, cron="0 2 * * *", tz="UTC", skip_unchanged=True)
     office.pass_time(days=2)
     write_rows(office.folder / "pairs.jsonl", PAIRS[1:])
     office.pass_time(days=1)
@@ -297,7 +308,7 @@ def test_a_remote_controller_drives_a_pipeline_and_its_schedule_while_the_laptop
     assert (pipeline.state, pipeline.controller, pipeline.delivered) == ("succeeded", "remote", True)
     assert result_in(job.parent) == pipeline.result
 
-    orchestrator.schedule_add(job, cron="0 2 * * *", tz="UTC", name="nightly", metric="loss")
+    orchestrator.schedule_add("nightly", job, cron="0 2 * * *", tz="UTC", metric="loss")
     office.pass_time(days=1)
     (night,) = orchestrator.schedule_history("nightly")
     assert night.state == "passed"
