@@ -70,6 +70,9 @@ _NOT_FOR_A_COMMAND = (
 
 def find_conflicts(job: Job) -> Iterator[Conflict]:
     """Yield the mistakes that lie in a combination of keys."""
+    if job.stages:
+        yield from _pipeline_conflicts(job)
+        return
     train = job.train
     if job.command is not None:
         yield from _command_conflicts(job)
@@ -112,6 +115,15 @@ def _score_conflicts(job: Job) -> Iterator[Conflict]:
     if evaluation.tasks and evaluation.patience and job.resources.nodes > 1:
         fix = "remove it, and run `orchestrate eval` afterwards"
         yield Conflict(("evaluation", "tasks"), "would need the best weights, which only the first node keeps", fix)
+
+
+def _pipeline_conflicts(job: Job) -> Iterator[Conflict]:
+    """The other keys are judged in each stage, which may complete them."""
+    if job.command is not None:
+        yield Conflict(("stages",), "can't pass a model on to your own command", "remove it, or remove command")
+    if job.sweep.varies:
+        fix = "remove one of them; a job that has an earlier run as its model can be swept"
+        yield Conflict(("sweep",), "is set as well as stages", fix)
 
 
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
