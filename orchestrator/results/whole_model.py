@@ -8,8 +8,8 @@ from pathlib import Path
 from orchestrator.base.errors import NEEDS_TRAIN_EXTRA, BadInput, Mistake, OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.model.folder import folder_digest
-from orchestrator.model.provenance import provenance_of
-from orchestrator.results.delivery import local_base_of, result_prefixes
+from orchestrator.model.provenance import Base, provenance_of
+from orchestrator.results.delivery import result_prefixes
 from orchestrator.results.merging import merge_command
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
@@ -46,7 +46,7 @@ def merge_here(run: Run, store: Store, result: Path, scratch: Path) -> Path:
     require_train_extra("merging")
     task = RunStore(store).task()
     merged = scratch / "merged"
-    command = merge_command(task, _get_base_model(run, task, store, scratch), result, merged)
+    command = merge_command(task, get_base_model(run, task, store, scratch), result, merged)
     process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if process.returncode:
         raise OrchestrateError(f"The merge ended with status {process.returncode}: {last_line(run, process.stderr)}")
@@ -58,15 +58,21 @@ def last_line(run: Run, output: str) -> str:
     return Masker(os.environ, run.job.secrets)(output.strip().rpartition("\n")[2])
 
 
-def _get_base_model(run: Run, task: Task, store: Store, scratch: Path) -> str:
+def get_base_model(run: Run, task: Task, store: Store, scratch: Path) -> str:
     """Return the Hub id or folder of the model that the run was trained on. One in the bundle is downloaded."""
     if task.model_in_bundle:
         download_folder(store, MODEL, scratch / "base", run.fingerprint)
         return str(scratch / "base")
-    trained_on = local_base_of(run)
+    require_unchanged_base(run, task)
+    return task.model
+
+
+def require_unchanged_base(run: Run, task: Task) -> None:
+    """Raise `BadInput` if the run started from a folder that no longer holds that model."""
+    model = run.workload.model
+    trained_on = Base(digest=model.digest, provenance=model.provenance) if model and model.source == "folder" else None
     if trained_on:
         folder = Path(task.model)
         if not folder.is_dir() or trained_on.differs_from(folder_digest(folder), provenance_of(folder)):
             problem = f"{folder} has changed since run {run.id} was trained on it"
             raise BadInput(Mistake(problem, trained_on.way_back(task.model)))
-    return task.model

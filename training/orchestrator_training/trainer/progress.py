@@ -1,6 +1,8 @@
 """What a checkpoint holds beside the Trainer's own files."""
 
-from pydantic import Field
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.job.evaluations import keeps_best, sign_of, watched_metric
@@ -23,12 +25,17 @@ class Scored(Frozen):
         return self.but(scores=self.scores | scores, intervals=self.intervals | intervals)
 
 
+def _from_bare_scores(before: Any) -> Any:
+    """A run of the first release, which may be trained further, has stored only the scores."""
+    return {"step": 0, "scores": before} if isinstance(before, dict) and "scores" not in before else before
+
+
 class Progress(Frozen):
     """The evaluations so far, and what a resume is checked against."""
 
     weights_sha256: str = ""
     learning_rate: float = 0
-    before: Scored | None = None
+    before: Annotated[Scored | None, BeforeValidator(_from_bare_scores)] = None
     """The scores of step 0."""
     reference_margins: tuple[float, ...] = ()
     """By how much the base prefers each held-out pair's chosen answer."""
