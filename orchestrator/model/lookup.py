@@ -66,6 +66,10 @@ class Model(Origin):
     """Whether its weights are stored quantized."""
     architecture: str = Field("", exclude_if=lambda name: not name)
     """The class that its config names, if it names one."""
+    model_type: str = Field("", exclude_if=lambda name: not name)
+    """As its config has it. `shape.family` is that of its language model."""
+    has_own_code: bool = Field(False, exclude_if=lambda has: not has)
+    """Whether it comes with Python files, which trust_remote_code would build it from."""
 
 
 class _Found(NamedTuple):
@@ -255,8 +259,9 @@ def _build_model(found: _Found) -> Model:
         shape = shape.with_weights(weights)
     classes = config.get("architectures")
     architecture = str(classes[0]) if classes and isinstance(classes, list) else ""
-    quantized = bool(config.get("quantization_config"))
-    return Model(**dict(origin), shape=shape, quantized=quantized, architecture=architecture)
+    model = Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    has_own_code = "AutoModel" in str(config.get("auto_map"))
+    return model.but(architecture=architecture, model_type=str(config.get("model_type") or ""), has_own_code=has_own_code)
 
 
 def _find_weights(found: _Found, shape: Shape) -> Weights | None:
