@@ -10,5 +10,7 @@ train:
   batch_size: 4
   args:
     chat_template_kwargs: {enable_thinking: false}   # the rows have no thoughts; ask the result the same way
+evaluation:
+  scorers: [tool_call]              # the share of held-out requests that get the right call, or rightly none
 limits:
   budget: $3

@@ -38,7 +38,8 @@ def find_new_code(run: Run, store: Store) -> NewCode:
     refuse(changes.but_for_the_code(run))
     code = examined.code
     task = RunStore(store).task()
-    if not task.has_user_code or (task.rewards and task.rewards != code.rewards):
+    has_moved = (task.scorers, task.harness_tasks) != (code.scorers, code.tasks)
+    if not task.has_user_code or has_moved or (task.rewards and task.rewards != code.rewards):
         problem = "has no code of yours" if not task.has_user_code else "has its reward files in other places"
         raise BadInput(Mistake(f"run {run.id} {problem}", f"start a new run with `{relaunch(run)}`", "--new-code"))
     stored = _read_files(store.get(USER_CODE) or b"")

@@ -142,8 +142,15 @@ def test_parallel_calls_match_in_any_order_and_a_plain_answer_wants_no_call():
     assert [tool_call(reply, plain) for reply in replies] == [1, 0, 0, 0]
 
 
-def test_a_call_that_the_template_does_not_write_as_json_must_be_its_very_text():
-    written = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
+def test_a_call_in_tags_matches_with_its_arguments_in_any_order():
+    city, days = "<parameter=city>\nOslo\n</parameter>\n", "<parameter=days>\n2\n</parameter>\n"
+    calls = [f"<tool_call>\n<function=weather>\n{body}</function>" for body in (city + days, days + city, city)]
+    for row in ({"answer": json.dumps(CALL)}, {"answer": json.dumps(CALL), "written": calls[0]}):
+        assert [tool_call(call, row) for call in calls] == [1, 1, 0]
+
+
+def test_a_call_in_a_form_that_is_not_known_must_be_the_templates_very_text():
+    written = "call:weather{city:Oslo,days:2}"
     row = {"answer": json.dumps(CALL), "written": written}
     assert [tool_call(text, row) for text in (written + "\n", written.replace("Oslo", "Rome"))] == [1, 0]
 

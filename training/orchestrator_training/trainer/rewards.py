@@ -66,20 +66,41 @@ def json_answer(completion: str, answer: str | None) -> float:
 def tool_call(completion: str, row: Row) -> float:
     """Give 1 if the completion makes the row's calls in any order, with equal arguments, and no others.
 
-    If the row's answer calls nothing, neither may the completion. Calls are read as JSON. Under a template that writes
-    them in another way, the text must be the template's own for those calls, which is the row's `written`.
+    If the row's answer calls nothing, neither may the completion. Calls are read as JSON or in Qwen's tags. Under a
+    template that has another form, the text must be the template's own for those calls, which is the row's `written`.
     """
     said = after_the_thought(completion)
     expected = _calls_in(row["answer"] or "")
-    given = _calls_in(said)
+    tagged = _tagged_calls_in(said)
+    given = tagged or _calls_in(said)
     if not expected:
         names = [tool["function"]["name"] for tool in row.get("tools", ())]
         unasked = [name for name in names if name not in (row["answer"] or "")]
         return float(not given and not any(_is_called(name, said) for name in unasked))
     written = after_the_thought(row.get("written", ""))
-    if written and not _calls_in(written):
+    if tagged:
+        # Tags hold text, so a number can't be told from a string of digits.
+        expected = _tagged_calls_in(written) or [(name, _as_tagged(arguments)) for name, arguments in expected]
+    elif written and (_tagged_calls_in(written) or not _calls_in(written)):
         return float(said.split() == written.split())
     return float(len(given) == len(expected) and all(given.count(call) == expected.count(call) for call in expected))
+
+
+def _tagged_calls_in(text: str) -> list[tuple[str, Any]]:
+    """List the calls that are written as `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
+    return [
+        (name, _as_tagged(dict(re.findall(r"(?s)<parameter=([^<>]+)>(.*?)</parameter>", body))))
+        for name, body in re.findall(r"(?s)<function=([^<>]+)>(.*?)</function>", text)
+    ]
+
+
+def _as_tagged(arguments: Any) -> Any:
+    """Give arguments as they are read from tags: objects and arrays as such, and all else as text."""
+    if not isinstance(arguments, dict):
+        return arguments
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    words = {"True": "true", "False": "false", "None": "null"}
+    return {key: _as_json(text) or words.get(text.strip(), text.strip()) for key, text in texts.items()}
 
 
 def _is_called(name: str, text: str) -> bool:
