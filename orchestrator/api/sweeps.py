@@ -93,6 +93,8 @@ def compare(runs: Iterable[str] = (), *, metric: str | None = None) -> Compariso
     references = [runs] if isinstance(runs, str) else list(runs)
     sweeps = Sweeps(Clients().view())
     found = find_runs(sweeps, references) if references else sweeps.database.newest(RUNS_COMPARED)
+    if not references:
+        found = [run for run in found if not run.workload.evaluates]
     if metric is None:
         metric = next((sweep.metric for sweep in map(sweeps.find, references) if sweep), None)
     else:

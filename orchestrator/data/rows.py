@@ -115,7 +115,7 @@ def question_of(row: Row) -> Row:
     if "text" in row or "columns" in row:
         return row
     context = {key: value for key, value in row.items() if key not in {"messages", "chosen", "rejected"}}
-    answer = row.get("messages") or row.get("chosen", row.get("completion"))
+    answer = row.get("messages") or row["chosen" if "chosen" in row else "completion"]
     if isinstance(answer, str):
         return context | {"completion": answer}
     prompt = as_messages(row.get("prompt", []), "user")

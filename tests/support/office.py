@@ -10,6 +10,8 @@ from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.controller import Controller
 from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.worker_pools import WorkerPools
+from orchestrator.job.evaluations import task_name
+from orchestrator.job.rewards import score_name
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
 from orchestrator.state.database import Database
@@ -92,7 +94,7 @@ class Trainee:
             self.run.write_heartbeat(self.number, Heartbeat(at=now, phase="waiting"))
             return not control.assignment_for(self.number)
         if self.beat is None:
-            first, scores = assignment.resume[0].step if assignment.resume else 0, {"loss": BASE_LOSS}
+            first, scores = assignment.resume[0].step if assignment.resume else 0, self._scores(BASE_LOSS, 0.0)
             steps = {"resumed_from": first, "step": first, "saved_step": first}
             self.beat = Heartbeat(at=now, phase="training", began_at=now, scores_before=scores, **steps)
         else:
@@ -100,7 +102,7 @@ class Trainee:
                 self._step()
         reason, ends_at = self.office.fate_of(self.task.job), assignment.allowance.ends_at
         if self.beat.step == self.task.total_steps:
-            reason, scores = EndReason.SUCCEEDED, {"loss": self._loss()}
+            reason, scores = EndReason.SUCCEEDED, self._scores(self._loss(), self.office.score_of(self.task.job))
             self._upload(result_prefix(self.number))
             self.beat = self.beat.but(scores_after=scores, summary=Summary(step=self.beat.step, versions={}))
         elif control.cancel or (ends_at and now + timedelta(minutes=1) > ends_at):
@@ -137,8 +139,14 @@ class Trainee:
         if step % SAVE_EVERY == 0:
             self._save()
 
+    def _scores(self, loss, score):
+        evaluation = self.task.job.evaluation
+        scores = dict.fromkeys([*map(score_name, evaluation.scorers), *map(task_name, evaluation.tasks)], score)
+        return scores if self.task.evaluates else {"loss": loss} | scores
+
     def _loss(self):
-        return BASE_LOSS + (self.office.loss_of(self.task.job) - BASE_LOSS) * self.beat.step / self.task.total_steps
+        share = self.beat.step / max(self.task.total_steps, 1)
+        return BASE_LOSS + (self.office.loss_of(self.task.job) - BASE_LOSS) * share
 
     def _save(self):
         earlier = CheckpointRef(attempt=self.number, step=self.beat.saved_step)
@@ -163,6 +171,8 @@ class Office:
         self.machines_wait = False
         """Whether they wait for a next trial, which the agent of an earlier release does not."""
         self.loss_of, self.fate_of = lambda job: 1.0, lambda job: None
+        self.score_of = lambda job: 0.5
+        """What a job's scorers and tasks give its result. They give the base 0."""
         monkeypatch.setattr(Accounts, "provider", lambda _, name, owner=None: self.clouds[name])
         monkeypatch.setattr(LocalClient, "wake", lambda client, keys=(), environment=None: None)
         self.database = Database()

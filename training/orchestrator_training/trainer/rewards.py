@@ -150,7 +150,7 @@ def load_rewards(names: Iterable[str], user_code: Path) -> list[Reward]:
 
 def _load_built_in(name: str) -> Reward:
     def reward(completions: list[str], problem: list[str], **_: Any) -> list[float | None]:
-        scores = []
+        scores: list[float | None] = []
         for completion, row in zip(completions, map(json.loads, problem), strict=True):
             # A thought that the prompt has opened is a part of the completion's form.
             opening = "<think>" if row.get("is_thinking") else ""
