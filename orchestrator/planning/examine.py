@@ -82,6 +82,7 @@ def examine(
             row_kind = dataset.kind
         source = with_method(source, row_kind)
         code = find_user_code(source)
+        task_sizes = size_tasks(source)
         if source.job.evaluation.patience and dataset and not dataset.eval:
             fix = "raise data.holdout, or give data.eval"
             mistakes.append(source.mistake("evaluation.patience", "no row is held out to stop early by", fix))
@@ -92,8 +93,6 @@ def examine(
     source = replace(source, job=with_defaults(source.job, row_kind))
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
-    with _collecting(mistakes):
-        task_sizes = size_tasks(source)
     refuse(mistakes)
     assert model, "a model that was not found is among the mistakes"
     workload = Workload(
