@@ -45,7 +45,7 @@ def test_a_run_is_shown_tried_scored_and_fetched_at_its_best(job, tmp_path, monk
     assert "Held-out starts right" in shown
     assert "95% intervals: 0 to 0.658, 0.342 to 1" in shown
     assert f"{run['best_step']}, and not the last" in shown
-    for text in (shown, orchestrate("report", "tiny", "--format", "markdown").stdout):
+    for text in (shown, orchestrate("report", "tiny", "--format", "html").stdout):
         assert all(answer["prompt"] in text and answer["tuned"] in text for answer in run["answers"])
     assert len(run["answers"]) == 2
     assert "what follows" not in (tmp_path / "out" / "README.md").read_text()

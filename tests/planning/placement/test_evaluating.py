@@ -14,6 +14,7 @@ QWEN = "Qwen/Qwen2.5-3B"
 
 
 def held_out(rows=160, **keys):
+    keys["evaluation"] = {"samples": 0} | keys.get("evaluation", {})
     return workload_of(QWEN, 100, **keys).but(eval_rows=rows)
 
 
@@ -50,6 +51,15 @@ def test_evaluations_add_to_the_time_the_cost_and_what_a_deadline_must_leave():
 def test_only_the_evaluations_that_are_left_count(keys, steps_done, evaluations):
     one_s = on(held_out()).evaluating_s / 2
     assert on(held_out(**keys), steps_done).evaluating_s == pytest.approx(evaluations * one_s)
+
+
+def test_samples_are_priced_for_the_base_and_the_result_alone_and_with_patience_each_time():
+    def samples_s(**keys):
+        return on(held_out(evaluation=keys | {"samples": 3})).evaluating_s - on(held_out(evaluation=keys)).evaluating_s
+
+    assert samples_s(every=10) == pytest.approx(samples_s())
+    assert samples_s(patience=2) == pytest.approx(samples_s() * 11 / 2)
+    assert 0 < samples_s() < 30
 
 
 def test_max_rows_limits_the_held_out_rows_and_the_regression_set_alike():
