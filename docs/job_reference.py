@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from orchestrator.job.descriptions import description
-from orchestrator.job.spec import Job, Section, job_keys
+from orchestrator.job.descriptions import description, descriptions
+from orchestrator.job.spec import Job, Section, Source, job_keys
 
 PAGE = Path(__file__).parent / "reference" / "job-file.md"
 HEADER = "| Key | Default | Meaning |\n| --- | --- | --- |\n"
@@ -21,6 +21,11 @@ def page_with_table() -> str:
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         listed = f" One of {', '.join(f'`{each}`' for each in choices)}." if len(choices) > 1 else ""
         rows.append(f"| `{key}` | {shown} | {description(key)}{listed} |\n")
+        if key == "data.train":
+            rows += [
+                f"| `{key}.NAME.{name}` | {'`1`' if name == 'repeat' else ''} | {descriptions()['Source'][name]} |\n"
+                for name in Source.model_fields
+            ]
     return PAGE.read_text("utf-8").partition(HEADER)[0] + HEADER + "".join(rows)
 
 

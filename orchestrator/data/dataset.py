@@ -1,40 +1,29 @@
-"""A job's rows: normalised, freed of duplicates, decontaminated, and then split. The trainer gets exactly these."""
+"""A job's rows: normalised, freed of duplicates, decontaminated, split and mixed. The trainer gets exactly these."""
 
 import hashlib
-import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.errors import BadInput
 from orchestrator.base.progress import progress_scope
-from orchestrator.base.wording import counted
 from orchestrator.data.contamination import Contamination, Kind
 from orchestrator.data.duplicates import UNIQUE, exact_duplicates, near_duplicates
-from orchestrator.data.files import ENOUGH_MISTAKES
-from orchestrator.data.hub import Unreachable
+from orchestrator.data.holdout import choose_holdout
+from orchestrator.data.mixing import draw, draw_source, rows_on_offer, rows_to_draw
 from orchestrator.data.overlap import CLEAN, find_overlap
-from orchestrator.data.reading import RowReader, data_files, read_other_set
 from orchestrator.data.row_file import RowFile, Rows
-from orchestrator.data.rows import kind_of
+from orchestrator.data.sets import EvaluationSet, ReadSource, read_sets
 from orchestrator.data.words import Indexes
 from orchestrator.job.load import JobFile
-from orchestrator.job.values import InvalidValue
 
-MISTAKES_SHOWN = 20
 HOLDOUT_SAMPLE = 5000
 """The most held-out rows whose overlap with the training rows is measured."""
 
 Reason = Literal["duplicate", "near_duplicate", "contaminated"]
-
-
-class NotDownloaded(BadInput):
-    """The data may well exist, but can't be fetched now."""
 
 
 class Drop(NamedTuple):
@@ -46,6 +35,24 @@ class Drop(NamedTuple):
     """For each row, the one that it repeats or overlaps."""
 
 
+class Part(NamedTuple):
+    """What one source gives to a dataset."""
+
+    read: ReadSource
+    train: Rows
+    held_out: Rows
+    on_offer: int
+    """The different training rows that it would give if it had no weight."""
+
+    @property
+    def name(self) -> str:
+        return str(self.read.source.name)
+
+    def holds(self, indexes: Indexes) -> NDArray[np.bool_]:
+        """Say for each row of the training data whether it is of this source."""
+        return (indexes >= self.read.span.start) & (indexes < self.read.span.stop)
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The rows that a job trains and evaluates on, and what was dropped on the way."""
@@ -53,14 +60,23 @@ class Dataset:
     train: Rows
     eval: Rows
     regression: Rows
+    parts: tuple[Part, ...]
+    eval_sources: dict[str, int]
+    """How many rows of `eval` each source has, in their order. Empty if there is only one."""
     ignored_columns: tuple[str, ...]
     drops: tuple[Drop, ...]
     contamination: tuple[Contamination, ...]
 
     @property
     def kind(self) -> str:
-        """The shape of the rows, as `kind_of` names it."""
-        return kind_of(self.train[0])
+        """The shape of the rows, as `kind_of` names it. Of a mix it is the one that the defaults must allow for."""
+        kinds = [part.read.kind for part in self.parts]
+        return next(kind for kind in ("text", "messages", kinds[0]) if kind in kinds)
+
+    @property
+    def is_text(self) -> NDArray[np.bool_]:
+        """For each training row, whether it is plain text."""
+        return np.concatenate([np.full(len(part.train), part.read.kind == "text") for part in self.parts])
 
     @property
     def splits(self) -> dict[str, Rows]:
@@ -96,28 +112,6 @@ class Dataset:
         return digest.hexdigest()
 
 
-class _EvaluationSet(NamedTuple):
-    name: str
-    kind: Kind
-    row_file: RowFile
-
-
-class _EvaluationSource(NamedTuple):
-    """A set beside the training data, as the job names it."""
-
-    key: str
-    kind: Kind
-    typed: str
-    splits: tuple[str, ...]
-    """The splits that it means in a dataset on the Hub."""
-
-
-class _AllSets(NamedTuple):
-    train: RowFile
-    others: list[_EvaluationSet]
-    ignored_columns: tuple[str, ...]
-
-
 def dataset_cache_key(source: JobFile) -> str:
     """Make a cache key that is equal for jobs that get the same dataset."""
     job = source.job
@@ -126,9 +120,9 @@ def dataset_cache_key(source: JobFile) -> str:
 
 @progress_scope()
 def load_dataset(source: JobFile) -> Dataset:
-    """Read, deduplicate, decontaminate and split a job's rows. Raises `BadInput` naming each unusable row."""
+    """Read, deduplicate, decontaminate, split and mix a job's rows. Raises `BadInput` naming each unusable row."""
     data = source.job.data
-    row_file, others, ignored = _read_sets(source)
+    row_file, read_sources, others = read_sets(source)
     kept = np.ones(len(row_file), bool)
     drops = []
     contamination = []
@@ -150,20 +144,25 @@ def load_dataset(source: JobFile) -> Dataset:
         )
         if data.decontaminate:
             drop("contaminated", np.where(kept, matches.searched, CLEAN), other.row_file)
-    if not kept.any():
-        fix = "evaluate on other rows, or set data.decontaminate: false"
-        raise BadInput(source.mistake("data.train", "every row overlaps a set that is evaluated on", fix))
-    given = {other.kind: Rows(other.row_file) for other in others}
-    train, held_out = _split_holdout(source, Rows(row_file, np.nonzero(kept)[0]))
+    parts = _mix(source, read_sources, row_file, kept, drops)
+    train = Rows(row_file, np.concatenate([part.train.indexes for part in parts]))
+    scored = {part.name: part.held_out for part in parts}
+    held_out = _joined(scored)
     if held_out:
         sample = held_out.spread(HOLDOUT_SAMPLE)
         partners = find_overlap(train, sample).questions
         contamination.append(_count_contamination("the holdout", "holdout", len(sample), partners, removed=False))
+    given = {other.kind: other for other in others}
+    if "eval" in given:
+        scored = _draw_eval(given["eval"], source.job.train.seed)
+        read_sources = [*read_sources, *given["eval"].sources]
     return Dataset(
         train=train,
-        eval=given.get("eval", held_out),
-        regression=given.get("regression", train[:0]),
-        ignored_columns=ignored,
+        eval=_joined(scored),
+        regression=Rows(given["regression"].row_file) if "regression" in given else train[:0],
+        parts=tuple(parts),
+        eval_sources={name: len(scored[name]) for name in data.scored_sources},
+        ignored_columns=tuple(sorted({name for read in read_sources for name in read.ignored_columns})),
         drops=tuple(drops),
         contamination=tuple(contamination),
     )
@@ -173,93 +172,45 @@ def _count_contamination(name: str, kind: Kind, rows: int, partners: Indexes, re
     return Contamination(name=name, kind=kind, rows=rows, contaminated=int((partners != CLEAN).sum()), removed=removed)
 
 
-def _read_sets(source: JobFile) -> _AllSets:
+def _mix(
+    source: JobFile, read_sources: list[ReadSource], row_file: RowFile, kept: NDArray[np.bool_], drops: list[Drop]
+) -> list[Part]:
+    """Split each source's `kept` rows, and draw its share of both sides."""
     job = source.job
-    data = job.data
-    for_rewards = job.method == "grpo" or (job.method == "auto" and bool(job.grpo.rewards))
-    reader = RowReader(data, job.grpo.rewards if for_rewards else None)
-    mistakes = reader.mistakes
-    evaluation_files = [
-        (named, _find_files(source, named.key, named.typed, named.splits)) for named in _evaluation_sources(source)
-    ]
-    # A glob must not bring what is evaluated on into training.
-    kept_out = {path for _, paths in evaluation_files for path in paths}
-    matched = _find_files(source, "data.train", data.train or "", ("train",))
-    train_paths = [path for path in matched if path not in kept_out]
-    train = reader.read(train_paths, data.group)
-    if not train and not mistakes:
-        problem = "holds no rows" if train_paths else "names no file but those that are evaluated on"
-        mistakes.append(source.mistake("data.train", problem, "give it examples of its own, one on each line"))
-    others = []
-    for named, paths in evaluation_files:
-        earlier_mistakes = len(mistakes)
-        if named.kind == "eval":
-            row_file = reader.read(paths)
-        else:
-            row_file = read_other_set(paths, data, mistakes, questions_only=named.kind == "benchmark")
-        others.append(_EvaluationSet(named.typed, named.kind, row_file))
-        if not row_file and len(mistakes) == earlier_mistakes:
-            mistakes.append(source.mistake(named.key, "holds no rows", "give it examples, one on each line"))
-    refuse_rows(mistakes)
-    return _AllSets(train, others, tuple(sorted(reader.ignored_columns)))
+    usable = []
+    for read in read_sources:
+        indexes = read.span.start + np.flatnonzero(kept[read.span.start : read.span.stop])
+        if not len(indexes):
+            raise BadInput(source.mistake(read.key, *_why_none_is_left(read, drops)))
+        usable.append(Rows(row_file, indexes))
+    held = choose_holdout(source, usable)
+    counts = rows_to_draw(job.data.sources, [int((~is_held).sum()) for is_held in held])
+    parts = []
+    for read, rows, is_held, count in zip(read_sources, usable, held, counts, strict=True):
+        pool = rows.indexes[~is_held]
+        train, held_out = draw_source(read.source, pool, rows.indexes[is_held], count, job.train.seed)
+        parts.append(Part(read, Rows(row_file, train), Rows(row_file, held_out), rows_on_offer(read.source, len(pool))))
+    return parts
 
 
-def refuse_rows(mistakes: list[Mistake]) -> None:
-    """Raise `BadInput` if there are any mistakes, with the first few and a count of the others."""
-    if len(mistakes) > MISTAKES_SHOWN:
-        more = counted(len(mistakes) - MISTAKES_SHOWN, "more row")
-        if len(mistakes) >= ENOUGH_MISTAKES:
-            more = f"at least {more}"
-        mistakes[MISTAKES_SHOWN:] = [Mistake(f"{more} can't be used", "mend those above, and try again")]
-    if mistakes:
-        raise BadInput(mistakes)
+def _why_none_is_left(read: ReadSource, drops: list[Drop]) -> tuple[str, str]:
+    if any(drop.reason == "contaminated" and np.isin(drop.rows, read.span).any() for drop in drops):
+        return (
+            "every row overlaps a set that is evaluated on",
+            "evaluate on other rows, or set data.decontaminate: false",
+        )
+    problem = f"every row of {read.source.name} repeats one of an earlier source"
+    return problem, "remove it or list it first; to train on rows more often, give their source repeat: N"
 
 
-def _evaluation_sources(source: JobFile) -> Iterator[_EvaluationSource]:
-    job = source.job
-    for typed in job.data.benchmarks:
-        yield _EvaluationSource("data.benchmarks", "benchmark", typed, ("test", "validation"))
-    splits = ("validation", "test")
-    if job.data.eval:
-        yield _EvaluationSource("data.eval", "eval", job.data.eval, splits)
-    if job.evaluation.regression:
-        yield _EvaluationSource("evaluation.regression", "regression", job.evaluation.regression, splits)
+def _draw_eval(given: EvaluationSet, seed: int) -> dict[str, Rows]:
+    drawn = {}
+    for read in given.sources:
+        indexes = draw(np.asarray(read.span), rows_on_offer(read.source, len(read.span)), seed)
+        drawn[str(read.source.name)] = Rows(given.row_file, indexes)
+    return drawn
 
 
-def _find_files(source: JobFile, key: str, typed: str, splits: tuple[str, ...]) -> list[Path]:
-    try:
-        return data_files(typed, source.folder, splits)
-    except InvalidValue as wrong:
-        kind = NotDownloaded if isinstance(wrong, Unreachable) else BadInput
-        raise kind(source.mistake(key, wrong.problem, wrong.fix)) from None
-
-
-def _split_holdout(source: JobFile, rows: Rows) -> tuple[Rows, Rows]:
-    """Split the rows into those that are trained on and those that are held out."""
-    job = source.job
-    rng = random.Random(job.train.seed)
-    count = min(round(len(rows) * job.holdout), len(rows) - 1)
-    if job.data.group and count:
-        held = _hold_out_groups(source, rows, count, rng)
-    else:
-        held = np.zeros(len(rows), bool)
-        held[rng.sample(range(len(rows)), count)] = True
-    return Rows(rows.row_file, rows.indexes[~held]), Rows(rows.row_file, rows.indexes[held])
-
-
-def _hold_out_groups(source: JobFile, rows: Rows, count: int, rng: random.Random) -> NDArray[np.bool_]:
-    """Choose whole groups that have about `count` rows together, and return for each row whether it is in one."""
-    _, group_of_row, sizes = np.unique(rows.row_file.group_keys[rows.indexes], return_inverse=True, return_counts=True)
-    if len(sizes) == 1:
-        fix = "choose another column, or set data.holdout: 0"
-        raise BadInput(source.mistake("data.group", "all rows are in one group, so none can be held out", fix))
-    chosen = np.zeros(len(sizes), bool)
-    room = count
-    for group in rng.sample(range(len(sizes)), len(sizes)):
-        # A group is taken if that brings the holdout nearer to its size.
-        if sizes[group] < 2 * room and sizes[group] + count - room < len(rows):
-            chosen[group] = True
-            room -= sizes[group]
-    if not chosen.any():
-        chosen[np.argmin(sizes)] = True
-    return chosen[group_of_row]
+def _joined(rows_by_source: dict[str, Rows]) -> Rows:
+    first, *_ = rows_by_source.values()
+    return Rows(first.row_file, np.concatenate([rows.indexes for rows in rows_by_source.values()]))

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from orchestrator.base.progress import report
 from orchestrator.data.row_file import RowFile
-from orchestrator.data.rows import parts_of
 from orchestrator.data.words import Grams, GramSet, Indexes, grams_of
 
 SHINGLE_WORDS = 3
@@ -148,7 +147,7 @@ def _rows_are_similar(row_file: RowFile, rows: tuple[int, int], common: set[int]
         return False
     if _jaccard(ours - common, theirs - common) < MIN_SIMILARITY_WITHOUT_TEMPLATE:
         return False
-    our_parts, their_parts = (parts_of(row_file.row(row)) for row in rows)
+    our_parts, their_parts = map(row_file.compared_parts, rows)
     if _math_tokens(our_parts) != _math_tokens(their_parts):
         return False
     for number, (one, other) in enumerate(zip_longest(our_parts, their_parts, fillvalue="")):
@@ -187,7 +186,7 @@ def _same_word_duplicates(row_file: RowFile, kept: NDArray[np.bool_]) -> Indexes
     (alike,) = np.nonzero(originals != UNIQUE)
 
     def key_of(first: int, row: int) -> tuple[int, tuple[str, ...]]:
-        return first, _math_tokens(parts_of(row_file.row(row)))
+        return first, _math_tokens(row_file.compared_parts(row))
 
     firsts = {key_of(first, first): first for first in np.unique(originals[alike]).tolist()}
     for row in alike.tolist():

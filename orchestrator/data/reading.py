@@ -24,7 +24,7 @@ from orchestrator.job.values import InvalidValue
 MAX_CACHED_LAYOUTS = 100
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_KIND_NAMES = {
+KIND_NAMES = {
     "chosen": "a preference pair",
     "messages": "a conversation",
     "completion": "a prompt and a completion",
@@ -41,20 +41,26 @@ def data_files(typed: str, folder: Path, splits: tuple[str, ...]) -> list[Path]:
 class RowReader:
     """Reads files whose rows must all have one shape."""
 
-    def __init__(self, data: Data, rewards: tuple[str, ...] | None = None, *, is_trained: bool = True) -> None:
-        """With `rewards`, rows are read as GRPO's problems. Unless `is_trained`, only their questions matter."""
+    def __init__(
+        self, data: Data, rewards: tuple[str, ...] | None = None, *, is_trained: bool = True, kind: str | None = None
+    ) -> None:
+        """With `rewards`, rows are read as GRPO's problems. Unless `is_trained`, only their questions matter.
+
+        `kind` is the shape that the rows must have. By default it is that of the first.
+        """
         self.mistakes: list[Mistake] = []
         self.ignored_columns: set[str] = set()
         self._data = data
         self._columns = data.columns
         self._rewards = rewards
         self._is_trained = is_trained
-        self._kind: str | None = None
+        self._kind = kind
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def read(self, paths: Iterable[Path], group: str | None = None) -> RowFile:
-        """Read the files into a new row file, adding bad rows to `mistakes`. `group` is the column of `data.group`."""
-        row_file = RowFile()
+    def read(self, paths: Iterable[Path], group: str | None = None, row_file: RowFile | None = None) -> RowFile:
+        """Read the files into `row_file` or a new one, adding bad rows to `mistakes`. `group` is as `data.group`."""
+        if row_file is None:
+            row_file = RowFile()
         for path in paths:
             for line, record in read_records(path, self.mistakes, self._columns.values(), self._data.encoding):
                 try:
@@ -80,7 +86,7 @@ class RowReader:
         row, ignored = normalise(record, self._columns)
         self._kind = self._kind or kind_of(row)
         if kind_of(row) != self._kind:
-            problem = f"this row is {_KIND_NAMES[kind_of(row)]}, but the first is {_KIND_NAMES[self._kind]}"
+            problem = f"this row is {KIND_NAMES[kind_of(row)]}, but the first is {KIND_NAMES[self._kind]}"
             raise BadRow(None, problem, "give every row the same shape")
         self.ignored_columns |= ignored
         if is_plain and len(self._layouts) < MAX_CACHED_LAYOUTS:
@@ -108,9 +114,11 @@ def first_row_kind(source: JobFile) -> str | None:
     """Return the shape of the first training row. None if there is none that can be read."""
     data = source.job.data
     with suppress(InvalidValue, BadRow), progress_scope():
-        for path in data_files(data.train or "", source.folder, ("train",)):
-            for _, record in read_records(path, [], data.columns.values(), data.encoding):
-                row, _ = normalise(_without_columns(record, data.ignore), data.columns)
+        first = data.sources[0]
+        columns = first.columns or {}
+        for path in data_files(first.path, source.folder, ("train",)):
+            for _, record in read_records(path, [], columns.values(), data.encoding):
+                row, _ = normalise(_without_columns(record, data.ignore), columns)
                 return kind_of(row)
     return None
 

@@ -15,7 +15,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from orchestrator.data.rows import Row, layout_of, parts_of
+from orchestrator.data.rows import Row, as_conversation, layout_of, parts_of
 from orchestrator.data.words import Grams, Indexes, WordHashes
 
 SHORT_CHARACTERS = 40
@@ -30,7 +30,9 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 class RowFile:
     """An append-only file of rows, with the hashes by which they are compared."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, mixes_shapes: bool = False) -> None:
+        """With `mixes_shapes`, rows are compared as conversations."""
+        self._mixes_shapes = mixes_shapes
         self.words = WordHashes()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
         self._ends = array("q", [0])
@@ -50,13 +52,18 @@ class RowFile:
             self._paths.append(path)
             self._path_starts.append(len(self._lines))
         self._lines.append(line)
+        layout = layout_of(row)
+        layout_key = hash((layout, b"think>" in encoded))
+        if self._mixes_shapes:
+            row = as_conversation(row)
+            encoded = _ENCODER.encode(row).encode(errors="backslashreplace")
+            layout = layout_of(row)
         parts = [part if part.isascii() else unicodedata.normalize("NFKC", part) for part in parts_of(row)]
         self.words.add(*parts)
         label: tuple[Any, ...] = (encoded.translate(None, _NO_SIGNS), parts[-1])
         label += tuple([_fold_text(answer) for answer in parts[1:-1] if len(answer) <= SHORT_CHARACTERS])
         if len(parts[0]) <= SHORT_CHARACTERS or "tools" in row or "columns" in row:
             label += (parts[0].count("-"), str(row.get("tools")), str(row.get("columns")))
-        layout = layout_of(row)
         if b'"weight": 0' in encoded or "options" in row:
             label += (layout, str(row.get("options")))
         question = parts[0]
@@ -67,7 +74,7 @@ class RowFile:
         if group:
             # Only groups are put in order by their keys, so only theirs must be the same in every process.
             group_key = int.from_bytes(blake2b(group.encode(errors="replace"), digest_size=7).digest())
-        self._keys.extend((hash(encoded), hash(question), hash(label), group_key, hash((layout, b"think>" in encoded))))
+        self._keys.extend((hash(encoded), hash(question), hash(label), group_key, layout_key))
 
     @property
     def row_keys(self) -> Grams:
@@ -109,6 +116,11 @@ class RowFile:
 
     def row(self, index: int) -> Row:
         return dict(json.loads(self.encoded(index, index + 1)))
+
+    def compared_parts(self, index: int) -> list[str]:
+        """List the texts by which a row is compared with others."""
+        row = self.row(index)
+        return parts_of(as_conversation(row) if self._mixes_shapes else row)
 
     def _key_column(self, number: int) -> Grams:
         return np.frombuffer(self._keys, np.uint64)[number::5]

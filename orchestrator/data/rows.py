@@ -112,6 +112,19 @@ def kind_of(row: Row) -> str:
     return next(kind for kind in ("chosen", "messages", "completion", "text", "prompt") if kind in row)
 
 
+def as_conversation(row: Row) -> Row:
+    """Give a row of a prompt and its answers as messages, so that it equals the same row in another shape."""
+    if "text" in row or "messages" in row or row.get("verbatim"):
+        return row
+    prompt = as_messages(row["prompt"], "user")
+    if "completion" not in row:
+        sides = {name: as_messages(row[name], "assistant") for name in ("chosen", "rejected") if name in row}
+        return row | {"prompt": prompt} | sides
+    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+    others = {name: value for name, value in row.items() if name not in {"prompt", "completion"}}
+    return {"messages": context + as_messages(row["completion"], "assistant"), **others}
+
+
 def layout_of(row: Row) -> tuple[Any, ...]:
     """Describe what a row is made of, without its texts."""
     layout: list[Any] = list(row)

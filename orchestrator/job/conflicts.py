@@ -10,7 +10,7 @@ from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import TRL_NAMES, with_defaults
 from orchestrator.job.document import Key
 from orchestrator.job.explain import OTHER_NAMES
-from orchestrator.job.spec import Job
+from orchestrator.job.spec import Job, Source
 
 
 class Conflict(NamedTuple):
@@ -85,6 +85,7 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
         yield Conflict(("data", "holdout"), "is set as well as data.eval", "keep one of them")
     if job.evaluation.min_delta < 0:
         yield Conflict(("evaluation", "min_delta"), "is negative", "give the size of the change, such as 0.01")
+    yield from _source_conflicts(job)
     yield from _adapter_conflicts(job)
     yield from _trl_setting_conflicts(job)
     for name in job.env:
@@ -92,6 +93,17 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
             yield Conflict(("env", name), "would store a secret", f"remove it, and write secrets: [{name}]")
         elif not name.isidentifier():
             yield Conflict(("env", name), "is not a variable's name", "use letters, digits and _")
+
+
+def _source_conflicts(job: Job) -> Iterator[Conflict]:
+    for key, sources in (("train", job.data.sources), ("eval", job.data.eval_sources)):
+        for number, source in enumerate(sources):
+            if any(earlier.name == source.name for earlier in sources[:number]):
+                yield Conflict(("data", key, number, "name"), f"two sources are called {source.name}", "rename one")
+    for number, source in enumerate(job.data.eval_sources):
+        for name in ("weight", "repeat", "group"):
+            if getattr(source, name) != Source.model_fields[name].default:
+                yield Conflict(("data", "eval", number, name), "has no effect on what is evaluated on", "remove it")
 
 
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:

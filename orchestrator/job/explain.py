@@ -10,7 +10,7 @@ from orchestrator.base.errors import quoted
 from orchestrator.base.wording import closest, listed
 from orchestrator.job.descriptions import description
 from orchestrator.job.document import Key, dotted
-from orchestrator.job.spec import job_keys
+from orchestrator.job.spec import Source, job_keys
 from orchestrator.job.values import InvalidValue
 
 # What TRL, PEFT, Axolotl and SkyPilot call our keys.
@@ -74,6 +74,8 @@ def _problem_and_fix(key: Key, detail: ErrorDetails) -> tuple[str, str]:
     match detail["type"]:
         case "extra_forbidden":
             return "is not a known key", _suggest_key(key)
+        case "missing":
+            return "is missing", "write it like {path: FILE, weight: 3}"
         case "model_type":
             return "is a section, not a value", f"put its keys under it: {listed(_names_in(key))}"
         case "dict_type":
@@ -95,6 +97,8 @@ def _problem_and_fix(key: Key, detail: ErrorDetails) -> tuple[str, str]:
 
 
 def _names_in(section: Key) -> list[str]:
+    if section[:1] == ("data",) and isinstance(section[-1], int):
+        return list(Source.model_fields)
     return [key.rpartition(".")[2] for key in job_keys() if key.rpartition(".")[0] == dotted(section)]
 
 

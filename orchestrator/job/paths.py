@@ -8,10 +8,27 @@ from pathlib import Path
 
 from orchestrator.base.errors import quoted
 from orchestrator.base.wording import closest
+from orchestrator.job.document import Key
 from orchestrator.job.explain import KeyMistake
 from orchestrator.job.spec import Job
 
-DATA_KEYS = ("data.train", "data.eval", "evaluation.regression")
+
+def data_paths(job: Job) -> Iterator[tuple[Key, str]]:
+    """Yield each file, glob or Hub address that a job reads rows from, after the key that names it."""
+    for name, typed in (("train", job.data.train), ("eval", job.data.eval)):
+        if isinstance(typed, str):
+            yield ("data", name), typed
+        elif typed:
+            yield from ((("data", name, number), source.path) for number, source in enumerate(typed))
+    for number, benchmark in enumerate(job.data.benchmarks):
+        yield ("data", "benchmarks", number), benchmark
+    if job.evaluation.regression:
+        yield ("evaluation", "regression"), job.evaluation.regression
+
+
+def local_data_files(job: Job, folder: Path) -> list[Path]:
+    """List the files on this computer that a job reads rows from."""
+    return [path for _, typed in data_paths(job) if "://" not in typed for path in matching_files(typed, folder)]
 
 
 def resolve(typed: str, folder: Path) -> Path:
@@ -41,7 +58,7 @@ def output_folder(job: Job, folder: Path) -> Path:
 
 def paths_outside(job: Job, folder: Path, root: Path) -> Iterator[str]:
     """Yield the job's paths that would lead nowhere in a copy of `root` on another computer."""
-    paths = [*map(job.get, DATA_KEYS), *job.data.benchmarks, job.workdir, job.model, job.chat_template]
+    paths = [*(typed for _, typed in data_paths(job)), job.workdir, job.model, job.chat_template]
     for typed in filter(None, paths):
         is_outside = Path(typed).expanduser().is_absolute() or not resolve(typed, folder).is_relative_to(root)
         if "://" not in typed and is_outside:
@@ -50,12 +67,10 @@ def paths_outside(job: Job, folder: Path, root: Path) -> Iterator[str]:
 
 def missing_files(job: Job, folder: Path) -> Iterator[KeyMistake]:
     """Yield a mistake for each local data path that matches no file."""
-    paths = [(key, job.get(key)) for key in DATA_KEYS]
-    paths += [("data.benchmarks", benchmark) for benchmark in job.data.benchmarks]
-    for key, typed in paths:
-        if typed and "://" not in typed and not matching_files(typed, folder):
+    for key, typed in data_paths(job):
+        if "://" not in typed and not matching_files(typed, folder):
             problem = f"no file matches {quoted(typed)} in {folder}"
-            yield KeyMistake(tuple(key.split(".")), problem, _where_to_look(typed, folder))
+            yield KeyMistake(key, problem, _where_to_look(typed, folder))
 
 
 def _where_to_look(typed: str, folder: Path) -> str:

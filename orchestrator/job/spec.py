@@ -3,12 +3,13 @@
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, WithJsonSchema
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationInfo, WithJsonSchema
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.gpus import is_gpu
 from orchestrator.job.document import with_yaml_types
 from orchestrator.job.rewards import Reward
+from orchestrator.job.source_names import read_source_name, source_names
 from orchestrator.job.times import Deadline, Duration, Every, Interval
 from orchestrator.job.values import (
     LIST_SCHEMA,
@@ -28,6 +29,7 @@ from orchestrator.job.values import (
     Number,
     Positive,
     Region,
+    RowsOrShare,
     Share,
     ShareOrSteps,
     Steps,
@@ -38,6 +40,7 @@ from orchestrator.job.values import (
     Whole,
     one_of,
     pick,
+    read_line,
     several,
 )
 from orchestrator.job.variations import MOST_TRIALS, Draws, Grid
@@ -63,6 +66,10 @@ USUAL_LENGTH = 1024
 _ARGS = "train.args."
 
 Lines = Annotated[tuple[Line, ...], several(), LIST_SCHEMA]
+Columns = Annotated[
+    dict[Annotated[Column, one_of(Column)], Line],
+    WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}}),
+]
 
 
 def _provider(value: Any, info: ValidationInfo) -> Any:
@@ -101,15 +108,51 @@ class Lora(Section):
     """Use rsLoRA, which scales by alpha over the rank's square root, in place of alpha over the rank."""
 
 
+class Source(Section):
+    """One of several files or datasets that are mixed."""
+
+    path: Line
+    """A file, a glob or hf://datasets/NAMESPACE/NAME/FILE."""
+    name: Annotated[str, BeforeValidator(read_source_name)] | None = None
+    """What its scores and `--set` call it. Default: the name of the file or dataset."""
+    weight: Positive | None = None
+    """Its share of the rows that are drawn, against the other weights. Without any weight, all rows are taken."""
+    rows: RowsOrShare | None = None
+    """The most different rows to draw from it, as a number or a share such as 20%."""
+    repeat: Whole = Field(1, ge=1, le=1000)
+    """How often each of its rows may be drawn."""
+    columns: Columns | None = None
+    """Its column for each of ours. Default: data.columns."""
+    group: Line | None = None
+    """Its column whose rows stay together on one side of the holdout. Default: data.group."""
+
+
+def _read_sources(value: Any) -> Any:
+    """Read a path or a list of sources here, so that a mistake is not reported once for each form."""
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        return read_line(value)
+    if not value:
+        raise InvalidValue("is an empty list", "name a file, or write it like [{path: a.jsonl}, {path: b.jsonl}]")
+    entries = [entry if isinstance(entry, dict | Source) else {"path": entry} for entry in value]
+    return TypeAdapter(tuple[Source, ...]).validate_python(entries)
+
+
+Sources = Annotated[
+    str | tuple[Source, ...], BeforeValidator(_read_sources, json_schema_input_type=Line | Source | list[Line | Source])
+]
+
+
 class Data(Section):
     """The data to train and evaluate on, and how it is read and cleaned."""
 
-    train: Line | None = None
-    """Training data: a file, a glob or hf://datasets/NAMESPACE/NAME/FILE. Required."""
+    train: Sources | None = None
+    """Training data: a file, a glob, hf://datasets/NAMESPACE/NAME/FILE, or a list of sources to mix. Required."""
     holdout: Share | None = None
     """Share of the rows kept out of training to evaluate on; 0 for none. Default: 0.1."""
-    eval: Line | None = None
-    """A file to evaluate on, in place of a holdout."""
+    eval: Sources | None = None
+    """A file to evaluate on, in place of a holdout, or a list of sources that each get their scores."""
     benchmarks: Lines = ()
     """Files whose questions must not be trained on. Training rows that overlap one are dropped."""
     decontaminate: bool = True
@@ -118,15 +161,36 @@ class Data(Section):
     """Which duplicates to drop: exact and near ones, exact ones only, or none."""
     group: Line | None = None
     """A column whose rows stay together on one side of the holdout, such as a customer or a document."""
-    columns: Annotated[
-        dict[Annotated[Column, one_of(Column)], Line],
-        WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}}),
-    ] = Field(default_factory=dict)
+    columns: Columns = Field(default_factory=dict)
     """Your column for each of ours, such as {prompt: question, completion: answer}. a.b is a nested one."""
     ignore: Lines = ()
     """Columns to leave unread, such as a label that does not bear on what is trained."""
     encoding: Encoding = "utf-8"
     """Of the data files that have no byte-order mark, such as cp1250."""
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """`train` as sources, each with its name, columns and group filled in."""
+        return tuple(source.but(group=source.group or self.group) for source in self._filled_in(self.train))
+
+    @property
+    def eval_sources(self) -> tuple[Source, ...]:
+        """`eval` as sources, each with its name and columns filled in."""
+        return self._filled_in(self.eval)
+
+    @property
+    def scored_sources(self) -> tuple[str, ...]:
+        """The names of the sources that get held-out scores of their own. One alone does not."""
+        sources = self.eval_sources or self.sources
+        return tuple(str(source.name) for source in sources) if len(sources) > 1 else ()
+
+    def _filled_in(self, typed: str | tuple[Source, ...] | None) -> tuple[Source, ...]:
+        sources = (Source(path=typed),) if isinstance(typed, str) else typed or ()
+        names = source_names((source.name, source.path) for source in sources)
+        return tuple(
+            source.but(name=name, columns=self.columns if source.columns is None else source.columns)
+            for source, name in zip(sources, names, strict=True)
+        )
 
 
 class Train(Section):

@@ -122,6 +122,15 @@ def _read_share_or_steps(value: Any) -> float:
     return steps
 
 
+def _read_rows_or_share(value: Any) -> float:
+    text = read_scalar(value, "1000 or 20%")
+    if text == "100%":
+        raise InvalidValue("100% is every row", "remove the key")
+    if text.endswith("%") or re.fullmatch(r"0?\.\d+|[\d.]+[eE]-\d+", text):
+        return _above_zero(read_share(text))
+    return _above_zero(read_whole(text))
+
+
 def _read_encoding(value: Any) -> str:
     name = read_line(value)
     try:
@@ -308,6 +317,7 @@ SwitchOrAuto = Annotated[
     WithJsonSchema({"anyOf": [{"type": "boolean"}, {"const": "auto"}]}),
 ]
 ShareOrSteps = Annotated[int | float, read_with(_read_share_or_steps), _schema("number", "string")]
+RowsOrShare = Annotated[int | float, read_with(_read_rows_or_share), _schema("number", "string")]
 Encoding = Annotated[str, read_with(_read_encoding), WithJsonSchema({"type": "string"})]
 Share = Annotated[float, read_with(read_share), _schema("number", "string")]
 Dollars = Annotated[float, read_with(read_dollars), _schema("number", "string")]

@@ -105,7 +105,8 @@ def _defaulted_keys(job: Job) -> tuple[str, ...]:
 
 
 def _load_dataset(source: JobFile, cache: dict[str, Any], *, may_be_missing: bool) -> "Dataset | None":
-    from orchestrator.data.dataset import NotDownloaded, dataset_cache_key, load_dataset
+    from orchestrator.data.dataset import dataset_cache_key, load_dataset
+    from orchestrator.data.sets import NotDownloaded
 
     try:
         key = dataset_cache_key(source)
@@ -171,6 +172,8 @@ def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
         workload = workload.but(
             train_rows=len(dataset.train),
             eval_rows=len(dataset.eval),
+            train_sources={part.name: len(part.train) for part in dataset.parts if len(dataset.parts) > 1},
+            eval_sources=dataset.eval_sources,
             regression_rows=len(dataset.regression),
             ignored_columns=dataset.ignored_columns[:10],
             data_fingerprint=dataset.fingerprint,

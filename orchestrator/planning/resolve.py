@@ -82,9 +82,7 @@ def with_max_length(job: Job, shape: Shape, dataset: Dataset | None, token_sampl
     elif dataset:
         # Without the tokenizer, a generous guess: three bytes a token.
         guesses = _row_bytes(dataset) // 3 + GUESSED_TEMPLATE_TOKENS
-        if dataset.kind == "text":
-            guesses = np.minimum(guesses, window)
-        lengths = guesses.tolist()
+        lengths = np.where(dataset.is_text, np.minimum(guesses, window), guesses).tolist()
     return job.changed("train.max_length", _choose_max_length(job, shape, lengths, other_lengths))
 
 
@@ -133,10 +131,9 @@ def round_up_length(length: int) -> int:
 def _guess_data_size(job: Job, dataset: Dataset) -> DataSize:
     """Without the tokenizer, a token is taken to be four bytes."""
     tokens = _row_bytes(dataset) / 4
-    if dataset.kind == "text" and not job.train.truncate:
-        windows = int(np.ceil(tokens / job.max_length).sum())
-        return DataSize(windows, float(tokens.sum() / windows))
-    return DataSize(len(dataset.train), float(np.minimum(tokens, job.max_length).mean()))
+    is_split = dataset.is_text & (not job.train.truncate)
+    examples = int(np.where(is_split, np.ceil(tokens / job.max_length), 1).sum())
+    return DataSize(examples, float(np.where(is_split, tokens, np.minimum(tokens, job.max_length)).sum() / examples))
 
 
 def _row_bytes(dataset: Dataset) -> Indexes:

@@ -7,9 +7,10 @@ import numpy as np
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.progress import progress_scope, report
-from orchestrator.data.dataset import MISTAKES_SHOWN, Dataset
+from orchestrator.data.dataset import Dataset
 from orchestrator.data.fields import BadRow
 from orchestrator.data.row_file import Rows
+from orchestrator.data.sets import MISTAKES_SHOWN
 from orchestrator.job.load import JobFile
 from orchestrator.model.lookup import Model
 from orchestrator.rendering.examples import Rendered

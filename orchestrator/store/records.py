@@ -112,6 +112,8 @@ class Task(Record):
     """The job's, with each file named as it is in the user's code."""
     data_fingerprint: str = ""
     train_rows: int = 0
+    eval_sources: dict[str, int] = Field(default_factory=dict)
+    """How many of the held-out rows each source has, in their order. Empty unless there are several."""
     rehearsal: bool = False
     contamination: tuple[Contamination, ...] = ()
     chat_template: str | None = None

@@ -138,6 +138,7 @@ def _make_task(run: Run, code: UserCode) -> Task:
         rewards=code.rewards,
         data_fingerprint=workload.data_fingerprint,
         train_rows=workload.train_rows,
+        eval_sources=workload.eval_sources,
         rehearsal=run.rehearsal,
         contamination=workload.contamination,
         chat_template=workload.chat_template,

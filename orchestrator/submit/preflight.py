@@ -15,7 +15,7 @@ from orchestrator.control.client import ControllerClient
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import with_defaults
 from orchestrator.job.load import JobFile, cannot_train, load_job
-from orchestrator.job.paths import DATA_KEYS, matching_files, output_folder, resolve
+from orchestrator.job.paths import local_data_files, output_folder, resolve
 from orchestrator.job.trackers import reporting_packages
 from orchestrator.model.lookup import has_weights
 from orchestrator.planning.examine import examine
@@ -215,11 +215,7 @@ def _edited_code_files(run: Run, store: Store, root: Path) -> Iterator[str]:
 
 
 def _is_data_untouched(run: Run) -> bool:
-    folder = Path(run.job_file).parent
-    sources = [*map(run.job.get, DATA_KEYS), *run.job.data.benchmarks]
-    patterns = [source for source in sources if source and "://" not in source]
-    paths = [path for pattern in patterns for path in matching_files(pattern, folder)]
-    return _are_older_than_run(paths, run)
+    return _are_older_than_run(local_data_files(run.job, Path(run.job_file).parent), run)
 
 
 def _are_older_than_run(paths: list[Path], run: Run) -> bool:

@@ -27,6 +27,8 @@ def show_check(screen: Console, check: "Check", path: str) -> None:
         ]
         print_table(screen, facts)
         screen.print()
+        if len(check.data.sources) > 1:
+            _show_sources(screen, check.data)
     for finding in check.fixed:
         print_text(screen, f"mended: {finding.file}:{finding.line}: {finding.key}", "green")
     for finding in check.findings:
@@ -38,6 +40,25 @@ def show_check(screen: Console, check: "Check", path: str) -> None:
     print_text(screen, f"{counted(errors, 'error')}, {counted(warnings, 'warning')}.", "bold")
     if check.fixable:
         print_line(f"`orchestrate check {shlex.quote(path)} --fix` mends {check.fixable} of them.")
+
+
+def _show_sources(screen: Console, data: "DataReport") -> None:
+    header = ("Source", "Read", "Dropped", "Trained on", "Of rows", "Of tokens", "Held out", "Shape")
+    rows = [
+        (
+            source.name,
+            f"{source.rows:,}",
+            f"{sum(source.dropped.values()):,}",
+            f"{source.train_rows:,}",
+            f"{source.share:.0%}",
+            "" if source.token_share is None else f"{source.token_share:.0%}",
+            f"{source.eval_rows:,}",
+            source.shape,
+        )
+        for source in data.sources
+    ]
+    print_table(screen, rows, header, right=range(1, 7))
+    screen.print()
 
 
 def _data_facts(data: "DataReport") -> list[Fact]:

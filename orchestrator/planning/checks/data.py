@@ -12,13 +12,14 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.progress import progress_scope
 from orchestrator.data.columns import folded
-from orchestrator.data.dataset import Dataset, Reason, refuse_rows
+from orchestrator.data.dataset import Dataset, Reason
 from orchestrator.data.fields import BadRow
 from orchestrator.data.files import read_records
 from orchestrator.data.overlap import CLEAN, find_overlap
 from orchestrator.data.reading import data_files, read_other_set
 from orchestrator.data.row_file import RowFile, Rows
 from orchestrator.data.rows import parts_of
+from orchestrator.data.sets import refuse_rows
 from orchestrator.data.words import Indexes
 from orchestrator.job.load import JobPath, load_job
 from orchestrator.job.overrides import Overrides
@@ -97,14 +98,14 @@ def data_dropped(job: JobPath, overrides: Overrides = ()) -> Iterator[DroppedRow
 
 
 def data_preview(job: JobPath, overrides: Overrides = (), *, rows: int = 3) -> list[PreviewedRow]:
-    """Show the first training rows as the model will see them."""
+    """Show the first training rows of each source as the model will see them."""
     examined, dataset = _examine_with_data(job, overrides)
     if examined.token_sample is None:
         fix = "go online, or give a folder that holds it"
         raise BadInput(examined.source.mistake("model", examined.why_no_token_sample, fix))
     renderer = examined.token_sample.renderer
     previewed = []
-    for index in dataset.train.indexes[:rows]:
+    for index in np.concatenate([part.train.indexes[:rows] for part in dataset.parts]):
         place = _place(dataset.train.row_file, index)
         try:
             rendered = renderer.render(dataset.train.row_file.row(index))

@@ -6,12 +6,13 @@ from orchestrator.base.errors import Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.columns import ALIASES, LABELS, folded
 from orchestrator.data.contamination import Contamination
-from orchestrator.data.dataset import Dataset
+from orchestrator.data.dataset import Dataset, Part
 from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
 from orchestrator.planning.checks.settings import check_command, check_settings
+from orchestrator.planning.checks.sources import Contribution, check_sources, measure_sources
 from orchestrator.planning.examine import ExaminedJob
 
 MAX_DROPPED_SHARE = 0.25
@@ -32,6 +33,7 @@ class DataReport(Frozen):
     dropped: dict[str, int]
     lengths: Lengths | None
     """Null if the tokenizer could not be had."""
+    sources: tuple[Contribution, ...] = ()
 
 
 class Check(Frozen):
@@ -62,7 +64,10 @@ def check_job(examined: ExaminedJob) -> Check:
     findings = list(check_settings(source, examined.workload))
     if dataset is None:
         return Check(findings=tuple(findings), notes=("The data was not checked: it has not been downloaded.",))
-    findings += _check_rows(source, dataset)
+    for part in dataset.parts:
+        findings += _check_rows(source, part)
+    contributions = measure_sources(source.job, dataset, examined.token_sample)
+    findings += check_sources(source, dataset, contributions)
     findings += _check_dropped_rows(source, dataset)
     findings += _check_contamination(source, dataset)
     notes = []
@@ -83,6 +88,7 @@ def check_job(examined: ExaminedJob) -> Check:
         eval_rows=len(dataset.eval),
         dropped=dataset.dropped,
         lengths=lengths,
+        sources=contributions,
     )
     return Check(
         findings=tuple(findings),
@@ -93,23 +99,25 @@ def check_job(examined: ExaminedJob) -> Check:
     )
 
 
-def _check_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:
-    """Find columns that were probably meant to be learnt, and pairs that teach nothing."""
-    sample = list(dataset.train[:SAMPLE_ROWS])
-    labels = [name for name in dataset.ignored_columns if folded(name) in LABELS and name != source.job.data.group]
-    if labels and dataset.kind == "text":
+def _check_rows(source: JobFile, part: Part) -> Iterator[Finding]:
+    """Find a source's columns that were probably meant to be learnt, and pairs that teach nothing."""
+    sample = list(part.train[:SAMPLE_ROWS])
+    read = part.read
+    ignored = sorted(read.ignored_columns)
+    labels = [name for name in ignored if folded(name) in LABELS]
+    if labels and read.kind == "text":
         fix = f"set data.columns.completion: {labels[0]} to learn it, or data.ignore: [{labels[0]}] for the text alone"
-        file, line = dataset.train.row_file.place(dataset.train.indexes[0])
+        file, line = part.train.row_file.place(part.train.indexes[0])
         yield error(Mistake("would not be trained on, only the text beside it", fix, file, line, labels[0]), "degrades")
     equal_pairs = sum("chosen" in row and row["chosen"] == row["rejected"] for row in sample)
     if equal_pairs:
         problem = f"in {equal_pairs:,} of the first {len(sample):,} pairs, chosen and rejected are the same"
-        yield warning(source.mistake("data.train", problem, "remove them; they teach nothing"), "wastes")
-    answers = [name for name in dataset.ignored_columns if folded(name) in ALIASES["completion"]]
-    if answers and "completion" in sample[0] and "completion" not in source.job.data.columns:
+        yield warning(source.mistake(read.key, problem, "remove them; they teach nothing"), "wastes")
+    answers = [name for name in ignored if folded(name) in ALIASES["completion"]]
+    if answers and read.kind == "completion" and "completion" not in (read.source.columns or {}):
         problem = f"the column {answers[0]} is not trained on, because the rows have another that may be the answer"
         fix = f"say which is meant, such as data: {{columns: {{completion: {answers[0]}}}}}"
-        yield warning(source.mistake("data.train", problem, fix), "degrades")
+        yield warning(source.mistake(read.key, problem, fix), "degrades")
 
 
 def _check_dropped_rows(source: JobFile, dataset: Dataset) -> Iterator[Finding]:

@@ -118,7 +118,7 @@ def _report_cut_rows(source: JobFile, workload: Workload, token_sample: TokenSam
         f"and lose their end token, and {lengths.lost_share:.0%} of what is to be learnt is never trained on"
     )
     mistake = source.mistake("train.max_length", problem, _suggest_longer(workload, lengths))
-    is_text = token_sample.rendered[0].form == "text"
+    is_text = all(row.form == "text" for row in token_sample.rendered)
     most_lack_an_end = lengths.missing_end > MAX_UNENDED_SHARE * lengths.rows
     if (most_lack_an_end and not is_text) or _loses_too_much(source.job, lengths):
         return error(mistake, "degrades")

@@ -210,6 +210,11 @@ def _notes_on_job(workload: Workload) -> Iterator[str]:
             yield f"The model has probably never learnt {tokens}, so lm_head is trained whole."
         else:
             yield f"The model has probably never learnt {tokens}. With lora.train_fully: [lm_head] it could."
+    if workload.train_sources:
+        shares = [
+            f"{rows:,} of {name} ({rows / workload.train_rows:.0%})" for name, rows in workload.train_sources.items()
+        ]
+        yield f"The rows are a mix: {listed(shares, 'and')}."
     if workload.ignored_columns:
         yield f"These columns are not trained on: {', '.join(workload.ignored_columns)}. data.columns can name them."
     if workload.model is None:

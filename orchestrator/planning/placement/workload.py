@@ -48,6 +48,9 @@ class Workload(Frozen):
     """Null for a user's own command, like the figures that are 0."""
     train_rows: int = 0
     eval_rows: int = 0
+    train_sources: dict[str, int] = Field(default_factory=dict)
+    """The rows of each source, in their order. Empty unless there are several."""
+    eval_sources: dict[str, int] = Field(default_factory=dict)
     regression_rows: int = 0
     ignored_columns: tuple[str, ...] = ()
     data_fingerprint: str = ""

@@ -13,7 +13,7 @@ from orchestrator.control.client import ControllerClient, Needs
 from orchestrator.control.local_client import LocalClient
 from orchestrator.control.process.service import ENVIRONMENT_FILE, is_installed, own_environment, presence
 from orchestrator.job.load import JobFile, cannot_train, load_job, refuse
-from orchestrator.job.paths import DATA_KEYS
+from orchestrator.job.paths import data_paths
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Binding
 from orchestrator.market.facts import how_to_get_a_remote_controller
@@ -139,7 +139,7 @@ def needs_of_schedule(rules: Rules, trials: Sequence[ExaminedJob], client: Contr
             raise  # A remote controller has only what is sent now.
         store_choice = StoreChoice("", ())
     jobs = [trial.source.job for trial in trials]
-    stores = [typed for job in jobs for typed in (*map(job.get, DATA_KEYS), *job.data.benchmarks) if typed]
+    stores = [typed for job in jobs for _, typed in data_paths(job)]
     uses_the_hub = any(model.needs_token for trial in trials for model in starting_models(trial.workload))
     if uses_the_hub or (source.job.output.hub_repo and not rules.rehearse):
         stores.append("hf://")

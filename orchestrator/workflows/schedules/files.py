@@ -14,7 +14,7 @@ from orchestrator.base.errors import Mistake, OrchestrateError, quoted
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
 from orchestrator.job.load import refuse
-from orchestrator.job.paths import DATA_KEYS, matching_files, paths_outside, resolve
+from orchestrator.job.paths import local_data_files, paths_outside, resolve
 from orchestrator.job.rewards import split_custom_reward
 from orchestrator.market.accounts import Accounts
 from orchestrator.model.folder import model_files
@@ -88,9 +88,7 @@ def _files_of(trial: ExaminedJob) -> Iterator[Path]:
     source, job = trial.source, trial.source.job
     yield resolve(source.path.name, source.folder)
     yield from (Path(os.path.normpath(path)) for path in trial.code.files.values())
-    for typed in (*map(job.get, DATA_KEYS), *job.data.benchmarks):
-        if typed and "://" not in typed:
-            yield from matching_files(typed, source.folder)
+    yield from local_data_files(job, source.folder)
     for typed in filter(None, (job.model, job.chat_template)):
         path = resolve(typed, source.folder)
         if path.is_dir():

@@ -98,7 +98,7 @@ def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comp
 def _differing_keys(runs: Sequence[Run], all_settings: Sequence[dict[str, str]]) -> list[str]:
     """List the keys in which the runs differ, without those that only follow from others."""
     keys = dict.fromkeys(key for settings in all_settings for key in settings)
-    differing = [key for key in keys if len({settings.get(key) for settings in all_settings}) > 1]
+    differing = [key for key in keys if len({settings.get(key, "") for settings in all_settings}) > 1]
     # Other files, another seed or another holdout explain other rows.
     if any(key.startswith("data.") or key == SEED for key in differing):
         differing = [key for key in differing if key != "data"]
@@ -159,6 +159,9 @@ def _outcome(run: Run) -> str:
 def _settings_of(run: Run) -> dict[str, str]:
     """Give a run's job as dotted keys and texts, with short fingerprints of its model, data and code."""
     job = run.job.changed("train.learning_rate", learning_rate(run.job))
+    for key, sources in (("data.train", job.data.sources), ("data.eval", job.data.eval_sources)):
+        if isinstance(job.get(key), tuple):
+            job = job.changed(key, {source.name: source.but(name=None) for source in sources})
     settings = dict(_flatten("", job))
     model = run.workload.model
     if model and model.revision:
