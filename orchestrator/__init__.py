@@ -51,9 +51,9 @@ if TYPE_CHECKING:
     from orchestrator.catalog.offer import Offer as Offer
     from orchestrator.catalog.offer import Offers as Offers
     from orchestrator.control.process.service import Service as Service
-    from orchestrator.convert.skypilot.files import Converted as Converted
+    from orchestrator.convert.converted import Converted as Converted
+    from orchestrator.convert.importing import init_from as init_from
     from orchestrator.convert.skypilot.files import export_skypilot as export_skypilot
-    from orchestrator.convert.skypilot.files import init_from as init_from
     from orchestrator.daemon.visit import schedule_visit as schedule_visit
     from orchestrator.job.starter import init as init
     from orchestrator.job.starter import job_schema as job_schema

@@ -16,7 +16,7 @@ _MAIN_COLUMNS = {
     "prompt": ("prompt", "question", "instruction", "problem", "query", "input"),
     "completion": ("completion", "answer", "response", "output", "solution"),
     "system": ("system", "system_prompt"),
-    "chosen": ("chosen", "preferred_output", "chosen_response"),
+    "chosen": ("chosen", "preferred_output", "chosen_response", "chosen_messages"),
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "rejected_messages"),
     "text": ("text",),
 }

@@ -23,14 +23,14 @@ _TURNS = re.compile(
     re.DOTALL,
 )
 _THOUGHT_AND_CALL = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response", "ipython"), "tool"),
 }
-_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
+WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
 _BESIDE_ARGUMENTS = ("name", "id", "call_id", "type", "index", "description")
 _WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _EXAMPLE_CONVERSATION = '[{"role": "user", "content": "..."}]'
@@ -124,7 +124,7 @@ def read_message(turn: dict[str, Any], field: str) -> Message:
     """Read one turn into the form that this module describes. Raises `BadRow`."""
     turn = {key.casefold(): value for key, value in turn.items() if value is not None}
     given = turn.pop("role", None) or turn.pop("from", "")
-    role = _ROLES.get(str(given).strip().casefold())
+    role = ROLES.get(str(given).strip().casefold())
     if role is None:
         raise BadRow(f"{field}.role", f"{quoted(given)} is not a known role", "use system, user, assistant or tool")
     for key in MEDIA:
@@ -170,7 +170,7 @@ def _as_blocks(blocks: Any) -> list[dict[str, Any]]:
 def _pop_weight(turn: dict[str, Any], field: str) -> int:
     """Take out of a turn the keys that say whether to train on it, and return 0 or 1."""
     weight = 1
-    for key in _WEIGHT_KEYS:
+    for key in WEIGHT_KEYS:
         given = str(turn.pop(key, 1))
         if given.casefold() not in _WEIGHTS:
             raise BadRow(f"{field}.{key}", f"is {quoted(given)}, and a turn is trained or not", "write 0 or 1")
@@ -192,9 +192,11 @@ def _join_parts(parts: list[dict[str, Any]], field: str, thoughts: list[Any], ca
     for number, part in enumerate(parts):
         kind = part["type"]
         if kind in ("text", "input_text", "output_text", "refusal"):
-            text += as_text(part.get("text", part.get("refusal")), f"{field}[{number}]")
+            text += as_text(part.get("text", part.get("refusal", part.get("value"))), f"{field}[{number}]")
         elif kind in THOUGHT_KEYS:
-            thoughts.append(as_text(part.get(kind, part.get("text")), f"{field}[{number}]"))
+            thoughts.append(as_text(part.get(kind, part.get("text", part.get("value"))), f"{field}[{number}]"))
+        elif kind == "tool_call" and "value" in part:
+            calls.append(part["value"])
         elif kind == "tool_use":
             calls.append({"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input")})
         else:

@@ -1,6 +1,7 @@
 """Reads a job file, and reports all of its mistakes at once."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from orchestrator.catalog.registry import provider_names
 from orchestrator.job.conflicts import find_conflicts
 from orchestrator.job.document import Key, dotted, parse
 from orchestrator.job.explain import KeyMistake, explain
+from orchestrator.job.other_trainers import trainer_of
 from orchestrator.job.overrides import Overrides, apply_overrides
 from orchestrator.job.paths import missing_files
 from orchestrator.job.spec import Job, Resources, job_keys
@@ -69,6 +71,10 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, needs_d
         problem = "the file is empty" if document.data is None else "a job is made of key: value lines"
         fix = "start with model: NAME and data: {train: FILE}, or run `orchestrate init`"
         raise BadInput(Mistake(problem, fix, str(path), document.lines.get((), 1)))
+    trainer = trainer_of(document.data)
+    if trainer:
+        fix = f"make a job of it with `{shlex.join(['orchestrate', 'init', '--from', str(path)])}`"
+        raise BadInput(Mistake(f"is a config for {trainer}, and no job file", fix, str(path)))
     loaded, mistakes = _validate(document.data, overrides, JobFile(Job(), path, document.lines))
     mistakes += _find_secrets(loaded)
     if needs_data:

@@ -99,11 +99,12 @@ def _find(typed: str, revision: str | None, job_folder: Path) -> _Found:
     folder = resolve(typed, job_folder)
     if os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on long names
         return _from_folder(folder)
-    hub_id = _HUB_ID.fullmatch(typed)
+    pinned = re.fullmatch(r"(.+)@(\w[\w.-]{0,99})", typed, re.ASCII)
+    hub_id = _HUB_ID.fullmatch(pinned[1] if pinned else typed)
     if not hub_id or ".." in typed or "--" in typed:
         fix = "give a folder with a config.json, relative to the job file, or an id such as Qwen/Qwen2.5-3B"
         raise InvalidValue(f"{quoted(typed)} is neither a folder nor a Hugging Face id", fix)
-    return _from_hub(hub_id[1], revision)
+    return _from_hub(hub_id[1], pinned[2] if pinned else revision)
 
 
 def _from_folder(folder: Path) -> _Found:

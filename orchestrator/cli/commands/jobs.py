@@ -17,7 +17,10 @@ def init(
     model: Annotated[str | None, typer.Option(help="A Hugging Face id or a folder.")] = None,
     data: Annotated[str | None, typer.Option(help="Your training data, in place of the sample.")] = None,
     task: Annotated[str | None, typer.Option(help="A ready job to start from, such as dpo or grpo-gsm8k.")] = None,
-    from_task: Annotated[str | None, typer.Option("--from", metavar="FILE", help="A SkyPilot task to read.")] = None,
+    from_task: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE", help="An Axolotl or LLaMA-Factory config, or a SkyPilot task."),
+    ] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +34,7 @@ def init(
         files = orchestrator.init(path, model=model, data=data, force=force, task=task)
         show_new_job(files, as_json)
     elif model or data or task:
-        raise BadInput(Mistake("takes the whole job from the task", "leave out --model, --data and --task", "--from"))
+        raise BadInput(Mistake("takes the whole job from the file", "leave out --model, --data and --task", "--from"))
     else:
         converted = orchestrator.init_from(from_task, path, force=force)
         show_converted(converted, as_json)

@@ -1,38 +1,22 @@
-"""Jobs to SkyPilot's task files, and back."""
+"""Writes a job as a SkyPilot task file."""
 
-import io
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.representer import RoundTripRepresenter
-
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.base.frozen import Frozen
 from orchestrator.base.origin import check_source_url, installed_from_path, installed_from_url
-from orchestrator.base.wording import printable
-from orchestrator.convert.skypilot.reading import TaskReader
+from orchestrator.convert.converted import Converted, as_yaml
 from orchestrator.convert.skypilot.writing import SOURCE_VARIABLE, build_task, left_out
-from orchestrator.job.document import PlainScalar, parse, with_yaml_types
-from orchestrator.job.load import JobFile, cannot_train, load_job, read_text, refuse
+from orchestrator.job.load import JobFile, cannot_train, load_job, refuse
 from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.job.paths import output_folder, paths_outside
-from orchestrator.job.starter import SCHEMA_LINE, job_path, with_schema, write_files
+from orchestrator.job.starter import write_files
 from orchestrator.market.accounts import Accounts
 from orchestrator.planning.examine import examine
 from orchestrator.submit.store_choice import likely_store
-
-
-class Converted(Frozen):
-    """The files that a conversion wrote, what it left out, and what the user has to do next."""
-
-    files: tuple[str, ...]
-    left_out: tuple[str, ...]
-    """What could not be carried over, each as `key: why`."""
-    todo: tuple[str, ...]
 
 
 def export_skypilot(
@@ -61,8 +45,8 @@ def export_skypilot(
         store = _shared_store(loaded)
     task = build_task(loaded, workload, override_texts, origin, store)
     not_carried = tuple(left_out(loaded.job))
-    write_files({path: _as_yaml(task, "Written by `orchestrate export skypilot`.", not_carried)}, force=force)
-    return Converted(files=(str(path),), left_out=not_carried, todo=tuple(_next_steps(loaded, task, path, store)))
+    write_files({path: as_yaml(task, "Written by `orchestrate export skypilot`.", not_carried)}, force=force)
+    return Converted(files=(str(path),), not_carried=not_carried, todo=tuple(_next_steps(loaded, task, path, store)))
 
 
 def _next_steps(source: JobFile, task: dict[str, Any], path: Path, store: str | None) -> Iterator[str]:
@@ -96,51 +80,3 @@ def _shared_store(source: JobFile) -> str:
         return url
     fix = "set it to s3://BUCKET/PATH, hf://buckets/NAMESPACE/NAME, or the absolute path of a folder that they share"
     raise BadInput(source.mistake("checkpoint.store", "the nodes need a store that all of them can reach", fix))
-
-
-def init_from(
-    task: str | os.PathLike[str], path: str | os.PathLike[str] = "job.yaml", *, force: bool = False
-) -> Converted:
-    """Write a job that runs the command of a SkyPilot task."""
-    task = Path(task)
-    path = job_path(path)
-    if path.resolve() == task.resolve():
-        raise BadInput(Mistake("is the task itself", "name another file for the job", str(path)))
-    document = parse(read_text(task, "give the path of a SkyPilot task"), str(task))
-    refuse(document.mistakes)
-    keys = document.data if isinstance(document.data, dict) else {}
-    reader = TaskReader(keys, task, path.absolute().parent)
-    files = write_files(with_schema({path: _as_yaml(reader.job, SCHEMA_LINE, reader.left_out)}), force=force)
-    todo = (
-        "Have the script save to $ORCHESTRATE_CHECKPOINT_DIR, so that it resumes, and put its result in "
-        "$ORCHESTRATE_OUTPUT_DIR.",
-        f"Add limits: {{budget: DOLLARS}}, and run: {shlex.join(['orchestrate', 'plan', str(path)])}",
-    )
-    return Converted(files=tuple(map(str, files)), left_out=tuple(reader.left_out), todo=todo)
-
-
-class _Representer(RoundTripRepresenter):
-    def represent_text(self, value: str) -> Any:
-        return self.represent_scalar("tag:yaml.org,2002:str", value, style="|" if "\n" in value else None)
-
-    def represent_plain_scalar(self, value: PlainScalar) -> Any:
-        """A number stays one only if it is written back as it was typed: 1.10 and 007 are not."""
-        converted = with_yaml_types(value)
-        return self.represent_data(converted if str(converted) == value else str(value))
-
-
-_Representer.add_representer(str, _Representer.represent_text)
-_Representer.add_representer(PlainScalar, _Representer.represent_plain_scalar)
-
-
-def _as_yaml(data: dict[str, Any], title: str, not_carried: Iterable[str]) -> str:
-    yaml = YAML()
-    yaml.Representer = _Representer
-    # SkyPilot reads YAML 1.1, where a bare no or 1:30 is not text.
-    yaml.version = (1, 1)
-    yaml.width = 4096
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    text = io.StringIO()
-    yaml.dump(data, text)
-    comments = [title, *(f"Left out: {' '.join(printable(line).split())}" for line in not_carried)]
-    return "".join(f"# {comment}\n" for comment in comments) + text.getvalue().partition("---\n")[2]

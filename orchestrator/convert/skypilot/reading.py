@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.masking import looks_secret
 from orchestrator.catalog.registry import cloud_names
+from orchestrator.convert.converted import NotCarried
 from orchestrator.convert.skypilot.names import (
     SKYPILOT_VARIABLES,
     cloud_name,
@@ -36,14 +37,14 @@ _FALSE = ("false", "no", "off", "none")
 
 
 class TaskReader:
-    """Translates a task into the keys of a job, in `job`, and lists in `left_out` what has no place there.
+    """Translates a task into the keys of a job, in `job`, and lists in `not_carried` what has no place there.
 
     Keys are taken out of the task as they are carried over, so what remains was not.
     """
 
     def __init__(self, task: dict[str, Any], file: Path, folder: Path) -> None:
         self.job: dict[str, Any] = {}
-        self.left_out: list[str] = []
+        self.not_carried: list[NotCarried] = []
         self._task = {key: value for key, value in task.items() if value is not None}
         self._file = file
         self._carry_over("name", "name", self._task.pop("name", None))
@@ -74,9 +75,9 @@ class TaskReader:
         holder[name] = value
 
     def _leave_out(self, key: str, why: str | None) -> None:
-        line = f"{key}: {why or 'a job has no such key'}"
-        if line not in self.left_out:
-            self.left_out.append(line)
+        setting = NotCarried(key=key, reason=why or "a job has no such key")
+        if setting not in self.not_carried:
+            self.not_carried.append(setting)
 
     def _keep_of_type(self, kind: type, key: str, value: Any) -> list[Any]:
         entries = _as_list(value)

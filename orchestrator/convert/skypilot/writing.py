@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 from orchestrator.base.errors import NoOffer
 from orchestrator.catalog.gpus import gpu_table
 from orchestrator.catalog.offer import Offer
+from orchestrator.convert.converted import NotCarried
 from orchestrator.convert.skypilot.names import (
     CLOUDS,
     NATIVE_CLOUDS,
@@ -106,18 +107,21 @@ def secret_names(job: Job, shared_store: str | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def left_out(job: Job) -> Iterator[str]:
-    """Yield `key: why` for each of the job's settings that a task can't keep."""
+def left_out(job: Job) -> Iterator[NotCarried]:
+    """Yield each of the job's settings that a task can't keep."""
     reasons = dict(_WHY_LEFT_OUT)
     if job.command:
         reasons |= dict.fromkeys(("checkpoint", "output"), "its folder stays on the cluster")
         reasons |= dict.fromkeys(("limits.stall", "limits.max_attempts"), "nothing watches the command")
-    yield from (f"{key}: {why}" for key, why in reasons.items() if job.get(key) != Job().get(key))
+    yield from (NotCarried(key=key, reason=why) for key, why in reasons.items() if job.get(key) != Job().get(key))
     unreached = set(job.resources.providers) - {*NATIVE_CLOUDS, "skypilot"}
     if unreached:
-        yield f"resources.providers: the task can't be held to {' or '.join(sorted(unreached))}"
+        yield NotCarried(
+            key="resources.providers", reason=f"the task can't be held to {' or '.join(sorted(unreached))}"
+        )
     if job.resources.market == "any":
-        yield "resources.market: it asks for on-demand, since a task that loses its machine starts from the beginning"
+        reason = "it asks for on-demand, since a task that loses its machine starts from the beginning"
+        yield NotCarried(key="resources.market", reason=reason)
 
 
 def _install(origin: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""The configs of other trainers, read as jobs."""
