@@ -13,6 +13,7 @@ from orchestrator.planning.checks.engine import check_engine
 from orchestrator.planning.checks.finding import Finding, error, warning
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
+from orchestrator.planning.checks.scorers import check_scorers
 from orchestrator.planning.checks.settings import check_command, check_settings
 from orchestrator.planning.checks.sources import Contribution, check_sources, measure_sources
 from orchestrator.planning.examine import ExaminedJob
@@ -87,6 +88,10 @@ def check_job(examined: ExaminedJob) -> Check:
         rewards = check_rewards(source, dataset, examined.token_sample)
         findings += rewards.findings
         notes += rewards.notes
+    if source.job.evaluation.scorers:
+        scorers = check_scorers(source, dataset)
+        findings += scorers.findings
+        notes += scorers.notes
     data = DataReport(
         rows=len(dataset.train.row_file),
         fingerprint=dataset.fingerprint,
