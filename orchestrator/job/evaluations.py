@@ -104,9 +104,22 @@ def metrics_of(job: Job) -> list[str]:
     metrics = list(_OF_THE_METHOD.get(job.method, of_any_method))
     if job.method in {"grpo", "auto"}:
         metrics += (f"reward/{score_name(reward)}" for reward in job.grpo.rewards)
+    scorers = list(map(score_name, job.evaluation.scorers))
+    of_sources = {source_metric(source, name): None for source in job.data.scored_sources for name in metrics + scorers}
     if job.evaluation.regression:
         metrics.append("regression_loss")
-    return [*metrics, *map(score_name, job.evaluation.scorers), *map(task_name, job.evaluation.tasks)]
+    return [*metrics, *scorers, *map(task_name, job.evaluation.tasks), *of_sources]
+
+
+def source_metric(source: str, metric: str) -> str:
+    """Name a score on the held-out rows of one source of a mix."""
+    return f"source/{source}/{metric}"
+
+
+def split_source(metric: str) -> tuple[str, str]:
+    """Split a score's name into its source, which is empty for a score over all rows, and the rest."""
+    match = re.fullmatch(r"source/([^/]+)/(.+)", metric)
+    return (match[1], match[2]) if match else ("", metric)
 
 
 def is_of_a_task(job: Job, metric: str) -> bool:
@@ -116,4 +129,5 @@ def is_of_a_task(job: Job, metric: str) -> bool:
 
 def sign_of(metric: str) -> int:
     """Return 1 if more of a metric is better, and -1 if less is."""
+    _, metric = split_source(metric)
     return -1 if re.search(_LESS_IS_BETTER, metric.casefold()) and not metric.startswith("reward/") else 1

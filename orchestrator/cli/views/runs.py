@@ -11,6 +11,7 @@ from orchestrator.base.wording import dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.judging import show_answers
 from orchestrator.cli.views.tables import Fact, print_table, print_text
+from orchestrator.job.evaluations import split_source
 from orchestrator.reports.wording import format_cost, format_interval, format_progress, format_steps, format_time
 from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, RunStatus
@@ -156,6 +157,9 @@ def _score_facts(run: RunStatus) -> Iterator[Fact]:
 
 
 def _score_label(name: str) -> str:
+    source, metric = split_source(name)
+    if source:
+        return f"{_score_label(metric)} on {source}"
     kind, _, reward = name.partition("/")
     if reward:
         return f"  {reward}" if kind == "reward" else name

@@ -195,3 +195,29 @@ def test_a_schedule_whose_controller_has_left_for_good_can_move_to_this_computer
     team.serve()
     assert (office.database.query("SELECT * FROM schedules"), office.database.has(launched.id)) == ([], True)
     assert [schedule.name for schedule in orchestrator.schedule_list()] == ["nightly"]
+
+
+def write_mix(team):
+    write_rows(team.job.with_name("notes.jsonl"), [{"text": f"note {n}"} for n in range(60)])
+    return "data.train=[{path: rows.jsonl, weight: 2}, {path: notes.jsonl, weight: 1}]"
+
+
+def test_every_source_of_a_mix_travels_with_its_schedule(team, office):
+    added = add(team, write_mix(team))
+    assert "copy of the job's 3 local files" in added.notes[-1]
+    shutil.rmtree(office.folder / "ada")
+    team.be("bo")
+    office.pass_time(hours=20)
+    (night,) = orchestrator.schedule_history("nightly")
+    assert night.state == "passed"
+    (rows,) = team.store.rglob(f"{night.run}/bundle/train.jsonl")
+    assert [line[2:6] for line in rows.read_text().splitlines()] == ["prom"] * 24 + ["text"] * 12
+
+
+def test_a_sweep_varies_the_weight_of_one_source(team, office):
+    office.loss_of = lambda job: 1 / job.data.sources[1].weight
+    sweep = run_json("sweep", team.job, "--set", write_mix(team), "--grid", "data.train.notes.weight=1,4", "--yes")
+    compared = orchestrator.compare([run["id"] for run in sweep["runs"]])
+    assert [run.settings for run in compared.runs] == [{"data.train.notes.weight": weight} for weight in "41"]
+    sizes = {len(rows.read_text().splitlines()) for rows in team.store.rglob("bundle/train.jsonl")}
+    assert sizes == {36, 72}

@@ -10,11 +10,12 @@ from orchestrator.rendering.renderer import Renderer
 from orchestrator.store.records import Answer, Intervals, Scores, Summary
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer.inference import Inference, Interrupted, longest_first
-from orchestrator_training.trainer.intervals import Estimate, mean_of, scored_of
+from orchestrator_training.trainer.intervals import Estimate, scored_of
 from orchestrator_training.trainer.progress import Scored
 from orchestrator_training.trainer.questions import choose_questions
 from orchestrator_training.trainer.rewards import Reward, load_rewards
-from orchestrator_training.trainer.rows import read_rows
+from orchestrator_training.trainer.rows import read_with_sources
+from orchestrator_training.trainer.sources import means_by_source
 
 SHOWN_CHARACTERS = 600
 """A sample's texts are cut to this length, since they travel in the heartbeat."""
@@ -33,7 +34,7 @@ class Judge:
         self._renderer = renderer
         self._scorers = load_rewards(spec.task.scorers, spec.user_code)
         self.note: Callable[[str], None] = print
-        self.questions = choose_questions(read_rows(spec, "eval"), renderer, job, answered_rows(job))
+        self.questions = choose_questions(read_with_sources(spec, "eval"), renderer, job, answered_rows(job))
         longest = min(max((len(question.answer_ids) for question in self.questions), default=0), job.max_length)
         self._answer_tokens = answer_tokens(job, longest, sharded=spec.assignment.sharded)
         self._cut_off = 0
@@ -57,11 +58,9 @@ class Judge:
             return {}
         self._cut_off = sum(not self._has_ended(ids) for ids in completions)
         columns = zip(*self.apply(self._scorers, completions, state), strict=True)
-        estimates = {}
+        estimates: dict[str, Estimate] = {}
         for scorer, column in zip(self._scorers, columns, strict=True):
-            given = [score for score in column if score is not None]
-            if given:
-                estimates[scorer.__name__] = mean_of(given)
+            estimates |= means_by_source(scorer.__name__, [question.source for question in self.questions], column)
         return estimates
 
     def apply(self, rewards: Sequence[Reward], completions: Completions, state: Any) -> list[tuple[float | None, ...]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +12,6 @@ from orchestrator.job.spec import Job
 from orchestrator.rendering.chat import opens_a_thought
 from orchestrator.rendering.renderer import Renderer
 from orchestrator_training.trainer.sampler import seeded_generator
-
-T = TypeVar("T")
 
 TEXT_PROMPT_TOKENS = 64
 """Of plain text, the model is given this many tokens to go on from, or the first half."""
@@ -29,17 +27,26 @@ class Question(NamedTuple):
     """What a reward gets: the `prompt`, the `answer` if there is one, and GRPO's other `columns`."""
     answer_ids: Sequence[int] = ()
     """That answer as it would be trained, without its stop token."""
+    source: str = ""
+    """Its source, if it is held out of a mix."""
 
 
-def choose_questions(rows: Iterable[Row], renderer: Renderer, job: Job, count: int) -> list[Question]:
-    """Draw that many of the rows whose prompt is within `train.max_length`. A job always draws the same."""
-    questions = (ask(row, renderer) for row in shuffled(rows, job.train.seed))
+def choose_questions(rows: Iterable[tuple[Row, str]], renderer: Renderer, job: Job, count: int) -> list[Question]:
+    """Draw that many of the rows whose prompt is within `train.max_length`. A job always draws the same.
+
+    Each row comes with the name of its source.
+    """
+    listed = list(rows)
+    drawn = (listed[place] for place in shuffled_places([source for _, source in listed], job.train.seed))
+    questions = (ask(row, renderer)._replace(source=source) for row, source in drawn)
     return list(islice((question for question in questions if 0 < len(question.ids) <= job.max_length), count))
 
 
-def shuffled(rows: Iterable[T], seed: int) -> list[T]:
-    listed = list(rows)
-    return [listed[place] for place in torch.randperm(len(listed), generator=seeded_generator(seed)).tolist()]
+def shuffled_places(sources: Sequence[str], seed: int) -> list[int]:
+    """Shuffle the numbers of rows that have these sources. One of each comes first, so that no sample misses it."""
+    places = torch.randperm(len(sources), generator=seeded_generator(seed)).tolist()
+    firsts = set({sources[place]: place for place in reversed(places)}.values())
+    return sorted(places, key=lambda place: place not in firsts)
 
 
 def ask(row: Row, renderer: Renderer) -> Question:

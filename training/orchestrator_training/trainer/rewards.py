@@ -153,8 +153,8 @@ def _load_own(path: Path, name: str) -> Reward:
         rows = [json.loads(row) for row in problem]
         columns = {column for row in rows for column in row["columns"]}
         arguments = {
-            "answer": [row["answer"] for row in rows],
             **{column: [row["columns"].get(column) for row in rows] for column in columns},
+            "answer": [row["columns"].get("answer", row["answer"]) for row in rows],
             **from_trl,
             "prompts": [row["prompt"] for row in rows],
             "completions": [

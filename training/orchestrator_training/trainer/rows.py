@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -29,6 +30,8 @@ class Split(NamedTuple):
     rows: list[list[Example]]
     problems: list[Row]
     """For GRPO, each row's `prompt` as text, and its `problem` for the rewards."""
+    sources: list[str]
+    """For held-out rows of a mix, each one's source. Otherwise the names are empty."""
 
     @property
     def examples(self) -> list[Example]:
@@ -42,13 +45,31 @@ def read_rows(spec: AttemptSpec, name: str) -> Iterator[Row]:
             yield from map(json.loads, lines)
 
 
+def read_with_sources(spec: AttemptSpec, name: str) -> Iterator[tuple[Row, str]]:
+    """Read a split's rows, each with the name of its source if it is held out of a mix."""
+    counts = spec.task.eval_sources if name == "eval" else {}
+    sources = chain(*(repeat(source, count) for source, count in counts.items()), repeat(""))
+    blanks = _columns_of_a_mix(spec)
+    for row, source in zip(read_rows(spec, name), sources, strict=False):
+        yield row | {"columns": blanks | row["columns"]} if blanks and "columns" in row else row, source
+
+
+def _columns_of_a_mix(spec: AttemptSpec) -> dict[str, None]:
+    """Name the columns of all of GRPO's sources, since a reward takes them whichever sources a batch has."""
+    job = spec.task.job
+    if job.method != "grpo" or max(len(job.data.sources), len(job.data.eval_sources)) < 2:
+        return {}
+    rows = chain(read_rows(spec, "train"), read_rows(spec, "eval"))
+    return {column: None for row in rows for column in row.get("columns", ()) if column != "answer"}
+
+
 def read_split(spec: AttemptSpec, name: str, renderer: Renderer, note: Note) -> Split:
     """Render a split's rows as tokens, and `note` how many are left out for their length."""
     job = spec.task.job
     noun = _ROW_NOUNS[name]
-    split = Split(rows=[], problems=[])
+    split = Split(rows=[], problems=[], sources=[])
     left_out = 0
-    for number, row in enumerate(read_rows(spec, name), 1):
+    for number, (row, source) in enumerate(read_with_sources(spec, name), 1):
         try:
             rendered = renderer.render(row, answers_only=name == "regression")
         except BadRow as bad:
@@ -60,6 +81,7 @@ def read_split(spec: AttemptSpec, name: str, renderer: Renderer, note: Note) -> 
             left_out += 1
             continue
         split.rows.append(examples)
+        split.sources.append(source)
         if "columns" in row:
             prompt = renderer.prompt(row)
             # It travels as one text, because Arrow can't hold a column whose type differs from row to row.

@@ -16,12 +16,13 @@ from orchestrator.rendering.examples import IGNORED, Example
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer import ranks
 from orchestrator_training.trainer.inference import Inference, longest_first
-from orchestrator_training.trainer.intervals import Estimate, mean_of, ratio_of, scored_of, share_of
+from orchestrator_training.trainer.intervals import Estimate, ratio_of, scored_of, share_of
 from orchestrator_training.trainer.judging import Judge
 from orchestrator_training.trainer.progress import Scored
-from orchestrator_training.trainer.questions import shuffled
+from orchestrator_training.trainer.questions import shuffled_places
 from orchestrator_training.trainer.rows import Split
 from orchestrator_training.trainer.sharding import reshard
+from orchestrator_training.trainer.sources import by_source, means_by_source
 
 
 class Measured(NamedTuple):
@@ -43,8 +44,8 @@ class Scorer:
         self._job = spec.task.job
         self.inference = Inference(trainer.model, trainer.processing_class, stop_ids, spec)
         self.judge = Judge(spec, self.inference, trainer.renderer)
-        self._held_out = [] if self._job.method == "grpo" else self._sample(held_out)
-        self._regression = self._sample(regression)
+        self._held_out, self._sources = ([], []) if self._job.method == "grpo" else self._sample(held_out)
+        self._regression, _ = self._sample(regression)
 
     @property
     def has_rows(self) -> bool:
@@ -69,7 +70,7 @@ class Scorer:
         completions: list[list[int]] = []
         with self.evaluating():
             if self._held_out and self._job.method == "sft":
-                estimates["loss"] = self._loss(self._held_out)
+                estimates = by_source("loss", ratio_of, self._sources, *self._losses(self._held_out))
             elif self._held_out:
                 estimates, margins = self._preferences(reference)
             if self._job.method == "grpo" and self.judge.questions:
@@ -78,13 +79,14 @@ class Scorer:
             elif with_samples or self._job.evaluation.scorers:
                 completions = self.judge.answer()
             if self._regression:
-                estimates["regression_loss"] = self._loss(self._regression)
+                estimates["regression_loss"] = ratio_of(*self._losses(self._regression))
         estimates |= self.judge.score(completions, self._trainer.state)
         return Measured(scored_of(step, estimates).but(answers=self.judge.samples(completions)), margins)
 
-    def _loss(self, examples: list[Example]) -> Estimate:
+    def _losses(self, examples: list[Example]) -> tuple[list[float], list[int]]:
+        """Give each example's summed loss, and its trained tokens."""
         losses = [-log_prob for log_prob in self._log_probs(examples)]
-        return ratio_of(losses, [example.trained_count for example in examples])
+        return losses, [example.trained_count for example in examples]
 
     def _preferences(self, reference: Sequence[float]) -> tuple[dict[str, Estimate], list[float]]:
         examples = self._held_out
@@ -93,10 +95,11 @@ class Scorer:
         margins = sums[:, 0] - sums[:, 1]
         gains = margins - torch.tensor(reference, dtype=torch.float64) if reference else torch.zeros_like(margins)
         losses = -torch.nn.functional.logsigmoid(self._trainer.args.beta * gains)
+        sources = self._sources[::2]
         estimates = {
-            "loss": ratio_of(losses.tolist(), [1] * len(losses)),
-            "preference_accuracy": _share_above_zero(means[:, 0] - means[:, 1]),
-            "reward_accuracy": _share_above_zero(gains),
+            **by_source("loss", ratio_of, sources, losses.tolist(), [1] * len(losses)),
+            **by_source("preference_accuracy", share_of, sources, _above_zero(means[:, 0] - means[:, 1])),
+            **by_source("reward_accuracy", share_of, sources, _above_zero(gains)),
         }
         return estimates, margins.tolist()
 
@@ -114,11 +117,10 @@ class Scorer:
         rows = self.judge.apply(functions, completions, self._trainer.state)
         weights = self._trainer.args.reward_weights or [1] * len(functions)
         totals = [sum(weight * (score or 0) for weight, score in zip(weights, row, strict=True)) for row in rows]
-        estimates = {"reward": mean_of(totals)}
+        sources = [question.source for question in self.judge.questions]
+        estimates = means_by_source("reward", sources, totals)
         for function, column in zip(functions, zip(*rows, strict=True), strict=True):
-            given = [score for score in column if score is not None]
-            if given:
-                estimates[f"reward/{function.__name__}"] = mean_of(given)
+            estimates |= means_by_source(f"reward/{function.__name__}", sources, column)
         return estimates
 
     def _log_probs(self, examples: list[Example]) -> list[float]:
@@ -143,11 +145,13 @@ class Scorer:
             batches = longest_first([example.ids for example in examples], 1 if unsloth else assignment.micro_batch)
         return self.inference.in_batches(forward, examples, batches)
 
-    def _sample(self, split: Split) -> list[Example]:
-        places = shuffled(range(len(split.rows)), self._job.train.seed)[: self._job.evaluation.max_rows]
-        return [example for place in sorted(places) for example in split.rows[place]]
+    def _sample(self, split: Split) -> tuple[list[Example], list[str]]:
+        """Draw the examples that are scored, and give the source of each."""
+        places = sorted(shuffled_places(split.sources, self._job.train.seed)[: self._job.evaluation.max_rows])
+        examples = [example for place in places for example in split.rows[place]]
+        return examples, [split.sources[place] for place in places for _ in split.rows[place]]
 
 
-def _share_above_zero(values: Any) -> Estimate:
-    """The share of the values that are above zero. A tie counts half."""
-    return share_of(((values.sign() + 1) / 2).tolist())
+def _above_zero(values: Any) -> list[float]:
+    """Give 1 for each value that is above zero, and 0 for one below. A tie counts half."""
+    return list(((values.sign() + 1) / 2).tolist())
