@@ -70,6 +70,9 @@ _NOT_FOR_A_COMMAND = (
 
 def find_conflicts(job: Job) -> Iterator[Conflict]:
     """Yield the mistakes that lie in a combination of keys."""
+    if job.stages:
+        yield from _pipeline_conflicts(job)
+        return
     train = job.train
     if job.command is not None:
         yield from _command_conflicts(job)
@@ -126,15 +129,27 @@ def _score_conflicts(job: Job) -> Iterator[Conflict]:
         yield Conflict(("evaluation", "tasks"), "would need the best weights, which only the first node keeps", fix)
 
 
+def _pipeline_conflicts(job: Job) -> Iterator[Conflict]:
+    """The other keys are judged in each stage, which may complete them."""
+    if job.command is not None:
+        yield Conflict(("stages",), "can't pass a model on to your own command", "remove it, or remove command")
+    if job.sweep.varies:
+        fix = "remove one of them; a job that has an earlier run as its model can be swept"
+        yield Conflict(("sweep",), "is set as well as stages", fix)
+
+
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
     if job.output.merge and (job.tuning == "full" or job.command):
         yield Conflict(("output", "merge"), "is set, and there is no adapter to merge", "remove it", ("tuning",))
+    if job.output.gguf and job.command:
+        yield Conflict(("output", "gguf"), "is set, and your own command may write anything", "remove it", ("command",))
     if "all-linear" in job.lora.targets and set(job.lora.targets) - {"all-linear", "experts"}:
         yield Conflict(("lora", "targets"), "mixes all-linear with names", "keep one or the other")
     if "experts" in job.lora.targets and job.lora.dropout and job.tuning != "full":
         yield Conflict(("lora", "dropout"), "PEFT has no dropout for an adapter on the experts", "remove it")
-    if job.lora.train_fully and job.tuning == "full":
-        yield Conflict(("lora", "train_fully"), "is set, and every weight is trained", "remove it", ("tuning",))
+    for name in ("train_fully", "dora", "rslora"):
+        if getattr(job.lora, name) and job.tuning == "full":
+            yield Conflict(("lora", name), "is set, and every weight is trained", "remove it", ("tuning",))
     for table in set(job.lora.train_fully or ()) & set(job.lora.targets):
         yield Conflict(("lora", "train_fully"), f"names {table}, and so does lora.targets", "keep one of them")
 

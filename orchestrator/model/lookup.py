@@ -18,6 +18,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Lora
 from orchestrator.job.values import InvalidValue
+from orchestrator.model.earlier_run import EarlierRun
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.headers import remembered_weights, weights_in_folder, weights_on_hub
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
@@ -37,9 +38,9 @@ class Origin(Frozen):
     """Where a model's or an adapter's files are, and which version of them is meant."""
 
     name: str
-    """A Hub id, or the absolute path of a folder."""
+    """A Hub id, the absolute path of a folder, or `run:` and the id of a run."""
     revision: str | None = None
-    source: Literal["folder", "hub", "cache", "bundled"]
+    source: Literal["folder", "hub", "cache", "bundled", "run"]
     needs_token: bool = False
     digest: str = ""
     """The hash of a folder's files. It does for a folder what the revision does on the Hub."""
@@ -57,8 +58,18 @@ class Model(Origin):
 
     shape: Shape
     adapter: Adapter | None = None
+    earlier_run: EarlierRun | None = Field(None, exclude_if=lambda run: run is None)
+    """Set if its adapter, or without one the model itself, is a run's result."""
+    tokenizer: Origin | None = Field(None, exclude_if=lambda origin: origin is None)
+    """If its weights are a run's, the model whose tokenizer they go with."""
     quantized: bool = False
     """Whether its weights are stored quantized."""
+    architecture: str = Field("", exclude_if=lambda name: not name)
+    """The class that its config names, if it names one."""
+    model_type: str = Field("", exclude_if=lambda name: not name)
+    """As its config has it. `shape.family` is that of its language model."""
+    has_own_code: bool = Field(False, exclude_if=lambda has: not has)
+    """Whether it comes with Python files, which trust_remote_code would build it from."""
 
 
 class _Found(NamedTuple):
@@ -247,7 +258,11 @@ def _build_model(found: _Found) -> Model:
     weights = _find_weights(found, shape)
     if weights:
         shape = shape.with_weights(weights)
-    return Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    classes = config.get("architectures")
+    architecture = str(classes[0]) if classes and isinstance(classes, list) else ""
+    model = Model(**dict(origin), shape=shape, quantized=bool(config.get("quantization_config")))
+    has_own_code = "AutoModel" in str(config.get("auto_map"))
+    return model.but(architecture=architecture, model_type=str(config.get("model_type") or ""), has_own_code=has_own_code)
 
 
 def _find_weights(found: _Found, shape: Shape) -> Weights | None:

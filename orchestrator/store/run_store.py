@@ -1,6 +1,7 @@
 """The keys of one run, and who writes them.
 
 bundle/                          the controller, once: task.json, the rows, code.zip, user.zip, model/, adapter/
+bundle/user-HASH.zip             a resume with new code: what user.zip held until then
 control/TERM/NNNNNN.json         the controller of that term, like its run.json and its claim
 control/TERM/next-NNNN.json      the same: the trial that the machine of attempt NNNN is to run next
 control/TERM/token-NNNN.json     the same: the newest token of attempt NNNN, sealed
@@ -8,6 +9,7 @@ announced                        any controller, after each control record: rand
 attempts/NNNN/heartbeat.json     attempt NNNN, like everything under that prefix
 attempts/NNNN/logs/, metrics/    lines, in numbered chunks
 attempts/NNNN/checkpoints/STEP/  files/ and manifest.json
+attempts/0000/checkpoints/STEP/  the launch of a run that trains a finished one further
 attempts/NNNN/result/, merged/   files/ and manifest.json
 attempts/NNNN/best/              the same, for the weights that scored best, unless they are the result
 attempts/NNNN/unfinished/        the same, for the output of a command that did not succeed
@@ -33,6 +35,8 @@ MODEL = "bundle/model/"
 ADAPTER = "bundle/adapter/"
 EVALUATED = "bundle/evaluated/"
 """The result that a run of `orchestrate eval` scores."""
+OPTIMIZER = "optimizer.pt"
+"""Among the files of a checkpoint."""
 CARRIED_OUTPUT = ".orchestrate-output/"
 """Where a checkpoint of a user's own command holds the output folder."""
 FIRST_TERM = "0001"
@@ -56,6 +60,10 @@ def split_key(name: str) -> str:
     return f"bundle/{name}.jsonl"
 
 
+def earlier_code_key(code_fingerprint: str) -> str:
+    return f"bundle/user-{code_fingerprint[:16]}.zip"
+
+
 def attempt_prefix(attempt: int) -> str:
     return f"attempts/{attempt:04d}/"
 
@@ -74,6 +82,10 @@ def unfinished_prefix(attempt: int) -> str:
 
 def merged_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}merged/"
+
+
+def gguf_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}gguf/"
 
 
 def handover_key(term: str) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from pydantic import Field
+
 from orchestrator.base.errors import Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.columns import ALIASES, LABELS, folded
@@ -11,6 +13,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.adapter import check_adapter
 from orchestrator.planning.checks.engine import check_engine
 from orchestrator.planning.checks.finding import Finding, error, warning
+from orchestrator.planning.checks.gguf import check_gguf
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
 from orchestrator.planning.checks.scorers import check_scorers
@@ -52,6 +55,8 @@ class Check(Frozen):
     """How many of the findings `--fix` would mend."""
     notes: tuple[str, ...] = ()
     """What could not be checked."""
+    stages: dict[str, "Check"] = Field(default_factory=dict, exclude_if=lambda stages: not stages)
+    """Of a pipeline, the data of each stage. Their findings and notes are among the pipeline's."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -64,7 +69,7 @@ def check_job(examined: ExaminedJob) -> Check:
     dataset = examined.dataset
     if source.job.command:
         return Check(findings=tuple(check_command(source, examined.code)))
-    findings = list(check_settings(source, examined.workload))
+    findings = [*check_settings(source, examined.workload), *check_gguf(examined)]
     model = examined.workload.model
     if model:
         findings += check_engine(source, model, examined.code)
