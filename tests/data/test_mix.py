@@ -240,3 +240,11 @@ def test_check_finds_weights_that_waste_the_main_source_and_a_source_that_teache
     path = write_mix(tmp_path, ["tickets.jsonl", "long.jsonl"], tiny_model, files)
     (finding,) = orchestrator.check(path, ["train.max_length=32"]).errors
     assert finding.message == "no row of long has its answer within 32 tokens"
+
+
+def test_a_stage_can_have_a_mix_of_its_own(tmp_path):
+    path = write_mix(tmp_path, "pairs.jsonl")
+    stages = [{"name": "sft", "data": {"train": ["tickets.jsonl", "chats.jsonl"], "holdout": 0}}, {"name": "dpo"}]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"stages": stages}))
+    loaded = load_job(path, ["stages.sft.data.train.tickets.weight=4"])
+    assert [sizes(load_dataset(stage)) for stage in loaded.stages] == [[100, 25], [18]]
