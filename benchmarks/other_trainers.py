@@ -3,8 +3,8 @@
     python benchmarks/other_trainers.py AXOLOTL_CHECKOUT LLAMA_FACTORY_CHECKOUT
 
 Which examples count is decided from their keys, without the converter. A job is valid if it loads, its `train.args` are
-TRL's, no path in it is a guess, and all of its data that the checkout holds can be read. Nothing is downloaded, so
-models and datasets on the Hub are not opened.
+TRL's, no path in it is a guess, all of its data that the checkout holds can be read, and its settings pass the checks
+for its model, if we ship that model's config. Nothing is downloaded.
 """
 
 import argparse
@@ -24,8 +24,10 @@ from orchestrator.base.errors import BadInput
 from orchestrator.data.dataset import dataset_cache_key, load_dataset
 from orchestrator.data.sets import NotDownloaded
 from orchestrator.job.load import load_job
+from orchestrator.model.lookup import find_model
+from orchestrator.planning.checks.job import check_job
 from orchestrator.planning.checks.libraries import arguments_of
-from orchestrator.planning.examine import with_method
+from orchestrator.planning.examine import examine, with_method
 
 TARGET = 0.9
 ANOTHER_WAY = (
@@ -47,6 +49,16 @@ def is_text_sft_or_dpo(config: Any, checkout: Path) -> bool:
     described = json.loads((checkout / "data" / "dataset_info.json").read_text("utf-8"))
     columns = [described.get(name.strip(), {}).get("columns", {}) for name in config["dataset"].split(",")]
     return not any(named.keys() & {"images", "videos", "audios"} for named in columns)
+
+
+def errors_with_the_model(job_file: Path, method: str) -> list[str]:
+    """Check a job's settings against its model. Its data is replaced by one that is not at hand."""
+    settings = ["data.train=hf://datasets/not/downloaded", "data.eval=null", "train.steps=10", f"method={method}"]
+    try:
+        checked = check_job(examine(load_job(job_file, settings), needs_data=False))
+    except BadInput as bad:
+        return [mistake.problem for mistake in bad.mistakes]
+    return [finding.message for finding in checked.errors]
 
 
 def judge(example: Path, job_file: Path, kinds: dict[str, str | None]) -> tuple[str, list[str]]:
@@ -71,7 +83,17 @@ def judge(example: Path, job_file: Path, kinds: dict[str, str | None]) -> tuple[
     unknown = job.train.args.keys() - arguments_of(f"{job.method.upper()}Config").keys()
     if unknown:
         return f"not valid: TRL does not take {sorted(unknown)}", []
+    try:
+        find_model(source)
+    except BadInput:
+        is_model_known = False
+    else:
+        is_model_known = True
+        errors = errors_with_the_model(job_file, job.method)
+        if errors:
+            return f"not valid: {errors[0]}", []
     remarks = {
+        "were checked against their model's config": is_model_known,
         "had their data read": kinds[key],
         "leave the optimizer or the adapter's start that they are about": any(
             re.fullmatch(ANOTHER_WAY, setting.key) for setting in converted.not_carried
