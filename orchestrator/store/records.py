@@ -146,6 +146,8 @@ class Task(Record):
     """Set if nothing is trained: the run whose result is in the bundle, to be scored."""
     data_fingerprint: str = ""
     train_rows: int = 0
+    eval_sources: dict[str, int] = Field(default_factory=dict)
+    """How many of the held-out rows each source has, in their order. Empty unless there are several."""
     rehearsal: bool = False
     contamination: tuple[Contamination, ...] = ()
     chat_template: str | None = None

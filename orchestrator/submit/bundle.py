@@ -147,6 +147,7 @@ def _make_task(run: Run, code: UserCode) -> Task:
         evaluates=workload.evaluates,
         data_fingerprint=workload.data_fingerprint,
         train_rows=workload.train_rows,
+        eval_sources=workload.eval_sources,
         rehearsal=run.rehearsal,
         contamination=workload.contamination,
         chat_template=None if keeps_template else workload.chat_template,
