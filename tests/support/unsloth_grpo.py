@@ -55,7 +55,7 @@ def main(spec_file):
         "settings": trainer.args.to_dict(),
     }
     if spec.assignment.vllm:
-        scorer.measure(())
+        scorer.measure(0, (), with_samples=True)
         built["adapters"] = trainer.model.vllm_engine.adapters
         built["stops"] = trainer.vllm_generation.generation_kwargs["stop_token_ids"]
     print(json.dumps(built, default=str))

@@ -41,7 +41,7 @@ def test_vllm_gets_the_pinned_revision_and_the_attempts_precision(tmp_path, tiny
     _, scorer = build_trainer(spec.but(task=spec.task.but(revision="a" * 40)), print)
     (engine,) = engines
     assert (engine.revision, engine.dtype) == ("a" * 40, "bfloat16")
-    assert "reward" in scorer.measure(()).scores
+    assert "reward" in scorer.measure(0, (), with_samples=True).scored.scores
 
 
 @pytest.mark.parametrize("settings", [(), ("tuning=full",), ("train.args.top_k=20",)])

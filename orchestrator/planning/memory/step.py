@@ -31,6 +31,8 @@ TILE_VOCAB = 32768
 TILE_TEMPORARIES = 7
 FORWARD_TILE_TEMPORARIES = 4
 INDEX_BYTES = 256
+FEW_ROWS = 4
+"""So few short rows need no more than one long row of as many tokens."""
 PADDED_TO = 128
 """The trainer of a run with the first edition of the defaults may pad rows to a multiple of this, under SDPA."""
 TRACED_ALLOWANCE = 0.02
@@ -284,10 +286,14 @@ class StepMemory:
         job = self.job
         tokens = answer_batch_tokens(job, self.token_budget)
         most_rows = MOST_ANSWERS_AT_ONCE if job.evaluation.tasks else min(answered_rows(job), MOST_ANSWERS_AT_ONCE)
-        moments = self._generation(1, sampling=False, lengths=(prompt_length, answer_length))
-        for rows in {min(max(tokens // (prompt_length + answer_length), 1), most_rows), most_rows}:
-            length = min(tokens // rows, prompt_length + answer_length)
-            moments += self._generation(rows, sampling=False, lengths=(length, 0))
+        longest = prompt_length + answer_length
+        moments = []
+        if longest >= tokens:
+            moments += self._generation(1, sampling=False, lengths=(prompt_length, answer_length))
+            if most_rows <= FEW_ROWS:
+                return moments
+        for rows in {min(math.ceil(tokens / longest), most_rows), most_rows}:
+            moments += self._generation(rows, sampling=False, lengths=(min(math.ceil(tokens / rows), longest), 0))
         return moments
 
     def _tasks(self) -> list[Moment]:
