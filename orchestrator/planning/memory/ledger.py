@@ -8,9 +8,10 @@ from orchestrator.catalog.offer import Offer
 from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
+from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
 from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram_gib, merge_ram_gib
-from orchestrator.planning.memory.layout import attention_kernel, can_flatten
-from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, trainable_parameters
+from orchestrator.planning.memory.layout import KNOWN_FAMILIES, attention_kernel, can_flatten, is_traced
+from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, quantized_parameters, trainable_parameters
 from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
 from orchestrator.planning.memory.step import Phase, StepMemory, bytes_between_nodes, total_bytes
 
@@ -31,7 +32,7 @@ class Ledger(Frozen):
     parameters: int
     trainable_parameters: int
     exact: bool
-    """False if the architecture is unknown and was sized like a Llama, or has parts that are not counted."""
+    """False if the architecture is unknown, or its parameters are guessed. The figures then err high."""
     micro_batch: int
     max_length: int
     precision: Precision
@@ -100,7 +101,7 @@ def make_ledger(job: Job, shape: Shape) -> Ledger:
     return Ledger(
         parameters=shape.parameters,
         trainable_parameters=trained,
-        exact=shape.exact,
+        exact=is_traced(shape),
         micro_batch=step.micro_batch,
         max_length=job.max_length,
         precision=step.precision,
@@ -202,17 +203,30 @@ def _with_overhead_gib(tensor_bytes: float) -> float:
     return tensor_bytes / GIB * (1 + MARGIN) + CUDA_OVERHEAD_GIB
 
 
+def _notes_on_model(job: Job, shape: Shape) -> Iterator[str]:
+    weights = shape.tensors
+    if shape.family not in KNOWN_FAMILIES:
+        yield f"The architecture {shape.family} is not one that the ledger knows, so its figures are high estimates."
+    if not shape.exact:
+        yield "No safetensors headers were at hand, so the parameters are high estimates from the model's config."
+    if weights.towers:
+        yield f"Its towers for images or sound, {weights.towers / 1e9:.2f} billion parameters, are loaded and not trained."
+    unquantized = {
+        "the experts": any(linear.experts for linear in shape.linears()),
+        "the per-layer embeddings": PER_LAYER_EMBEDDINGS in weights.outside,
+    }
+    if job.tuning == "qlora" and any(unquantized.values()):
+        share = 1 - quantized_parameters(shape) / shape.parameters
+        names = " and ".join(name for name, has in unquantized.items() if has)
+        yield f"bitsandbytes leaves {names} unquantized, so {share:.0%} of the parameters stay as they are."
+
+
 def _notes(step: StepMemory) -> Iterator[str]:
     job = step.job
     shape = step.shape
-    if shape.irregular:
-        yield f"Only the regular text layers of this {shape.family} model are counted, so its figures are estimates."
-    elif not shape.exact:
-        yield f"The architecture {shape.family} is not one that the ledger knows, so its figures are estimates."
+    yield from _notes_on_model(job, shape)
     if attention_kernel(job, shape) == "eager":
         yield "This model's attention is eager, so its memory grows with the square of the length."
-    if shape.experts and job.tuning == "qlora":
-        yield "bitsandbytes leaves the experts unquantized."
     if job.uses_vllm:
         yield f"vLLM takes {job.grpo.gpu_memory_utilization:.0%} of the GPU, which the required figure allows for."
     if step.shared_bytes():
