@@ -280,3 +280,27 @@ def test_a_task_that_fails_on_the_result_does_not_cost_the_result(tmp_path, tiny
     attempt = Bench(tmp_path, tiny_model, "sft", None, "train.steps=24", "evaluation.tasks=tasks/next.yaml").train()
     assert (attempt.events[-1].reason, list(attempt.scores[1])) == ("succeeded", ["loss"])
     assert "The tasks failed on the result: division by zero" in attempt.of_kind("noted")[-1].text
+
+
+@needs_harness
+@pytest.mark.slow
+def test_a_group_is_given_by_its_own_score_and_a_tag_by_those_of_its_tasks(tmp_path, tiny_model, monkeypatch):
+    use_harness(monkeypatch, tmp_path)
+    from lm_eval.tasks import TaskManager
+
+    # Local tasks stand in for those that the harness knows by these names, and would download.
+    folder = write_tasks(tmp_path / "tasks")
+    (folder / "common.yaml").write_text((folder / "common.yaml").read_text().replace("questions", f"{folder}/questions"))
+    for name in ("easy", "hard"):
+        (folder / f"{name}.yaml").write_text(f"include: choice.yaml\ntask: {name}\ntag: ai2_arc")
+    group = {"group": "mmlu", "task": ["easy", "hard"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (folder / "group.yaml").write_text(json.dumps(group))
+    known = TaskManager(include_path=folder, include_defaults=False)
+    monkeypatch.setattr("orchestrator_training.trainer.harness._known_tasks", lambda: known)
+    evaluation = {"tasks": ["mmlu", "ai2_arc"], "tasks_as_chat": True}
+    attempt = Bench(tmp_path, tiny_model, "sft", None, "train.steps=2", evaluation=evaluation).train()
+    _, scores = attempt.scores
+    members = [f"ai2_arc/{task}/{metric}" for task in ("easy", "hard") for metric in ("acc", "acc_norm")]
+    assert sorted(scores) == [*members, "loss", "mmlu"]
+    assert scores["mmlu"] == pytest.approx(scores["ai2_arc/easy/acc"])
+    assert "mmlu" in summary_of(attempt).intervals_after

@@ -40,7 +40,7 @@ def find_unconvertible(model: Model, vocabulary: Vocabulary | None = None) -> Mi
     architecture = model.architecture or table["families"].get(model.shape.family, model.shape.family)
     if architecture not in table["architectures"]:
         return Mistake(f"llama.cpp can't convert the architecture {architecture}", "train another model")
-    if model.quantized:
+    if model.quantization:
         return Mistake(f"{model.name} is stored quantized, and so would its merge be", "train the unquantized model")
     if vocabulary and architecture in table["by_tokenizer_hash"] and not _is_known(model, vocabulary):
         return Mistake(f"llama.cpp does not know how the tokenizer of {model.name} splits text", "train another model")
