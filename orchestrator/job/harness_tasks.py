@@ -60,7 +60,9 @@ def files_of_task(source: JobFile, task_file: Path) -> set[Path]:
         raise BadInput(source.mistake(KEY, f"there is no file {task_file}", _FIX))
     top_keys = re.findall(r"""(?m)^['"]?(\w+)['"]?\s*:""", read_text(task_file, _FIX))
     if "group" in top_keys:
-        raise BadInput(source.mistake(KEY, f"{task_file.name} is a group", "give each of its tasks a file, and list those"))
+        raise BadInput(
+            source.mistake(KEY, f"{task_file.name} is a group", "give each of its tasks a file, and list those")
+        )
     if "task" not in top_keys:
         raise BadInput(source.mistake(KEY, f"{task_file.name} names no task", f"add task: {task_file.stem}"))
     found = {task_file}

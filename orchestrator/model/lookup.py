@@ -265,7 +265,9 @@ def _build_model(found: _Found) -> Model:
     card = _find_card(found) if method_of(config) else None
     model = Model(**dict(origin), shape=shape, quantization=read_quantized(config, card))
     has_own_code = "AutoModel" in str(config.get("auto_map"))
-    return model.but(architecture=architecture, model_type=str(config.get("model_type") or ""), has_own_code=has_own_code)
+    return model.but(
+        architecture=architecture, model_type=str(config.get("model_type") or ""), has_own_code=has_own_code
+    )
 
 
 def _find_card(found: _Found) -> Path | None:

@@ -13,13 +13,17 @@ from orchestrator.market.settings import settings_path
 from orchestrator.planning.examine import examine
 from orchestrator.results.delivery import deliver
 from orchestrator.results.steps import find_step
+from orchestrator.results.talking import read_prompts
 from orchestrator.store.manifests import upload_folder
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import CheckpointRef
 from orchestrator.store.run_store import EVALUATED, RunStore
+from orchestrator.workflows.schedules.gate import judge
+from orchestrator.workflows.schedules.record import Rules
 from tests.support.command import run, run_json
 from tests.support.harness import write_tasks
-from tests.support.jobs import ROWS, mistakes_of, write_job, write_rows
+from tests.support.jobs import ROWS, job_with, mistakes_of, write_job, write_rows
+from tests.support.team import Team
 from tests.support.world import World
 
 LARGE = "Qwen/Qwen2.5-7B-Instruct"
@@ -139,6 +143,26 @@ def test_eval_rents_only_after_asking_and_leaves_its_scores_with_the_run(waiting
     assert waiting.machines == {}
 
 
+def test_eval_rents_through_a_remote_controller_too(waiting, monkeypatch):
+    team = Team(waiting, monkeypatch)
+    team.serve()
+    team.be("ann")
+    trained = orchestrator.launch(waiting.job, ["checkpoint.store=null"], remote=True)
+    orchestrator.wait(trained.id)
+    scorecard = orchestrator.evaluate(trained.id, scorers=["json"], rent=True)
+    assert orchestrator.status(scorecard.measured_by).controller == "remote"
+    assert orchestrator.status(trained.id).scores["json"].tuned == 0.5
+
+
+def test_a_nightly_gate_can_go_by_a_scorer(office):
+    office.loss_of = lambda job: 3.0
+    started = orchestrator.launch(office.job, ["evaluation.scorers=json"])
+    office.finish()
+    finished = office.database.get(started.id)
+    rules = Rules(name="nightly", job_file=str(office.job), cron="0 2 * * *", tz="UTC")
+    assert [judge(rules, finished, metric, None).passes for metric in ("loss", "json")] == [False, True]
+
+
 def test_eval_and_try_refuse_what_they_cannot_do(waiting):
     orchestrator.launch(waiting.job)
     assert "has not succeeded" in run("eval", "support", expect=2).output
@@ -151,6 +175,16 @@ def test_eval_and_try_refuse_what_they_cannot_do(waiting):
     assert "no step is known to be its best" in run("fetch", "support", "--best", expect=2).output
     assert "choose --step 100" in run("fetch", "support", "--step", 7, expect=2).output
     assert len(waiting.launched) == 1
+
+
+def test_a_file_of_prompts_needs_no_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = job_with(data={"train": "rows.jsonl", "columns": {"prompt": "ticket", "completion": "team"}})
+    for rows in ([{"ticket": "Late!", "team": "shipping"}], [{"ticket": "Late!"}], [{"question": "Late!"}]):
+        write_rows(tmp_path / "new.jsonl", rows)
+        assert [row["prompt"] for row in read_prompts(job, "new.jsonl", None)] == ["Late!"]
+    write_rows(tmp_path / "new.jsonl", [{"colour": "blue"}])
+    assert mistakes_of(read_prompts, job, "new.jsonl", None)[0].line == 1
 
 
 def test_an_unfinished_run_gives_its_best_step_from_its_newest_checkpoint(tmp_path):

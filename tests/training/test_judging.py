@@ -290,7 +290,9 @@ def test_a_group_is_given_by_its_own_score_and_a_tag_by_those_of_its_tasks(tmp_p
 
     # Local tasks stand in for those that the harness knows by these names, and would download.
     folder = write_tasks(tmp_path / "tasks")
-    (folder / "common.yaml").write_text((folder / "common.yaml").read_text().replace("questions", f"{folder}/questions"))
+    (folder / "common.yaml").write_text(
+        (folder / "common.yaml").read_text().replace("questions", f"{folder}/questions")
+    )
     for name in ("easy", "hard"):
         (folder / f"{name}.yaml").write_text(f"include: choice.yaml\ntask: {name}\ntag: ai2_arc")
     group = {"group": "mmlu", "task": ["easy", "hard"], "aggregate_metric_list": [{"metric": "acc"}]}

@@ -116,7 +116,10 @@ class StepMemory:
         if job.evaluation.tasks:
             phases["tasks"] = self._tasks()
         always_alive = self._model_state()
-        return {phase: [self._with_allowance(always_alive | moment) for moment in moments] for phase, moments in phases.items()}
+        return {
+            phase: [self._with_allowance(always_alive | moment) for moment in moments]
+            for phase, moments in phases.items()
+        }
 
     def frozen_weight_bytes(self) -> float:
         """Count the weights that are not trained, before any sharding."""
