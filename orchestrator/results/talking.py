@@ -124,9 +124,9 @@ def as_row(prompt: str | list[dict[str, str]], system: str | None) -> dict[str, 
 
 def read_prompts(job: Job, typed: str, system: str | None) -> list[dict[str, Any]]:
     """Read a data file's rows, which may have the job's columns or any others, and need no answers."""
-    from orchestrator.data.dataset import refuse_rows
     from orchestrator.data.reading import RowReader, read_other_set
     from orchestrator.data.row_file import Rows
+    from orchestrator.data.sets import refuse_rows
 
     paths = matching_files(typed, Path.cwd())
     if not paths:
