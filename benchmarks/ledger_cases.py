@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from orchestrator.job.spec import Job
 from orchestrator.model.lookup import known_configs, known_shape
 from orchestrator.model.shape import Shape
-from orchestrator.model.weights import EMBEDDINGS, HEADS, Weights, group_layers
+from orchestrator.model.weights import EMBEDDINGS, HEADS, PER_LAYER_EMBEDDINGS, Weights, group_layers
 from orchestrator.planning.memory.ledger import required_gib
 from orchestrator.planning.memory.parameters import GIB
 from orchestrator.planning.memory.step import StepMemory
@@ -72,6 +72,8 @@ class Case(NamedTuple):
         if self.vocab:
             text["vocab_size"] = self.vocab
         if self.layers:
+            if text.get("num_kv_shared_layers"):
+                text["num_kv_shared_layers"] = self.layers // 2
             text["num_hidden_layers"] = self.layers
             text |= {name: text[name][: self.layers] for name in _FOR_EACH_LAYER if text.get(name)}
         return config
@@ -82,14 +84,10 @@ class Case(NamedTuple):
         if shape.plain:
             return shape
         if self.model not in known_configs():
-            from meta_models import shape_with_tensors
+            from tests.support.meta_models import shape_with_tensors
 
             return shape_with_tensors(self.config())
-        whole = known_shape(self.model).tensors
-        layers = {position: kind.tensors for kind in whole.kinds for position in kind.positions[: shape.layers]}
-        kinds = group_layers({position: layers[position] for position in range(shape.layers)})
-        tables = {name: shape.embedding_parameters for name in whole.outside if name in HEADS + EMBEDDINGS}
-        return shape.with_weights(Weights(kinds=kinds, outside=whole.outside | tables, towers=whole.towers))
+        return shape.with_weights(cut_weights(known_shape(self.model), shape))
 
     def job(self) -> Job:
         train = {
@@ -114,6 +112,23 @@ class Case(NamedTuple):
     def predicted_gib(self) -> tuple[float, float]:
         """The ledger's peak for such batches, and what it requires."""
         return self.step().peak() / GIB, required_gib(self.step())
+
+
+def cut_weights(whole: Shape, cut: Shape) -> Weights:
+    """Keep a model's first layers. Where its last ones share keys, those are the second half."""
+    weights = whole.tensors
+    layers = {position: kind.tensors for kind in weights.kinds for position in kind.positions}
+    kept = list(range(cut.layers))
+    if PER_LAYER_EMBEDDINGS in weights.outside and cut.layers < whole.layers:
+        kept[cut.layers // 2 :] = range(whole.layers - cut.layers // 2, whole.layers)
+    outside = dict(weights.outside)
+    for name in outside:
+        if name in HEADS + EMBEDDINGS:
+            outside[name] = cut.embedding_parameters
+        elif name in {PER_LAYER_EMBEDDINGS, "per_layer_model_projection"}:
+            outside[name] = outside[name] * cut.layers // whole.layers
+    kinds = group_layers({position: layers[source] for position, source in enumerate(kept)})
+    return Weights(kinds=kinds, outside=outside, towers=weights.towers)
 
 
 def default_config(model_type: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode, find_user_code
 from orchestrator.model.lookup import Model, find_model
+from orchestrator.model.quantization import BITSANDBYTES
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def examine(
     row_kind = None
     with _collecting(mistakes):
         model = model or find_model(source)
-        source = _with_merge(with_adapter(source, model), model)
+        source = _with_merge(with_adapter(_with_stored_quantization(source, model), model), model)
         mistakes += _unknown_targets(source, model)
     with _collecting(mistakes):
         dataset = _load_dataset(source, cache, may_be_missing=not needs_data and bool(source.job.train.steps))
@@ -239,6 +240,14 @@ def _contradicts(given: Any, of_adapter: Any) -> bool:
     return given not in {None, of_adapter}
 
 
+def _with_stored_quantization(source: JobFile, model: Model) -> JobFile:
+    """QLoRA takes a model that bitsandbytes has stored as it is, whatever the job's `quantization` says."""
+    stored = model.quantization
+    if source.job.tuning != "qlora" or stored is None or stored.method != BITSANDBYTES:
+        return source
+    return replace(source, job=source.job.but(quantization="int8" if stored.in_8_bits else "nf4"))
+
+
 def with_method(source: JobFile, kind: str | None) -> JobFile:
     """Resolve `method: auto`. Without the `kind` of the rows, it is SFT unless the job names rewards."""
     job = source.job
@@ -266,7 +275,7 @@ def _unknown_targets(source: JobFile, model: Model) -> list[Mistake]:
     return [
         source.mistake("lora.targets", f"{target} is not a layer that can be adapted", f"choose from {listed(names)}")
         for target in source.job.lora.targets
-        if target.rpartition(".")[2] not in {*names, "all-linear", "embed_tokens"}
+        if target.rpartition(".")[2] not in {*names, "all-linear", "experts", "embed_tokens"}
     ]
 
 
