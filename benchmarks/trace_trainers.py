@@ -12,7 +12,6 @@ import datasets
 import torch
 import transformers
 import trl
-from tests.support.meta_models import meta_model
 from peft.tuners.lora import dora
 from tokenizers import Tokenizer, models
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -32,6 +31,7 @@ from orchestrator_training.trainer.models import new_adapter_config, weights_dty
 from orchestrator_training.trainer.pair_passes import PairPasses, Pass
 from orchestrator_training.trainer.published import list_towers, name_of
 from orchestrator_training.trainer.settings import make_trl_config
+from tests.support.meta_models import meta_model
 
 TRL_PADS_TO = 128
 ROWS = {
@@ -120,7 +120,9 @@ def _trainer(job: Job, config: dict[str, Any], folder: str, recomputed: int | No
         patch.object(transformers.Trainer, "_move_model_to_device"),
         patch.object(transformers.PreTrainedModel, "to", lambda self, *_, **__: self),
         # DoRA starts from the lengths of a quantized matrix's rows, which has no data here.
-        patch.object(dora, "deepcopy", lambda layer: torch.nn.Linear(layer.in_features, layer.out_features, device="meta")),
+        patch.object(
+            dora, "deepcopy", lambda layer: torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+        ),
         patch(f"trl.trainer.{job.method}_trainer.create_model_from_path", load),
     ):
         trainer = trainer_class(
@@ -187,10 +189,17 @@ def _as_on_a_gpu(padded: bool) -> Iterator[None]:
         patch.object(masking_utils, "fast_all", lambda _: not padded),
         # PEFT asks this about CUDA, and otherwise copies a quantized layer's input.
         patch.object(torch, "is_autocast_enabled", lambda device="cpu": autocast(device)),
-        # It caches a table across calls, which must not be a fake one of an earlier trace.
+        # PEFT knows a 4-bit weight by its class, which a fake one lacks.
+        patch.object(dora, "dequantize_module_weight", _dequantized),
+        # bitsandbytes caches a table across calls, which must not be a fake one of an earlier trace.
         patch.dict(bitsandbytes.functional.name2qmap, clear=True),
     ):
         yield
+
+
+def _dequantized(layer: Any) -> Any:
+    state = getattr(layer.weight, "quant_state", None)
+    return layer.weight if state is None else bitsandbytes.functional.dequantize_4bit(layer.weight.data, state)
 
 
 class _FusedNorm(torch.autograd.Function):
@@ -271,7 +280,9 @@ def _generate(model: Any, job: Job, config: Any, storages: Storages) -> None:
     cache, length = next_token(prompt), prompt + job.grpo.max_completion_length
     for layer in cache.layers:
         if getattr(layer, "keys", None) is None:
-            continue  # A scan's state does not grow.
+            # A scan's state does not grow. It counts the tokens in a tensor, which has no value here.
+            layer.get_seq_length = lambda: length - 1
+            continue
         shape = (rows, layer.keys.shape[1], length - 1 - prompt, layer.keys.shape[3])
         with storages.phase("skipped steps"):
             layer.update(layer.keys.new_empty(shape), layer.values.new_empty(shape))

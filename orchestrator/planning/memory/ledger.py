@@ -11,7 +11,13 @@ from orchestrator.model.shape import Shape
 from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
 from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram_gib, merge_ram_gib
 from orchestrator.planning.memory.layout import KNOWN_FAMILIES, attention_kernel, can_flatten, is_traced
-from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, quantized_parameters, trainable_parameters
+from orchestrator.planning.memory.parameters import (
+    FP32,
+    GIB,
+    optimizer_bytes,
+    quantized_parameters,
+    trainable_parameters,
+)
 from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
 from orchestrator.planning.memory.step import Phase, StepMemory, bytes_between_nodes, total_bytes
 
@@ -210,7 +216,7 @@ def _notes_on_model(job: Job, shape: Shape) -> Iterator[str]:
     if not shape.exact:
         yield "No safetensors headers were at hand, so the parameters are high estimates from the model's config."
     if weights.towers:
-        yield f"Its towers for images or sound, {weights.towers / 1e9:.2f} billion parameters, are loaded and not trained."
+        yield f"Its towers for images or sound, with {weights.towers:,} parameters, are loaded and not trained."
     unquantized = {
         "the experts": any(linear.experts for linear in shape.linears()),
         "the per-layer embeddings": PER_LAYER_EMBEDDINGS in weights.outside,
