@@ -84,6 +84,8 @@ def init(
         sample = _value_of("  train", text) or f"{_value_of('workdir', text)}/train.py"
         if "://" not in sample:
             files[path.parent / sample] = _read_task_file(sample)
+    for sample in re.findall(r"(?m)^    data: \{train: ([\w.]+)", text):  # Of a later stage.
+        files[path.parent / sample] = _read_task_file(sample)
     return write_files(with_schema(files), force=force)
 
 

@@ -78,7 +78,7 @@ def result_of(run_id: str, workload: Workload, *, has_base: bool) -> Model:
     if job.tuning == "full" or job.output.merge:
         tokenizer = base.tokenizer or Origin(name=base.name, revision=base.revision, source=base.source)
         return Model(name=name, source="run", digest=run_id, shape=base.shape, tokenizer=tokenizer, earlier_run=earlier)
-    lora = job.lora.but(alpha=job.lora.alpha or 2 * job.lora.rank, train_fully=job.lora.train_fully or ())
+    lora = job.lora.but(alpha=job.lora.alpha or 2.0 * job.lora.rank, train_fully=job.lora.train_fully or ())
     adapter = Adapter(name=name, source="run", digest=run_id, lora=lora)
     return base.but(adapter=adapter, earlier_run=earlier.but(has_base=has_base))
 

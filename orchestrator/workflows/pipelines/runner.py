@@ -21,7 +21,7 @@ from orchestrator.run.events import LONG_WAIT
 from orchestrator.run.run import Run
 from orchestrator.state.database import Alert, Database
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.opening import open_store
+from orchestrator.store.opening import open_store, variables_of_store
 from orchestrator.store.records import EndReason
 from orchestrator.workflows.pipelines.decisions import CopyWeights, Deliver, End, Start, next_step
 from orchestrator.workflows.pipelines.record import Pipeline, Pipelines
@@ -76,6 +76,8 @@ class PipelineRunner:
         if environment is None or (tried_at and abs(now - tried_at) < RETRY_AFTER):
             return False
         lacking = self._credentials.lacking(pipeline.id, pipeline.binding, environment)
+        if isinstance(step, CopyWeights):
+            lacking = tuple(name for name in lacking if name.startswith(variables_of_store(step.run.store_url)))
         if lacking:
             way_out = "cancel it and launch it again"
             if not pipeline.remote:

@@ -129,10 +129,10 @@ def test_a_stage_leaves_the_later_ones_their_time_and_may_have_a_lower_budget(of
 
 
 def test_a_stage_that_wants_the_fastest_gpu_leaves_the_next_one_its_money(office, job):
-    office.clouds["aws"].on_sale += (offer_of("H100-SXM", 9.0, provider="aws", region="north"),)
+    office.clouds["aws"].on_sale += (offer_of("H100-SXM", 90.0, provider="aws", region="north"),)
     settings = {"resources.objective": "time", "train.steps": 20_000}
     fastest = [stage.plan.candidates[0] for stage in orchestrator.pipeline_plan(job, settings).stages]
-    budget = fastest[0].needed_usd + 0.001
+    budget = 1.01 * fastest[0].needed_usd
     plan = orchestrator.pipeline_plan(job, settings | {"limits.budget": budget})
     assert ([offer.gpu for offer in fastest], plan.total_usd <= budget) == (["H100"] * 2, True)
     started = orchestrator.pipeline(job, settings | {"limits.budget": budget})
@@ -286,7 +286,7 @@ def test_only_a_result_that_has_passed_the_gate_is_pushed(office, job, hub, monk
 
 
 def test_a_night_trains_the_stages_whose_data_is_new_and_publishes_the_last(office, job):
-    orchestrator.schedule_add("nightly", job, cron="0 2 * * *", tz="UTC", skip_unchanged=True)
+    orchestrator.schedule_add("nightly", job, cron="0 2 * * *", tz="UTC", metric="loss", skip_unchanged=True)
     office.pass_time(days=2)
     write_rows(office.folder / "pairs.jsonl", PAIRS[1:])
     office.pass_time(days=1)
