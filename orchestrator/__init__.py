@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from orchestrator.api.controller import controller as controller
     from orchestrator.api.controller import install_controller as install_controller
     from orchestrator.api.controller import uninstall_controller as uninstall_controller
+    from orchestrator.api.judging import Scorecard as Scorecard
+    from orchestrator.api.judging import chat as chat
+    from orchestrator.api.judging import evaluate as evaluate
+    from orchestrator.api.judging import try_prompts as try_prompts
     from orchestrator.api.launching import dry_run as dry_run
     from orchestrator.api.launching import launch as launch
     from orchestrator.api.launching import resume as resume
@@ -47,6 +51,8 @@ if TYPE_CHECKING:
     from orchestrator.api.schedules import schedule_resume as schedule_resume
     from orchestrator.api.schedules import schedule_run as schedule_run
     from orchestrator.api.schedules import schedule_wait as schedule_wait
+    from orchestrator.api.shipping import export_gguf as export_gguf
+    from orchestrator.api.shipping import serve as serve
     from orchestrator.api.sweeps import compare as compare
     from orchestrator.api.sweeps import sweep as sweep
     from orchestrator.api.sweeps import sweep_cancel as sweep_cancel
@@ -79,7 +85,10 @@ if TYPE_CHECKING:
     from orchestrator.reports.documents import render as render
     from orchestrator.reports.summary import Report as Report
     from orchestrator.results.delivery import Fetched as Fetched
+    from orchestrator.results.exporting import Exported as Exported
     from orchestrator.results.logs import LogLine as LogLine
+    from orchestrator.results.talking import Chat as Chat
+    from orchestrator.results.talking import Tryout as Tryout
     from orchestrator.run.explanation import Explanation as Explanation
     from orchestrator.run.status import AttemptStatus as AttemptStatus
     from orchestrator.run.status import RunStatus as RunStatus

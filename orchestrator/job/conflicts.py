@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.base.masking import looks_secret
+from orchestrator.base.wording import listed
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import TRL_NAMES, with_defaults
 from orchestrator.job.document import Key
+from orchestrator.job.evaluations import is_of_a_task, metrics_of
 from orchestrator.job.explain import OTHER_NAMES
 from orchestrator.job.spec import Job
 
@@ -77,6 +79,7 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
     else:
         yield from _batch_conflicts(job)
         yield from _engine_conflicts(job)
+        yield from _score_conflicts(job)
         if job.model is None:
             fix = "add a Hugging Face id or a folder, such as model: Qwen/Qwen2.5-3B-Instruct"
             yield Conflict(("model",), "is missing", fix, ("command",))
@@ -97,6 +100,23 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
             yield Conflict(("env", name), "is not a variable's name", "use letters, digits and _")
 
 
+def _score_conflicts(job: Job) -> Iterator[Conflict]:
+    evaluation = job.evaluation
+    names = metrics_of(job)
+    for name in dict.fromkeys(name for name in names if names.count(name) > 1 and not name.startswith("reward/")):
+        key = ("evaluation", "tasks" if is_of_a_task(job, name) else "scorers")
+        yield Conflict(key, f"gives a second score that is called {name}", "rename its function or file, or remove it")
+    if evaluation.metric and is_of_a_task(job, evaluation.metric):
+        fix = "choose a scorer; sweep.metric and a schedule's --metric may name a task"
+        yield Conflict(("evaluation", "metric"), "is a task's, and tasks are not run along the way", fix)
+    elif evaluation.metric and evaluation.metric not in names:
+        fix = f"choose from {listed(dict.fromkeys(names))}"
+        yield Conflict(("evaluation", "metric"), "is not measured", fix, ("evaluation.scorers", "grpo.rewards"))
+    if evaluation.tasks and evaluation.patience and job.resources.nodes > 1:
+        fix = "remove it, and run `orchestrate eval` afterwards"
+        yield Conflict(("evaluation", "tasks"), "would need the best weights, which only the first node keeps", fix)
+
+
 def _pipeline_conflicts(job: Job) -> Iterator[Conflict]:
     """The other keys are judged in each stage, which may complete them."""
     if job.command is not None:
@@ -109,10 +129,15 @@ def _pipeline_conflicts(job: Job) -> Iterator[Conflict]:
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
     if job.output.merge and (job.tuning == "full" or job.command):
         yield Conflict(("output", "merge"), "is set, and there is no adapter to merge", "remove it", ("tuning",))
-    if "all-linear" in job.lora.targets and len(job.lora.targets) > 1:
+    if job.output.gguf and job.command:
+        yield Conflict(("output", "gguf"), "is set, and your own command may write anything", "remove it", ("command",))
+    if "all-linear" in job.lora.targets and set(job.lora.targets) - {"all-linear", "experts"}:
         yield Conflict(("lora", "targets"), "mixes all-linear with names", "keep one or the other")
-    if job.lora.train_fully and job.tuning == "full":
-        yield Conflict(("lora", "train_fully"), "is set, and every weight is trained", "remove it", ("tuning",))
+    if "experts" in job.lora.targets and job.lora.dropout and job.tuning != "full":
+        yield Conflict(("lora", "dropout"), "PEFT has no dropout for an adapter on the experts", "remove it")
+    for name in ("train_fully", "dora", "rslora"):
+        if getattr(job.lora, name) and job.tuning == "full":
+            yield Conflict(("lora", name), "is set, and every weight is trained", "remove it", ("tuning",))
     for table in set(job.lora.train_fully or ()) & set(job.lora.targets):
         yield Conflict(("lora", "train_fully"), f"names {table}, and so does lora.targets", "keep one of them")
 

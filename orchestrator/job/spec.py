@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationIn
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.gpus import is_gpu
 from orchestrator.job.document import with_yaml_types
+from orchestrator.job.gguf import GgufType
 from orchestrator.job.rewards import Reward
 from orchestrator.job.times import Deadline, Duration, Every, Interval
 from orchestrator.job.values import (
@@ -54,7 +55,6 @@ Objective = Literal["cost", "hourly", "time"]
 Parallel = Literal["auto", "ddp", "fsdp"]
 Dedupe = Literal["near", "exact", "none"]
 LossOn = Literal["answers", "all"]
-TokenTable = Literal["lm_head", "embed_tokens"]
 Column = Literal[
     "text", "prompt", "input", "history", "completion", "reasoning", "messages", "system", "tools", "chosen", "rejected"
 ]
@@ -98,13 +98,27 @@ class Lora(Section):
     rank: Whole = Field(16, ge=1, le=4096)
     """Rank of the adapter's matrices."""
     alpha: Positive | None = None
-    """Scale of the adapter. Default: twice the rank."""
+    """Scale of the adapter. Default: twice the rank, or 8 with rslora."""
     dropout: Share = 0
     """Dropout on the adapter's input. Above 0, a change of micro-batch changes the result."""
     targets: Lines = Field(("all-linear",), min_length=1)
-    """Layers to adapt: all-linear, or names such as q_proj and v_proj."""
-    train_fully: Annotated[tuple[Annotated[TokenTable, one_of(TokenTable)], ...], several(), LIST_SCHEMA] | None = None
-    """lm_head or embed_tokens, to train whole. Default: lm_head, if answers hold tokens that the model never learnt."""
+    """Layers to adapt: all-linear, or names such as q_proj and v_proj. Add experts for the routed experts."""
+    train_fully: Lines | None = None
+    """Layers to train whole, such as lm_head, embed_tokens or norm. Default: lm_head, for tokens not yet learnt."""
+    dora: bool = False
+    """Use DoRA, which also trains the length of each row of a matrix. It is slower, and needs more memory."""
+    rslora: bool = False
+    """Use rsLoRA, which scales by alpha over the rank's square root, in place of alpha over the rank."""
+
+    @property
+    def resolved_alpha(self) -> float:
+        """`alpha` with its default. rsLoRA's is the same for every rank, and gives LoRA's scale at rank 16."""
+        return self.alpha or (8 if self.rslora else 2 * self.rank)
+
+    @property
+    def whole_tables(self) -> set[str]:
+        """Which of `embed_tokens` and `lm_head` are trained whole."""
+        return {name.rpartition(".")[2] for name in self.train_fully or ()} & {"embed_tokens", "lm_head"}
 
 
 class Data(Section):
@@ -174,7 +188,7 @@ class Grpo(Section):
     """The rewards of GRPO, and how it samples completions."""
 
     rewards: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
-    """Any of math_answer, exact_match, reasoning_format, answer_format and json, or your own as file.py:function."""
+    """Any of math_answer, exact_match, reasoning_format, answer_format, json and tool_call, or file.py:function."""
     generations: Whole = Field(8, ge=2)
     """Completions sampled for each prompt."""
     max_completion_length: Whole = Field(256, ge=1)
@@ -188,18 +202,34 @@ class Grpo(Section):
 
 
 class Evaluation(Section):
-    """When to evaluate, and when to stop early."""
+    """What is measured and when, and when to stop early."""
 
+    scorers: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
+    """What scores the answers to held-out prompts, for any method: any that grpo.rewards takes, such as tool_call."""
+    max_answer_tokens: Whole | None = Field(None, ge=1)
+    """Tokens in one such answer. Default: half more than the longest held-out one. GRPO's is max_completion_length."""
+    samples: Whole = Field(3, ge=0, le=20)
+    """Held-out prompts that are kept with the base's and the result's answers, for `status` to show."""
+    tasks: Lines = ()
+    """Tasks of lm-evaluation-harness, such as gsm8k, or .yaml files of your own. Run for the base and the result."""
+    task_rows: Whole = Field(200, ge=1)
+    """Most questions of each task, or of each task in a group."""
+    task_length: Whole = Field(2048, ge=16)
+    """Tokens in a task's prompt and answer together. A longer prompt loses its start."""
+    tasks_as_chat: bool = False
+    """Put the tasks' prompts into the chat template. The harness by itself does not."""
+    metric: Line | None = None
+    """The score that decides which step is the best, such as a scorer. Default: loss, and for GRPO reward."""
     every: Steps | None = Field(None, ge=1)
     """Steps between evaluations. Default: only before and after training, or ten times with patience."""
     patience: Whole | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain, and keep the best weights."""
     min_delta: Number = 0
-    """The least change of the loss or reward that counts as a gain."""
+    """The least change of that score that counts as a gain."""
     regression: Line | None = None
     """A file of examples that the model should not get worse at. Its loss is measured too."""
     max_rows: Whole | None = Field(None, ge=1)
-    """Most rows of each set to evaluate on. Default: all, or 128 for GRPO's held-out prompts."""
+    """Most rows of each set to evaluate on. Default: all, or 128 of the prompts that are answered."""
 
 
 class Resources(Section):
@@ -289,6 +319,8 @@ class Output(Section):
     """Create that repository as private, and refuse to push to a public one."""
     merge: bool = False
     """Also merge the adapter into the base model."""
+    gguf: Annotated[GgufType, one_of(GgufType)] | None = None
+    """Also write the model in this quantization for llama.cpp and Ollama, to gguf/ in the result."""
 
 
 class Sweeping(Section):
@@ -358,7 +390,7 @@ class Job(Section):
     grpo: Grpo = Field(default_factory=Grpo)
     """Settings of method grpo."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    """When to evaluate, and when to stop early."""
+    """What is measured and when, and when to stop early."""
     resources: Resources = Field(default_factory=Resources)
     """Which machines may be used."""
     limits: Limits = Field(default_factory=Limits)

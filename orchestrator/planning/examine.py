@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import listed
 from orchestrator.job.defaults import with_defaults, with_steps
+from orchestrator.job.evaluations import metrics_of
+from orchestrator.job.harness_tasks import size_tasks
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode, find_user_code
@@ -80,9 +82,14 @@ def examine(
             row_kind = dataset.kind
         source = with_method(source, row_kind)
         code = find_user_code(source)
+        task_sizes = size_tasks(source)
         if source.job.evaluation.patience and dataset and not dataset.eval:
             fix = "raise data.holdout, or give data.eval"
             mistakes.append(source.mistake("evaluation.patience", "no row is held out to stop early by", fix))
+        metric = source.job.evaluation.metric
+        if metric and metric not in metrics_of(source.job):
+            fix = f"choose from {listed(metrics_of(source.job))}"
+            mistakes.append(source.mistake("evaluation.metric", f"is not measured in {source.job.method.upper()}", fix))
     source = replace(source, job=with_defaults(source.job, row_kind))
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
@@ -95,6 +102,7 @@ def examine(
         sent=code.summary,
         rows_version=ROWS_VERSION,
         defaulted=defaulted,
+        task_sizes=task_sizes,
     )
     if borrowed:
         digest = hashlib.sha256(repr(borrowed).encode()).hexdigest()
@@ -216,10 +224,16 @@ def with_adapter(source: JobFile, model: Model) -> JobFile:
             f"is not that of the adapter in {model.adapter.name}, which training goes on from",
             "remove it, or start from a merged model (output.merge) to train a new adapter",
         )
-        for name in ("rank", "alpha", "train_fully")
-        if name in job.lora.model_fields_set and getattr(job.lora, name) not in {None, getattr(adapter_lora, name)}
+        for name in ("rank", "alpha", "train_fully", "dora", "rslora")
+        if name in job.lora.model_fields_set and _contradicts(getattr(job.lora, name), getattr(adapter_lora, name))
     )
     return replace(source, job=job.but(lora=adapter_lora.but(dropout=job.lora.dropout)))
+
+
+def _contradicts(given: Any, of_adapter: Any) -> bool:
+    if isinstance(given, tuple):
+        return set(given) != set(of_adapter)
+    return given not in {None, of_adapter}
 
 
 def with_method(source: JobFile, kind: str | None) -> JobFile:

@@ -79,9 +79,34 @@ Phase = Literal[
     "saving",
     "uploading",
     "merging",
+    "converting",
     "publishing",
 ]
 Scores = dict[str, float]
+Intervals = dict[str, tuple[float, float]]
+"""For each score, the range that holds it with 95% confidence, had other rows of the same kind been drawn."""
+
+
+Side = Literal["base", "tuned"]
+
+
+class ScorePair(Frozen):
+    """One score of the base and of the result, each with its 95% interval if it has one."""
+
+    base: float | None
+    tuned: float | None
+    base_interval: tuple[float, float] | None = None
+    tuned_interval: tuple[float, float] | None = None
+
+
+class Answer(Frozen):
+    """What the base and the result say to one prompt."""
+
+    prompt: str
+    base: str
+    tuned: str
+    expected: str | None = None
+    """The row's own answer, if it has one."""
 
 
 class StartingAdapter(Frozen):
@@ -107,10 +132,18 @@ class Task(Record):
     """Of everything that decides the result. A checkpoint with another one is never resumed."""
     model_digest: str = ""
     """Set if `model` is a folder."""
+    model_type: str = ""
+    """As in its config. Some types need packages of their own."""
     adapter: StartingAdapter | None = None
     has_user_code: bool = False
     rewards: tuple[str, ...] = ()
     """The job's, with each file named as it is in the user's code."""
+    scorers: tuple[str, ...] = ()
+    """The same for `evaluation.scorers`."""
+    harness_tasks: tuple[str, ...] = ()
+    """The same for `evaluation.tasks`."""
+    evaluates: str | None = None
+    """Set if nothing is trained: the run whose result is in the bundle, to be scored."""
     data_fingerprint: str = ""
     train_rows: int = 0
     rehearsal: bool = False
@@ -321,15 +354,22 @@ class Summary(Frozen):
     step: int
     """That of its weights. After an early stop, it is not the last."""
     versions: dict[str, str]
+    best_step: int | None = None
+    """The step that scored best, if there were evaluations along the way."""
+    intervals_before: Intervals = Field(default_factory=dict)
+    intervals_after: Intervals = Field(default_factory=dict)
+    answers: tuple[Answer, ...] = ()
+    """They quote the user's data, so they go into no file of the result."""
 
 
 class Publication(Frozen):
-    """What has become of a result's merge and of its push to the Hub."""
+    """What has become of a result's merge, its GGUF file and its push to the Hub."""
 
     merged: bool = False
+    gguf: bool = Field(False, exclude_if=lambda is_stored: not is_stored)
     url: str | None = None
     error: str = ""
-    """Why the merge or the push has not happened."""
+    """Why one of them has not happened."""
     withheld: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
     """The files that are not pushed, because they hold a secret."""
 

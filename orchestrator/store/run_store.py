@@ -11,6 +11,7 @@ attempts/NNNN/logs/, metrics/    lines, in numbered chunks
 attempts/NNNN/checkpoints/STEP/  files/ and manifest.json
 attempts/0000/checkpoints/STEP/  the launch of a run that trains a finished one further
 attempts/NNNN/result/, merged/   files/ and manifest.json
+attempts/NNNN/best/              the same, for the weights that scored best, unless they are the result
 attempts/NNNN/unfinished/        the same, for the output of a command that did not succeed
 attempts/NNNN/outcome.json
 attempts/NNNN/nodes/K.json       node K of a cluster, whose first node writes all the rest
@@ -32,6 +33,8 @@ CODE = "bundle/code.zip"
 USER_CODE = "bundle/user.zip"
 MODEL = "bundle/model/"
 ADAPTER = "bundle/adapter/"
+EVALUATED = "bundle/evaluated/"
+"""The result that a run of `orchestrate eval` scores."""
 OPTIMIZER = "optimizer.pt"
 """Among the files of a checkpoint."""
 CARRIED_OUTPUT = ".orchestrate-output/"
@@ -69,12 +72,20 @@ def result_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}result/"
 
 
+def best_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}best/"
+
+
 def unfinished_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}unfinished/"
 
 
 def merged_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}merged/"
+
+
+def gguf_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}gguf/"
 
 
 def handover_key(term: str) -> str:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -14,14 +15,19 @@ from orchestrator.reports.wording import format_score
 from orchestrator.results.delivery import Fetched
 from orchestrator.store.records import Publication
 
+if TYPE_CHECKING:
+    from orchestrator.results.exporting import Exported
+
 STEPS_SHOWN = 20
 _TRAINING_METRICS = ("loss", "reward", "learning_rate", "tokens", "padding_tokens", "step_s")
 _COUNTS = ("tokens", "padding_tokens")
 _HELD_OUT_SCORE = re.compile(r"eval_[^/]*(?<!runtime)(?<!per_second)")
 
 
-def show_fetched(fetched: Fetched) -> None:
-    if fetched.finished:
+def show_fetched(fetched: Fetched, *, is_chosen: bool) -> None:
+    if is_chosen:
+        print_line(f"The weights of step {fetched.step} are in {fetched.dir}")
+    elif fetched.finished:
         print_line(f"The result is in {fetched.dir}")
     else:
         print_line(f"The run is unfinished. What it saved at step {fetched.step} is in {fetched.dir}")
@@ -30,8 +36,18 @@ def show_fetched(fetched: Fetched) -> None:
 def show_publication(publication: Publication) -> None:
     if publication.url:
         print_line(f"The result is at {publication.url}")
+    elif publication.gguf:
+        print_line("The result has its GGUF file.")
     else:
         print_line("The result is merged.")
+
+
+def show_exported(exported: "Exported") -> None:
+    """Name the files, and the commands that run them."""
+    model, modelfile = exported.files
+    print_line(f"Wrote {model} and its Modelfile. To run it:")
+    print_line(f"  llama-server --jinja --model {shlex.quote(model)}")
+    print_line(f"  ollama create {exported.id} --file {shlex.quote(modelfile)} && ollama run {exported.id}")
 
 
 def show_metrics(screen: Console, entries: Sequence[Mapping[str, float]]) -> None:

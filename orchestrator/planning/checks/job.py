@@ -10,9 +10,13 @@ from orchestrator.data.columns import ALIASES, LABELS, folded
 from orchestrator.data.contamination import Contamination
 from orchestrator.data.dataset import Dataset
 from orchestrator.job.load import JobFile
+from orchestrator.planning.checks.adapter import check_adapter
+from orchestrator.planning.checks.engine import check_engine
 from orchestrator.planning.checks.finding import Finding, error, warning
+from orchestrator.planning.checks.gguf import check_gguf
 from orchestrator.planning.checks.lengths import Lengths, check_lengths, measure_lengths
 from orchestrator.planning.checks.rewards import check_rewards
+from orchestrator.planning.checks.scorers import check_scorers
 from orchestrator.planning.checks.settings import check_command, check_settings
 from orchestrator.planning.examine import ExaminedJob
 
@@ -63,7 +67,11 @@ def check_job(examined: ExaminedJob) -> Check:
     dataset = examined.dataset
     if source.job.command:
         return Check(findings=tuple(check_command(source, examined.code)))
-    findings = list(check_settings(source, examined.workload))
+    findings = [*check_settings(source, examined.workload), *check_gguf(examined)]
+    model = examined.workload.model
+    if model:
+        findings += check_engine(source, model, examined.code)
+        findings += check_adapter(source, model)
     if dataset is None:
         return Check(findings=tuple(findings), notes=("The data was not checked: it has not been downloaded.",))
     findings += _check_rows(source, dataset)
@@ -80,6 +88,10 @@ def check_job(examined: ExaminedJob) -> Check:
         rewards = check_rewards(source, dataset, examined.token_sample)
         findings += rewards.findings
         notes += rewards.notes
+    if source.job.evaluation.scorers:
+        scorers = check_scorers(source, dataset)
+        findings += scorers.findings
+        notes += scorers.notes
     data = DataReport(
         rows=len(dataset.train.row_file),
         fingerprint=dataset.fingerprint,

@@ -9,10 +9,12 @@ from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.batching import Batching, sides
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
+from orchestrator.model.support import engine_support
 from orchestrator.planning.memory.host import sharded_ram_gib
-from orchestrator.planning.memory.layout import can_flatten, fills_by_tokens
+from orchestrator.planning.memory.layout import attention_kernel, can_flatten, fills_by_tokens
 from orchestrator.planning.memory.ledger import required_gib
 from orchestrator.planning.memory.step import StepMemory
+from orchestrator.planning.placement.adapters import beyond_vllm
 from orchestrator.planning.placement.fit import Fit, NoFit, room_gib
 from orchestrator.planning.placement.lengths import Lengths
 from orchestrator.planning.placement.shortfall import LARGER_MEMORY_RATIO, Footprint, Shortfall
@@ -75,9 +77,9 @@ def _may_choose_vllm(workload: Workload) -> bool:
     if job.method != "grpo" or job.grpo.vllm != "auto" or workload.vllm_failed:
         return False
     obstacles = (
-        not (workload.shape and workload.shape.exact),  # TRL sends weights under the trainer's names for them.
+        not (workload.shape and workload.shape.plain),  # TRL sends weights under the trainer's names for them.
         job.tuning == "qlora" and job.quantization == "int8",
-        job.lora.train_fully,  # TRL refuses it for a tied head, and Unsloth gives vLLM the adapter alone.
+        workload.shape and beyond_vllm(job, workload.shape),
         job.engine == "unsloth" and (job.tuning == "full" or job.is_on("trust_remote_code")),
         "generation_kwargs" in job.train.args,  # They are written for one of the two.
         job.train.args.keys() & {"top_p", "min_p"} and "top_k" not in job.train.args,  # vLLM 0.30 refuses that.
@@ -132,8 +134,11 @@ class _Search:
         layers = self.shape.layers
         every_layer = range(layers, layers + 1)
         chosen = self.job.train.activation_checkpointing
+        support = engine_support(self.job.engine).models.get(self.shape.family)
+        if support and "checkpointing" not in support.can:
+            return [range(1)]
         # Memory is traded for speed only where the ledger has been traced.
-        if chosen == "auto" and self.shape.exact and can_flatten(self.job, self.shape):
+        if chosen == "auto" and self.shape.plain and can_flatten(self.job, self.shape):
             return [range(layers + 1)]
         if chosen:
             return [every_layer]
@@ -310,6 +315,8 @@ def _check_hardware(job: Job, shape: Shape, offer: Offer) -> NoFit | None:
         return None
     if precision == "bf16" and offer.compute_capability < BF16_CAPABILITY:
         return NoFit("it has no bf16, which train.precision asks for")
+    if offer.compute_capability < BF16_CAPABILITY and ("flash" in attention_kernel(job, shape) or job.is_on("tf32")):
+        return NoFit("it is too old for the flash attention or the tf32 that train.args asks for")
     if precision == "fp16" and job.train.precision == "auto" and shape.overflows_in_fp16:
         return NoFit(f"it has no bf16, and {shape.family} models overflow in fp16")
     return None
