@@ -38,6 +38,9 @@ def find_earlier_result(source: JobFile) -> Model | None:
         problem = f"run {run.id} has not succeeded" if run.at_rest else f"run {run.id} is still going"
         fix = f"wait for it or resume it, or name the folder of `orchestrate fetch {run.id} --to FOLDER`"
         raise BadInput(source.mistake("model", problem, fix))
+    if run.workload.evaluates:
+        fix = f"name the run that it has scored, which is {run.workload.evaluates}"
+        raise BadInput(source.mistake("model", f"run {run.id} has trained nothing", fix))
     if run.job.command:
         fix = f"run `orchestrate fetch {run.id} --to FOLDER`, and name the model in that folder"
         raise BadInput(source.mistake("model", f"run {run.id} is of your own command, so its model is unknown", fix))
@@ -77,8 +80,9 @@ def result_of(run_id: str, workload: Workload, *, has_base: bool) -> Model:
     earlier = EarlierRun(id=run_id, merged=job.output.merge, chat_template=template)
     if job.tuning == "full" or job.output.merge:
         tokenizer = base.tokenizer or Origin(name=base.name, revision=base.revision, source=base.source)
-        return Model(name=name, source="run", digest=run_id, shape=base.shape, tokenizer=tokenizer, earlier_run=earlier)
-    lora = job.lora.but(alpha=job.lora.alpha or 2.0 * job.lora.rank, train_fully=job.lora.train_fully or ())
+        origin = Origin(name=name, source="run", digest=run_id)
+        return base.but(**dict(origin), adapter=None, tokenizer=tokenizer, earlier_run=earlier)
+    lora = job.lora.but(alpha=float(job.lora.resolved_alpha), train_fully=job.lora.train_fully or ())
     adapter = Adapter(name=name, source="run", digest=run_id, lora=lora)
     return base.but(adapter=adapter, earlier_run=earlier.but(has_base=has_base))
 

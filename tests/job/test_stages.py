@@ -7,7 +7,7 @@ JOB = """\
 name: support
 train: {epochs: 2, seed: 3, args: {weight_decay: 0.1}}
 limits: {budget: 5}
-output: {merge: true, hub_repo: tuned}
+output: {merge: true, hub_repo: tuned, gguf: q8_0}
 stages:
   - name: sft
   - name: dpo
@@ -25,7 +25,7 @@ def test_a_stage_overrides_single_keys_and_only_the_last_has_the_output(tmp_path
     assert (sft.name, sft.train.epochs, sft.train.seed, sft.train.args) == ("support-sft", 2, 3, {"weight_decay": 0.1})
     assert (dpo.train.epochs, dpo.train.steps, dpo.train.seed) == (None, 7, 0)
     assert dpo.train.args == {"weight_decay": 0.1, "beta": 0.2}
-    assert (sft.output.merge, sft.output.hub_repo) == (False, None)
+    assert (sft.output.merge, sft.output.hub_repo, sft.output.gguf, dpo.output.gguf) == (False, None, None, "q8_0")
     assert (dpo.output.merge, dpo.output.hub_repo, dpo.output.dir) == (True, "tuned", "out/support")
 
 

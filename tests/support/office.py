@@ -142,6 +142,8 @@ class Trainee:
     def _scores(self, loss, score):
         evaluation = self.task.job.evaluation
         scores = dict.fromkeys([*map(score_name, evaluation.scorers), *map(task_name, evaluation.tasks)], score)
+        if evaluation.regression:
+            scores["regression_loss"] = BASE_LOSS
         return scores if self.task.evaluates else {"loss": loss} | scores
 
     def _loss(self):

@@ -129,15 +129,14 @@ def test_a_stage_leaves_the_later_ones_their_time_and_may_have_a_lower_budget(of
 
 
 def test_a_stage_that_wants_the_fastest_gpu_leaves_the_next_one_its_money(office, job):
-    office.clouds["aws"].on_sale += (offer_of("H100-SXM", 90.0, provider="aws", region="north"),)
     settings = {"resources.objective": "time", "train.steps": 20_000}
-    fastest = [stage.plan.candidates[0] for stage in orchestrator.pipeline_plan(job, settings).stages]
-    budget = 1.01 * fastest[0].needed_usd
-    plan = orchestrator.pipeline_plan(job, settings | {"limits.budget": budget})
-    assert ([offer.gpu for offer in fastest], plan.total_usd <= budget) == (["H100"] * 2, True)
-    started = orchestrator.pipeline(job, settings | {"limits.budget": budget})
+    sft, dpo = (stage.plan.candidates for stage in orchestrator.pipeline_plan(job, settings).stages)
+    settings["limits.budget"] = 1.05 * sum(min(offer.needed_usd for offer in offers) for offers in (sft, dpo))
+    assert (sft[0].market, sft[0].needed_usd < settings["limits.budget"]) == ("on_demand", True)
+    assert orchestrator.pipeline_plan(job, settings).total_usd <= settings["limits.budget"]
+    started = orchestrator.pipeline(job, settings)
     office.look()
-    assert orchestrator.status(started.id).attempts[0].gpu == "L4"
+    assert orchestrator.status(started.id).attempts[0].market == "spot"
 
 
 def test_no_stage_is_rented_after_the_deadline(office, job):
@@ -162,6 +161,12 @@ def test_a_stage_that_makes_a_chosen_score_worse_stops_the_pipeline(office, job,
 
     assert finished(office, job, {"gate.metrics": "loss", "gate.tolerance": "10%"}).state == "succeeded"
     assert len(office.launched) == 2
+
+
+def test_a_scorer_can_be_the_gate(office, job):
+    office.score_of = lambda job: -0.5 if job.method == "dpo" else 0.5
+    pipeline = finished(office, job, {"evaluation.scorers": "exact_match", "gate.metrics": "exact_match"})
+    assert pipeline.message == "Stage dpo made exact_match worse: it went from 0 to -0.5."
 
 
 def test_the_gate_takes_only_scores_that_the_stage_measures(office, job):
