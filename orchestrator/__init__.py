@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.api.pipelines import pipeline_cancel as pipeline_cancel
     from orchestrator.api.pipelines import pipeline_dry_run as pipeline_dry_run
     from orchestrator.api.pipelines import pipeline_plan as pipeline_plan
+    from orchestrator.api.pipelines import pipeline_resume as pipeline_resume
     from orchestrator.api.pipelines import pipeline_status as pipeline_status
     from orchestrator.api.pipelines import pipeline_watch as pipeline_watch
     from orchestrator.api.planning import ledger as ledger

@@ -33,13 +33,23 @@ def pipeline(
 
     If a pipeline with the same stages is going, that one is returned. A drill is for each stage that has its step.
     """
-    client, draft = _draft(job, overrides, Drill.at(preempt_at, kill_at), rehearse=rehearse, remote=remote)
-    twin = find_open_twin(Pipelines(client.database), draft)
-    if twin:
-        return pipeline_status(twin.id)
-    if review:
-        review(draft.plan)
-    return pipeline_status(start_pipeline(client, draft))
+    return _launch(job, overrides, Drill.at(preempt_at, kill_at), review, rehearse=rehearse, remote=remote)
+
+
+def pipeline_resume(
+    pipeline: str, overrides: Overrides = (), *, review: Callable[[PipelinePlan], None] | None = None
+) -> PipelineStatus:
+    """Launch the job of a pipeline that has not succeeded again, as it is now, with its overrides and these."""
+    _, found = _find(pipeline, refreshed=True)
+    if found.result:
+        fix = f"get its result with `orchestrate fetch {found.id}`, or train its last run further: {found.result}"
+        raise BadInput(Mistake(f"{found.id} has succeeded already", fix))
+    if found.output_dir is None:
+        raise BadInput(Mistake(f"{found.id} is a schedule's", "start a night with `orchestrate schedule run NAME`"))
+    if found.remote and found.launched_on != owner():
+        raise BadInput(Mistake(f"the job of {found.id} is on another computer", "launch your own copy of it"))
+    texts = (*found.overrides, *as_texts(overrides))
+    return _launch(found.job_file, texts, (), review, rehearse=found.rehearsal, remote=found.remote)
 
 
 def pipeline_plan(job: JobPath, overrides: Overrides = ()) -> PipelinePlan:
@@ -89,6 +99,24 @@ def pipeline_cancel(pipeline: str, *, now: bool = False) -> PipelineStatus:
         raise BadInput(Mistake(problem, f"if you mean theirs, name it by its id: {found.id}"))
     client.submit(CancelPipeline(pipeline=found.id, now=now))
     return pipeline_status(found.id)
+
+
+def _launch(
+    job: JobPath,
+    overrides: Overrides,
+    drills: tuple[Drill, ...],
+    review: Callable[[PipelinePlan], None] | None,
+    *,
+    rehearse: bool,
+    remote: bool | None,
+) -> PipelineStatus:
+    client, draft = _draft(job, overrides, drills, rehearse=rehearse, remote=remote)
+    twin = find_open_twin(Pipelines(client.database), draft)
+    if twin:
+        return pipeline_status(twin.id)
+    if review:
+        review(draft.plan)
+    return pipeline_status(start_pipeline(client, draft))
 
 
 def _load(job: JobPath, overrides: Overrides) -> JobFile:

@@ -142,8 +142,10 @@ def _at_rest(run: Run, now: datetime) -> _Remedy:
         case EndReason.SUCCEEDED:
             return _after_success(run)
         case EndReason.BUDGET | EndReason.DEADLINE | EndReason.CANCELLED if run.stage:
-            limit = "" if run.cause is EndReason.CANCELLED else f", with more in limits.{run.cause}"
-            return _Remedy(f"Launch its pipeline again{limit}. No saved step is paid for twice.", relaunch(run))
+            advice = "Launch its pipeline again. No saved step is paid for twice."
+            if run.cause is not EndReason.CANCELLED:
+                advice += f" Its limits.{run.cause} then counts afresh, and --set can raise it."
+            return _Remedy(advice, relaunch(run))
         case EndReason.BUDGET:
             usd = run.held_usd(now) + max(job.limits.budget or 0, _rest_usd(run, now))
             budget = math.ceil(round(100 * usd, 6)) / 100

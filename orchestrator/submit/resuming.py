@@ -141,6 +141,9 @@ def _plan_the_rest(
     plan = plan_launch(
         workload, store_choice, accounts, client, done, rehearsal=run.rehearsal, takes_renewals=run.takes_renewals
     )
+    if run.pipeline:
+        note = f"This is stage {run.stage} alone. Afterwards, `orchestrate resume {run.pipeline}` does the rest."
+        plan = plan.but(notes=(*plan.notes, note))
     if review:
         review(plan)
     output_dir = str(output_folder(source.job, source.folder))

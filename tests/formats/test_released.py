@@ -23,6 +23,8 @@ from orchestrator.state.handover import stored_run
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import checkpoints, download_folder
 from orchestrator.store.run_store import RunStore
+from orchestrator.workflows.pipelines.decisions import next_step
+from orchestrator.workflows.pipelines.record import Pipelines
 from orchestrator.workflows.schedules.github_actions import Exported
 from orchestrator.workflows.schedules.nights import draft_night
 from orchestrator.workflows.schedules.record import Night, Schedules
@@ -42,6 +44,15 @@ def test_a_database_of_format_1_opens(tmp_path):
     assert (run.job.limits.budget, run.job.checkpoint.every.steps) == (5, 10)
     assert database.month(10, first.ended_at).spent == pytest.approx(0.1)
     assert [each.lost for each in database.measurements(run.created_at)] == [True]
+
+
+def test_a_pipeline_of_format_3_opens_and_goes_on(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "state.db")) as connection:
+        connection.executescript((FORMAT_2.with_name("3") / "state.sql").read_text())
+    pipelines = Pipelines(Database(tmp_path / "state.db"))
+    (pipeline,) = pipelines.open()
+    sft, dpo = pipelines.runs(pipeline)
+    assert next_step(pipeline, [sft.but(state="succeeded"), dpo], pipeline.created_at).run.starts_from == sft.id
 
 
 def test_a_store_of_format_1_opens(tmp_path):

@@ -19,7 +19,7 @@ TASKS = Path(__file__).parents[2] / "tasks"
 @pytest.mark.parametrize("task", [None, *task_names()])
 def test_init_writes_a_job_that_can_be_planned_and_is_in_the_wheel(tmp_path, task):
     job, *samples, _ = orchestrator.init(tmp_path / "new", task=task)
-    assert orchestrator.plan(job).candidates
+    assert orchestrator.pipeline_plan(job).total_usd if task == "stages" else orchestrator.plan(job).candidates
     assert jsonschema.Draft202012Validator(orchestrator.job_schema()).is_valid(YAML(typ="safe").load(job))
     wheel = tomllib.loads((TASKS.parent / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     for name in (f"{task or 'quickstart'}.yaml", *(sample.relative_to(job.parent) for sample in samples)):

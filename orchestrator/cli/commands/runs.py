@@ -194,17 +194,23 @@ def resume(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a failed, cancelled or stopped run from its checkpoint.
+    """Continue a failed, cancelled or stopped run or pipeline.
 
     A finished run goes on as a new one, if --set raises train.steps or train.epochs.
 
     Example: orchestrate resume quickstart --set limits.budget=10
     """
-    from orchestrator.cli.views.live import follow_resumed_run
+    from orchestrator.cli.views.live import follow_pipeline, follow_resumed_run
+    from orchestrator.cli.views.pipelines import exit_with_pipeline
     from orchestrator.cli.views.review import review_plan
     from orchestrator.cli.views.runs import exit_with_run
 
     review = partial(review_plan, ask=not yes, as_json=as_json)
+    # These options are about the run of one stage.
+    if not (new_code or as_launched or remote is not None) and "://" not in run and _is_a_pipeline(run):
+        pipeline = orchestrator.pipeline_resume(run, settings or (), review=review)
+        exit_with_pipeline(follow_pipeline(pipeline, as_json, detach=detach), as_json)
+        return
     resumed = orchestrator.resume(
         run, settings or (), review=review, as_launched=as_launched, new_code=new_code, remote=remote
     )

@@ -92,7 +92,7 @@ def _next_steps(pipeline: "PipelineStatus") -> Iterator[str]:
         for stage in pipeline.stages:
             if stage.state in {"failed", "stopped"}:
                 yield f"`orchestrate why {stage.id}` says what mends it."
-        yield "Launching the job again goes on from here. `orchestrate fetch RUN` gets any stage."
+        yield f"`orchestrate resume {pipeline.id}` goes on from here, and `orchestrate fetch RUN` gets any stage."
     if pipeline.url:
         yield f"It is on the Hub at {pipeline.url}"
 

@@ -114,6 +114,8 @@ def draft_pipeline(
     pipeline = Pipeline(
         id=f"{PREFIX}{new_id()[:6]}",
         name=plan.name,
+        job_file=str(source.path.absolute()),
+        overrides=overrides,
         stages=_stage_records(stages, plan),
         budget=plan.budget,
         deadline=plan.deadline,

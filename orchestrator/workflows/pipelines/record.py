@@ -38,6 +38,8 @@ class Pipeline(Frozen):
 
     id: str
     name: str
+    job_file: str
+    overrides: tuple[str, ...]
     stages: tuple[Stage, ...]
     budget: float | None
     deadline: datetime | None
@@ -60,7 +62,7 @@ class Pipeline(Frozen):
     """The accounts with which weights are copied and the result is pushed."""
     remote: bool = False
     launched_on: str | None = None
-    """For a remote controller's, the mark of the computer on which `output_dir` means something."""
+    """For a remote controller's, the mark of the computer on which `job_file` and `output_dir` mean something."""
 
     @property
     def as_parent(self) -> Parent:

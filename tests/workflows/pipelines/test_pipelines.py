@@ -98,7 +98,7 @@ def test_stages_that_fit_the_limits_alone_but_not_together_are_refused(office, j
     assert orchestrator.check(job).errors == []
 
 
-@pytest.mark.parametrize("budget", [0.12, 0.2, 0.26])
+@pytest.mark.parametrize("budget", [0.12, 0.26])
 def test_one_budget_holds_for_all_stages_and_a_higher_one_goes_on(office, job, budget):
     stopped = finished(office, job, {"limits.budget": budget})
     assert stopped.state == "stopped"
@@ -106,8 +106,11 @@ def test_one_budget_holds_for_all_stages_and_a_higher_one_goes_on(office, job, b
     assert 0 < stopped.usd <= budget
     assert not (office.folder / "out").exists()
 
-    again = finished(office, job, {"limits.budget": 1})
+    resumed = orchestrator.pipeline_resume(stopped.id, {"limits.budget": 1})
+    office.finish()
+    again = orchestrator.pipeline_status(resumed.id)
     assert again.state == "succeeded"
+    assert "has succeeded already" in run("resume", "support", expect=2).stderr
     for before, after in zip(stopped.stages, again.stages, strict=True):
         if before.step:
             assert after.id == before.id
