@@ -52,7 +52,8 @@ def test_a_pipeline_of_format_3_opens_and_goes_on(tmp_path):
     pipelines = Pipelines(Database(tmp_path / "state.db"))
     (pipeline,) = pipelines.open()
     sft, dpo = pipelines.runs(pipeline)
-    assert next_step(pipeline, [sft.but(state="succeeded"), dpo], pipeline.created_at).run.starts_from == sft.id
+    assert next_step(pipeline, [sft, dpo], pipeline.created_at).run == sft
+    assert (dpo.starts_from, dpo.awaits_weights, pipeline.stages[1].gate.metrics) == (sft.id, True, ("loss",))
 
 
 def test_a_store_of_format_1_opens(tmp_path):
