@@ -45,6 +45,27 @@ def _show_data(screen: Console, check: "Check") -> None:
         ]
         print_table(screen, facts)
         screen.print()
+        if len(check.data.sources) > 1:
+            _show_sources(screen, check.data)
+
+
+def _show_sources(screen: Console, data: "DataReport") -> None:
+    header = ("Source", "Read", "Dropped", "Trained on", "Of rows", "Of tokens", "Held out", "Shape")
+    rows = [
+        (
+            source.name,
+            f"{source.rows:,}",
+            f"{sum(source.dropped.values()):,}",
+            f"{source.train_rows:,}",
+            f"{source.share:.0%}",
+            "" if source.token_share is None else f"{source.token_share:.0%}",
+            f"{source.eval_rows:,}",
+            source.shape,
+        )
+        for source in data.sources
+    ]
+    print_table(screen, rows, header, right=range(1, 7))
+    screen.print()
 
 
 def _data_facts(data: "DataReport") -> list[Fact]:
