@@ -20,7 +20,7 @@ from tests.fakes.fixtures import faked_providers, folder_of
 from tests.support.chat_models import chat_model
 from tests.support.command import parse, run
 from tests.support.jobs import SMALL_MODEL
-from tests.support.office import Cloud
+from tests.support.office import BASE_LOSS, Cloud
 from tests.support.processes import needs_actionlint, orchestrate
 from tests.support.team import Team
 
@@ -138,6 +138,8 @@ def test_a_guide_can_be_followed_from_top_to_bottom(guide, desk, monkeypatch):
         chat_model(folder / SMALL_MODEL, "qwen2_5", eos="<|im_end|>")
     # A shorter run learns less, which gives the gate a night to hold.
     desk.loss_of = lambda job: 1 + 1 / (job.train.steps or 100)
+    # A longer one forgets more, which gives a pipeline's gate a stage to stop at.
+    desk.regression_of = lambda job: BASE_LOSS * (1 + (job.train.steps or 0) / 100)
     for words, exit_code in follow(guide):
         parse(words)
         fate = next((PROVOKED[word] for word in words if word in PROVOKED), None)

@@ -143,7 +143,7 @@ class Trainee:
         evaluation = self.task.job.evaluation
         scores = dict.fromkeys([*map(score_name, evaluation.scorers), *map(task_name, evaluation.tasks)], score)
         if evaluation.regression:
-            scores["regression_loss"] = BASE_LOSS
+            scores["regression_loss"] = BASE_LOSS if loss == BASE_LOSS else self.office.regression_of(self.task.job)
         return scores if self.task.evaluates else {"loss": loss} | scores
 
     def _loss(self):
@@ -173,6 +173,7 @@ class Office:
         self.machines_wait = False
         """Whether they wait for a next trial, which the agent of an earlier release does not."""
         self.loss_of, self.fate_of = lambda job: 1.0, lambda job: None
+        self.regression_of = lambda job: BASE_LOSS
         self.score_of = lambda job: 0.5
         """What a job's scorers and tasks give its result. They give the base 0."""
         monkeypatch.setattr(Accounts, "provider", lambda _, name, owner=None: self.clouds[name])

@@ -145,7 +145,7 @@ def test_a_run_that_was_lost_after_its_last_step_takes_no_further_one(tmp_path, 
     whole = bench.train()
     again = bench.train(whole)
     assert (again.steps, again.distance(whole), again.scores) == ([], 0, whole.scores)
-    assert not (whole.order.checkpoint(10) / "optimizer.pt").exists()
+    assert (whole.order.checkpoint(10) / "optimizer.pt").exists() == (tuning != "full")
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])
