@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := training/orchestrator_training/requirements
 SKYPILOT := 0.14.1
 
-.PHONY: install demo test test-quick skypilot test-slurm test-live test-unsloth test-gpu container-base lint docs constraints
+.PHONY: install demo test test-quick skypilot llama-cpp test-slurm test-live test-unsloth test-gpu container-base lint docs constraints
 
 install: $(INSTALLED)
 
@@ -45,6 +45,12 @@ skypilot: .cache/skypilot/.installed
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .cache/skypilot 'skypilot[aws,slurm]==$(SKYPILOT)'
 	@touch $@
 
+# llama.cpp's pinned converter, and the real model that the tests convert with it.
+llama-cpp: install
+	$(BIN)/python -m orchestrator_training.export.llama_cpp .cache/llama
+	test -f .cache/smollm2/model.safetensors || $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+		config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors --local-dir .cache/smollm2
+
 # This one starts a Slurm of two nodes. tests/slurm/lab.sh says what it needs.
 test-slurm: install skypilot
 	test -d .cache/slurm-wheels || \
@@ -84,9 +90,10 @@ UNSLOTH := unsloth==2026.10.9
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_31 --excludes $(REQUIREMENTS)/excluded.txt -
 NO_CUDA := grep -Ev '^(cuda-|nvidia-|setuptools=|triton=)'
-constraints:
+constraints: llama-cpp
 	$(BIN)/pip list --format freeze --exclude-editable --exclude pip --exclude setuptools | sed 's/+.*//' > constraints.txt
 	$(BIN)/python training/library_table.py > orchestrator/planning/checks/libraries.json
+	$(BIN)/python training/converter_table.py .cache/llama > orchestrator/planning/checks/converter.json
 	echo pyarrow | $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --only-binary :all: \
 		--python-platform aarch64-manylinux_2_34 --constraints constraints.txt pyproject.toml - > orchestrator/daemon/requirements.txt
 	printf '%s\n' $(AGENT_NEEDS) | $(COMPILE) --constraints constraints.txt > $(REQUIREMENTS)/agent.txt

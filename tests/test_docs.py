@@ -38,6 +38,8 @@ ACCOUNTS = {
 ONLY_PARSED = {
     "controller": "it stays, or installs a service",
     "dashboard": "it stays",
+    "export gguf": "it needs a trained model",
+    "serve": "it stays",
     "setup skypilot": "it installs half a gigabyte",
 }
 # A simulated machine does not train, so it is told how an attempt ends if its command has one of these words.

@@ -380,6 +380,11 @@ class Job(Section):
         return 0.1 if self.data.holdout is None else self.data.holdout
 
     @property
+    def merges(self) -> bool:
+        """Whether the machine merges an adapter: to deliver that model, or to convert it."""
+        return self.output.merge or (self.output.gguf is not None and self.tuning != "full")
+
+    @property
     def uses_vllm(self) -> bool:
         """Whether the job insists on vLLM. Under `auto`, each offer's fit decides."""
         return self.method == "grpo" and self.grpo.vllm is True

@@ -2,6 +2,7 @@
 
 import math
 
+from orchestrator.job.gguf import export_bytes, gguf_bytes
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.parameters import (
@@ -17,6 +18,8 @@ from orchestrator.planning.memory.step import StepMemory
 PROCESS_GIB = 3  # Assumed, not measured: Python, torch and CUDA's libraries, and the rows.
 MERGE_SHARD_GIB = 2
 STORED_BYTES = 2  # Nearly every model is published in 16 bits.
+CONVERTER_BYTES = 12
+"""For each weight of the largest tensor, which llama.cpp holds as it is stored, in fp32 and as it is written."""
 PACKAGES_GIB = 30
 COMMAND_DISK_GIB = 100
 CHECKPOINTS_ON_DISK = 4
@@ -29,11 +32,12 @@ def checkpoint_gib(job: Job, shape: Shape) -> float:
 
 
 def result_gib(job: Job, shape: Shape) -> float:
-    """Predict the size of the result: the trained weights, and the merged model if the job asks for one."""
+    """Predict the size of the result: the trained weights, and the merged model and GGUF file of `output`."""
     parameters = trainable_parameters(job, shape)
     if job.output.merge:
         parameters += shape.parameters
-    return FP32 * parameters / GIB
+    converted_bytes = gguf_bytes(shape.parameters, job.output.gguf) if job.output.gguf else 0
+    return (FP32 * parameters + converted_bytes) / GIB
 
 
 def store_gib(job: Job, shape: Shape) -> float:
@@ -45,20 +49,23 @@ def store_gib(job: Job, shape: Shape) -> float:
 def disk_gib(job: Job, shape: Shape | None) -> int:
     """Size the disk that a machine is asked for, unless `resources.disk` does.
 
-    It has room for the packages, a model that may be published in fp32, its merged copy, and checkpoints in passing.
+    It has room for the packages, a model that may be published in fp32, its merged copy, the GGUF files, and
+    checkpoints in passing.
     """
     if job.resources.disk:
         return math.ceil(job.resources.disk)
     if shape is None:
         return COMMAND_DISK_GIB
     models_gib = FP32 * shape.parameters / GIB
-    if job.output.merge:
+    if job.merges:
         models_gib *= 2
+    if job.output.gguf:
+        models_gib += export_bytes(shape.parameters, job.output.gguf) / GIB
     return math.ceil(PACKAGES_GIB + models_gib + CHECKPOINTS_ON_DISK * checkpoint_gib(job, shape))
 
 
 def host_ram_gib(step: StepMemory) -> float:
-    """Estimate the host memory that a whole machine needs, for training or for the merge that follows it."""
+    """Estimate the host memory that a whole machine needs, for training, or for the merge and the conversion."""
     job = step.job
     shape = step.shape
     processes = step.gpus // job.resources.nodes
@@ -69,7 +76,7 @@ def host_ram_gib(step: StepMemory) -> float:
         loaded_parameters = shape.parameters if has_reference(job) else shape.embedding_parameters
         loading_gib = max(FP32 * loaded_parameters / GIB, checkpoint_gib(job, shape))
         held_gib = processes * (loading_gib + step.offloaded_bytes() / GIB)
-    return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape))
+    return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape), conversion_ram_gib(job, shape))
 
 
 def sharded_ram_gib(step: StepMemory) -> float:
@@ -88,7 +95,7 @@ def sharded_ram_gib(step: StepMemory) -> float:
 
 def merge_ram_gib(job: Job, shape: Shape) -> float:
     """Estimate the host memory for merging the adapter into the model, which uses no GPU."""
-    if not job.output.merge:
+    if not job.merges:
         return 0
     adapted = adapted_linears(job, shape)
     largest_matrix = max((linear.parameters for linear in adapted), default=0)
@@ -99,3 +106,11 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     # A shard is closed by the tensor that fills it, and is copied when it is written.
     shard_gib = MERGE_SHARD_GIB + STORED_BYTES * shape.embedding_parameters / GIB
     return PROCESS_GIB + held_bytes / GIB + 2 * shard_gib
+
+
+def conversion_ram_gib(job: Job, shape: Shape) -> float:
+    """Estimate the host memory for writing a GGUF file, a tensor at a time. A layer's experts are one tensor."""
+    if not job.output.gguf:
+        return 0
+    largest = max(shape.vocab, shape.intermediate * max(shape.experts, 1)) * shape.hidden
+    return PROCESS_GIB + CONVERTER_BYTES * largest / GIB

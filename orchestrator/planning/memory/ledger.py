@@ -8,7 +8,7 @@ from orchestrator.catalog.offer import Offer
 from orchestrator.job.batching import Batching
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
-from orchestrator.planning.memory.host import checkpoint_gib, disk_gib, host_ram_gib, merge_ram_gib
+from orchestrator.planning.memory.host import checkpoint_gib, conversion_ram_gib, disk_gib, host_ram_gib, merge_ram_gib
 from orchestrator.planning.memory.layout import attention_kernel, can_flatten
 from orchestrator.planning.memory.parameters import FP32, GIB, optimizer_bytes, trainable_parameters
 from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
@@ -85,7 +85,7 @@ def make_ledger(job: Job, shape: Shape) -> Ledger:
     peaks = {phase: max(moments, key=total_bytes) for phase, moments in step.phases.items()}
     peak_phase = max(peaks, key=lambda phase: total_bytes(peaks[phase]))
     phases_gib = {str(phase): round(total_bytes(moment) / GIB, 3) for phase, moment in peaks.items()}
-    if job.output.merge:
+    if job.merges:
         phases_gib["merge"] = 0.0
     terms = dict.fromkeys(_USUAL_TERMS, 0.0) | peaks[peak_phase]
     terms_gib = {name: round(size / GIB, 3) for name, size in terms.items()}
@@ -217,8 +217,10 @@ def _notes(step: StepMemory) -> Iterator[str]:
         yield f"vLLM takes {job.grpo.gpu_memory_utilization:.0%} of the GPU, which the required figure allows for."
     if step.shared_bytes():
         yield "Unsloth shares the weights with vLLM, so they are within that share, and are counted once."
-    if job.output.merge:
+    if job.merges:
         yield f"The merge uses no GPU, and about {merge_ram_gib(job, shape):.0f} GiB of host memory."
+    if job.output.gguf:
+        yield f"The GGUF file takes no GPU, and about {conversion_ram_gib(job, shape):.0f} GiB of host memory."
     if job.engine == "unsloth":
         yield "Unsloth is taken to need what TRL does, but with checkpointed activations in host memory."
     untraced = {

@@ -10,6 +10,7 @@ from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import STORED_BYTES, checkpoint_gib, result_gib
 from orchestrator.planning.memory.parameters import GIB
 from orchestrator.planning.placement.calibration import StepCorrection, hardware_of
+from orchestrator.planning.placement.conversion import conversion_seconds
 from orchestrator.planning.placement.evaluations import evaluation_seconds, evaluations_between
 from orchestrator.planning.placement.fees import billed_s, tariff_of, transfer_usd_per_gib
 from orchestrator.planning.placement.fit import Fit
@@ -144,6 +145,8 @@ class Forecaster:
         loss_factor = slowdown_by_losses(loss_rate, restart_s + min(interval_s, training_s) / 2)
         startup_hours = startup_s * loss_factor / 3600
         training_hours = (training_s * save_factor + evaluating_s) * loss_factor / 3600
+        # The conversion depends on the host and its line, so it has the start-up's spread.
+        startup_hours += conversion_seconds(self.workload.job, shape, offer) / 3600
         hours = startup_hours + training_hours
         return Forecast(
             hours=hours,

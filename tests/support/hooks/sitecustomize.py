@@ -67,5 +67,8 @@ if "IDLE_WHEN" in os.environ and "--until-idle" in sys.orig_argv:
 
     threading.Thread(target=stop_lingering, daemon=True).start()
 
+if "FAIL_CONVERTER" in os.environ and any(word.endswith("convert_hf_to_gguf.py") for word in sys.orig_argv):
+    os.kill(os.getpid(), 9)
+
 if "FAIL_MERGE" in os.environ and "orchestrator_training.trainer.merge" in sys.orig_argv:
     os.kill(os.getpid(), 9)
