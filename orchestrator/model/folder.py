@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+SENTENCEPIECE = "tokenizer.model"
 _MODEL_SUFFIXES = {".bin", ".jinja", ".json", ".model", ".py", ".safetensors", ".tiktoken", ".txt"}
 _BLOCK_BYTES = 2**16
 _BLOCKS = 64

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.base.home import offline
+from orchestrator.model.folder import SENTENCEPIECE
 from orchestrator.model.lookup import Origin
 
-SENTENCEPIECE = "tokenizer.model"
 _NAMES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
     *("config.json", "generation_config.json"),

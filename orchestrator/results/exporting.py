@@ -11,7 +11,7 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.job.gguf import USUAL_GGUF, WRITTEN_BY_CONVERTER, GgufType, export_bytes
 from orchestrator.job.values import InvalidValue, pick
-from orchestrator.model.tokenizer_files import SENTENCEPIECE
+from orchestrator.model.folder import SENTENCEPIECE
 from orchestrator.planning.checks.gguf import find_unconvertible
 from orchestrator.planning.memory.host import STORED_BYTES
 from orchestrator.planning.memory.parameters import FP32, GIB

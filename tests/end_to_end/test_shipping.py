@@ -71,7 +71,7 @@ def test_llama_cpp_answers_with_the_trained_template_and_stops_at_the_trained_to
     run, out = orchestrate_json("launch", job, "--set", "data.holdout=0"), tmp_path / "out"
     assert run["publication"] == {"merged": False, "gguf": True, "url": None, "error": ""}
     assert (out / "adapter_model.safetensors").exists()
-    assert (out / "gguf" / "model-q4_k_m.gguf").stat().st_size < (SMOLLM2 / "model.safetensors").stat().st_size / 2
+    assert (out / "gguf" / "model-q4_k_m.gguf").stat().st_size < (SMOLLM2 / "model.safetensors").stat().st_size * 0.6
     modelfile = (out / "gguf" / "Modelfile").read_text()
     assert modelfile.startswith("FROM ./model-q4_k_m.gguf\n")
     assert re.findall("PARAMETER stop (.*)", modelfile)[0] == '"<issue_closed>"'

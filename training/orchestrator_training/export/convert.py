@@ -12,8 +12,7 @@ from transformers.utils import cached_file
 
 from orchestrator.job.gguf import WRITTEN_BY_CONVERTER
 from orchestrator.job.rewards import system_prompt
-from orchestrator.model.folder import model_files
-from orchestrator.model.tokenizer_files import SENTENCEPIECE
+from orchestrator.model.folder import SENTENCEPIECE, model_files
 from orchestrator.rendering.chat import ChatTemplate, opens_a_thought
 from orchestrator.rendering.modelfile import NO_TEMPLATE, go_template, write_modelfile
 from orchestrator.results.converting import MODELFILE, GgufOrder, gguf_name, template_options
