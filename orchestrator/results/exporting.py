@@ -1,6 +1,8 @@
 """Writes a finished run's GGUF file and Modelfile on this computer."""
 
+import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -120,9 +122,18 @@ def _find_base_tokenizer(task: Task, store: Store, scratch: Path) -> str:
 def run_export_step(run: Run, command: Sequence[str], say: Say) -> None:
     """Run one of our programs around llama.cpp, which names its steps on stdout and its failure on stderr."""
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, errors="replace") as process:
-            for line in process.stdout or ():
-                say(line.rstrip())
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, errors="replace", process_group=0
+        )
+        with process:
+            try:
+                for line in process.stdout or ():
+                    say(line.rstrip())
+            except BaseException:
+                # Its converter or its compilers would go on writing to a folder that is being removed.
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait()
+                raise
         if process.returncode:
             errors.seek(0)
             cause = last_line(run, errors.read()) or f"The export ended with status {process.returncode}."

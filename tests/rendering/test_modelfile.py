@@ -11,7 +11,7 @@ from orchestrator.rendering.templates import JOINED_TEMPLATE, SPEAKERS_TEMPLATE
 from orchestrator.rendering.vocabulary import read_vocabulary
 from tests.support.chat_models import save_tokenizer, template_text
 
-# Ollama 0.24 renders this as Jinja does its original.
+# Ollama 0.17 renders this as Jinja does its original.
 QWEN = r"""{{- if .System }}{{ "<|im_start|>system\n" }}{{ .System }}{{ "<|im_end|>\n<|im_start|>user\n" }}{{ else }}{{ "<|im_start|>user\n" }}{{ end }}
 {{- $last := "none" }}
 {{- range .Messages }}

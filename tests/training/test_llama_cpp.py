@@ -1,5 +1,6 @@
 import os
 import shutil
+import struct
 import sys
 from pathlib import Path
 
@@ -33,3 +34,20 @@ def test_a_step_that_fails_is_told_by_its_last_error(capsys):
     with pytest.raises(ExportFailed, match=r"^The step failed: ValueError: no such tensor$"):
         run_step("The step", [sys.executable, "-c", script])
     assert "reading" in capsys.readouterr().err
+
+
+@needs_llama_cpp
+def test_a_quantizer_on_path_that_is_too_old_gives_way_to_the_pinned_one(tmp_path, monkeypatch):
+    def text(words):
+        return struct.pack("<Q", len(words)) + words
+
+    header = b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + text(b"general.architecture") + struct.pack("<I", 8)
+    (tmp_path / "new.gguf").write_bytes((header + text(b"of-next-year")).ljust(96, b"\0"))
+    pinned = tmp_path / "pinned"
+    pinned.write_text('#!/bin/sh\necho "$3" > "$2"')
+    pinned.chmod(0o755)
+    monkeypatch.setattr(LlamaCpp, "build", lambda *_: pinned)
+    LlamaCpp(tmp_path).quantize(tmp_path / "new.gguf", tmp_path / "out.gguf", "q4_0")
+    assert (tmp_path / "out.gguf").read_text() == "Q4_0\n"
+    with pytest.raises(ExportFailed, match="llama-quantize failed"):
+        LlamaCpp(tmp_path).quantize(tmp_path / "absent.gguf", tmp_path / "out.gguf", "q4_0")

@@ -44,5 +44,6 @@ def test_the_agent_needs_only_its_own_pins_and_the_callback_only_transformers():
     subprocess.run([sys.executable, "-c", f"{code}; import {modules}"], check=True)
     absent_there = "import sys; sys.modules.update(dict.fromkeys(['webencodings', 'pathspec', 'platformdirs']))"
     subprocess.run([sys.executable, "-c", f"{absent_there}; import orchestrator.rendering.renderer"], check=True)
+    subprocess.run([sys.executable, "-c", f"{absent_there}; import orchestrator_training.export.convert"], check=True)
     tree = ast.parse(Path(boot.__file__).with_name("callback.py").read_text(), feature_version=(3, 9))
     assert not [node for node in ast.walk(tree) if "orchestrator" in (getattr(node, "module", None) or "")]

@@ -16,8 +16,6 @@ from orchestrator.model.folder import SENTENCEPIECE, model_files
 from orchestrator.rendering.chat import ChatTemplate, opens_a_thought
 from orchestrator.rendering.modelfile import NO_TEMPLATE, go_template, write_modelfile
 from orchestrator.results.converting import MODELFILE, GgufOrder, gguf_name, template_options
-from orchestrator.results.programs import QUANTIZER, built_program, find_program
-from orchestrator_training.agent.host import count_usable_cpus
 from orchestrator_training.export.llama_cpp import ExportFailed, LlamaCpp, run_step
 from orchestrator_training.trainer.tokenizers import (
     CONFIG,
@@ -99,17 +97,7 @@ def _convert(order: GgufOrder, llama_cpp: LlamaCpp, model: Path) -> Path:
     if is_direct:
         return converted
     quantized = model.with_name("quantized.gguf")
-    arguments = [converted, quantized, order.quantization.upper(), str(count_usable_cpus())]
-    quantizer = find_program(order.tools, QUANTIZER) or llama_cpp.build(QUANTIZER)
-    print(f"Quantizing it to {order.quantization}.")
-    try:
-        run_step(QUANTIZER, [quantizer, *arguments])
-    except ExportFailed as failure:
-        is_too_old = "unknown" in str(failure) and quantizer != built_program(order.tools, QUANTIZER)
-        if not is_too_old:
-            raise
-        print(f"{quantizer} does not know this model.")
-        run_step(QUANTIZER, [llama_cpp.build(QUANTIZER), *arguments])
+    llama_cpp.quantize(converted, quantized, order.quantization)
     return quantized
 
 

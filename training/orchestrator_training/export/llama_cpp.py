@@ -14,12 +14,13 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import psutil
 from filelock import FileLock
 
-from orchestrator.results.programs import QUANTIZER, SOURCE_VERSION, built_program, has_compiler
+from orchestrator.results.programs import QUANTIZER, SOURCE_VERSION, built_program, find_program, has_compiler
 from orchestrator_training.agent.host import count_usable_cpus
 from orchestrator_training.boot import find_uv
 
@@ -82,9 +83,22 @@ class LlamaCpp:
         self.fetch()
         with self._making(program) as draft:
             if draft:
-                print(f"Building {name}, which takes a few minutes, once. One on PATH would be used instead.")
+                print(f"Building {name}, which takes minutes, once. One on PATH would be used instead.")
                 self._compile(name, draft)
         return program
+
+    def quantize(self, source: Path, target: Path, quantization: str) -> None:
+        """Quantize a GGUF file. The pinned quantizer is built if PATH has none that knows the model."""
+        arguments = [source, target, quantization.upper(), str(count_usable_cpus())]
+        quantizer = find_program(self._tools, QUANTIZER) or self.build(QUANTIZER)
+        print(f"Quantizing it to {quantization}.")
+        try:
+            run_step(QUANTIZER, [quantizer, *arguments])
+        except ExportFailed as failure:
+            if "unknown model architecture" not in str(failure) or quantizer.parent == self._folder:
+                raise
+            print(f"{quantizer} does not know this model.")
+            run_step(QUANTIZER, [self.build(QUANTIZER), *arguments])
 
     @contextmanager
     def _making(self, target: Path) -> Iterator[Path | None]:
@@ -171,8 +185,14 @@ def run_step(step: str, command: Sequence[str | Path], environment: Mapping[str,
     print(*lines, sep="\n", file=sys.stderr)
     if process.returncode < 0:
         raise ExportFailed(f"{step} was ended by signal {-process.returncode}, as happens when memory runs out.")
-    errors = [line for line in lines if "error" in line.lower()] or list(lines) or ["it said nothing"]
-    raise ExportFailed(f"{step} failed: {errors[-1]}")
+    raise ExportFailed(f"{step} failed: {_find_cause(lines)}")
+
+
+def _find_cause(lines: Sequence[str]) -> str:
+    """Python and pip end with their error. llama.cpp's programs give the cause first, and then say that they failed."""
+    errors = (line for line in reversed(lines) if "error" in line.lower())
+    failures = (line for line in lines if "failed" in line)
+    return next(chain(errors, failures, reversed(lines)), "it said nothing")
 
 
 def main(tools: str, *programs: str) -> None:
