@@ -40,6 +40,8 @@ ONLY_PARSED = {
     "dashboard": "it stays",
     "try": "a simulated machine leaves no weights",
     "chat": "the same",
+    "export gguf": "it needs a trained model",
+    "serve": "it stays",
     "setup skypilot": "it installs half a gigabyte",
 }
 # A simulated machine does not train, so it is told how an attempt ends if its command has one of these words.
