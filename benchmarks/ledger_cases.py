@@ -101,7 +101,8 @@ class Case(NamedTuple):
         grpo = {"max_completion_length": self.completion} if self.completion else {}
         defaults = 2 if self.flat or self.passes or not self.shape().plain else 1
         keys = {"defaults": defaults, "name": "trace", "method": self.method, "tuning": self.tuning}
-        return Job.model_validate(keys | {"lora": lora, "train": train, "grpo": grpo})
+        # A trace generates no sample answers.
+        return Job.model_validate(keys | {"lora": lora, "train": train, "grpo": grpo, "evaluation": {"samples": 0}})
 
     def step(self) -> StepMemory:
         layout = {"flattened": bool(self.flat), "recomputed_layers": self.recomputed_layers, "on_cpu": not self.flat}

@@ -25,7 +25,6 @@ def test_the_peak_is_near_the_traced_one(group):
 def test_every_phase_is_near_its_trace_and_below_what_is_required(case):
     step = case.step()
     peaks = {phase: max(sum(moment.values()) for moment in moments) / GIB for phase, moments in step.phases.items()}
-    peaks.pop("answers", None)  # The traces have none.
     assert peaks == pytest.approx(TRACES[case], rel=0.08)
     assert case.predicted_gib()[1] > max(TRACES[case].values())
 

@@ -19,9 +19,10 @@ from transformers.utils import logging
 from orchestrator.data.fields import BadRow
 from orchestrator.data.messages import THOUGHT, as_messages
 from orchestrator.data.rows import Row, question_of
+from orchestrator.job.spec import Precision
 from orchestrator.rendering.renderer import Renderer
 from orchestrator.results.talking import Piece, Prompt
-from orchestrator.store.records import Assignment, Precision, Task
+from orchestrator.store.records import Assignment, Task
 from orchestrator_training.channel import AttemptSpec
 from orchestrator_training.trainer.finished_runs import FinishedRun
 from orchestrator_training.trainer.questions import Question, ask
