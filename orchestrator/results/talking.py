@@ -27,6 +27,7 @@ from orchestrator.store.run_store import ADAPTER, RunStore, split_key
 ANSWER_TOKENS = 256
 CUT = "…"
 """It ends an answer that has reached its limit."""
+_ANSWER_COLUMNS = ("completion", "reasoning", "chosen", "rejected")
 
 
 class Prompt(Frozen):
@@ -136,8 +137,9 @@ def read_prompts(job: Job, typed: str, system: str | None) -> list[dict[str, Any
     mistakes: list[Mistake] = []
     row_file = read_other_set(paths, job.data, mistakes, questions_only=False)
     if mistakes or job.method == "grpo":
-        for data in (job.data, job.data.but(columns={})):
-            reader = RowReader(data, rewards=())
+        of_the_prompt = {column: name for column, name in job.data.columns.items() if column not in _ANSWER_COLUMNS}
+        for columns in (job.data.columns, of_the_prompt, {}):
+            reader = RowReader(job.data.but(columns=columns), rewards=())
             row_file = reader.read(paths)
             if not reader.mistakes:
                 break

@@ -46,7 +46,7 @@ def test_a_task_lands_on_the_hardware_that_it_is_written_for(task, gpus, sharded
 def test_a_current_task_passes_its_checks_and_its_rows_fit_the_familys_template(tmp_path, task, template, taught):
     job = TASKS / f"{task}.yaml"
     assert orchestrator.check(job).findings == ()
-    settings = [f"model={chat_model(tmp_path, template)}", "data.holdout=0"]
+    settings = [f"model={chat_model(tmp_path, template)}", "data.holdout=0", "evaluation=null"]
     checked = orchestrator.check(job, settings)
     assert (checked.errors, checked.data.train_rows, checked.notes) == ([], 24, ())
     previews = orchestrator.data_preview(job, settings, rows=24)
