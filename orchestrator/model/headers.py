@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.base.home import home
 from orchestrator.model.checkpoint import read_weights
@@ -11,18 +11,15 @@ from orchestrator.model.packing import StoredTensor
 from orchestrator.model.shape import Shape
 from orchestrator.model.weights import Weights
 
-if TYPE_CHECKING:
-    from huggingface_hub.utils import SafetensorsRepoMetadata
-
 
 def weights_in_folder(folder: Path, config: Mapping[str, Any], shape: Shape) -> Weights | None:
     """Read the headers in a folder, or in a snapshot of the Hub's cache. None if it has none that can be used."""
     if not any(folder.glob("*.safetensors")):
         return None
     from huggingface_hub import get_local_safetensors_metadata
-    from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 
-    with suppress(NotASafetensorsRepoError, SafetensorsParsingError, OSError, ValueError, LookupError, TypeError):
+    # On a damaged header, the library fails with whatever its parsing runs into.
+    with suppress(Exception):
         return read_weights(_tensors(get_local_safetensors_metadata(folder)), config, shape)
     return None
 
@@ -53,6 +50,6 @@ def _remembered_path(name: str, commit: str) -> Path:
     return home() / "shapes" / f"{name.replace('/', '--')}@{commit}.json"
 
 
-def _tensors(metadata: "SafetensorsRepoMetadata") -> dict[str, StoredTensor]:
+def _tensors(metadata: Any) -> dict[str, StoredTensor]:
     files = metadata.files_metadata.values()
     return {name: StoredTensor(info.dtype, tuple(info.shape)) for file in files for name, info in file.tensors.items()}

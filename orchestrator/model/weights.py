@@ -99,7 +99,7 @@ class LayerKind(Frozen):
             return "scan"
         if _ATTENTION_MODULES.intersection(parts) or parts[-1] in _ATTENTION_MATRICES:
             return "attention"
-        if _ROUTERS.intersection(parts) and any(map(is_routed, self.tensors)):
+        if parts[0] == "altup" or (_ROUTERS.intersection(parts) and any(map(is_routed, self.tensors))):
             return "router"
         return "mlp" if parts[0] in _MLP_MODULES else "other"
 
@@ -112,6 +112,7 @@ class Weights(Frozen):
     """The language model's parameters outside its layers, by module: the embeddings, the head, the last norm."""
     towers: int = 0
     """The parameters for images and sound, which are loaded and never used."""
+    stored_quantized: bool = False
     prequantized: int = 0
     """The parameters that bitsandbytes has quantized already. Those that it has passed over stay as they are."""
     guessed: bool = False

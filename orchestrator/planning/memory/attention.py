@@ -5,6 +5,8 @@ from functools import cached_property
 from orchestrator.planning.memory.block import Block
 from orchestrator.planning.memory.parameters import FP32
 
+KEY_SHARING_FAMILIES = ("gemma3n_text", "gemma4_text")
+"""These also normalize their values."""
 _WIDEST_GROUPED_HEAD = 256
 """transformers repeats the keys of wider heads, since no fused kernel takes those grouped."""
 
@@ -24,7 +26,7 @@ class Attention(Block):
 
     @property
     def has_own_keys(self) -> bool:
-        return "k_proj" in self.kind.by_name or "q_proj" not in self.kind.by_name
+        return "k_proj" in self.kind.by_name or self.batch.shape.family not in KEY_SHARING_FAMILIES
 
     def saved_bytes(self) -> int:
         batch = self.batch
@@ -36,6 +38,8 @@ class Attention(Block):
         is_joined = "qkv_proj" in self.kind.by_name
         if batch.by_rows or (batch.flattened and is_joined):
             values += queries  # The result is copied, to join its rows or to put Phi-3's tokens first.
+        elif batch.shape.weights and batch.shape.family == "glm4_moe" and not batch.upcasts:
+            values += queries  # So is GLM's, whose rotary embedding leaves the heads first.
         if is_joined:
             values += queries + keys  # The values are a view that keeps the fused output alive.
         if self._is_gated:
@@ -58,7 +62,7 @@ class Attention(Block):
         if not batch.eager:
             return 0
         if self._has_sinks:
-            score_bytes = 3 * batch.residual_bytes
+            score_bytes = 2 * batch.residual_bytes
         else:
             # Softmax's backward pass has two more fp32 sets of scores.
             score_bytes = 2 * FP32 - (batch.value_bytes if batch.mixed_precision else 0)
@@ -89,11 +93,11 @@ class Attention(Block):
     def _normalized_width(self) -> int:
         """Width of the queries, keys and values whose heads are normalized."""
         names = self.kind.by_name
-        family = self.batch.shape.family
+        family = self.batch.shape.family if self.batch.shape.weights else ""
         # Some norms have no weights to show for themselves.
         if family == "llama4_text":
             return self.query_width + self.kv_width
-        key_norms = 2 if family in {"gemma3n_text", "gemma4_text"} else 1
+        key_norms = 2 if family in KEY_SHARING_FAMILIES else 1
         return ("q_norm" in names) * self.query_width + ("k_norm" in names) * key_norms * self.kv_width
 
     @property

@@ -10,7 +10,8 @@ ROUTE_BYTES = 64
 """The indexes and the weights that send one token to one expert."""
 _WEIGHING_CHUNK_BYTES = 2**28
 """transformers weighs the experts' outputs in chunks of this size."""
-_FP32_ROUTERS = {"gemma4_text", "glm4_moe", "nemotron_h"}
+_FP32_ROUTERS = {"gemma4_text"}
+"""These weigh them in fp32."""
 
 
 class _FeedForward(Block):
@@ -71,6 +72,8 @@ class Mlp(_FeedForward):
             if batch.upcasts or (batch.mixed_precision and not autocast):
                 in_adapter += FP32 * batch.shape.hidden
             size = max(size, in_adapter)
+        if batch.streams > 1:
+            size += (3 if autocast else 1) * self._wide_per_token  # Gemma 3n keeps every step in a variable.
         return batch.tokens * size
 
     @property
@@ -101,15 +104,36 @@ class Experts(_FeedForward):
             gating -= wide
             through_down_proj += self._value_bytes * self.down_proj.parameters
         if self._is_dense:
-            return max(gating, wide + 2 * routed)
+            return max(gating, 2 * routed + (0 if self.down_proj in self.trained else wide))
         weighing = routed
-        if self.batch.shape.weights and self.batch.shape.family in _FP32_ROUTERS:
+        if self._weighs_in_fp32:
             weighing = max(routed, 5 * min(2 * routed, _WEIGHING_CHUNK_BYTES) // 2)
-        return max(gating - 2 * routed, routed + weighing, through_down_proj)
+        activating = (self._working_tensors - self.wide_tensors) * wide - routed
+        return max(gating - 2 * routed, routed + weighing, through_down_proj, activating)
 
     def no_grad_bytes(self, *, autocast: bool, adapter: bool) -> int:
-        size = max(4 * self._wide_bytes + self._routed_bytes, 3 * self._routed_bytes)
+        batch = self.batch
+        routed = self._routed_bytes
+        weighing = (4 if self._weighs_in_fp32 else 3) * routed
+        if batch.shape.weights:
+            weighing += 2 * batch.tokens * batch.shape.hidden * FP32  # The sum, and what a shared expert has given.
+        size = max(self._working_tensors * self._wide_bytes + routed, weighing)
         return size + (self._merged_bytes if adapter else 0)
+
+    @property
+    def _merged_bytes(self) -> int:
+        """PEFT adds an adapter to the experts' weights, and multiplies by the sum."""
+        return self.batch.value_bytes * sum(linear.parameters for linear in self.adapted if linear.experts)
+
+    @property
+    def _working_tensors(self) -> int:
+        """How many tensors of the inner width are alive around the activation. gpt-oss also gathers its biases."""
+        return 11 if "gate_up_proj_bias" in self.kind.by_name else 4
+
+    @property
+    def _weighs_in_fp32(self) -> bool:
+        shape = self.batch.shape
+        return shape.weights is not None and shape.family in _FP32_ROUTERS and self._value_bytes < FP32
 
     @property
     def _is_dense(self) -> bool:
@@ -129,12 +153,8 @@ class Experts(_FeedForward):
     @property
     def _routed_bytes(self) -> int:
         """The tokens' copies for the experts that they are routed to."""
-        return self.batch.tokens * self.batch.shape.computed_experts * self.down_proj.outputs * self._value_bytes
-
-    @property
-    def _merged_bytes(self) -> int:
-        """PEFT adds an adapter to the experts' weights, and multiplies by the sum."""
-        return self.batch.value_bytes * sum(linear.parameters for linear in self.adapted if linear.experts)
+        batch = self.batch
+        return batch.tokens * batch.shape.computed_experts * self.down_proj.outputs * batch.residual_bytes
 
 
 class Extras(Block):

@@ -9,7 +9,7 @@ from orchestrator.job.batching import Batching, layout_of, sides
 from orchestrator.job.evaluations import MOST_ANSWERS_AT_ONCE, answer_batch_tokens, answer_tokens, answered_rows
 from orchestrator.job.spec import Job, Precision
 from orchestrator.model.shape import Shape
-from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
+from orchestrator.model.weights import EMBEDDINGS, HEADS, PER_LAYER_EMBEDDINGS
 from orchestrator.planning.memory.block import Batch
 from orchestrator.planning.memory.layer import Layer
 from orchestrator.planning.memory.layout import attention_kernel, is_traced
@@ -20,6 +20,7 @@ from orchestrator.planning.memory.parameters import (
     has_reference,
     optimizer_bytes,
     trainable_parameters,
+    trains_whole,
     whole_tables,
 )
 from orchestrator.planning.memory.stack import Stack
@@ -31,9 +32,11 @@ TILE_VOCAB = 32768
 TILE_TEMPORARIES = 7
 FORWARD_TILE_TEMPORARIES = 4
 INDEX_BYTES = 256
+FEW_ROWS = 4
+"""So few short rows need no more than one long row of as many tokens."""
 PADDED_TO = 128
 """The trainer of a run with the first edition of the defaults may pad rows to a multiple of this, under SDPA."""
-TRACED_ALLOWANCE = 0.02
+TRACED_ALLOWANCE = 0.025
 """Of the activations, for the small tensors that the blocks leave out."""
 UNKNOWN_ALLOWANCE = 1.0
 """Of the activations, for an architecture whose code the ledger does not follow."""
@@ -113,7 +116,10 @@ class StepMemory:
         if job.evaluation.tasks:
             phases["tasks"] = self._tasks()
         always_alive = self._model_state()
-        return {phase: [self._with_allowance(always_alive | moment) for moment in moments] for phase, moments in phases.items()}
+        return {
+            phase: [self._with_allowance(always_alive | moment) for moment in moments]
+            for phase, moments in phases.items()
+        }
 
     def frozen_weight_bytes(self) -> float:
         """Count the weights that are not trained, before any sharding."""
@@ -142,12 +148,12 @@ class StepMemory:
         """Count the layers' inputs that Unsloth's checkpointing keeps in host memory."""
         if self.job.engine != "unsloth" or not self.recomputed:
             return 0
-        return (self.shape.layers - 1) * self._trained_stack.stream_bytes
+        return (self.shape.layers - 1) * self._trained_stack.batch.stream_bytes
 
     def _with_allowance(self, moment: Moment) -> Moment:
-        """Add room for what the count of an architecture other than a plain decoder may have missed."""
+        """Add room for what the count may have missed."""
         shape = self.shape
-        if shape.plain or not shape.weights:
+        if not self._has_allowance:
             return moment
         share = TRACED_ALLOWANCE if is_traced(shape) else UNKNOWN_ALLOWANCE
         allowance = share * (moment.get("activations", 0) + moment.get("generation_cache", 0))
@@ -180,7 +186,9 @@ class StepMemory:
         stream_values = batch.tokens * shape.hidden
         layer_input = stream_values * self._residual_bytes
         kept_layers = shape.layers - self.recomputed
-        shared = stack.mask_bytes if self.recomputed else 0
+        # Recomputation has the embeddings take gradients even where they are frozen.
+        side = stack.side_bytes(with_gradients=bool(self.recomputed) or trains_whole(job, EMBEDDINGS))
+        shared = side + (stack.mask_bytes if self.recomputed else 0)
         beside_layers = shared + self._position_bytes(batch) - self.offloaded_bytes()
         saved = beside_layers + self._held_before(shape.layers)
         # Of each kind of layer, the last has the most activations below it, and the first the most gradients above.
@@ -214,7 +222,7 @@ class StepMemory:
         if job.method == "dpo":
             forward_moments += self._forward(stack, saved + last_norm, adapter=False)
         if not kept_layers:
-            forward_moments += self._forward(stack, saved - stack.mask_bytes)
+            forward_moments += self._forward(stack, saved - stack.mask_bytes - stack.side_bytes(with_gradients=False))
         elif self.recomputed:
             # Until the pass ends, autocast also keeps its copies for the layers that will be recomputed.
             copies = self._cast_weight_bytes(stack, range(self.recomputed))
@@ -226,7 +234,7 @@ class StepMemory:
         stack = self._trained_stack
         kept = range(self.recomputed, position)
         saved = sum(layer.saved_bytes * layer.kind.count_in(kept) for layer in stack.layers)
-        return min(position, self.recomputed) * stack.stream_bytes + saved + self._cast_weight_bytes(stack, kept)
+        return min(position, self.recomputed) * stack.batch.stream_bytes + saved + self._cast_weight_bytes(stack, kept)
 
     def _at_work(self, layer: Layer, position: int) -> int:
         """Count the activations while the backward pass is in the layer at a position."""
@@ -235,7 +243,7 @@ class StepMemory:
         size += self._cast_weight_bytes(stack, range(position, position + 1))
         # In fp32 or with fused norms, the input of a recomputed layer is the very tensor that its first norm saves.
         if position < self.recomputed and self._residual_bytes != FP32 and not stack.batch.fused_norms:
-            size += stack.stream_bytes
+            size += stack.batch.stream_bytes
         return size
 
     def _gradients_in_backward(self) -> _Gradients:
@@ -247,22 +255,27 @@ class StepMemory:
         accumulates = fewest_rows * self.gpus < job.train.batch_size or self._sides_apart
         kept = self._gradient_bytes if accumulates else 0.0
         # A table is the embeddings or the head.
-        trained_tables = self._table_count if job.tuning == "full" else whole_tables(job)
+        trained_tables = whole_tables(job, shape)
         table = FP32 * shape.embedding_parameters if trained_tables else 0
         # A tied head's gradient waits for that of the embeddings.
         waiting = table if shape.tied_head or not accumulates else 0
-        later_layers = (self._gradient_bytes - table * trained_tables / self._shards) * (1 - 1 / shape.layers)
+        per_layer_table = 0
+        if trains_whole(job, (PER_LAYER_EMBEDDINGS,)):
+            per_layer_table = FP32 * shape.tensors.outside.get(PER_LAYER_EMBEDDINGS, 0)
+        tables = (table * trained_tables + per_layer_table) / self._shards
+        later_layers = (self._gradient_bytes - tables) * (1 - 1 / shape.layers)
         extra_tables = 0
         if accumulates:
             extra_tables += 1
-        if job.tuning == "full" and shape.tied_head:
+        if shape.tied_head and trains_whole(job, EMBEDDINGS) and trains_whole(job, HEADS):
             extra_tables += 2  # Two gradients and their sum exist at once.
+        at_per_layer_table = waiting + per_layer_table if accumulates and per_layer_table else 0
         return _Gradients(
             before=kept,
             at_head=kept + table,
             at_last_layer=kept + waiting,
             at_first_layer=(kept or later_layers) + waiting,
-            at_embeddings=self._gradient_bytes + table * extra_tables,
+            at_embeddings=self._gradient_bytes + max(table * extra_tables, at_per_layer_table),
         )
 
     def _forward(self, stack: Stack, held_bytes: float, *, adapter: bool = True) -> list[Moment]:
@@ -284,10 +297,14 @@ class StepMemory:
         job = self.job
         tokens = answer_batch_tokens(job, self.token_budget)
         most_rows = MOST_ANSWERS_AT_ONCE if job.evaluation.tasks else min(answered_rows(job), MOST_ANSWERS_AT_ONCE)
-        moments = self._generation(1, sampling=False, lengths=(prompt_length, answer_length))
-        for rows in {min(max(tokens // (prompt_length + answer_length), 1), most_rows), most_rows}:
-            length = min(tokens // rows, prompt_length + answer_length)
-            moments += self._generation(rows, sampling=False, lengths=(length, 0))
+        longest = prompt_length + answer_length
+        moments = []
+        if longest >= tokens:
+            moments += self._generation(1, sampling=False, lengths=(prompt_length, answer_length))
+            if most_rows <= FEW_ROWS:
+                return moments
+        for rows in {min(math.ceil(tokens / longest), most_rows), most_rows}:
+            moments += self._generation(rows, sampling=False, lengths=(min(math.ceil(tokens / rows), longest), 0))
         return moments
 
     def _tasks(self) -> list[Moment]:
@@ -326,7 +343,7 @@ class StepMemory:
         return [
             {
                 "generation_cache": rows * prefill.cache_bytes(prompt_length, value_bytes=value_bytes),
-                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast),
+                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast, prefill=True),
             },
             {
                 "generation_cache": rows * decoding.cache_bytes(length, value_bytes=value_bytes, within_window=True),
@@ -336,7 +353,7 @@ class StepMemory:
 
     def _position_bytes(self, batch: Batch) -> int:
         """Count the rotary tables and the few indexes that each token has, unless the batches are TRL's own."""
-        if not (self.flattened or self.token_budget):
+        if not (self.flattened or self.token_budget or self._has_allowance):
             return 0
         return batch.tokens * (2 * self.shape.head_dim * self._residual_bytes + INDEX_BYTES)
 
@@ -353,7 +370,9 @@ class StepMemory:
         shape = self.shape
         gradient = FP32 * batch.tokens * shape.hidden
         if not self._has_torch_head:
-            return self._head_bytes(batch) + gradient
+            # The next tile's part of the head is cast before the last one's has gone.
+            next_part = self._cast_head_bytes if shape.vocab > TILE_VOCAB else 0
+            return self._head_bytes(batch) + gradient + next_part
         logits = self._tile_logits(batch)
         head_weights = min(shape.vocab, TILE_VOCAB) * shape.hidden
         temporaries = TILE_TEMPORARIES
@@ -370,7 +389,7 @@ class StepMemory:
     @property
     def _cast_head_bytes(self) -> int:
         """Count the 16-bit copy of one tile's part of an fp32 head."""
-        if self._bytes == self._residual_bytes:
+        if self._bytes == FP32 or not trains_whole(self.job, HEADS):
             return 0
         return self._bytes * min(self.shape.vocab, TILE_VOCAB) * self.shape.hidden
 
@@ -430,6 +449,12 @@ class StepMemory:
     @cached_property
     def _gradient_bytes(self) -> float:
         return FP32 * trainable_parameters(self.job, self.shape) / self._shards
+
+    @property
+    def _has_allowance(self) -> bool:
+        """A plain decoder with a plain adapter needs none, and a stored shape without tensors keeps its figures."""
+        lora = self.job.lora
+        return bool(lora.dora or lora.train_fully or (self.shape.weights and not self.shape.plain))
 
     @property
     def _sides_apart(self) -> bool:
