@@ -1,7 +1,6 @@
 """Starting, following and ending pipelines: jobs that have `stages`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.control.client import ControllerClient
@@ -9,7 +8,6 @@ from orchestrator.control.clients import Clients
 from orchestrator.job.load import JobFile, JobPath, load_job
 from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.market.accounts import owner
-from orchestrator.results.delivery import collect_result
 from orchestrator.store.records import Drill, utc_now
 from orchestrator.workflows.pipelines.draft import PipelineDraft, draft_pipeline, find_open_twin, start_pipeline
 from orchestrator.workflows.pipelines.plan import PipelinePlan
@@ -85,8 +83,8 @@ def pipeline_watch(pipeline: str) -> Iterator[PipelineStatus]:
         *_, last = client.follow(last.id)  # Until its machine is deleted.
     is_here = last.delivered and not last.replaced_by and last.output_dir == found.output_dir
     if found.result and found.output_dir and found.launched_on == owner() and not is_here:
-        last = collect_result(client.database, last, Path(found.output_dir), may_step_aside=last.rehearsal)
-        found = found.but(message=found.message or last.verdict)
+        undelivered = PipelineWorkflow(client.database, found).deliver()
+        found = found.but(message=found.message or undelivered)
     yield PipelineWorkflow(client.database, found).status(utc_now())
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.masking import Masker
@@ -14,7 +13,6 @@ from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.control.requests import RecordPublication
 from orchestrator.market.binding import Environment
-from orchestrator.results.delivery import collect_result
 from orchestrator.results.inheritance import NotInherited, inherit_weights
 from orchestrator.results.publication import publish_run
 from orchestrator.run.events import LONG_WAIT
@@ -118,11 +116,9 @@ class PipelineRunner:
         if pipeline.output_dir is None:
             return []
         problems = []
-        if not pipeline.remote:
-            folder = Path(pipeline.output_dir)
-            run = collect_result(self._database, run, folder, may_step_aside=run.rehearsal, environment=environment)
-            if run.verdict:
-                problems.append(f"It is trained, but {run.verdict.rstrip('.')}.")
+        undelivered = "" if pipeline.remote else PipelineWorkflow(self._database, pipeline).deliver(environment)
+        if undelivered:
+            problems.append(f"It is trained, but {undelivered.rstrip('.')}.")
         if pipeline.hub_repo and not pipeline.rehearsal:
             job = run.job.changed("output.hub_repo", pipeline.hub_repo).changed("output.private", pipeline.private)
             try:

@@ -1,9 +1,13 @@
 """A pipeline as a workflow, and as the API and `--json` show it."""
 
+import os
+from collections.abc import Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Literal
 
 from orchestrator.base.frozen import Frozen
+from orchestrator.results.delivery import collect_result
 from orchestrator.run.run import Run
 from orchestrator.run.status import RunStatus, status_of
 from orchestrator.state.database import Database
@@ -94,6 +98,15 @@ class PipelineWorkflow(Workflow[PipelineStatus]):
             pipelines.update(self._pipeline.id, lambda stored: stored.but(cancelled=True))
             for stage in self._pipeline.stages:
                 self.database.update(stage.run, lambda stored: stored.cancelling(now=now))
+
+    def deliver(self, environment: Mapping[str, str] = os.environ) -> str:
+        """Bring the last stage's result into the pipeline's folder. Returns why it is not there, if it is not."""
+        pipeline = self._pipeline
+        assert pipeline.output_dir, "a schedule delivers its own results"
+        # An old run that this launch has taken up outranks whatever earlier launches have left in the folder.
+        last = self.runs()[-1].but(created_at=pipeline.created_at)
+        folder = Path(pipeline.output_dir)
+        return collect_result(self.database, last, folder, may_step_aside=True, environment=environment).verdict
 
     def _own_usd(self, runs: list[Run], now: datetime) -> float:
         """Leave out what earlier launches paid for its stages, and what later ones did."""
