@@ -26,7 +26,7 @@ class Attention(Block):
 
     @property
     def has_own_keys(self) -> bool:
-        return "k_proj" in self.kind.by_name or "q_proj" not in self.kind.by_name
+        return "k_proj" in self.kind.by_name or self.batch.shape.family not in KEY_SHARING_FAMILIES
 
     def saved_bytes(self) -> int:
         batch = self.batch
@@ -38,6 +38,8 @@ class Attention(Block):
         is_joined = "qkv_proj" in self.kind.by_name
         if batch.by_rows or (batch.flattened and is_joined):
             values += queries  # The result is copied, to join its rows or to put Phi-3's tokens first.
+        elif batch.shape.weights and batch.shape.family == "glm4_moe" and not batch.upcasts:
+            values += queries  # So is GLM's, whose rotary embedding leaves the heads first.
         if is_joined:
             values += queries + keys  # The values are a view that keeps the fused output alive.
         if self._is_gated:

@@ -10,7 +10,13 @@ from orchestrator.planning.memory.parameters import FP32, adapted_linears, adapt
 from orchestrator.planning.memory.scan import Scan
 
 # In the order that a token meets them.
-_BLOCKS: dict[str, type[Block]] = {"scan": Scan, "attention": Attention, "mlp": Mlp, "experts": Experts, "other": Extras}
+_BLOCKS: dict[str, type[Block]] = {
+    "scan": Scan,
+    "attention": Attention,
+    "mlp": Mlp,
+    "experts": Experts,
+    "other": Extras,
+}
 
 
 class Layer:
@@ -30,6 +36,10 @@ class Layer:
             if linears:
                 self.blocks.append(block_class(batch, kind, linears, self._adapted, self._whole))
 
+    @property
+    def shares_keys(self) -> bool:
+        return any(isinstance(block, Attention) and not block.has_own_keys for block in self.blocks)
+
     @cached_property
     def cast_weight_bytes(self) -> int:
         """The 16-bit copies that autocast makes of each fp32 matrix that it multiplies by."""
@@ -46,7 +56,7 @@ class Layer:
         size = self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
         if self._batch.streams > 1:
             # Gemma 3n predicts its streams from each other before the layer's work, and corrects them after it.
-            size += 3 * self._batch.stream_bytes
+            size += (6 if self._batch.full_tuning else 3) * self._batch.stream_bytes
         return size
 
     @cached_property
@@ -69,7 +79,7 @@ class Layer:
         residuals = 4 * batch.stream_bytes
         peaks = [block.no_grad_bytes(autocast=autocast, adapter=adapter) for block in self.blocks]
         if adapter and batch.job.lora.dora:
-            peaks = [peak + block.dora_bytes() for peak, block in zip(peaks, self.blocks, strict=True)]
+            peaks += [block.dora_bytes() for block in self.blocks]
         return residuals + max(peaks, default=0)
 
     @cached_property

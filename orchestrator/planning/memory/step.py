@@ -36,7 +36,7 @@ FEW_ROWS = 4
 """So few short rows need no more than one long row of as many tokens."""
 PADDED_TO = 128
 """The trainer of a run with the first edition of the defaults may pad rows to a multiple of this, under SDPA."""
-TRACED_ALLOWANCE = 0.02
+TRACED_ALLOWANCE = 0.025
 """Of the activations, for the small tensors that the blocks leave out."""
 UNKNOWN_ALLOWANCE = 1.0
 """Of the activations, for an architecture whose code the ledger does not follow."""
@@ -116,7 +116,10 @@ class StepMemory:
         if job.evaluation.tasks:
             phases["tasks"] = self._tasks()
         always_alive = self._model_state()
-        return {phase: [self._with_allowance(always_alive | moment) for moment in moments] for phase, moments in phases.items()}
+        return {
+            phase: [self._with_allowance(always_alive | moment) for moment in moments]
+            for phase, moments in phases.items()
+        }
 
     def frozen_weight_bytes(self) -> float:
         """Count the weights that are not trained, before any sharding."""
@@ -148,9 +151,9 @@ class StepMemory:
         return (self.shape.layers - 1) * self._trained_stack.batch.stream_bytes
 
     def _with_allowance(self, moment: Moment) -> Moment:
-        """Add room for what the count of an architecture other than a plain decoder may have missed."""
+        """Add room for what the count may have missed."""
         shape = self.shape
-        if shape.plain or not shape.weights:
+        if not self._has_allowance:
             return moment
         share = TRACED_ALLOWANCE if is_traced(shape) else UNKNOWN_ALLOWANCE
         allowance = share * (moment.get("activations", 0) + moment.get("generation_cache", 0))
@@ -256,18 +259,23 @@ class StepMemory:
         table = FP32 * shape.embedding_parameters if trained_tables else 0
         # A tied head's gradient waits for that of the embeddings.
         waiting = table if shape.tied_head or not accumulates else 0
-        later_layers = (self._gradient_bytes - table * trained_tables / self._shards) * (1 - 1 / shape.layers)
+        per_layer_table = 0
+        if trains_whole(job, (PER_LAYER_EMBEDDINGS,)):
+            per_layer_table = FP32 * shape.tensors.outside.get(PER_LAYER_EMBEDDINGS, 0)
+        tables = (table * trained_tables + per_layer_table) / self._shards
+        later_layers = (self._gradient_bytes - tables) * (1 - 1 / shape.layers)
         extra_tables = 0
         if accumulates:
             extra_tables += 1
         if shape.tied_head and trains_whole(job, EMBEDDINGS) and trains_whole(job, HEADS):
             extra_tables += 2  # Two gradients and their sum exist at once.
+        at_per_layer_table = waiting + per_layer_table if accumulates and per_layer_table else 0
         return _Gradients(
             before=kept,
             at_head=kept + table,
             at_last_layer=kept + waiting,
             at_first_layer=(kept or later_layers) + waiting,
-            at_embeddings=self._gradient_bytes + table * extra_tables,
+            at_embeddings=self._gradient_bytes + max(table * extra_tables, at_per_layer_table),
         )
 
     def _forward(self, stack: Stack, held_bytes: float, *, adapter: bool = True) -> list[Moment]:
@@ -335,7 +343,7 @@ class StepMemory:
         return [
             {
                 "generation_cache": rows * prefill.cache_bytes(prompt_length, value_bytes=value_bytes),
-                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast),
+                "activations": cast_layers + prefill.no_grad_bytes(autocast=autocast, prefill=True),
             },
             {
                 "generation_cache": rows * decoding.cache_bytes(length, value_bytes=value_bytes, within_window=True),
@@ -345,7 +353,7 @@ class StepMemory:
 
     def _position_bytes(self, batch: Batch) -> int:
         """Count the rotary tables and the few indexes that each token has, unless the batches are TRL's own."""
-        if not (self.flattened or self.token_budget):
+        if not (self.flattened or self.token_budget or self._has_allowance):
             return 0
         return batch.tokens * (2 * self.shape.head_dim * self._residual_bytes + INDEX_BYTES)
 
@@ -441,6 +449,12 @@ class StepMemory:
     @cached_property
     def _gradient_bytes(self) -> float:
         return FP32 * trainable_parameters(self.job, self.shape) / self._shards
+
+    @property
+    def _has_allowance(self) -> bool:
+        """A plain decoder with a plain adapter needs none, and a stored shape without tensors keeps its figures."""
+        lora = self.job.lora
+        return bool(lora.dora or lora.train_fully or (self.shape.weights and not self.shape.plain))
 
     @property
     def _sides_apart(self) -> bool:
