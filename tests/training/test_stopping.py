@@ -60,3 +60,17 @@ def test_a_later_run_goes_on_with_the_adapters_head_and_end_token(tmp_path):
     assert any("lm_head" in name for name in second.weights)
     for name in ("generation_config.json", "chat_template.jinja"):
         assert (second.order.result / name).read_text() == (first / name).read_text()
+
+
+def test_the_templates_variables_reach_it_under_sft(tmp_path):
+    base = chat_model(tmp_path / "base", "qwen2_5_base", weights=True)
+    template = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else after }}{% endfor %}"
+    (tmp_path / "own.jinja").write_text(template)
+
+    def tokens(after):
+        settings = ("train.steps=1", "chat_template=own.jinja", f"train.args.chat_template_kwargs.after='{after}'")
+        return Bench(tmp_path, base, "sft", ROWS, *settings, "data.holdout=0").workload.lengths.mean
+
+    assert tokens("abc") == tokens("a") + 2
+    variables = (*SETTINGS, "train.steps=1", "train.args.chat_template_kwargs={enable_thinking: false}")
+    assert Bench(tmp_path / "trained", base, "sft", ROWS, *variables).train().steps == [1]

@@ -95,6 +95,8 @@ def _check_trainer_arguments(source: JobFile) -> Iterator[Finding]:
     taken = arguments_of(config)
     for name, given in job.train.args.items():
         key = ("train", "args", name)
+        if name == "chat_template_kwargs":
+            continue  # Only GRPO's config has it, and our renderer reads it for every method.
         if name not in taken:
             problem = f"{config} does not take it in {pinned_versions()}"
             mistake = source.mistake(key, problem, suggest_fix(name, config))

@@ -57,6 +57,7 @@ def test_each_trouble_is_found_with_its_effect(tmp_path, tiny_model, rows, setti
     [
         (ROWS, ["train.args={warmup_steps: 0.1, lr_scheduler_type: cosine, padding_free: no, eval_strategy: no}"]),
         (ROWS, ["train.learning_rate=1e-2"]),
+        (ROWS, ["train.args.chat_template_kwargs={enable_thinking: false}"]),
         (PAIRS, ["train.args={beta: 0.2, loss_type: [ipo]}"]),
         ([row | {"rejected": "then " * 99} for row in PAIRS], ["train.max_length=32"]),
         (ROWS, ["grpo.rewards=math_answer,reasoning_format", "train.args.loss_type=dr_grpo"]),

@@ -10,6 +10,7 @@ from orchestrator_training.channel import AttemptSpec
 
 # We evaluate, load the model and render the rows ourselves, and the generation batch is given in completions.
 _READ_BY_US = {
+    "chat_template_kwargs",
     "eos_token",
     "eval_strategy",
     "eval_steps",
