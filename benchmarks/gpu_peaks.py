@@ -43,12 +43,13 @@ class Case(NamedTuple):
 
     def keys(self) -> dict[str, Any]:
         train = {"steps": STEPS, "batch_size": 2 * self.rows, "max_length": self.length, "precision": self.precision}
+        keys = {"tuning": self.tuning, "evaluation": {"samples": 0}}
         if self.method == "grpo":
             # Half of each row is generated.
             train |= {"max_length": self.length // 2, "args": {"mask_truncated_completions": False}}
             grpo = {"rewards": ["rewards.py:says_is"], "generations": 2, "max_completion_length": self.length // 2}
-            return {"tuning": self.tuning, "train": train, "grpo": grpo | {"vllm": False}}
-        return {"tuning": self.tuning, "train": train}
+            return keys | {"train": train, "grpo": grpo | {"vllm": False}}
+        return keys | {"train": train}
 
     def step(self) -> StepMemory:
         return StepMemory(

@@ -26,6 +26,7 @@ SIDE_BY_SIDE = [
     ("GRPO resumes", checks.resumes, "grpo"),
     ("A mixture of experts resumes", checks.resumes, "sft", ("lora", "full"), checks.EXPERTS),
     ("A family that is padded resumes", checks.resumes, "sft", ("lora",), checks.PADDED),
+    *(("Published classes resume", checks.families_resume, list(checks.FAMILIES)[part::4]) for part in range(4)),
     ("Gradients", checks.gradients),
 ]
 """These take little of the GPU, and no time is measured in them."""

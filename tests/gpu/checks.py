@@ -3,12 +3,14 @@
 import json
 import os
 import sys
+import traceback
 from itertools import product
 from pathlib import Path
 
 import orchestrator
 from orchestrator.planning.memory.ledger import required_gib
 from orchestrator_providers.local.this_machine import local_offer
+from tests.support.families import FAMILIES, build_family
 from tests.support.jobs import write_rows
 from tests.support.processes import end_processes_of
 from tests.support.random_models import build_random_model, rows_of, spread_lengths
@@ -61,6 +63,31 @@ def resumes(folder, method, tunings=("lora", "qlora", "full"), name=DENSE):
         if distance:
             differing.append((tuning, precision))
     assert not differing
+
+
+def families_resume(folder, names):
+    """Do the same for tiny models of the published classes, with each recipe that the CPU's tests have."""
+    failed = []
+    for name in names:
+        model = build_family(name, folder / name, "bfloat16")
+        outcomes = []
+        for recipe in FAMILIES[name].recipes:
+            settings = ("train.steps=4", "evaluation.samples=0", f"lora.targets={recipe.targets}")
+            try:
+                bench = Bench(
+                    folder / "-".join([name, *recipe]), model, recipe.method, None, *settings, tuning=recipe.tuning
+                )
+                terms = bench.planned(local_offer()) | {"every": "2 steps"}
+                whole = bench.train(**terms)
+                outcome = f"{bench.train(bench.train(kill_at=3, **terms), **terms).distance(whole):g}"
+            except Exception as error:
+                traceback.print_exc()
+                outcome = repr(error)[:200]
+            outcomes.append(f"{' '.join(recipe)}: {outcome}")
+            if outcome != "0":
+                failed.append((name, recipe))
+        yield f"- {name}: the weights differ by {'; '.join(outcomes)}"
+    assert not failed
 
 
 def gradients(folder):

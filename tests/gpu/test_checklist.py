@@ -56,6 +56,11 @@ def test_resumes_are_compared_with_an_unbroken_run(tmp_path, short_rows):
     assert list(checks.resumes(tmp_path, "dpo", ("lora",))) == ["- lora, fp32: the weights differ by 0"]
 
 
+def test_each_recipe_of_a_family_is_resumed(tmp_path):
+    (line,) = checks.families_resume(tmp_path, ["mistral3"])
+    assert line.endswith("sft lora all-linear: 0; grpo qlora all-linear: 0; dpo full all-linear: 0")
+
+
 def test_gradients_are_compared_with_one_row_at_a_time(tmp_path, short_rows):
     assert [line.count("as planned") for line in checks.gradients(tmp_path)] == [1, 1, 1]
 
