@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := training/orchestrator_training/requirements
 SKYPILOT := 0.14.1
 
-.PHONY: install demo test test-quick skypilot test-slurm test-live test-unsloth test-gpu container-base lint docs constraints model-tables
+.PHONY: install demo test test-quick skypilot llama-cpp lm-eval test-slurm test-live test-unsloth test-gpu container-base lint docs constraints model-tables
 
 install: $(INSTALLED)
 
@@ -37,6 +37,13 @@ test-unsloth: install
 		--excludes $(REQUIREMENTS)/excluded.txt
 	ORCHESTRATE_UNSLOTH_PYTHON=$(CURDIR)/.cache/unsloth/bin/python $(BIN)/pytest tests/end_to_end/test_unsloth.py
 
+# The real lm-evaluation-harness, for the tests of evaluation.tasks.
+lm-eval: .cache/lm-eval/.installed
+
+.cache/lm-eval/.installed: $(REQUIREMENTS)/lm-eval.txt | install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .cache/lm-eval --no-deps --requirements $<
+	@touch $@
+
 # The real SkyPilot, for the tests of that provider.
 skypilot: .cache/skypilot/.installed
 
@@ -44,6 +51,12 @@ skypilot: .cache/skypilot/.installed
 	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python .cache/skypilot
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .cache/skypilot 'skypilot[aws,slurm]==$(SKYPILOT)'
 	@touch $@
+
+# llama.cpp's pinned converter, and the real model that the tests convert with it.
+llama-cpp: install
+	$(BIN)/python -m orchestrator_training.export.llama_cpp .cache/llama
+	test -f .cache/smollm2/model.safetensors || $(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+		config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors --local-dir .cache/smollm2
 
 # This one starts a Slurm of two nodes. tests/slurm/lab.sh says what it needs.
 test-slurm: install skypilot
@@ -81,19 +94,25 @@ docs: install
 # dropped, and so are torch's CUDA packages, so that the pins hold on every platform and driver.
 AGENT_NEEDS := boto3 huggingface_hub psutil pydantic pynacl ruamel.yaml
 TRAINER_NEEDS := $(AGENT_NEEDS) accelerate bitsandbytes datasets math-verify peft tensorboard torch transformers trl
+LM_EVAL := lm-eval==0.4.13
 UNSLOTH := unsloth==2026.10.9
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_31 --excludes $(REQUIREMENTS)/excluded.txt -
 NO_CUDA := grep -Ev '^(cuda-|nvidia-|setuptools=|triton=)'
-constraints:
+constraints: llama-cpp
 	$(BIN)/pip list --format freeze --exclude-editable --exclude pip --exclude setuptools | sed 's/+.*//' > constraints.txt
 	$(BIN)/python training/library_table.py > orchestrator/planning/checks/libraries.json
+	$(BIN)/python training/converter_table.py .cache/llama > orchestrator/planning/checks/converter.json
 	echo pyarrow | $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --only-binary :all: \
 		--python-platform aarch64-manylinux_2_34 --constraints constraints.txt pyproject.toml - > orchestrator/daemon/requirements.txt
 	printf '%s\n' $(AGENT_NEEDS) | $(COMPILE) --constraints constraints.txt > $(REQUIREMENTS)/agent.txt
 	printf '%s\n' $(TRAINER_NEEDS) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) > $(REQUIREMENTS)/trl.txt
 	{ printf '%s\n' $(TRAINER_NEEDS) 'trl[vllm]'; grep -E '^(accelerate|peft|torch|transformers|trl)=' constraints.txt; } \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/trl-vllm.txt
+	echo $(LM_EVAL) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) \
+		| grep -vxFf $(REQUIREMENTS)/trl.txt > $(REQUIREMENTS)/lm-eval.txt
+	$(MAKE) lm-eval
+	PYTHONPATH=.cache/lm-eval $(BIN)/python training/harness_table.py > orchestrator/job/harness_tasks.json.gz
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) | $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth.txt
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) 'trl[vllm]' vllm-bnb-plugin \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth-vllm.txt

@@ -11,9 +11,10 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.market.binding import Binding
 from orchestrator.planning.placement.workload import Workload
+from orchestrator.run.events import CodeReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
-from orchestrator.store.records import Publication
+from orchestrator.store.records import Publication, ScorePair
 
 
 class Request(Frozen, ABC):
@@ -78,6 +79,9 @@ class Restart(Frozen):
     providers: tuple[str, ...]
     output_dir: str | None
     """None keeps the folder, which is on another computer."""
+    new_code: CodeReplaced | None = None
+    work_key: str | None = None
+    """That of a stage with the new code."""
 
 
 class ResumeRun(Request):
@@ -97,6 +101,8 @@ class ResumeRun(Request):
         if self.restart:
             restart = self.restart
             run = run.resumed(restart.workload, restart.output_dir or run.output_dir, restart.providers, now)
+            if restart.new_code:
+                run = run.but(work_key=restart.work_key).with_events(restart.new_code.but(at=now))
         database.update(run.id, lambda _: run.but(binding=self.binding))
 
     @property
@@ -119,6 +125,19 @@ class RecordPublication(Request):
         run = _stored(database, self.run)
         verdict = "" if run.delivered else run.verdict
         database.update(run.id, lambda stored: stored.but(publication=self.publication, verdict=verdict))
+
+
+class RecordScores(Request):
+    """Adds the scores that were measured after a run had ended."""
+
+    can_wait: ClassVar[bool] = True
+
+    run: str
+    scores: dict[str, ScorePair]
+
+    def apply(self, database: Database, now: datetime) -> None:
+        run = _stored(database, self.run)
+        database.update(run.id, lambda stored: stored.but(later_scores=stored.later_scores | self.scores))
 
 
 def _stored(database: Database, run_id: str) -> Run:

@@ -34,7 +34,7 @@ from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.control.remote.mailbox import Mailbox, WrongTeamKey
 from orchestrator.control.remote.records import Presence
 from orchestrator.control.remote.secrets import has_a_login
-from orchestrator.control.requests import AddRun, CancelRun, RecordPublication, ResumeRun
+from orchestrator.control.requests import AddRun, CancelRun, RecordPublication, RecordScores, ResumeRun
 from orchestrator.daemon.night_process import advance_night_in_subprocess
 from orchestrator.daemon.server import (
     LOOK_EVERY_S,
@@ -49,6 +49,8 @@ from orchestrator.market.store_urls import team_store_url
 from orchestrator.state.database import Database, DatabaseLost, database_path
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.submit.preflight import has_training_stack
+from orchestrator.workflows.pipelines.requests import AddPipeline, CancelPipeline
+from orchestrator.workflows.pipelines.runner import PipelineRunner
 from orchestrator.workflows.schedules.requests import AddNight, PauseSchedule, PutSchedule, RemoveSchedule
 from orchestrator.workflows.schedules.scheduler import NightWorker, Scheduler, next_duty
 from orchestrator.workflows.sweeps.requests import AddSweep, CancelSweep
@@ -61,8 +63,9 @@ TERMINATED = 128 + signal.SIGTERM
 OLD_TEAM_KEY = "ORCHESTRATE_OLD_TEAM_KEY"
 
 REQUESTS = (
-    *(AddRun, CancelRun, ResumeRun, RecordPublication),
+    *(AddRun, CancelRun, ResumeRun, RecordPublication, RecordScores),
     *(AddSweep, CancelSweep),
+    *(AddPipeline, CancelPipeline),
     *(PutSchedule, PauseSchedule, RemoveSchedule, AddNight),
 )
 
@@ -96,6 +99,7 @@ class RemoteController:
         self._chores = [
             self.link.look,
             SweepRunner(database, credentials, clock, pools).look,
+            PipelineRunner(database, credentials, clock, pools).look,
             Scheduler(database, credentials, clock, pools, night_worker).look,
             CredentialExpiry(database, credentials, clock).look,
         ]

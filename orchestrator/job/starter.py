@@ -36,7 +36,7 @@ def job_schema() -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **_with_standard_bounds(schema),
-        "anyOf": [needs_data, {"required": ["command"]}],
+        "anyOf": [needs_data, {"required": ["command"]}, {"required": ["model", "stages"]}],
     }
 
 
@@ -84,6 +84,8 @@ def init(
         sample = _value_of("  train", text) or f"{_value_of('workdir', text)}/train.py"
         if "://" not in sample:
             files[path.parent / sample] = _read_task_file(sample)
+    for sample in re.findall(r"(?m)^    data: \{train: ([\w.]+)", text):  # Of a later stage.
+        files[path.parent / sample] = _read_task_file(sample)
     return write_files(with_schema(files), force=force)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.base.concurrency import gather_or_raise
 from orchestrator.base.home import offline
+from orchestrator.model.folder import SENTENCEPIECE
 from orchestrator.model.lookup import Origin
 
 _NAMES = (
@@ -20,10 +21,18 @@ def tokenizer_files(origin: Origin) -> dict[str, Path]:
     return {name: path for name, path in found.items() if path and path.is_file()}
 
 
+def has_sentencepiece(origin: Origin) -> bool:
+    """Whether a model comes with SentencePiece's own file."""
+    path = _file(origin, SENTENCEPIECE)
+    return bool(path and path.is_file())
+
+
 def _file(origin: Origin, name: str) -> Path | None:
     if origin.source == "folder":
         return Path(origin.name, name)
     if origin.source == "bundled":  # The Hub and its cache have been asked in vain.
+        return None
+    if origin.source == "run":
         return None
     from huggingface_hub import hf_hub_download
 

@@ -1,8 +1,9 @@
 """What the controller and the machines write to the store."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -78,9 +79,34 @@ Phase = Literal[
     "saving",
     "uploading",
     "merging",
+    "converting",
     "publishing",
 ]
 Scores = dict[str, float]
+Intervals = dict[str, tuple[float, float]]
+"""For each score, the range that holds it with 95% confidence, had other rows of the same kind been drawn."""
+
+
+Side = Literal["base", "tuned"]
+
+
+class ScorePair(Frozen):
+    """One score of the base and of the result, each with its 95% interval if it has one."""
+
+    base: float | None
+    tuned: float | None
+    base_interval: tuple[float, float] | None = None
+    tuned_interval: tuple[float, float] | None = None
+
+
+class Answer(Frozen):
+    """What the base and the result say to one prompt."""
+
+    prompt: str
+    base: str
+    tuned: str
+    expected: str | None = None
+    """The row's own answer, if it has one."""
 
 
 class StartingAdapter(Frozen):
@@ -99,7 +125,7 @@ class Task(Record):
     model: str
     revision: str | None
     model_in_bundle: bool = False
-    """Whether `model` is a folder of the user's, which rented machines get from the store."""
+    """Whether `model` is a folder of the user's or a run's result, which machines get from the store."""
     total_steps: int
     """0 for a user's own command."""
     fingerprint: str
@@ -112,14 +138,24 @@ class Task(Record):
     has_user_code: bool = False
     rewards: tuple[str, ...] = ()
     """The job's, with each file named as it is in the user's code."""
+    scorers: tuple[str, ...] = ()
+    """The same for `evaluation.scorers`."""
+    harness_tasks: tuple[str, ...] = ()
+    """The same for `evaluation.tasks`."""
+    evaluates: str | None = None
+    """Set if nothing is trained: the run whose result is in the bundle, to be scored."""
     data_fingerprint: str = ""
     train_rows: int = 0
+    eval_sources: dict[str, int] = Field(default_factory=dict)
+    """How many of the held-out rows each source has, in their order. Empty unless there are several."""
     rehearsal: bool = False
     contamination: tuple[Contamination, ...] = ()
     chat_template: str | None = None
     """The text of the one that the checks went by. Null leaves the choice to the machine."""
     launched_at: datetime | None = None
     """Some templates write the date into the prompt, and a resume on another day must not change it."""
+    inherited_step: int = 0
+    """If it trains a finished run further, that run's last step."""
 
 
 class CheckpointRef(Frozen):
@@ -138,6 +174,12 @@ class Drill(Frozen):
 
     step: int
     notice: bool
+
+    @classmethod
+    def at(cls, preempt_at: Iterable[int], kill_at: Iterable[int]) -> tuple[Self, ...]:
+        """Make drills with a notice at some steps, and without one at others."""
+        with_notice = [cls(step=step, notice=True) for step in preempt_at]
+        return (*with_notice, *(cls(step=step, notice=False) for step in kill_at))
 
 
 class Allowance(Frozen):
@@ -314,17 +356,32 @@ class Summary(Frozen):
     step: int
     """That of its weights. After an early stop, it is not the last."""
     versions: dict[str, str]
+    best_step: int | None = None
+    """The step that scored best, if there were evaluations along the way."""
+    intervals_before: Intervals = Field(default_factory=dict)
+    intervals_after: Intervals = Field(default_factory=dict)
+    answers: tuple[Answer, ...] = ()
+    """They quote the user's data, so they go into no file of the result."""
 
 
 class Publication(Frozen):
-    """What has become of a result's merge and of its push to the Hub."""
+    """What has become of a result's merge, its GGUF file and its push to the Hub."""
 
     merged: bool = False
+    gguf: bool = Field(False, exclude_if=lambda is_stored: not is_stored)
     url: str | None = None
     error: str = ""
-    """Why the merge or the push has not happened."""
+    """Why one of them has not happened."""
     withheld: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
     """The files that are not pushed, because they hold a secret."""
+
+
+class SourceLine(Frozen):
+    """A line of the user's own code."""
+
+    file: str
+    """Its name among the files that were sent."""
+    line: int
 
 
 class Heartbeat(Record):
@@ -375,6 +432,8 @@ class Heartbeat(Record):
     """Why its work is not reaching the store, for as long as that is so."""
     had_nothing_to_learn: bool = Field(False, exclude_if=lambda had: not had)
     """It has `diverged` for want of rewards that differ, which no other learning rate mends."""
+    failed_at: SourceLine | None = Field(None, exclude_if=lambda line: line is None)
+    """Set if it has ended with an error that passed through the user's code."""
     tokens: int | None = Field(None, exclude_if=lambda count: count is None)
     """Those that its own steps have trained on, without padding. Null if its trainer counts none."""
     machine_key: str = Field("", exclude_if=lambda key: not key)

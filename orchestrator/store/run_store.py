@@ -1,6 +1,7 @@
 """The keys of one run, and who writes them.
 
 bundle/                          the controller, once: task.json, the rows, code.zip, user.zip, model/, adapter/
+bundle/user-HASH.zip             a resume with new code: what user.zip held until then
 control/TERM/NNNNNN.json         the controller of that term, like its run.json and its claim
 control/TERM/next-NNNN.json      the same: the trial that the machine of attempt NNNN is to run next
 control/TERM/token-NNNN.json     the same: the newest token of attempt NNNN, sealed
@@ -8,7 +9,9 @@ announced                        any controller, after each control record: rand
 attempts/NNNN/heartbeat.json     attempt NNNN, like everything under that prefix
 attempts/NNNN/logs/, metrics/    lines, in numbered chunks
 attempts/NNNN/checkpoints/STEP/  files/ and manifest.json
+attempts/0000/checkpoints/STEP/  the launch of a run that trains a finished one further
 attempts/NNNN/result/, merged/   files/ and manifest.json
+attempts/NNNN/best/              the same, for the weights that scored best, unless they are the result
 attempts/NNNN/unfinished/        the same, for the output of a command that did not succeed
 attempts/NNNN/outcome.json
 attempts/NNNN/nodes/K.json       node K of a cluster, whose first node writes all the rest
@@ -30,6 +33,10 @@ CODE = "bundle/code.zip"
 USER_CODE = "bundle/user.zip"
 MODEL = "bundle/model/"
 ADAPTER = "bundle/adapter/"
+EVALUATED = "bundle/evaluated/"
+"""The result that a run of `orchestrate eval` scores."""
+OPTIMIZER = "optimizer.pt"
+"""Among the files of a checkpoint."""
 CARRIED_OUTPUT = ".orchestrate-output/"
 """Where a checkpoint of a user's own command holds the output folder."""
 FIRST_TERM = "0001"
@@ -53,6 +60,10 @@ def split_key(name: str) -> str:
     return f"bundle/{name}.jsonl"
 
 
+def earlier_code_key(code_fingerprint: str) -> str:
+    return f"bundle/user-{code_fingerprint[:16]}.zip"
+
+
 def attempt_prefix(attempt: int) -> str:
     return f"attempts/{attempt:04d}/"
 
@@ -61,12 +72,20 @@ def result_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}result/"
 
 
+def best_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}best/"
+
+
 def unfinished_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}unfinished/"
 
 
 def merged_prefix(attempt: int) -> str:
     return f"{attempt_prefix(attempt)}merged/"
+
+
+def gguf_prefix(attempt: int) -> str:
+    return f"{attempt_prefix(attempt)}gguf/"
 
 
 def handover_key(term: str) -> str:

@@ -6,10 +6,8 @@ import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput, Mistake
-from orchestrator.cli.options import AsJson, JobArgument, Settings, SourceOption
+from orchestrator.cli.options import AsJson, Force, JobArgument, Settings, SourceOption
 from orchestrator.cli.output import print_json
-
-Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 
 def init(
@@ -17,7 +15,10 @@ def init(
     model: Annotated[str | None, typer.Option(help="A Hugging Face id or a folder.")] = None,
     data: Annotated[str | None, typer.Option(help="Your training data, in place of the sample.")] = None,
     task: Annotated[str | None, typer.Option(help="A ready job to start from, such as dpo or grpo-gsm8k.")] = None,
-    from_task: Annotated[str | None, typer.Option("--from", metavar="FILE", help="A SkyPilot task to read.")] = None,
+    from_task: Annotated[
+        str | None,
+        typer.Option("--from", metavar="FILE", help="An Axolotl or LLaMA-Factory config, or a SkyPilot task."),
+    ] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +32,7 @@ def init(
         files = orchestrator.init(path, model=model, data=data, force=force, task=task)
         show_new_job(files, as_json)
     elif model or data or task:
-        raise BadInput(Mistake("takes the whole job from the task", "leave out --model, --data and --task", "--from"))
+        raise BadInput(Mistake("takes the whole job from the file", "leave out --model, --data and --task", "--from"))
     else:
         converted = orchestrator.init_from(from_task, path, force=force)
         show_converted(converted, as_json)

@@ -14,7 +14,7 @@ from orchestrator.base.errors import Mistake, OrchestrateError, quoted
 from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
 from orchestrator.job.load import refuse
-from orchestrator.job.paths import DATA_KEYS, matching_files, paths_outside, resolve
+from orchestrator.job.paths import local_data_files, paths_outside, resolve
 from orchestrator.job.rewards import split_custom_reward
 from orchestrator.market.accounts import Accounts
 from orchestrator.model.folder import model_files
@@ -88,9 +88,7 @@ def _files_of(trial: ExaminedJob) -> Iterator[Path]:
     source, job = trial.source, trial.source.job
     yield resolve(source.path.name, source.folder)
     yield from (Path(os.path.normpath(path)) for path in trial.code.files.values())
-    for typed in (*map(job.get, DATA_KEYS), *job.data.benchmarks):
-        if typed and "://" not in typed:
-            yield from matching_files(typed, source.folder)
+    yield from local_data_files(job, source.folder)
     for typed in filter(None, (job.model, job.chat_template)):
         path = resolve(typed, source.folder)
         if path.is_dir():
@@ -102,13 +100,14 @@ def _files_of(trial: ExaminedJob) -> Iterator[Path]:
 def _find_mistakes(trial: ExaminedJob) -> Iterator[Mistake]:
     source, job = trial.source, trial.source.job
     file = str(source.path)
-    rewards = [parts[0] for parts in map(split_custom_reward, job.grpo.rewards) if parts]
-    absolute = [typed for typed in (*rewards, *job.include) if Path(typed).expanduser().is_absolute()]
+    rewards = [parts[0] for parts in map(split_custom_reward, job.grpo.rewards + job.evaluation.scorers) if parts]
+    named = (*rewards, *job.evaluation.tasks, *job.include)
+    absolute = [typed for typed in named if Path(typed).expanduser().is_absolute()]
     for typed in (*paths_outside(job, source.folder, Path(source.folder.anchor)), *absolute):
         problem = f"{quoted(typed, 200)} would lead nowhere on the remote controller"
         yield Mistake(problem, "name it relative to the job file, or pass --here", file)
     models = starting_models(trial.workload)
-    if len(models) > 1 and models[0].source == "folder":
+    if len(models) > 1 and models[0].source == "folder" and models[1].source != "run":
         problem = "is an adapter whose base is a folder on this computer"
         yield source.mistake("model", problem, "start from a merged model, or pass --here")
     if Masker(os.environ, job.secrets).finds_a_secret_in(source.path):
