@@ -35,12 +35,7 @@ _WHOLE_MODEL = _LOADING.format(
     model='model = AutoModelForCausalLM.from_pretrained(".")',
     serving="To serve it with vLLM:\n\n```sh\nvllm serve . --host 127.0.0.1\n```",
 )
-_ADAPTER = _LOADING.format(
-    imports="from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig\n",
-    model="""\
-model = AutoPeftModelForCausalLM.from_pretrained(".").merge_and_unload()
-model.generation_config = GenerationConfig.from_pretrained(".")  # the stop tokens of the training""",
-    serving="""\
+_SERVING_AN_ADAPTER = """\
 To serve it with vLLM, save the merged model:
 
 ```python
@@ -50,7 +45,27 @@ tokenizer.save_pretrained("merged")
 
 ```sh
 vllm serve merged --host 127.0.0.1
-```""",
+```"""
+_ADAPTER = _LOADING.format(
+    imports="from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig\n",
+    model="""\
+model = AutoPeftModelForCausalLM.from_pretrained(".").merge_and_unload()
+model.generation_config = GenerationConfig.from_pretrained(".")  # the stop tokens of the training""",
+    serving=_SERVING_AN_ADAPTER,
+)
+# AutoModelForCausalLM refuses some multimodal models, and drops the towers of others.
+_WHOLE_WITH_TOWERS = _WHOLE_MODEL.replace("AutoModelForCausalLM", "AutoModelForImageTextToText")
+_ADAPTER_WITH_TOWERS = _LOADING.format(
+    imports="""\
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+""",
+    model="""\
+config = PeftConfig.from_pretrained(".")
+base = AutoModelForImageTextToText.from_pretrained(config.base_model_name_or_path, revision=config.revision)
+model = PeftModel.from_pretrained(base, ".").merge_and_unload()
+model.generation_config = GenerationConfig.from_pretrained(".")  # the stop tokens of the training""",
+    serving=_SERVING_AN_ADAPTER.replace("vllm serve", "cp *processor_config.json merged\nvllm serve"),
 )
 _RUNNING = """
 To run it with llama.cpp or Ollama:
@@ -92,7 +107,8 @@ def model_card(task: Task, heartbeat: Heartbeat, usd: float, attempts: int) -> s
     card = "\n".join(lines) + "\n"
     if job.command:
         return card
-    return card + (_WHOLE_MODEL if job.tuning == "full" else _ADAPTER) + _how_to_run(task)
+    whole, adapter = (_WHOLE_WITH_TOWERS, _ADAPTER_WITH_TOWERS) if task.has_towers else (_WHOLE_MODEL, _ADAPTER)
+    return card + (whole if job.tuning == "full" else adapter) + _how_to_run(task)
 
 
 def _how_to_run(task: Task) -> str:
@@ -106,7 +122,7 @@ def as_merged(card: str) -> str:
     """Rewrite an adapter's card for the model that it has been merged into."""
     card = card.replace('library_name: "peft"', 'library_name: "transformers"', 1)
     card = card.replace('base_model_relation: "adapter"', 'base_model_relation: "finetune"', 1)
-    card = card.replace(_ADAPTER, _WHOLE_MODEL, 1)
+    card = card.replace(_ADAPTER, _WHOLE_MODEL, 1).replace(_ADAPTER_WITH_TOWERS, _WHOLE_WITH_TOWERS, 1)
     return f"{card}\nThe adapter is merged into these weights. By itself it is in `{ADAPTER_FOLDER}/`.\n"
 
 

@@ -132,6 +132,8 @@ class Task(Record):
     """Of everything that decides the result. A checkpoint with another one is never resumed."""
     model_digest: str = ""
     """Set if `model` is a folder."""
+    has_towers: bool = False
+    """Whether the model also takes images or sound."""
     model_type: str = ""
     """As in its config. Some types need packages of their own."""
     adapter: StartingAdapter | None = None

@@ -136,6 +136,7 @@ def _make_task(run: Run, code: UserCode) -> Task:
         revision=model.revision if model else None,
         model_in_bundle=run.has_model_in_bundle,
         model_digest=model.digest if model else "",
+        has_towers=bool(model and model.shape.tensors.towers),
         model_type=model.model_type if model else "",
         adapter=adapter,
         total_steps=workload.total_steps,

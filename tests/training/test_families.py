@@ -8,6 +8,8 @@ from itertools import product
 
 import pytest
 
+from orchestrator.results.card import as_merged, model_card
+from orchestrator.store.records import Heartbeat, utc_now
 from tests.support.families import (
     FAMILIES,
     PROCESSOR_FILES,
@@ -42,11 +44,8 @@ def base_of(tmp_path_factory):
 
 def train_through_a_preemption(bench, *, with_notice=True, **terms):
     whole = bench.train(every="2 steps", **terms)
-    if with_notice:
-        preempted = bench.train(stop_at=2, **terms)
-    else:
-        # The machine is lost before its last checkpoint, which saves training the first steps twice.
-        preempted = replace(whole, events=whole.of_kind("saved")[:1])
+    # Without a notice, the machine is lost before its last checkpoint, which saves training the first steps twice.
+    preempted = bench.train(stop_at=2, **terms) if with_notice else replace(whole, events=whole.of_kind("saved")[:1])
     resumed = bench.train(preempted, **terms)
     assert (resumed.steps, resumed.distance(whole)) == ([3, 4], 0)
     return resumed.order.result
@@ -208,6 +207,19 @@ def test_an_adapter_is_refused_on_the_text_only_class_where_it_would_do_nothing(
         AutoPeftModelForCausalLM.from_pretrained(adapter)
     adapted = load_with_adapter(load_whole(name, base_of(name)), adapter)
     assert (logits_of(AutoModelForImageTextToText.from_pretrained(adapter)) - logits_of(adapted)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_the_card_of_a_multimodal_result_loads_it_in_the_published_class(tmp_path, base_of, monkeypatch, merged):
+    order = Bench(tmp_path, base_of("qwen3_5"), "sft", None, *SHORT, "train.steps=1").train().order
+    card = model_card(order.task, Heartbeat(at=utc_now()), 0, 1)
+    expected = logits_of(load_with_adapter(load_whole("qwen3_5", base_of("qwen3_5")), order.result))
+    monkeypatch.chdir(merged_into(base_of("qwen3_5"), order.result, tmp_path / "merged") if merged else order.result)
+    code = re.search(r"```python\n(.*?)messages =", as_merged(card) if merged else card, re.DOTALL)[1]
+    names = {}
+    exec(code, names)
+    assert type(names["model"]) is published_class("qwen3_5")
+    assert (logits_of(names["model"]) - expected).abs().max() < 1e-4
 
 
 def test_targets_by_name_leave_the_towers_layers_of_that_name_alone(tmp_path, base_of):
