@@ -149,7 +149,8 @@ def _adapter_config(order: Any, model: Any) -> Any:
 def _with_4_bit_layers(model: Any) -> Any:
     skipped = (*list_towers(model), name_of(model, model.get_output_embeddings()))
     for name, module in list(model.named_modules()):
-        if type(module) is torch.nn.Linear and not name.startswith(skipped):
+        is_router = not {"altup", "router"}.isdisjoint(name.split("."))
+        if isinstance(module, torch.nn.Linear) and not is_router and not name.startswith(skipped):
             sizes = module.in_features, module.out_features, module.bias is not None
             layer = bitsandbytes.nn.Linear4bit(*sizes, compute_dtype=torch.bfloat16, quant_type="nf4")
             layer.bias, layer.support_avx512bf16_for_cpu = module.bias, False

@@ -99,6 +99,7 @@ class LayerKind(Frozen):
             return "scan"
         if _ATTENTION_MODULES.intersection(parts) or parts[-1] in _ATTENTION_MATRICES:
             return "attention"
+        # Gemma 3n's altup routes between its residual streams.
         if parts[0] == "altup" or (_ROUTERS.intersection(parts) and any(map(is_routed, self.tensors))):
             return "router"
         return "mlp" if parts[0] in _MLP_MODULES else "other"

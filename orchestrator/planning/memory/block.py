@@ -114,9 +114,8 @@ class Block(ABC):
             matrices = 4 * FP32 * linear.parameters
             scaling = 2 * FP32 * linear.parameters + 3 * FP32 * batch.tokens * linear.outputs
             # Its input in fp32, and the locals of the block and the layer.
-            beside = FP32 * linear.inputs + batch.value_bytes * (
-                max(linear.inputs, linear.outputs) + 4 * batch.shape.hidden
-            )
+            beside = FP32 * linear.inputs if batch.upcasts else 0
+            beside += batch.value_bytes * (max(linear.inputs, linear.outputs) + 4 * batch.shape.hidden)
             peaks.append(max(identity, matrices, scaling) + batch.tokens * beside)
         return max(peaks)
 

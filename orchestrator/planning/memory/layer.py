@@ -31,7 +31,7 @@ class Layer:
         self.blocks = []
         for name, block_class in _BLOCKS.items():
             linears = kind.blocks.get(name, ())
-            if name == "experts":
+            if linears and name == "experts":
                 linears += kind.blocks.get("router", ())
             if linears:
                 self.blocks.append(block_class(batch, kind, linears, self._adapted, self._whole))
@@ -56,7 +56,7 @@ class Layer:
         size = self._norm_bytes + sum(block.saved_bytes() for block in self.blocks)
         if self._batch.streams > 1:
             # Gemma 3n predicts its streams from each other before the layer's work, and corrects them after it.
-            size += (6 if self._batch.full_tuning else 3) * self._batch.stream_bytes
+            size += (5 if self._batch.full_tuning else 2) * self._batch.stream_bytes
         return size
 
     @cached_property
@@ -70,7 +70,8 @@ class Layer:
             gone = later + self._norm_bytes // 2 if later and isinstance(block, Attention | Scan) else later
             peaks.append(max(block.scratch_bytes(), block.dora_bytes()) - gone)
             later += block.saved_bytes()
-        return max(peaks) + batch.stream_bytes
+        # The gradient that comes in, and Gemma 3n's correction of its streams.
+        return max(peaks) + min(batch.streams, 2) * batch.stream_bytes
 
     def no_grad_bytes(self, *, autocast: bool, adapter: bool) -> int:
         """Count the most that is alive in a forward pass that saves nothing."""

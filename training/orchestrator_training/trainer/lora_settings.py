@@ -31,6 +31,10 @@ def complete_adapter(model: Any, starting_adapter: Path | None, dtype: Any) -> N
     if embeddings.weight.requires_grad:
         # Trained weights are fp32, which every layer's input would then be too.
         embeddings.register_forward_hook(lambda _module, _inputs, embedded: embedded.to(dtype))
+    for module in model.modules():
+        if getattr(module, "lora_magnitude_vector", None):
+            # On a quantized matrix, PEFT leaves DoRA's result in fp32, and with it every later activation.
+            module.register_forward_hook(lambda _module, _inputs, scaled: scaled.to(dtype))
     if starting_adapter and _REFERENCE in model.peft_config:
         # TRL's copy misses an adapter on the embeddings.
         load_adapter_weights(model, starting_adapter, _REFERENCE)
