@@ -122,6 +122,23 @@ def test_trained_embeddings_leave_the_layers_in_16_bits(tmp_path, tiny_model):
     assert bench.train(precision="bf16").history("loss")[1] == pytest.approx(math.log(2), abs=1e-6)
 
 
+def test_dora_on_a_quantized_base_leaves_the_layers_in_16_bits(tmp_path, tiny_model):
+    from torch.nn import SiLU
+    from torch.nn.modules.module import register_module_forward_pre_hook
+    from transformers.activations import SiLUActivation
+
+    types = set()
+
+    def note_type(module, inputs):
+        if isinstance(module, SiLU | SiLUActivation):
+            types.add(str(inputs[0].dtype))
+
+    bench = Bench(tmp_path, tiny_model, "sft", None, "train.steps=1", "tuning=qlora", "lora.dora=true")
+    with register_module_forward_pre_hook(note_type):
+        bench.train(precision="bf16")
+    assert types == {"torch.bfloat16"}
+
+
 def test_rslora_scales_as_lora_does_at_rank_16_and_keeps_its_alpha_at_others(tmp_path, tiny_model):
     plain, stabilized, wide = (
         Bench(tmp_path / str(number), tiny_model, "sft", None, "train.steps=2", f"lora={lora}").train()

@@ -10,8 +10,7 @@ ROUTE_BYTES = 64
 """The indexes and the weights that send one token to one expert."""
 _WEIGHING_CHUNK_BYTES = 2**28
 """transformers weighs the experts' outputs in chunks of this size."""
-_FP32_ROUTERS = {"gemma4_text"}
-"""These weigh them in fp32."""
+_WEIGHING_IN_FP32 = {"gemma4_text"}
 
 
 class _FeedForward(Block):
@@ -133,7 +132,7 @@ class Experts(_FeedForward):
     @property
     def _weighs_in_fp32(self) -> bool:
         shape = self.batch.shape
-        return shape.weights is not None and shape.family in _FP32_ROUTERS and self._value_bytes < FP32
+        return shape.weights is not None and shape.family in _WEIGHING_IN_FP32 and self._value_bytes < FP32
 
     @property
     def _is_dense(self) -> bool:

@@ -16,6 +16,7 @@ _EXPERT_NAMES = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "w1": "
 _EXPERTS_WITHOUT_NAMES = {"gemma4_text", "gpt_oss", "llama4_text", "nemotron_h", "qwen3_5_moe_text"}
 # PEFT refuses an adapter on the out_proj of these.
 _MAMBA_FAMILIES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+_FP32_ROUTERS = {"glm4_moe", "nemotron_h"}
 _OF_ONE_LAYER = re.compile(r"(?:.*\.)?(\d+)(?:\.(.+))?")
 
 
@@ -117,11 +118,14 @@ def frozen_bytes(job: Job, shape: Shape, precision: Precision) -> float:
     """Count the bytes of the weights that are not trained, as they are held on the GPU."""
     if job.tuning == "full":
         return FP32 * shape.tensors.towers
-    if job.tuning == "lora":
-        return compute_bytes(precision) * shape.parameters
-    quantized = quantized_parameters(shape)
+    quantized = quantized_parameters(shape) if job.tuning == "qlora" else 0
     quantized_bytes = NF4_BYTES if job.quantization == "nf4" else 1
-    return quantized_bytes * quantized + compute_bytes(precision) * (shape.parameters - quantized)
+    in_fp32 = 0
+    if shape.weights and shape.family in _FP32_ROUTERS:
+        kinds = shape.weights.kinds
+        in_fp32 = sum(kind.count * linear.parameters for kind in kinds for linear in kind.blocks.get("router", ()))
+    others = shape.parameters - quantized - in_fp32
+    return quantized_bytes * quantized + FP32 * in_fp32 + compute_bytes(precision) * others
 
 
 def quantized_parameters(shape: Shape) -> int:

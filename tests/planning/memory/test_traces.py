@@ -21,7 +21,9 @@ def test_the_peak_is_near_the_traced_one(group):
     assert max(errors) < 0.08
 
 
-@pytest.mark.parametrize("case", [case for case in TRACES if not case.passes and case not in UNKNOWN + WITH_ALLOWANCE], ids=str)
+@pytest.mark.parametrize(
+    "case", [case for case in TRACES if not case.passes and case not in UNKNOWN + WITH_ALLOWANCE], ids=str
+)
 def test_every_phase_is_near_its_trace_and_below_what_is_required(case):
     step = case.step()
     peaks = {phase: max(sum(moment.values()) for moment in moments) / GIB for phase, moments in step.phases.items()}
