@@ -8,12 +8,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.checks import check as check
+    from orchestrator.api.checks import data_dropped as data_dropped
+    from orchestrator.api.checks import data_preview as data_preview
     from orchestrator.api.controller import controller as controller
     from orchestrator.api.controller import install_controller as install_controller
     from orchestrator.api.controller import uninstall_controller as uninstall_controller
+    from orchestrator.api.judging import Scorecard as Scorecard
+    from orchestrator.api.judging import chat as chat
+    from orchestrator.api.judging import evaluate as evaluate
+    from orchestrator.api.judging import try_prompts as try_prompts
     from orchestrator.api.launching import dry_run as dry_run
     from orchestrator.api.launching import launch as launch
     from orchestrator.api.launching import resume as resume
+    from orchestrator.api.pipelines import pipeline as pipeline
+    from orchestrator.api.pipelines import pipeline_cancel as pipeline_cancel
+    from orchestrator.api.pipelines import pipeline_dry_run as pipeline_dry_run
+    from orchestrator.api.pipelines import pipeline_plan as pipeline_plan
+    from orchestrator.api.pipelines import pipeline_resume as pipeline_resume
+    from orchestrator.api.pipelines import pipeline_status as pipeline_status
+    from orchestrator.api.pipelines import pipeline_watch as pipeline_watch
     from orchestrator.api.planning import ledger as ledger
     from orchestrator.api.planning import offers as offers
     from orchestrator.api.planning import plan as plan
@@ -38,6 +52,8 @@ if TYPE_CHECKING:
     from orchestrator.api.schedules import schedule_resume as schedule_resume
     from orchestrator.api.schedules import schedule_run as schedule_run
     from orchestrator.api.schedules import schedule_wait as schedule_wait
+    from orchestrator.api.shipping import export_gguf as export_gguf
+    from orchestrator.api.shipping import serve as serve
     from orchestrator.api.sweeps import compare as compare
     from orchestrator.api.sweeps import sweep as sweep
     from orchestrator.api.sweeps import sweep_cancel as sweep_cancel
@@ -51,18 +67,16 @@ if TYPE_CHECKING:
     from orchestrator.catalog.offer import Offer as Offer
     from orchestrator.catalog.offer import Offers as Offers
     from orchestrator.control.process.service import Service as Service
-    from orchestrator.convert.skypilot.files import Converted as Converted
+    from orchestrator.convert.converted import Converted as Converted
+    from orchestrator.convert.importing import init_from as init_from
     from orchestrator.convert.skypilot.files import export_skypilot as export_skypilot
-    from orchestrator.convert.skypilot.files import init_from as init_from
     from orchestrator.daemon.visit import schedule_visit as schedule_visit
     from orchestrator.job.starter import init as init
     from orchestrator.job.starter import job_schema as job_schema
     from orchestrator.planning.checks.data import DroppedRow as DroppedRow
     from orchestrator.planning.checks.data import Overlap as Overlap
     from orchestrator.planning.checks.data import PreviewedRow as PreviewedRow
-    from orchestrator.planning.checks.data import data_dropped as data_dropped
     from orchestrator.planning.checks.data import data_overlap as data_overlap
-    from orchestrator.planning.checks.data import data_preview as data_preview
     from orchestrator.planning.checks.finding import Finding as Finding
     from orchestrator.planning.checks.job import Check as Check
     from orchestrator.planning.memory.ledger import Ledger as Ledger
@@ -72,12 +86,14 @@ if TYPE_CHECKING:
     from orchestrator.reports.documents import render as render
     from orchestrator.reports.summary import Report as Report
     from orchestrator.results.delivery import Fetched as Fetched
+    from orchestrator.results.exporting import Exported as Exported
     from orchestrator.results.logs import LogLine as LogLine
+    from orchestrator.results.talking import Chat as Chat
+    from orchestrator.results.talking import Tryout as Tryout
     from orchestrator.run.explanation import Explanation as Explanation
     from orchestrator.run.status import AttemptStatus as AttemptStatus
     from orchestrator.run.status import RunStatus as RunStatus
     from orchestrator.store.records import Publication as Publication
-    from orchestrator.submit.checking import check as check
     from orchestrator.submit.launching import DryRun as DryRun
     from orchestrator.upkeep.doctor import Diagnosis as Diagnosis
     from orchestrator.upkeep.doctor import doctor as doctor
@@ -93,6 +109,8 @@ if TYPE_CHECKING:
     from orchestrator.upkeep.recovery import recover as recover
     from orchestrator.web.server import Dashboard as Dashboard
     from orchestrator.web.server import dashboard as dashboard
+    from orchestrator.workflows.pipelines.plan import PipelinePlan as PipelinePlan
+    from orchestrator.workflows.pipelines.workflow import PipelineStatus as PipelineStatus
     from orchestrator.workflows.schedules.export import Export as Export
     from orchestrator.workflows.schedules.export import schedule_export as schedule_export
     from orchestrator.workflows.schedules.status import ScheduleStatus as ScheduleStatus

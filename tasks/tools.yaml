@@ -9,5 +9,7 @@ data:
 train:
   epochs: 5
   batch_size: 4
+evaluation:
+  scorers: [tool_call]              # the share of held-out requests that get the right call, or rightly none
 limits:
   budget: $3

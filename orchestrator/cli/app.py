@@ -24,6 +24,7 @@ class _Group(NamedTuple):
 
 
 # In the order in which a user meets them. Each is the function of its name, in the module of commands/ that is named.
+# A name that Python has taken is that of a function with a trailing underscore.
 COMMANDS: dict[str, str | _Group] = {
     "init": "jobs",
     "schema": "jobs",
@@ -38,9 +39,13 @@ COMMANDS: dict[str, str | _Group] = {
     "cancel": "runs",
     "resume": "runs",
     "why": "runs",
+    "try": "judging",
+    "chat": "judging",
+    "eval": "judging",
     "fetch": "results",
     "metrics": "results",
     "publish": "results",
+    "serve": "shipping",
     "report": "reports",
     "dashboard": "reports",
     "sweep": "sweeps",
@@ -50,7 +55,7 @@ COMMANDS: dict[str, str | _Group] = {
         ("add", "list_", "next_", "pause", "resume", "remove", "run", "history", "export", "visit"),
         "Run jobs at set times.",
     ),
-    "export": _Group("jobs", ("skypilot",), "Write a job for another tool."),
+    "export": _Group("jobs", ("skypilot", "shipping.gguf"), "Write a job or a result for another tool."),
     "setup": "upkeep",
     "doctor": "upkeep",
     "gc": "upkeep",
@@ -116,7 +121,8 @@ def _help_paragraphs(command: Callable[..., None]) -> list[str]:
 
 def _load_command(module: str, function: str) -> Callable[..., None]:
     other_module, _, name = function.rpartition(".")
-    return handle_errors(getattr(import_module(f"orchestrator.cli.commands.{other_module or module}"), name))
+    functions = import_module(f"orchestrator.cli.commands.{other_module or module}")
+    return handle_errors(getattr(functions, name, None) or getattr(functions, f"{name}_"))
 
 
 def _show_version(asked: bool) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.base.masking import looks_secret
+from orchestrator.base.wording import listed
 from orchestrator.job.batching import Batching
 from orchestrator.job.defaults import TRL_NAMES, with_defaults
 from orchestrator.job.document import Key
+from orchestrator.job.evaluations import is_of_a_task, metrics_of
 from orchestrator.job.explain import OTHER_NAMES
-from orchestrator.job.spec import Job
+from orchestrator.job.spec import Job, Source
 
 
 class Conflict(NamedTuple):
@@ -68,12 +70,16 @@ _NOT_FOR_A_COMMAND = (
 
 def find_conflicts(job: Job) -> Iterator[Conflict]:
     """Yield the mistakes that lie in a combination of keys."""
+    if job.stages:
+        yield from _pipeline_conflicts(job)
+        return
     train = job.train
     if job.command is not None:
         yield from _command_conflicts(job)
     else:
         yield from _batch_conflicts(job)
         yield from _engine_conflicts(job)
+        yield from _score_conflicts(job)
         if job.model is None:
             fix = "add a Hugging Face id or a folder, such as model: Qwen/Qwen2.5-3B-Instruct"
             yield Conflict(("model",), "is missing", fix, ("command",))
@@ -85,6 +91,7 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
         yield Conflict(("data", "holdout"), "is set as well as data.eval", "keep one of them")
     if job.evaluation.min_delta < 0:
         yield Conflict(("evaluation", "min_delta"), "is negative", "give the size of the change, such as 0.01")
+    yield from _source_conflicts(job)
     yield from _adapter_conflicts(job)
     yield from _trl_setting_conflicts(job)
     for name in job.env:
@@ -94,9 +101,48 @@ def find_conflicts(job: Job) -> Iterator[Conflict]:
             yield Conflict(("env", name), "is not a variable's name", "use letters, digits and _")
 
 
+def _source_conflicts(job: Job) -> Iterator[Conflict]:
+    for key, sources in (("train", job.data.sources), ("eval", job.data.eval_sources)):
+        for number, source in enumerate(sources):
+            if any(earlier.name == source.name for earlier in sources[:number]):
+                yield Conflict(("data", key, number, "name"), f"two sources are called {source.name}", "rename one")
+    for number, source in enumerate(job.data.eval_sources):
+        for name in ("weight", "repeat", "group"):
+            if getattr(source, name) != Source.model_fields[name].default:
+                yield Conflict(("data", "eval", number, name), "has no effect on what is evaluated on", "remove it")
+
+
+def _score_conflicts(job: Job) -> Iterator[Conflict]:
+    evaluation = job.evaluation
+    names = metrics_of(job)
+    for name in dict.fromkeys(name for name in names if names.count(name) > 1 and not name.startswith("reward/")):
+        key = ("evaluation", "tasks" if is_of_a_task(job, name) else "scorers")
+        yield Conflict(key, f"gives a second score that is called {name}", "rename its function or file, or remove it")
+    if evaluation.metric and is_of_a_task(job, evaluation.metric):
+        fix = "choose a scorer; sweep.metric and a schedule's --metric may name a task"
+        yield Conflict(("evaluation", "metric"), "is a task's, and tasks are not run along the way", fix)
+    elif evaluation.metric and evaluation.metric not in names:
+        fix = f"choose from {listed(dict.fromkeys(names))}"
+        yield Conflict(("evaluation", "metric"), "is not measured", fix, ("evaluation.scorers", "grpo.rewards"))
+    if evaluation.tasks and evaluation.patience and job.resources.nodes > 1:
+        fix = "remove it, and run `orchestrate eval` afterwards"
+        yield Conflict(("evaluation", "tasks"), "would need the best weights, which only the first node keeps", fix)
+
+
+def _pipeline_conflicts(job: Job) -> Iterator[Conflict]:
+    """The other keys are judged in each stage, which may complete them."""
+    if job.command is not None:
+        yield Conflict(("stages",), "can't pass a model on to your own command", "remove it, or remove command")
+    if job.sweep.varies:
+        fix = "remove one of them; a job that has an earlier run as its model can be swept"
+        yield Conflict(("sweep",), "is set as well as stages", fix)
+
+
 def _adapter_conflicts(job: Job) -> Iterator[Conflict]:
     if job.output.merge and (job.tuning == "full" or job.command):
         yield Conflict(("output", "merge"), "is set, and there is no adapter to merge", "remove it", ("tuning",))
+    if job.output.gguf and job.command:
+        yield Conflict(("output", "gguf"), "is set, and your own command may write anything", "remove it", ("command",))
     if "all-linear" in job.lora.targets and set(job.lora.targets) - {"all-linear", "experts"}:
         yield Conflict(("lora", "targets"), "mixes all-linear with names", "keep one or the other")
     if "experts" in job.lora.targets and job.lora.dropout and job.tuning != "full":

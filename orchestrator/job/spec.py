@@ -3,12 +3,14 @@
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, WithJsonSchema
+from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, TypeAdapter, ValidationInfo, WithJsonSchema
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.gpus import is_gpu
 from orchestrator.job.document import with_yaml_types
+from orchestrator.job.gguf import GgufType
 from orchestrator.job.rewards import Reward
+from orchestrator.job.source_names import read_source_name, source_names
 from orchestrator.job.times import Deadline, Duration, Every, Interval
 from orchestrator.job.values import (
     LIST_SCHEMA,
@@ -28,6 +30,7 @@ from orchestrator.job.values import (
     Number,
     Positive,
     Region,
+    RowsOrShare,
     Share,
     ShareOrSteps,
     Steps,
@@ -38,6 +41,7 @@ from orchestrator.job.values import (
     Whole,
     one_of,
     pick,
+    read_line,
     several,
 )
 from orchestrator.job.variations import MOST_TRIALS, Draws, Grid
@@ -63,6 +67,10 @@ USUAL_LENGTH = 1024
 _ARGS = "train.args."
 
 Lines = Annotated[tuple[Line, ...], several(), LIST_SCHEMA]
+Columns = Annotated[
+    dict[Annotated[Column, one_of(Column)], Line],
+    WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}}),
+]
 
 
 def _provider(value: Any, info: ValidationInfo) -> Any:
@@ -74,6 +82,15 @@ def _version(value: Any) -> int:
     if str(value) not in {"1", "1.0"}:
         raise InvalidValue("this release reads version 1 only", "upgrade orchestrate, or write version: 1")
     return 1
+
+
+def _stages(value: Any) -> Any:
+    if not (isinstance(value, list | tuple) and all(isinstance(stage, dict) for stage in value)):
+        raise InvalidValue("takes a list of stages", "start each like - {name: sft, data: {train: chats.jsonl}}")
+    return value
+
+
+Stages = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_stages)]
 
 
 class Section(Frozen):
@@ -111,15 +128,51 @@ class Lora(Section):
         return {name.rpartition(".")[2] for name in self.train_fully or ()} & {"embed_tokens", "lm_head"}
 
 
+class Source(Section):
+    """One of several files or datasets that are mixed."""
+
+    path: Line
+    """A file, a glob or hf://datasets/NAMESPACE/NAME/FILE."""
+    name: Annotated[str, BeforeValidator(read_source_name)] | None = None
+    """What its scores and `--set` call it. Default: the name of the file or dataset."""
+    weight: Positive | None = None
+    """Its share of the rows that are drawn, against the other weights. Without any weight, all rows are taken."""
+    rows: RowsOrShare | None = None
+    """The most different rows to draw from it, as a number or a share such as 20%."""
+    repeat: Whole = Field(1, ge=1, le=1000)
+    """How often each of its rows may be drawn."""
+    columns: Columns | None = None
+    """Its column for each of ours. Default: data.columns."""
+    group: Line | None = None
+    """Its column whose rows stay together on one side of the holdout. Default: data.group."""
+
+
+def _read_sources(value: Any) -> Any:
+    """Read a path or a list of sources here, so that a mistake is not reported once for each form."""
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        return read_line(value)
+    if not value:
+        raise InvalidValue("is an empty list", "name a file, or write it like [{path: a.jsonl}, {path: b.jsonl}]")
+    entries = [entry if isinstance(entry, dict | Source) else {"path": entry} for entry in value]
+    return TypeAdapter(tuple[Source, ...]).validate_python(entries)
+
+
+Sources = Annotated[
+    str | tuple[Source, ...], BeforeValidator(_read_sources, json_schema_input_type=Line | Source | list[Line | Source])
+]
+
+
 class Data(Section):
     """The data to train and evaluate on, and how it is read and cleaned."""
 
-    train: Line | None = None
-    """Training data: a file, a glob or hf://datasets/NAMESPACE/NAME/FILE. Required."""
+    train: Sources | None = None
+    """Training data: a file, a glob, hf://datasets/NAMESPACE/NAME/FILE, or a list of sources to mix. Required."""
     holdout: Share | None = None
     """Share of the rows kept out of training to evaluate on; 0 for none. Default: 0.1."""
-    eval: Line | None = None
-    """A file to evaluate on, in place of a holdout."""
+    eval: Sources | None = None
+    """A file to evaluate on, in place of a holdout, or a list of sources that each get their scores."""
     benchmarks: Lines = ()
     """Files whose questions must not be trained on. Training rows that overlap one are dropped."""
     decontaminate: bool = True
@@ -128,15 +181,36 @@ class Data(Section):
     """Which duplicates to drop: exact and near ones, exact ones only, or none."""
     group: Line | None = None
     """A column whose rows stay together on one side of the holdout, such as a customer or a document."""
-    columns: Annotated[
-        dict[Annotated[Column, one_of(Column)], Line],
-        WithJsonSchema({"type": "object", "additionalProperties": {"type": "string"}}),
-    ] = Field(default_factory=dict)
+    columns: Columns = Field(default_factory=dict)
     """Your column for each of ours, such as {prompt: question, completion: answer}. a.b is a nested one."""
     ignore: Lines = ()
     """Columns to leave unread, such as a label that does not bear on what is trained."""
     encoding: Encoding = "utf-8"
     """Of the data files that have no byte-order mark, such as cp1250."""
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """`train` as sources, each with its name, columns and group filled in."""
+        return tuple(source.but(group=source.group or self.group) for source in self._filled_in(self.train))
+
+    @property
+    def eval_sources(self) -> tuple[Source, ...]:
+        """`eval` as sources, each with its name and columns filled in."""
+        return self._filled_in(self.eval)
+
+    @property
+    def scored_sources(self) -> tuple[str, ...]:
+        """The names of the sources that get held-out scores of their own. One alone does not."""
+        sources = self.eval_sources or self.sources
+        return tuple(str(source.name) for source in sources) if len(sources) > 1 else ()
+
+    def _filled_in(self, typed: str | tuple[Source, ...] | None) -> tuple[Source, ...]:
+        sources = (Source(path=typed),) if isinstance(typed, str) else typed or ()
+        names = source_names((source.name, source.path) for source in sources)
+        return tuple(
+            source.but(name=name, columns=self.columns if source.columns is None else source.columns)
+            for source, name in zip(sources, names, strict=True)
+        )
 
 
 class Train(Section):
@@ -178,7 +252,7 @@ class Grpo(Section):
     """The rewards of GRPO, and how it samples completions."""
 
     rewards: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
-    """Any of math_answer, exact_match, reasoning_format, answer_format and json, or your own as file.py:function."""
+    """Any of math_answer, exact_match, reasoning_format, answer_format, json and tool_call, or file.py:function."""
     generations: Whole = Field(8, ge=2)
     """Completions sampled for each prompt."""
     max_completion_length: Whole = Field(256, ge=1)
@@ -192,18 +266,34 @@ class Grpo(Section):
 
 
 class Evaluation(Section):
-    """When to evaluate, and when to stop early."""
+    """What is measured and when, and when to stop early."""
 
+    scorers: Annotated[tuple[Reward, ...], several(), LIST_SCHEMA] = ()
+    """What scores the answers to held-out prompts, for any method: any that grpo.rewards takes, such as tool_call."""
+    max_answer_tokens: Whole | None = Field(None, ge=1)
+    """Tokens in one such answer. Default: half more than the longest held-out one. GRPO's is max_completion_length."""
+    samples: Whole = Field(3, ge=0, le=20)
+    """Held-out prompts that are kept with the base's and the result's answers, for `status` to show."""
+    tasks: Lines = ()
+    """Tasks of lm-evaluation-harness, such as gsm8k, or .yaml files of your own. Run for the base and the result."""
+    task_rows: Whole = Field(200, ge=1)
+    """Most questions of each task, or of each task in a group."""
+    task_length: Whole = Field(2048, ge=16)
+    """Tokens in a task's prompt and answer together. A longer prompt loses its start."""
+    tasks_as_chat: bool = False
+    """Put the tasks' prompts into the chat template. The harness by itself does not."""
+    metric: Line | None = None
+    """The score that decides which step is the best, such as a scorer. Default: loss, and for GRPO reward."""
     every: Steps | None = Field(None, ge=1)
     """Steps between evaluations. Default: only before and after training, or ten times with patience."""
     patience: Whole | None = Field(None, ge=1)
     """Stop after this many evaluations without a gain, and keep the best weights."""
     min_delta: Number = 0
-    """The least change of the loss or reward that counts as a gain."""
+    """The least change of that score that counts as a gain."""
     regression: Line | None = None
     """A file of examples that the model should not get worse at. Its loss is measured too."""
     max_rows: Whole | None = Field(None, ge=1)
-    """Most rows of each set to evaluate on. Default: all, or 128 for GRPO's held-out prompts."""
+    """Most rows of each set to evaluate on. Default: all, or 128 of the prompts that are answered."""
 
 
 class Resources(Section):
@@ -278,6 +368,8 @@ class Checkpointing(Section):
     """How often to save: auto, a duration such as 10m, or a count such as 50 steps."""
     keep: Whole = Field(2, ge=1)
     """Checkpoints to keep. With 2 or more, a damaged one has a fallback."""
+    keep_optimizer: SwitchOrAuto = "auto"
+    """Keep the last step's optimizer state, with which the run can be trained further. auto does for an adapter."""
 
 
 class Output(Section):
@@ -291,6 +383,8 @@ class Output(Section):
     """Create that repository as private, and refuse to push to a public one."""
     merge: bool = False
     """Also merge the adapter into the base model."""
+    gguf: Annotated[GgufType, one_of(GgufType)] | None = None
+    """Also write the model in this quantization for llama.cpp and Ollama, to gguf/ in the result."""
 
 
 class Sweeping(Section):
@@ -319,6 +413,15 @@ class Sweeping(Section):
         return bool(self.grid or self.random or self.seeds)
 
 
+class Gate(Section):
+    """The scores that no stage of a pipeline may make worse."""
+
+    metrics: Lines = ()
+    """Held-out scores, such as regression_loss. A stage that makes one of them worse stops the pipeline."""
+    tolerance: Share = 0
+    """By what share of its value before the stage a score may get worse."""
+
+
 class Job(Section):
     """A fine-tuning job. Paths are relative to the job file."""
 
@@ -331,7 +434,7 @@ class Job(Section):
     tags: dict[str, Text] = Field(default_factory=dict)
     """Labels of your own, kept with the run."""
     model: Line | None = None
-    """A Hugging Face id, whose revision is pinned at launch, or a folder, such as a run's output. Required."""
+    """A Hugging Face id, whose revision is pinned at launch, a folder, or an earlier run, as run:ID. Required."""
     chat_template: Line = "auto"
     """A Hub id or a folder to take it from, a .jinja file, or plain. auto is the model's own, or else plain."""
     method: Annotated[Method, one_of(Method)] = "auto"
@@ -351,7 +454,7 @@ class Job(Section):
     grpo: Grpo = Field(default_factory=Grpo)
     """Settings of method grpo."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    """When to evaluate, and when to stop early."""
+    """What is measured and when, and when to stop early."""
     resources: Resources = Field(default_factory=Resources)
     """Which machines may be used."""
     limits: Limits = Field(default_factory=Limits)
@@ -362,6 +465,10 @@ class Job(Section):
     """Where the result goes."""
     sweep: Sweeping = Field(default_factory=Sweeping)
     """What `orchestrate sweep` varies."""
+    stages: Stages = Field((), exclude_if=lambda stages: not stages)
+    """A pipeline. Each stage has a name, overrides the job's keys, and starts from the result of the one before."""
+    gate: Gate = Field(default_factory=Gate)
+    """What stops a pipeline."""
     secrets: Annotated[tuple[VariableName, ...], several(), LIST_SCHEMA] = ()
     """Environment variables that the machine needs. Names only: values are never stored."""
     command: str | None = None
@@ -390,9 +497,20 @@ class Job(Section):
         return 0.1 if self.data.holdout is None else self.data.holdout
 
     @property
+    def merges(self) -> bool:
+        """Whether the machine merges an adapter: to deliver that model, or to convert it."""
+        return self.output.merge or (self.output.gguf is not None and self.tuning != "full")
+
+    @property
     def uses_vllm(self) -> bool:
         """Whether the job insists on vLLM. Under `auto`, each offer's fit decides."""
         return self.method == "grpo" and self.grpo.vllm is True
+
+    @property
+    def keeps_optimizer(self) -> bool:
+        """Whether the last checkpoint has the optimizer's state, which is two thirds of its size."""
+        wanted = self.checkpoint.keep_optimizer
+        return self.tuning != "full" if wanted == "auto" else wanted
 
     @property
     def cannot_shard(self) -> str | None:

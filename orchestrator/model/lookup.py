@@ -18,6 +18,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.job.spec import Lora
 from orchestrator.job.values import InvalidValue
+from orchestrator.model.earlier_run import EarlierRun
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.headers import remembered_weights, weights_in_folder, weights_on_hub
 from orchestrator.model.provenance import Provenance, base_of, provenance_of
@@ -39,9 +40,9 @@ class Origin(Frozen):
     """Where a model's or an adapter's files are, and which version of them is meant."""
 
     name: str
-    """A Hub id, or the absolute path of a folder."""
+    """A Hub id, the absolute path of a folder, or `run:` and the id of a run."""
     revision: str | None = None
-    source: Literal["folder", "hub", "cache", "bundled"]
+    source: Literal["folder", "hub", "cache", "bundled", "run"]
     needs_token: bool = False
     digest: str = ""
     """The hash of a folder's files. It does for a folder what the revision does on the Hub."""
@@ -59,8 +60,14 @@ class Model(Origin):
 
     shape: Shape
     adapter: Adapter | None = None
+    earlier_run: EarlierRun | None = Field(None, exclude_if=lambda run: run is None)
+    """Set if its adapter, or without one the model itself, is a run's result."""
+    tokenizer: Origin | None = Field(None, exclude_if=lambda origin: origin is None)
+    """If its weights are a run's, the model whose tokenizer they go with."""
     quantization: Quantized | None = Field(None, exclude_if=lambda quantization: quantization is None)
     """How its weights are stored, if they are quantized."""
+    architecture: str = Field("", exclude_if=lambda name: not name)
+    """The class that its config names, if it names one."""
     model_type: str = Field("", exclude_if=lambda name: not name)
     """As its config has it. `shape.family` is that of its language model."""
     has_own_code: bool = Field(False, exclude_if=lambda has: not has)
@@ -111,11 +118,12 @@ def _find(typed: str, revision: str | None, job_folder: Path) -> _Found:
     folder = resolve(typed, job_folder)
     if os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on long names
         return _from_folder(folder)
-    hub_id = _HUB_ID.fullmatch(typed)
+    pinned = re.fullmatch(r"(.+)@(\w[\w.-]{0,99})", typed, re.ASCII)
+    hub_id = _HUB_ID.fullmatch(pinned[1] if pinned else typed)
     if not hub_id or ".." in typed or "--" in typed:
         fix = "give a folder with a config.json, relative to the job file, or an id such as Qwen/Qwen2.5-3B"
         raise InvalidValue(f"{quoted(typed)} is neither a folder nor a Hugging Face id", fix)
-    return _from_hub(hub_id[1], revision)
+    return _from_hub(hub_id[1], pinned[2] if pinned else revision)
 
 
 def _from_folder(folder: Path) -> _Found:
@@ -252,10 +260,14 @@ def _build_model(found: _Found) -> Model:
     weights = _find_weights(found, shape)
     if weights:
         shape = shape.with_weights(weights)
+    classes = config.get("architectures")
+    architecture = str(classes[0]) if classes and isinstance(classes, list) else ""
     card = _find_card(found) if method_of(config) else None
     model = Model(**dict(origin), shape=shape, quantization=read_quantized(config, card))
     has_own_code = "AutoModel" in str(config.get("auto_map"))
-    return model.but(model_type=str(config.get("model_type") or ""), has_own_code=has_own_code)
+    return model.but(
+        architecture=architecture, model_type=str(config.get("model_type") or ""), has_own_code=has_own_code
+    )
 
 
 def _find_card(found: _Found) -> Path | None:

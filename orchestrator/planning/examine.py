@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import listed
 from orchestrator.job.defaults import with_defaults, with_steps
+from orchestrator.job.evaluations import metrics_of
+from orchestrator.job.harness_tasks import size_tasks
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode, find_user_code
@@ -49,15 +51,18 @@ class ExaminedJob(NamedTuple):
     """Why the rows could not be rendered on this computer."""
 
 
-def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None) -> ExaminedJob:
+def examine(
+    source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None, model: Model | None = None
+) -> ExaminedJob:
     """Open the model's config, the data and the user's code, report the mistakes of all at once, and resolve defaults.
 
     Without `needs_data`, a job that gives its steps can do without a dataset that is still on the Hub. Jobs that are
-    given the same `cache` read and render their data once.
+    given the same `cache` read and render their data once. `model` is the job's, if that is a run's result.
     """
     # The imports within functions bring numpy and jinja, which the commands that only follow a run can do without.
     from orchestrator.rendering.sources import borrowed_templates
 
+    refuse_stages(source)
     if source.job.command:
         code = find_user_code(source)
         workload = Workload(job=source.job, model=None, code_fingerprint=code.fingerprint, sent=code.summary)
@@ -69,8 +74,8 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     dataset = None
     row_kind = None
     with _collecting(mistakes):
-        model = find_model(source)
-        source = with_adapter(_with_stored_quantization(source, model), model)
+        model = model or find_model(source)
+        source = _with_merge(with_adapter(_with_stored_quantization(source, model), model), model)
         mistakes += _unknown_targets(source, model)
     with _collecting(mistakes):
         dataset = _load_dataset(source, cache, may_be_missing=not needs_data and bool(source.job.train.steps))
@@ -78,13 +83,19 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
             row_kind = dataset.kind
         source = with_method(source, row_kind)
         code = find_user_code(source)
+        task_sizes = size_tasks(source)
         if source.job.evaluation.patience and dataset and not dataset.eval:
             fix = "raise data.holdout, or give data.eval"
             mistakes.append(source.mistake("evaluation.patience", "no row is held out to stop early by", fix))
+        metric = source.job.evaluation.metric
+        if metric and metric not in metrics_of(source.job):
+            fix = f"choose from {listed(metrics_of(source.job))}"
+            mistakes.append(source.mistake("evaluation.metric", f"is not measured in {source.job.method.upper()}", fix))
     source = replace(source, job=with_defaults(source.job, row_kind))
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
     refuse(mistakes)
+    assert model, "a model that was not found is among the mistakes"
     workload = Workload(
         job=source.job,
         model=model,
@@ -92,6 +103,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
         sent=code.summary,
         rows_version=ROWS_VERSION,
         defaulted=defaulted,
+        task_sizes=task_sizes,
     )
     if borrowed:
         digest = hashlib.sha256(repr(borrowed).encode()).hexdigest()
@@ -100,13 +112,29 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     return _resolve_from_data(examined, model)
 
 
+def refuse_stages(source: JobFile) -> None:
+    """Raise `BadInput` for a pipeline, where one run's job is needed."""
+    if source.stages:
+        fix = f"choose one with --set stage={source.stages[0].stage}; in Python, `pipeline` launches them all"
+        raise BadInput(source.mistake("stages", "makes several runs, and this is for one", fix))
+
+
+def _with_merge(source: JobFile, model: Model) -> JobFile:
+    """Have an adapter merged if its base is a run's result, which no other program could find."""
+    job = source.job
+    if model.source == "run" and job.tuning != "full" and "merge" not in job.output.model_fields_set:
+        return source.with_job(job.changed("output.merge", True))
+    return source
+
+
 def _defaulted_keys(job: Job) -> tuple[str, ...]:
     given = {f"train.{name}" for name in job.train.model_fields_set} | {"lora.train_fully"}
     return tuple(key for key in _RECIPE_KEYS if key not in given or job.get(key) in (None, "auto"))
 
 
 def _load_dataset(source: JobFile, cache: dict[str, Any], *, may_be_missing: bool) -> "Dataset | None":
-    from orchestrator.data.dataset import NotDownloaded, dataset_cache_key, load_dataset
+    from orchestrator.data.dataset import dataset_cache_key, load_dataset
+    from orchestrator.data.sets import NotDownloaded
 
     try:
         key = dataset_cache_key(source)
@@ -161,6 +189,7 @@ def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
     workload = examined.workload.but(
         job=job,
         total_steps=steps,
+        examples=size.examples,
         tokens_per_example=size.tokens_per_example,
         lengths=size.lengths,
         left_out_rows=size.left_out_rows,
@@ -172,6 +201,8 @@ def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
         workload = workload.but(
             train_rows=len(dataset.train),
             eval_rows=len(dataset.eval),
+            train_sources={part.name: len(part.train) for part in dataset.parts if len(dataset.parts) > 1},
+            eval_sources=dataset.eval_sources,
             regression_rows=len(dataset.regression),
             ignored_columns=dataset.ignored_columns[:10],
             data_fingerprint=dataset.fingerprint,

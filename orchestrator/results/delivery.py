@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,14 +15,25 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.model.provenance import RECEIPT, Base, provenance_of
+from orchestrator.results.converting import GGUF_FOLDER
+from orchestrator.results.steps import StoredStep, find_step
+from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import BaseReplaced
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
-from orchestrator.store.manifests import MANIFEST, DamagedFolder, checkpoints, describe, download_folder, files_in
+from orchestrator.store.manifests import (
+    MANIFEST,
+    DamagedFolder,
+    checkpoints,
+    describe,
+    download_folder,
+    files_in,
+    upload_folder,
+)
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import EndReason, FileEntry, utc_now
-from orchestrator.store.run_store import CARRIED_OUTPUT, merged_prefix, result_prefix, unfinished_prefix
+from orchestrator.store.run_store import CARRIED_OUTPUT, gguf_prefix, merged_prefix, result_prefix, unfinished_prefix
 
 _TRAINER_STATE = (
     "best/",
@@ -79,9 +91,13 @@ def find_obstacle(folder: Path) -> str | None:
     return None
 
 
+def _succeeded_attempt(run: Run) -> Attempt | None:
+    return next((attempt for attempt in run.attempts if attempt.end_reason is EndReason.SUCCEEDED), None)
+
+
 def result_prefixes(run: Run, store: Store) -> list[str]:
     """List where in the store the result is, with the merged one first. An unfinished run has none."""
-    succeeded = next((attempt for attempt in run.attempts if attempt.end_reason is EndReason.SUCCEEDED), None)
+    succeeded = _succeeded_attempt(run)
     if succeeded is None:
         return []
     merged = merged_prefix(succeeded.number)
@@ -90,7 +106,9 @@ def result_prefixes(run: Run, store: Store) -> list[str]:
     return [result_prefix(succeeded.number)]
 
 
-def deliver_result(database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool) -> Delivered:
+def deliver_result(
+    database: Database, run: Run, store: Store, folder: Path, *, may_step_aside: bool, chosen: StoredStep | None = None
+) -> Delivered:
     """Fill `folder` under a lock, and record that the result which was there is replaced.
 
     With `may_step_aside`, a result that must not replace the one in `folder` goes into a folder beside it.
@@ -104,7 +122,7 @@ def deliver_result(database: Database, run: Run, store: Store, folder: Path, *, 
             suffix = "rehearsal" if run.rehearsal and not earlier.rehearsal else run.id
             beside = folder.with_name(f"{folder.name}-{suffix}")
             return deliver_result(database, run, store, beside, may_step_aside=True)
-        step = deliver(run, store, folder)
+        step = deliver(run, store, folder, chosen)
         if earlier and earlier.run != run.id and database.has(earlier.run):
             _record_replacement(database, earlier.run, run.id, folder)
     return Delivered(folder, step)
@@ -148,9 +166,9 @@ def _outranks(earlier: Receipt, run: Run) -> bool:
     return earlier.finished and earlier.launched_at is not None and earlier.launched_at > run.created_at
 
 
-def deliver(run: Run, store: Store, folder: Path) -> int:
-    """Fill `folder` with the result, or else with the newest checkpoint's weights. Returns its step."""
-    prefixes = result_prefixes(run, store)
+def deliver(run: Run, store: Store, folder: Path, chosen: StoredStep | None = None) -> int:
+    """Fill `folder` with the `chosen` weights, the result, or else the newest checkpoint's. Returns their step."""
+    prefixes = [] if chosen else result_prefixes(run, store)
     heartbeat = run.latest.heartbeat if run.latest else None
     if prefixes and heartbeat and not heartbeat.has_result:
         raise NoResult(f"Run {run.id} has left nothing in ORCHESTRATE_OUTPUT_DIR.")
@@ -162,7 +180,7 @@ def deliver(run: Run, store: Store, folder: Path) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as name:
             staging = Path(name)
-            receipt = _download(run, store, prefixes, staging)
+            receipt = _download(run, store, prefixes, staging, chosen)
             _move_in(staging, folder, receipt)
         return receipt.step
     except _NothingIntact as error:
@@ -183,17 +201,19 @@ def _find_better_result(run: Run, folder: Path, *, is_finished: bool) -> str | N
     if run.rehearsal and not earlier.rehearsal and earlier.run != run.id:
         return f"{folder} holds the result of run {earlier.run}, and this run is a rehearsal"
     if earlier.finished and not is_finished:
-        return f"{folder} holds the result of run {earlier.run}, and this run is unfinished"
+        instead = "this is only one of its steps" if run.state == "succeeded" else "this run is unfinished"
+        return f"{folder} holds the result of run {earlier.run}, and {instead}"
     return None
 
 
-def _download(run: Run, store: Store, prefixes: list[str], staging: Path) -> Receipt:
+def _download(run: Run, store: Store, prefixes: list[str], staging: Path, chosen: StoredStep | None) -> Receipt:
     """Download the result at `prefixes`, or without any the newest checkpoint, and list the files to deliver."""
     left_out: tuple[str, ...] = ()
     if prefixes:
         step = _download_first_intact(store, prefixes, staging, run.fingerprint)
+        download_gguf(run, store, staging / GGUF_FOLDER)
     else:
-        step = _download_unfinished(run, store, staging)
+        step = _download_step(run, store, chosen, staging) if chosen else _download_unfinished(run, store, staging)
         left_out = (".orchestrate-",) if run.job.command else _TRAINER_STATE
     files = {
         name: describe(path)
@@ -212,6 +232,27 @@ def _download(run: Run, store: Store, prefixes: list[str], staging: Path) -> Rec
     )
 
 
+def store_gguf(run: Run, store: Store, folder: Path) -> None:
+    """Store the files of `output.gguf` where the machine that succeeded would have."""
+    succeeded = _succeeded_attempt(run)
+    assert succeeded, "only a result is converted"
+    step = succeeded.heartbeat.step if succeeded.heartbeat else 0
+    upload_folder(store, gguf_prefix(succeeded.number), folder, step, run.fingerprint)
+
+
+def download_gguf(run: Run, store: Store, folder: Path) -> bool:
+    """Download what `output.gguf` has stored of a run that has succeeded. Returns whether it is there and whole."""
+    succeeded = _succeeded_attempt(run)
+    if not (succeeded and run.job.output.gguf):
+        return False
+    try:
+        download_folder(store, gguf_prefix(succeeded.number), folder, run.fingerprint)
+    except DamagedFolder:
+        shutil.rmtree(folder, ignore_errors=True)
+        return False
+    return True
+
+
 def _download_first_intact(store: Store, prefixes: list[str], folder: Path, fingerprint: str) -> int:
     """Download the first of `prefixes` that is not damaged, and return its step."""
     problem = "it has saved nothing yet"
@@ -223,6 +264,16 @@ def _download_first_intact(store: Store, prefixes: list[str], folder: Path, fing
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
     raise _NothingIntact(problem)
+
+
+def _download_step(run: Run, store: Store, chosen: StoredStep, folder: Path) -> int:
+    whole = folder / ".whole"
+    whole.mkdir()
+    _download_first_intact(store, [chosen.prefix], whole, run.fingerprint)
+    for path in (whole / chosen.inside).iterdir():
+        path.rename(folder / path.name)
+    shutil.rmtree(whole)
+    return chosen.step
 
 
 def _download_unfinished(run: Run, store: Store, folder: Path) -> int:
@@ -295,7 +346,7 @@ class Fetched(Frozen):
     dir: str
     step: int
     finished: bool
-    """False if the run has not succeeded, and this is its newest checkpoint."""
+    """False if this is not the run's result: its newest checkpoint, or the step that was asked for."""
 
 
 def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
@@ -309,15 +360,26 @@ def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
     return Fetched(id=run.id, dir=str(folder), step=delivered.step, finished=finished)
 
 
-def collect_result(database: Database, run: Run, folder: Path, *, may_step_aside: bool) -> Run:
-    """Deliver the result of a remote controller's run, as this computer's controller would have.
+def fetch_step(database: Database, run: Run, step: int | None, folder: Path | None) -> Fetched:
+    """Deliver the weights of a step, or without one the best. By default they go beside the job's `output.dir`."""
+    store = open_store(run.store_url)
+    chosen = find_step(run, store, step)
+    folder = folder or Path(f"{run.output_dir}-step-{chosen.step}")
+    deliver_result(database, run, store, folder, may_step_aside=False, chosen=chosen)
+    return Fetched(id=run.id, dir=str(folder), step=chosen.step, finished=False)
+
+
+def collect_result(
+    database: Database, run: Run, folder: Path, *, may_step_aside: bool, environment: Mapping[str, str] = os.environ
+) -> Run:
+    """Deliver a result that has waited in the store, as this computer's controller would have at the run's end.
 
     If that fails, the run that is returned says why in its verdict.
     """
     try:
         with suppress(NoResult):
-            delivered = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=may_step_aside)
-            folder = delivered.folder
+            store = open_store(run.store_url, environment)
+            folder = deliver_result(database, run, store, folder, may_step_aside=may_step_aside).folder
     except OrchestrateError as error:
         return run.but(verdict=f"the result is not in {folder}: {error}")
     return database.update(run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder)))

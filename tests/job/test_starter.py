@@ -19,7 +19,7 @@ TASKS = Path(__file__).parents[2] / "tasks"
 @pytest.mark.parametrize("task", [None, *task_names()])
 def test_init_writes_a_job_that_can_be_planned_and_is_in_the_wheel(tmp_path, task):
     job, *samples, _ = orchestrator.init(tmp_path / "new", task=task)
-    assert orchestrator.plan(job).candidates
+    assert orchestrator.pipeline_plan(job).total_usd if task == "stages" else orchestrator.plan(job).candidates
     assert jsonschema.Draft202012Validator(orchestrator.job_schema()).is_valid(YAML(typ="safe").load(job))
     wheel = tomllib.loads((TASKS.parent / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     for name in (f"{task or 'quickstart'}.yaml", *(sample.relative_to(job.parent) for sample in samples)):
@@ -46,7 +46,7 @@ def test_a_task_lands_on_the_hardware_that_it_is_written_for(task, gpus, sharded
 def test_a_current_task_passes_its_checks_and_its_rows_fit_the_familys_template(tmp_path, task, template, taught):
     job = TASKS / f"{task}.yaml"
     assert orchestrator.check(job).findings == ()
-    settings = [f"model={chat_model(tmp_path, template)}", "data.holdout=0"]
+    settings = [f"model={chat_model(tmp_path, template)}", "data.holdout=0", "evaluation=null"]
     checked = orchestrator.check(job, settings)
     assert (checked.errors, checked.data.train_rows, checked.notes) == ([], 24, ())
     previews = orchestrator.data_preview(job, settings, rows=24)

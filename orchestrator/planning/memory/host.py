@@ -2,6 +2,8 @@
 
 import math
 
+from orchestrator.job.evaluations import keeps_best
+from orchestrator.job.gguf import export_bytes, gguf_bytes
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.parameters import (
@@ -17,6 +19,8 @@ from orchestrator.planning.memory.step import StepMemory
 PROCESS_GIB = 3  # Assumed, not measured: Python, torch and CUDA's libraries, and the rows.
 MERGE_SHARD_GIB = 2
 STORED_BYTES = 2  # Nearly every model is published in 16 bits.
+CONVERTER_BYTES = 12
+"""For each weight of the largest tensor, which llama.cpp holds as it is stored, in fp32 and as it is written."""
 PACKAGES_GIB = 30
 COMMAND_DISK_GIB = 100
 CHECKPOINTS_ON_DISK = 4
@@ -28,37 +32,47 @@ def checkpoint_gib(job: Job, shape: Shape) -> float:
     return (FP32 + optimizer_bytes(job)) * trainable_parameters(job, shape) / GIB
 
 
+def stored_checkpoint_gib(job: Job, shape: Shape) -> float:
+    """Predict the size of a checkpoint as it is sent, which is with the best weights so far if the job keeps them."""
+    best_gib = FP32 * trainable_parameters(job, shape) / GIB if keeps_best(job) else 0
+    return checkpoint_gib(job, shape) + best_gib
+
+
 def result_gib(job: Job, shape: Shape) -> float:
-    """Predict the size of the result: the trained weights, and the merged model if the job asks for one."""
+    """Predict the size of the result: the trained weights, and the merged model and GGUF file of `output`."""
     parameters = trainable_parameters(job, shape)
     if job.output.merge:
         parameters += shape.parameters
-    return FP32 * parameters / GIB
+    converted_bytes = gguf_bytes(shape.parameters, job.output.gguf) if job.output.gguf else 0
+    return (FP32 * parameters + converted_bytes) / GIB
 
 
 def store_gib(job: Job, shape: Shape) -> float:
     """Predict the most that a run has in its store: the kept checkpoints, the one it resumed from, and the next."""
-    size_gib = checkpoint_gib(job, shape)
+    size_gib = stored_checkpoint_gib(job, shape)
     return (job.checkpoint.keep + 1) * size_gib + max(size_gib, result_gib(job, shape))
 
 
 def disk_gib(job: Job, shape: Shape | None) -> int:
     """Size the disk that a machine is asked for, unless `resources.disk` does.
 
-    It has room for the packages, a model that may be published in fp32, its merged copy, and checkpoints in passing.
+    It has room for the packages, a model that may be published in fp32, its merged copy, the GGUF files, and
+    checkpoints in passing.
     """
     if job.resources.disk:
         return math.ceil(job.resources.disk)
     if shape is None:
         return COMMAND_DISK_GIB
     models_gib = FP32 * shape.parameters / GIB
-    if job.output.merge:
+    if job.merges:
         models_gib *= 2
+    if job.output.gguf:
+        models_gib += export_bytes(shape.parameters, job.output.gguf) / GIB
     return math.ceil(PACKAGES_GIB + models_gib + CHECKPOINTS_ON_DISK * checkpoint_gib(job, shape))
 
 
 def host_ram_gib(step: StepMemory) -> float:
-    """Estimate the host memory that a whole machine needs, for training or for the merge that follows it."""
+    """Estimate the host memory that a whole machine needs, for training, or for the merge and the conversion."""
     job = step.job
     shape = step.shape
     processes = step.gpus // job.resources.nodes
@@ -69,7 +83,7 @@ def host_ram_gib(step: StepMemory) -> float:
         loaded_parameters = shape.parameters if has_reference(job) else _largest_tensor(shape)
         loading_gib = max(FP32 * loaded_parameters / GIB, checkpoint_gib(job, shape))
         held_gib = processes * (loading_gib + step.offloaded_bytes() / GIB)
-    return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape))
+    return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape), conversion_ram_gib(job, shape))
 
 
 def sharded_ram_gib(step: StepMemory) -> float:
@@ -88,7 +102,7 @@ def sharded_ram_gib(step: StepMemory) -> float:
 
 def merge_ram_gib(job: Job, shape: Shape) -> float:
     """Estimate the host memory for merging the adapter into the model, which uses no GPU."""
-    if not job.output.merge:
+    if not job.merges:
         return 0
     adapted = [linear for kind in shape.tensors.kinds for linear in adapted_linears(job, shape, kind)]
     largest_matrix = max((linear.parameters for linear in adapted), default=0)
@@ -107,3 +121,11 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
 def _largest_tensor(shape: Shape) -> int:
     """Count the parameters of the largest tensor: the embeddings, the per-layer embeddings or a stack of experts."""
     return max([*shape.tensors.outside.values(), *(linear.parameters for linear in shape.linears())], default=0)
+
+
+def conversion_ram_gib(job: Job, shape: Shape) -> float:
+    """Estimate the host memory for writing a GGUF file, a tensor at a time. A layer's experts are one tensor."""
+    if not job.output.gguf:
+        return 0
+    largest = max(shape.vocab, shape.intermediate * max(shape.experts, 1)) * shape.hidden
+    return PROCESS_GIB + CONVERTER_BYTES * max([largest, *shape.tensors.outside.values()]) / GIB

@@ -13,6 +13,7 @@ from orchestrator.base.progress import progress_scope, report
 from orchestrator.base.wording import counted, dollars
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.client import ControllerClient, Needs
+from orchestrator.job.evaluations import is_of_a_task
 from orchestrator.job.load import JobFile, load_job
 from orchestrator.job.values import InvalidValue, pick
 from orchestrator.planning.placement.rank import Candidate
@@ -205,7 +206,7 @@ def choose_metric(source: JobFile, workload: Workload, named: str | None, key: s
     `named` is the user's choice, if any, and `key` is the job key or the flag that gives it.
     """
     metric = (named or default_metric(workload.job)).removeprefix("eval_")
-    if workload.job.command:
+    if workload.job.command or is_of_a_task(workload.job, metric):
         return metric
     if not workload.eval_rows and metric != "regression_loss":
         fix = "raise data.holdout, or give data.eval"
@@ -274,7 +275,7 @@ def _draft_trial(settings: Settings, key: str, prepared: Prepared, sweeps: Sweep
 
 
 def _classify_earlier_run(earlier: Run, new: Run, sweeps: Sweeps, *, early_stop: bool) -> Work:
-    if earlier.cause == "adopted":
+    if earlier.cause == "adopted" or any(event.kind == "code_replaced" for event in earlier.events):
         return "new"
     if has_an_answer(earlier, early_stop=early_stop):
         return "finished"

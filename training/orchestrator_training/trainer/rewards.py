@@ -1,4 +1,4 @@
-"""GRPO's rewards: the built-in ones, and the user's own."""
+"""The rewards that GRPO learns from and that answers are scored by: the built-in ones, and the user's own."""
 
 import asyncio
 import importlib.util
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.data.messages import as_messages
+from orchestrator.data.rows import Row
 from orchestrator.job.rewards import after_the_thought, final_answer, marked_answer, split_custom_reward
 
 Reward = Callable[..., list[float | None]]
@@ -62,6 +63,69 @@ def json_answer(completion: str, answer: str | None) -> float:
     return 1 if expected is None or given == expected else 0.5
 
 
+def tool_call(completion: str, row: Row) -> float:
+    """Give 1 if the completion makes the row's calls in any order, with equal arguments, and no others.
+
+    If the row's answer calls nothing, neither may the completion. Calls are read as JSON or in Qwen's tags. Under a
+    template that has another form, the text must be the template's own for those calls, which is the row's `written`.
+    """
+    said = after_the_thought(completion)
+    expected = _calls_in(row["answer"] or "")
+    tagged = _tagged_calls_in(said)
+    given = tagged or _calls_in(said)
+    if not expected:
+        names = [tool["function"]["name"] for tool in row.get("tools", ())]
+        unasked = [name for name in names if name not in (row["answer"] or "")]
+        return float(not given and not any(_is_called(name, said) for name in unasked))
+    written = after_the_thought(row.get("written", ""))
+    if tagged:
+        # Tags hold text, so a number can't be told from a string of digits.
+        expected = _tagged_calls_in(written) or [(name, _as_tagged(arguments)) for name, arguments in expected]
+    elif written and (_tagged_calls_in(written) or not _calls_in(written)):
+        return float(said.split() == written.split())
+    return float(len(given) == len(expected) and all(given.count(call) == expected.count(call) for call in expected))
+
+
+def _tagged_calls_in(text: str) -> list[tuple[str, Any]]:
+    """List the calls that are written as `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
+    return [
+        (name, _as_tagged(dict(re.findall(r"(?s)<parameter=([^<>]+)>(.*?)</parameter>", body))))
+        for name, body in re.findall(r"(?s)<function=([^<>]+)>(.*?)</function>", text)
+    ]
+
+
+def _as_tagged(arguments: Any) -> Any:
+    """Give arguments as they are read from tags: objects and arrays as such, and all else as text."""
+    if not isinstance(arguments, dict):
+        return arguments
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    words = {"True": "true", "False": "false", "None": "null"}
+    return {key: _as_json(text) or words.get(text.strip(), text.strip()) for key, text in texts.items()}
+
+
+def _is_called(name: str, text: str) -> bool:
+    """Whether the name stands against the markup or the brackets of a call, and not as a word in a sentence."""
+    return bool(re.search(rf"""[=>.:"\]]{re.escape(name)}\b|\b{re.escape(name)}[(\[{{<]""", text))
+
+
+def _calls_in(text: str) -> list[tuple[str, Any]]:
+    """List the name and the arguments of each call that stands in a text as a JSON object."""
+    calls = []
+    start = text.find("{")
+    while start >= 0:
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            value, end = {}, start + 1
+        arguments = next((value[key] for key in ("arguments", "parameters") if key in value), None)
+        if isinstance(value.get("name"), str) and arguments is not None:
+            calls.append((value["name"], _as_json(arguments) if isinstance(arguments, str) else arguments))
+        else:
+            end = start + 1  # A call may lie within it.
+        start = text.find("{", end)
+    return calls
+
+
 _BUILT_IN: dict[str, Callable[[str, Any], float | None]] = {
     "math_answer": math_answer,
     "exact_match": exact_match,
@@ -86,11 +150,14 @@ def load_rewards(names: Iterable[str], user_code: Path) -> list[Reward]:
 
 def _load_built_in(name: str) -> Reward:
     def reward(completions: list[str], problem: list[str], **_: Any) -> list[float | None]:
-        scores = []
+        scores: list[float | None] = []
         for completion, row in zip(completions, map(json.loads, problem), strict=True):
             # A thought that the prompt has opened is a part of the completion's form.
             opening = "<think>" if row.get("is_thinking") else ""
-            scores.append(_BUILT_IN[name](opening + completion, row["answer"]))
+            if name == "tool_call":
+                scores.append(tool_call(completion, row))
+            else:
+                scores.append(_BUILT_IN[name](opening + completion, row["answer"]))
         return scores
 
     reward.__name__ = name
@@ -107,8 +174,8 @@ def _load_own(path: Path, name: str) -> Reward:
         rows = [json.loads(row) for row in problem]
         columns = {column for row in rows for column in row["columns"]}
         arguments = {
-            "answer": [row["answer"] for row in rows],
             **{column: [row["columns"].get(column) for row in rows] for column in columns},
+            "answer": [row["columns"].get("answer", row["answer"]) for row in rows],
             **from_trl,
             "prompts": [row["prompt"] for row in rows],
             "completions": [
