@@ -118,14 +118,14 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     return PROCESS_GIB + held_bytes / GIB + 2 * shard_gib
 
 
+def _largest_tensor(shape: Shape) -> int:
+    """Count the parameters of the largest tensor: the embeddings, the per-layer embeddings or a stack of experts."""
+    return max([*shape.tensors.outside.values(), *(linear.parameters for linear in shape.linears())], default=0)
+
+
 def conversion_ram_gib(job: Job, shape: Shape) -> float:
     """Estimate the host memory for writing a GGUF file, a tensor at a time. A layer's experts are one tensor."""
     if not job.output.gguf:
         return 0
     largest = max(shape.vocab, shape.intermediate * max(shape.experts, 1)) * shape.hidden
-    return PROCESS_GIB + CONVERTER_BYTES * largest / GIB
-
-
-def _largest_tensor(shape: Shape) -> int:
-    """Count the parameters of the largest tensor: the embeddings, the per-layer embeddings or a stack of experts."""
-    return max([*shape.tensors.outside.values(), *(linear.parameters for linear in shape.linears())], default=0)
+    return PROCESS_GIB + CONVERTER_BYTES * max([largest, *shape.tensors.outside.values()]) / GIB
