@@ -53,7 +53,8 @@ def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _base_model(card: Path) -> str | None:
     """Read the one model that a card names as its base, unless it says that it was trained or merged from that."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         front_matter = _FRONT_MATTER.match(card.read_text("utf-8"))
