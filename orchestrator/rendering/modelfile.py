@@ -47,7 +47,7 @@ class _Joints(NamedTuple):
     def render(self, messages: Messages) -> str:
         """Do what the Go template does with a conversation that ends in a question."""
         first, *others = messages
-        text = self.opening
+        text: str = self.opening
         if first["role"] == "system":
             text = self.before_system + first["content"] + self.after_system
             first, *others = others

@@ -7,8 +7,8 @@ from typing import Any
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.job.gguf import GgufType
-from orchestrator.job.spec import Job
-from orchestrator.store.records import StoredJob, Task, utc_now
+from orchestrator.job.spec import Job, StoredJob
+from orchestrator.store.records import Task, utc_now
 
 GGUF_FOLDER = "gguf"
 """Where `output.gguf` puts its files, below the result."""

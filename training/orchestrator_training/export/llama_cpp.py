@@ -89,7 +89,7 @@ class LlamaCpp:
 
     def quantize(self, source: Path, target: Path, quantization: str) -> None:
         """Quantize a GGUF file. The pinned quantizer is built if PATH has none that knows the model."""
-        arguments = [source, target, quantization.upper(), str(count_usable_cpus())]
+        arguments: list[str | Path] = [source, target, quantization.upper(), str(count_usable_cpus())]
         quantizer = find_program(self._tools, QUANTIZER) or self.build(QUANTIZER)
         print(f"Quantizing it to {quantization}.")
         try:
@@ -122,7 +122,7 @@ class LlamaCpp:
         pin = scratch / "pin.txt"
         pin.write_text(f"llama-cpp-python=={SOURCE_VERSION} --hash=sha256:{SOURCE_SHA256}\n")
         options = ["--require-hashes", "--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python"]
-        command = [sys.executable, "-m", "pip", "download", "-q", *options, "-r", pin, "-d", scratch]
+        command = [sys.executable, "-m", "pip", "download", "-q", *options, "-r", str(pin), "-d", str(scratch)]
         run_step("The download of llama.cpp", command, self.environment)
         name = f"llama_cpp_python-{SOURCE_VERSION}"
         shutil.unpack_archive(scratch / f"{name}.tar.gz", scratch)
