@@ -47,14 +47,14 @@ class _Joints(NamedTuple):
     def render(self, messages: Messages) -> str:
         """Do what the Go template does with a conversation that ends in a question."""
         first, *others = messages
-        text: str = self.opening
+        text = self.opening
         if first["role"] == "system":
             text = self.before_system + first["content"] + self.after_system
             first, *others = others
         text += first["content"]
         for message in others:
             text += (self.before_question if message["role"] == "user" else self.before_answer) + message["content"]
-        return text + self.ending
+        return f"{text}{self.ending}"
 
 
 def go_template(chat: ChatTemplate, variables: Variables, start: str) -> str | None:
