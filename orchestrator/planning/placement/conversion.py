@@ -8,8 +8,8 @@ from orchestrator.model.shape import Shape
 # Seconds of one core, rounded up from "GGUF files" in docs/design/measured.md.
 STARTS_S = 30
 BUILD_S = 470
-MERGE_S_PER_BILLION = 10
-CONVERT_S_PER_BILLION = 20
+MERGE_S_PER_BILLION = 15
+CONVERT_S_PER_BILLION = 25
 QUANTIZE_S_PER_BILLION = 100
 # Assumed.
 FETCH_S = 30
