@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := training/orchestrator_training/requirements
 SKYPILOT := 0.14.1
 
-.PHONY: install demo test test-quick skypilot llama-cpp test-slurm test-live test-unsloth test-gpu container-base lint docs constraints
+.PHONY: install demo test test-quick skypilot llama-cpp lm-eval test-slurm test-live test-unsloth test-gpu container-base lint docs constraints model-tables
 
 install: $(INSTALLED)
 
@@ -36,6 +36,13 @@ test-unsloth: install
 	$(BIN)/uv pip install --quiet --python .cache/unsloth --requirements $(REQUIREMENTS)/unsloth.txt \
 		--excludes $(REQUIREMENTS)/excluded.txt
 	ORCHESTRATE_UNSLOTH_PYTHON=$(CURDIR)/.cache/unsloth/bin/python $(BIN)/pytest tests/end_to_end/test_unsloth.py
+
+# The real lm-evaluation-harness, for the tests of evaluation.tasks.
+lm-eval: .cache/lm-eval/.installed
+
+.cache/lm-eval/.installed: $(REQUIREMENTS)/lm-eval.txt | install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .cache/lm-eval --no-deps --requirements $<
+	@touch $@
 
 # The real SkyPilot, for the tests of that provider.
 skypilot: .cache/skypilot/.installed
@@ -81,11 +88,13 @@ docs: install
 	$(BIN)/orchestrate schema > tasks/job.schema.json
 	$(BIN)/python docs/job_reference.py
 	$(BIN)/python docs/provider_table.py
+	$(BIN)/python -m docs.family_table
 
 # Pins what is in .venv, and from that what machines and a hosted controller install. Build labels such as +cpu are
 # dropped, and so are torch's CUDA packages, so that the pins hold on every platform and driver.
 AGENT_NEEDS := boto3 huggingface_hub psutil pydantic pynacl ruamel.yaml
 TRAINER_NEEDS := $(AGENT_NEEDS) accelerate bitsandbytes datasets math-verify peft tensorboard torch transformers trl
+LM_EVAL := lm-eval==0.4.13
 UNSLOTH := unsloth==2026.10.9
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 	--python-platform x86_64-manylinux_2_31 --excludes $(REQUIREMENTS)/excluded.txt -
@@ -100,6 +109,20 @@ constraints: llama-cpp
 	printf '%s\n' $(TRAINER_NEEDS) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) > $(REQUIREMENTS)/trl.txt
 	{ printf '%s\n' $(TRAINER_NEEDS) 'trl[vllm]'; grep -E '^(accelerate|peft|torch|transformers|trl)=' constraints.txt; } \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/trl-vllm.txt
+	echo $(LM_EVAL) | $(COMPILE) --constraints constraints.txt | $(NO_CUDA) \
+		| grep -vxFf $(REQUIREMENTS)/trl.txt > $(REQUIREMENTS)/lm-eval.txt
+	$(MAKE) lm-eval
+	PYTHONPATH=.cache/lm-eval $(BIN)/python training/harness_table.py > orchestrator/job/harness_tasks.json.gz
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) | $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth.txt
 	printf '%s\n' $(TRAINER_NEEDS) $(UNSLOTH) 'trl[vllm]' vllm-bnb-plugin \
 		| $(COMPILE) | $(NO_CUDA) > $(REQUIREMENTS)/unsloth-vllm.txt
+	echo fla-core | $(COMPILE) --only-binary :all: | grep -v '^packaging=' > $(REQUIREMENTS)/fla.txt
+	echo timm | $(COMPILE) --constraints constraints.txt | grep -E '^(timm|torchvision)=' > $(REQUIREMENTS)/timm.txt
+	$(MAKE) model-tables
+
+# Unsloth's older transformers is put in front of the one in .venv.
+model-tables: install
+	HF_HUB_OFFLINE=1 $(BIN)/python training/model_table.py trl > orchestrator/model/support_trl.json
+	rm -rf .cache/older && grep -E '^(huggingface-hub|httpx|httpcore|certifi|tokenizers|transformers)=' $(REQUIREMENTS)/unsloth.txt \
+		| $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .cache/older --requirements -
+	HF_HUB_OFFLINE=1 PYTHONPATH=.cache/older $(BIN)/python training/model_table.py unsloth > orchestrator/model/support_unsloth.json

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import listed
 from orchestrator.job.defaults import with_defaults, with_steps
+from orchestrator.job.evaluations import metrics_of
+from orchestrator.job.harness_tasks import size_tasks
 from orchestrator.job.load import JobFile, refuse
 from orchestrator.job.spec import Job
 from orchestrator.job.user_code import UserCode, find_user_code
 from orchestrator.model.lookup import Model, find_model
+from orchestrator.model.quantization import BITSANDBYTES
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
 
 if TYPE_CHECKING:
@@ -48,15 +51,18 @@ class ExaminedJob(NamedTuple):
     """Why the rows could not be rendered on this computer."""
 
 
-def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None) -> ExaminedJob:
+def examine(
+    source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] | None = None, model: Model | None = None
+) -> ExaminedJob:
     """Open the model's config, the data and the user's code, report the mistakes of all at once, and resolve defaults.
 
     Without `needs_data`, a job that gives its steps can do without a dataset that is still on the Hub. Jobs that are
-    given the same `cache` read and render their data once.
+    given the same `cache` read and render their data once. `model` is the job's, if that is a run's result.
     """
     # The imports within functions bring numpy and jinja, which the commands that only follow a run can do without.
     from orchestrator.rendering.sources import borrowed_templates
 
+    refuse_stages(source)
     if source.job.command:
         code = find_user_code(source)
         workload = Workload(job=source.job, model=None, code_fingerprint=code.fingerprint, sent=code.summary)
@@ -68,8 +74,8 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     dataset = None
     row_kind = None
     with _collecting(mistakes):
-        model = find_model(source)
-        source = with_adapter(source, model)
+        model = model or find_model(source)
+        source = _with_merge(with_adapter(_with_stored_quantization(source, model), model), model)
         mistakes += _unknown_targets(source, model)
     with _collecting(mistakes):
         dataset = _load_dataset(source, cache, may_be_missing=not needs_data and bool(source.job.train.steps))
@@ -77,13 +83,19 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
             row_kind = dataset.kind
         source = with_method(source, row_kind)
         code = find_user_code(source)
+        task_sizes = size_tasks(source)
         if source.job.evaluation.patience and dataset and not dataset.eval:
             fix = "raise data.holdout, or give data.eval"
             mistakes.append(source.mistake("evaluation.patience", "no row is held out to stop early by", fix))
+        metric = source.job.evaluation.metric
+        if metric and metric not in metrics_of(source.job):
+            fix = f"choose from {listed(metrics_of(source.job))}"
+            mistakes.append(source.mistake("evaluation.metric", f"is not measured in {source.job.method.upper()}", fix))
     source = replace(source, job=with_defaults(source.job, row_kind))
     with _collecting(mistakes):
         borrowed = borrowed_templates(source)
     refuse(mistakes)
+    assert model, "a model that was not found is among the mistakes"
     workload = Workload(
         job=source.job,
         model=model,
@@ -91,6 +103,7 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
         sent=code.summary,
         rows_version=ROWS_VERSION,
         defaulted=defaulted,
+        task_sizes=task_sizes,
     )
     if borrowed:
         digest = hashlib.sha256(repr(borrowed).encode()).hexdigest()
@@ -99,13 +112,29 @@ def examine(source: JobFile, *, needs_data: bool = True, cache: dict[str, Any] |
     return _resolve_from_data(examined, model)
 
 
+def refuse_stages(source: JobFile) -> None:
+    """Raise `BadInput` for a pipeline, where one run's job is needed."""
+    if source.stages:
+        fix = f"choose one with --set stage={source.stages[0].stage}; in Python, `pipeline` launches them all"
+        raise BadInput(source.mistake("stages", "makes several runs, and this is for one", fix))
+
+
+def _with_merge(source: JobFile, model: Model) -> JobFile:
+    """Have an adapter merged if its base is a run's result, which no other program could find."""
+    job = source.job
+    if model.source == "run" and job.tuning != "full" and "merge" not in job.output.model_fields_set:
+        return source.with_job(job.changed("output.merge", True))
+    return source
+
+
 def _defaulted_keys(job: Job) -> tuple[str, ...]:
     given = {f"train.{name}" for name in job.train.model_fields_set} | {"lora.train_fully"}
     return tuple(key for key in _RECIPE_KEYS if key not in given or job.get(key) in (None, "auto"))
 
 
 def _load_dataset(source: JobFile, cache: dict[str, Any], *, may_be_missing: bool) -> "Dataset | None":
-    from orchestrator.data.dataset import NotDownloaded, dataset_cache_key, load_dataset
+    from orchestrator.data.dataset import dataset_cache_key, load_dataset
+    from orchestrator.data.sets import NotDownloaded
 
     try:
         key = dataset_cache_key(source)
@@ -160,6 +189,7 @@ def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
     workload = examined.workload.but(
         job=job,
         total_steps=steps,
+        examples=size.examples,
         tokens_per_example=size.tokens_per_example,
         lengths=size.lengths,
         left_out_rows=size.left_out_rows,
@@ -171,6 +201,8 @@ def _resolve_from_data(examined: ExaminedJob, model: Model) -> ExaminedJob:
         workload = workload.but(
             train_rows=len(dataset.train),
             eval_rows=len(dataset.eval),
+            train_sources={part.name: len(part.train) for part in dataset.parts if len(dataset.parts) > 1},
+            eval_sources=dataset.eval_sources,
             regression_rows=len(dataset.regression),
             ignored_columns=dataset.ignored_columns[:10],
             data_fingerprint=dataset.fingerprint,
@@ -196,10 +228,24 @@ def with_adapter(source: JobFile, model: Model) -> JobFile:
             f"is not that of the adapter in {model.adapter.name}, which training goes on from",
             "remove it, or start from a merged model (output.merge) to train a new adapter",
         )
-        for name in ("rank", "alpha", "train_fully")
-        if name in job.lora.model_fields_set and getattr(job.lora, name) not in {None, getattr(adapter_lora, name)}
+        for name in ("rank", "alpha", "train_fully", "dora", "rslora")
+        if name in job.lora.model_fields_set and _contradicts(getattr(job.lora, name), getattr(adapter_lora, name))
     )
     return replace(source, job=job.but(lora=adapter_lora.but(dropout=job.lora.dropout)))
+
+
+def _contradicts(given: Any, of_adapter: Any) -> bool:
+    if isinstance(given, tuple):
+        return set(given) != set(of_adapter)
+    return given not in {None, of_adapter}
+
+
+def _with_stored_quantization(source: JobFile, model: Model) -> JobFile:
+    """QLoRA takes a model that bitsandbytes has stored as it is, whatever the job's `quantization` says."""
+    stored = model.quantization
+    if source.job.tuning != "qlora" or stored is None or stored.method != BITSANDBYTES:
+        return source
+    return replace(source, job=source.job.but(quantization="int8" if stored.in_8_bits else "nf4"))
 
 
 def with_method(source: JobFile, kind: str | None) -> JobFile:
@@ -225,11 +271,11 @@ def _unknown_targets(source: JobFile, model: Model) -> list[Mistake]:
     """Find misspelt `lora.targets`. PEFT passes over one in silence, as long as another one matches."""
     if not model.shape.exact or model.shape.experts or model.adapter or source.job.tuning == "full":
         return []
-    names = [linear.name for linear in model.shape.linears()]
+    names = list(dict.fromkeys(linear.name for linear in model.shape.linears()))
     return [
         source.mistake("lora.targets", f"{target} is not a layer that can be adapted", f"choose from {listed(names)}")
         for target in source.job.lora.targets
-        if target.rpartition(".")[2] not in {*names, "all-linear", "embed_tokens"}
+        if target.rpartition(".")[2] not in {*names, "all-linear", "experts", "embed_tokens"}
     ]
 
 

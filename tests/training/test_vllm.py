@@ -41,7 +41,7 @@ def test_vllm_gets_the_pinned_revision_and_the_attempts_precision(tmp_path, tiny
     _, scorer = build_trainer(spec.but(task=spec.task.but(revision="a" * 40)), print)
     (engine,) = engines
     assert (engine.revision, engine.dtype) == ("a" * 40, "bfloat16")
-    assert "reward" in scorer.measure(()).scores
+    assert "reward" in scorer.measure(0, (), with_samples=True).scored.scores
 
 
 @pytest.mark.parametrize("settings", [(), ("tuning=full",), ("train.args.top_k=20",)])
@@ -73,3 +73,16 @@ def test_a_resumed_attempt_gives_vllm_the_checkpoints_weights(tmp_path, tiny_mod
     whole = bench.train(vllm=True)
     resumed = bench.train(bench.train(stop_at=3, vllm=True), vllm=True)
     assert (resumed.steps, resumed.distance(whole)) == ([4, 5, 6], 0)
+
+
+@pytest.mark.parametrize("lora", ["{dora: true}", "{rslora: true, rank: 4}", "{train_fully: [lm_head, norm]}"])
+def test_vllm_holds_all_that_an_adapter_has_trained(tmp_path, tiny_model, engines, lora):
+    import torch
+    from peft import AutoPeftModelForCausalLM
+
+    adapter = Bench(tmp_path, tiny_model, "grpo", None, "train.steps=3", f"lora={lora}").train(vllm=True).order.result
+    ids = torch.tensor([[4, 7, 9]])
+    trained = AutoPeftModelForCausalLM.from_pretrained(adapter)
+    logits = trained(ids).logits
+    with trained.disable_adapter():
+        assert (engines[0].copy(ids).logits - logits).abs().max() < 1e-4 < (trained(ids).logits - logits).abs().max()

@@ -2,6 +2,7 @@
 
 import math
 
+from orchestrator.job.evaluations import keeps_best
 from orchestrator.job.gguf import export_bytes, gguf_bytes
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
@@ -31,6 +32,12 @@ def checkpoint_gib(job: Job, shape: Shape) -> float:
     return (FP32 + optimizer_bytes(job)) * trainable_parameters(job, shape) / GIB
 
 
+def stored_checkpoint_gib(job: Job, shape: Shape) -> float:
+    """Predict the size of a checkpoint as it is sent, which is with the best weights so far if the job keeps them."""
+    best_gib = FP32 * trainable_parameters(job, shape) / GIB if keeps_best(job) else 0
+    return checkpoint_gib(job, shape) + best_gib
+
+
 def result_gib(job: Job, shape: Shape) -> float:
     """Predict the size of the result: the trained weights, and the merged model and GGUF file of `output`."""
     parameters = trainable_parameters(job, shape)
@@ -42,7 +49,7 @@ def result_gib(job: Job, shape: Shape) -> float:
 
 def store_gib(job: Job, shape: Shape) -> float:
     """Predict the most that a run has in its store: the kept checkpoints, the one it resumed from, and the next."""
-    size_gib = checkpoint_gib(job, shape)
+    size_gib = stored_checkpoint_gib(job, shape)
     return (job.checkpoint.keep + 1) * size_gib + max(size_gib, result_gib(job, shape))
 
 
@@ -73,7 +80,7 @@ def host_ram_gib(step: StepMemory) -> float:
         held_gib = sharded_ram_gib(step) + processes * step.frozen_weight_bytes() / GIB
     else:
         # The model goes to the GPU a tensor at a time, but a reference or a checkpoint is read whole.
-        loaded_parameters = shape.parameters if has_reference(job) else shape.embedding_parameters
+        loaded_parameters = shape.parameters if has_reference(job) else _largest_table(shape)
         loading_gib = max(FP32 * loaded_parameters / GIB, checkpoint_gib(job, shape))
         held_gib = processes * (loading_gib + step.offloaded_bytes() / GIB)
     return max(processes * PROCESS_GIB + held_gib, merge_ram_gib(job, shape), conversion_ram_gib(job, shape))
@@ -97,14 +104,17 @@ def merge_ram_gib(job: Job, shape: Shape) -> float:
     """Estimate the host memory for merging the adapter into the model, which uses no GPU."""
     if not job.merges:
         return 0
-    adapted = adapted_linears(job, shape)
+    adapted = [linear for kind in shape.tensors.kinds for linear in adapted_linears(job, shape, kind)]
     largest_matrix = max((linear.parameters for linear in adapted), default=0)
     # One matrix in fp32, the adapter's product and their sum.
     held_bytes = FP32 * (trainable_parameters(job, shape) + 3 * largest_matrix)
-    if any(linear.experts for linear in adapted) or job.is_on("trust_remote_code"):
+    # The first edition's merge can't add an adapter to the experts of a shard.
+    has_experts = job.defaults == 1 and any(linear.experts for linear in adapted)
+    adapts_embeddings = any(target.endswith("embed_tokens") for target in job.lora.targets)
+    if has_experts or adapts_embeddings or shape.tensors.stored_quantized or job.is_on("trust_remote_code"):
         return PROCESS_GIB + (held_bytes + STORED_BYTES * shape.parameters) / GIB
     # A shard is closed by the tensor that fills it, and is copied when it is written.
-    shard_gib = MERGE_SHARD_GIB + STORED_BYTES * shape.embedding_parameters / GIB
+    shard_gib = MERGE_SHARD_GIB + STORED_BYTES * _largest_table(shape) / GIB
     return PROCESS_GIB + held_bytes / GIB + 2 * shard_gib
 
 
@@ -114,3 +124,8 @@ def conversion_ram_gib(job: Job, shape: Shape) -> float:
         return 0
     largest = max(shape.vocab, shape.intermediate * max(shape.experts, 1)) * shape.hidden
     return PROCESS_GIB + CONVERTER_BYTES * largest / GIB
+
+
+def _largest_table(shape: Shape) -> int:
+    """Count the parameters of the embeddings or, where a model has those, of the per-layer embeddings."""
+    return max(shape.tensors.outside.values(), default=0)

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
+from orchestrator.job.harness_tasks import TaskSize
 from orchestrator.job.spec import Job, StoredJob
 from orchestrator.job.user_code import UserCodeSummary
 from orchestrator.model.lookup import Model
@@ -48,6 +49,9 @@ class Workload(Frozen):
     """Null for a user's own command, like the figures that are 0."""
     train_rows: int = 0
     eval_rows: int = 0
+    train_sources: dict[str, int] = Field(default_factory=dict)
+    """The rows of each source, in their order. Empty unless there are several."""
+    eval_sources: dict[str, int] = Field(default_factory=dict)
     regression_rows: int = 0
     ignored_columns: tuple[str, ...] = ()
     data_fingerprint: str = ""
@@ -58,6 +62,8 @@ class Workload(Frozen):
     lengths: Lengths | None = None
     """Null if the rows were not tokenized."""
     total_steps: int = 0
+    examples: int = 0
+    """What the training rows make in one epoch, at `train.max_length`."""
     dropped_rows: int = 0
     left_out_rows: int = 0
     """Of `train_rows`, those that are longer than `train.max_length`."""
@@ -76,6 +82,10 @@ class Workload(Frozen):
     """Whether an attempt has failed with a vLLM that `grpo.vllm: auto` chose."""
     checkpoint_gib: float = 0
     """The size of a checkpoint of a user's own command, once it has saved."""
+    evaluates: str | None = Field(None, exclude_if=lambda run: run is None)
+    """Set if nothing is trained: the run whose result is scored."""
+    task_sizes: tuple[TaskSize, ...] = Field((), exclude_if=lambda sizes: not sizes)
+    """For each of `evaluation.tasks`."""
     store_url: str | None = None
     """The store that transfers are priced for."""
     calibration: Calibration = Field(default_factory=Calibration, exclude=True)
@@ -109,6 +119,8 @@ class Workload(Frozen):
         trained = self.model.name if self.model else job.command
         facts = [trained, *map(job.get, _MEMORY_KEYS), self.code_fingerprint]
         facts += job.lora.train_fully or ()
+        if job.lora.dora:
+            facts.append("dora")
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from orchestrator.base.wording import span
 from orchestrator.job.times import Interval
-from orchestrator.store.records import STANDBY_LIMIT, Allowance, Assignment, Drill, EndReason, Scores, utc_now
+from orchestrator.store.records import STANDBY_LIMIT, Allowance, Answer, Assignment, Drill, EndReason, Scores, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.checkpoints import Checkpoints
 from orchestrator_training.agent.exits import explain_exit
@@ -27,6 +27,7 @@ from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.script_process import ScriptProcess
 from orchestrator_training.agent.stall_watchdog import StallWatchdog
 from orchestrator_training.agent.store_token import EXPIRED, StoreToken
+from orchestrator_training.agent.tracebacks import find_failing_line
 from orchestrator_training.agent.traffic import TrafficMeter
 from orchestrator_training.agent.trainer_process import TRAINER, Trainer, TrainerProcess
 from orchestrator_training.agent.uploads import Uploader
@@ -148,6 +149,8 @@ class AttemptRunner:
         trainer = self._start_trainer(prepared._replace(spec=spec), trainer_command)
         status = self._supervise(trainer)
         ended = self._explain_end(status, oom_kills_before)
+        if ended.reason is EndReason.USER_ERROR:
+            self._reporter.update(failed_at=find_failing_line(self._reporter.recent_output(), spec.user_code))
         self._peers.dismiss()
         self._reporter.update(phase="uploading")
         # The result needs no checkpoint, and a store that has no room for both should get the result.
@@ -215,6 +218,7 @@ class AttemptRunner:
                 self._reporter.log(str(receipt))
             case Finished(summary=summary, scores=scores, peak_gib=peak_gib):
                 loss = (scores or {}).get("loss")
+                summary = summary.but(answers=tuple(map(self._without_secrets, summary.answers)))
                 self._reporter.update(summary=summary, scores_after=scores, eval_loss_after=loss, peak_gib=peak_gib)
             case Saved():
                 self._on_save(event, trainer)
@@ -226,6 +230,9 @@ class AttemptRunner:
                 # The first one counts, since one process's failure makes the others fail too.
                 self._reported_end = self._reported_end or event
                 self._kill_within(EXIT_GRACE_S)
+
+    def _without_secrets(self, answer: Answer) -> Answer:
+        return answer.but(**{name: self._reporter.sanitize(text) for name, text in answer if text})
 
     def _on_step(self, event: Stepped) -> None:
         reporter = self._reporter
