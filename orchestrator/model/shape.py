@@ -10,7 +10,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.model.config import read_size, text_config
 from orchestrator.model.guess import guess_weights, plain_weights
 from orchestrator.model.support import engine_support
-from orchestrator.model.weights import HEADS, Linear, Weights
+from orchestrator.model.weights import HEADS, PER_LAYER_EMBEDDINGS, Linear, Weights
 
 PLAIN_FAMILIES = {
     "llama",
@@ -178,6 +178,27 @@ class Shape(Frozen):
                 copies = self.computed_experts if linear.experts else 1
                 layers += kind.count * linear.inputs * linear.outputs * copies
         return layers + self.embedding_parameters
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        """Those of all routed experts."""
+        kinds = self.tensors.kinds
+        return sum(kind.count * linear.parameters for kind in kinds for linear in kind.linears if linear.experts)
+
+    def read_parameters(self, tokens: float) -> float:
+        """Count the parameters that a pass of so many tokens reads, if they are routed evenly.
+
+        Text never reaches the towers, and takes only its own rows of the per-layer embeddings.
+        """
+        weights = self.tensors
+        idle_share: float = max(1 - self.computed_experts / self.experts, 0) ** tokens if self.experts else 0
+        unread = weights.towers + weights.outside.get(PER_LAYER_EMBEDDINGS, 0) + idle_share * self.expert_parameters
+        return weights.parameters - unread
+
+    @cached_property
+    def attention_layers(self) -> int:
+        """How many layers attend to earlier tokens. The others carry a state of one size, or only feed forward."""
+        return sum(kind.count for kind in self.tensors.kinds if "attention" in kind.blocks)
 
 
 def _sliding_window(config: Mapping[str, Any]) -> int:

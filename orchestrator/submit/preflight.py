@@ -19,6 +19,7 @@ from orchestrator.job.gguf import WRITTEN_BY_CONVERTER
 from orchestrator.job.load import JobFile, cannot_train, load_job
 from orchestrator.job.paths import local_data_files, output_folder, resolve
 from orchestrator.job.trackers import reporting_packages
+from orchestrator.model.headers import find_damage
 from orchestrator.model.lookup import has_weights
 from orchestrator.model.support import model_support
 from orchestrator.planning.examine import ExaminedJob, examine
@@ -91,6 +92,9 @@ def _model_mistakes(source: JobFile, workload: Workload, output: Path, *, rents:
             continue  # A resumed run has its copy in the store.
         if not has_weights(model):
             yield source.mistake("model", f"{model.name} holds no weights", "give a folder with .safetensors files")
+        damage = find_damage(Path(model.name)) if is_folder else None
+        if damage:
+            yield source.mistake("model", damage, "download or copy the model again")
         if model.needs_token and rents and "HF_TOKEN" not in source.job.secrets:
             problem = "is gated or private, and the machine would have no token"
             yield source.mistake("model", problem, "add secrets: [HF_TOKEN]")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import httpx2
 import huggingface_hub
@@ -107,3 +108,41 @@ def test_weights_that_cannot_be_read_leave_an_estimate_that_says_so(gemma, tmp_p
     ledger = orchestrator.ledger(write_job(tmp_path, model="."))
     assert not ledger.exact
     assert "No safetensors headers" in ledger.notes[0]
+
+
+def errors_of(folder, model):
+    return [finding.mistake.problem for finding in orchestrator.check(write_job(folder, model=model)).errors]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "problem"),
+    [
+        ("model-00002-*", lambda content: content[:-1], "and its header describes"),
+        ("model-00002-*", lambda content: b"", "has no safetensors header"),
+        ("model-00002-*", lambda content: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("model-00002-*", None, "is missing"),
+        ("*.index.json", lambda content: content[:20], "is missing or damaged"),
+        ("*.index.json", None, "is missing or damaged"),
+    ],
+    ids=["cut short", "empty", "lfs pointer", "missing shard", "damaged index", "missing index"],
+)
+def test_check_refuses_weights_that_would_not_load(gemma, tmp_path, pattern, damage, problem):
+    folder = shutil.copytree(gemma, tmp_path / "model", ignore=shutil.ignore_patterns(WEIGHTS))
+    published_class("gemma4").from_pretrained(gemma).save_pretrained(folder, max_shard_size="200KB")
+    assert errors_of(tmp_path, folder) == []
+    (path,) = folder.glob(pattern)
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    (found,) = errors_of(tmp_path, folder)
+    assert found.startswith(str(path))
+    assert problem in found
+
+
+def test_check_refuses_an_adapter_that_is_cut_short(gemma, tmp_path):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(gemma), "r": 4, "lora_alpha": 8}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    (tmp_path / "adapter_model.safetensors").write_bytes((gemma / WEIGHTS).read_bytes()[:-100])
+    (found,) = errors_of(tmp_path, ".")
+    assert "adapter_model.safetensors has" in found

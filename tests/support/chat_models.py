@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import orchestrator
-from tests.support.jobs import write_job
+from tests.support.jobs import NO_TENSORS, write_job
 
 TEMPLATES = {path.stem: path for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))}
 TOOLS = [
@@ -77,7 +77,7 @@ def chat_model(folder, name, *, weights=False, config=None, **tokenizer):
     settings = {**sizes, **ends, "vocab_size": core.get_vocab_size(), "max_position_embeddings": 4096, **(config or {})}
     if not weights:
         (folder / "config.json").write_text(json.dumps({"model_type": "llama", **settings}))
-        (folder / "model.safetensors").touch()
+        (folder / "model.safetensors").write_bytes(NO_TENSORS)
         return folder
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM

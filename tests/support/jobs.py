@@ -13,6 +13,8 @@ from orchestrator.planning.placement.workload import Workload
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [{"prompt": f"what follows {n} {'then ' * (n % 3)}?", "completion": f"it is {n + 1}"} for n in range(27)]
+NO_TENSORS = (2).to_bytes(8, "little") + b"{}"
+"""The shortest safetensors file."""
 
 
 def write_rows(path, rows=ROWS):

@@ -13,7 +13,7 @@ from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.batching import Batching, Layout, layout_of, sides
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
-from orchestrator.planning.memory.parameters import NF4_BYTES, quantized_parameters
+from orchestrator.planning.memory.parameters import NF4_BYTES, quantized_parameters, trainable_parameters
 from orchestrator.planning.memory.step import bytes_between_nodes, generated_tokens
 from orchestrator.planning.placement.fit import Fit
 from orchestrator.planning.placement.lengths import Lengths
@@ -133,9 +133,9 @@ def _decoding_seconds(job: Job, shape: Shape, lengths: Lengths, offer: Offer, fi
     generated = generated_tokens(job)
     if not generated:
         return 0
-    # For each token, it reads all the weights and the rows' cache.
-    cache_bytes = 4 * shape.layers * shape.kv_width * rows * (lengths.mean + generated / 2)
-    moved_bytes = 2 * shape.parameters + cache_bytes + _dequantizing_bytes(job, shape, offer, fit, rows)
+    # For each token, it reads the weights that its rows reach, and their cache.
+    cache_bytes = 4 * shape.attention_layers * shape.kv_width * rows * (lengths.mean + generated / 2)
+    moved_bytes = 2 * shape.read_parameters(rows) + cache_bytes + _dequantizing_bytes(job, shape, offer, fit, rows)
     token_s = moved_bytes / (offer.bandwidth_gb_s * 1e9) + shape.layers * VLLM_LAYER_S
     if not fit.vllm:
         token_s = max(token_s, shape.layers * GENERATE_LAYER_S)
@@ -148,7 +148,7 @@ def _dequantizing_bytes(job: Job, shape: Shape, offer: Offer, fit: Fit, rows: fl
     if job.tuning != "qlora" or is_copy_unquantized:
         return 0
     if job.quantization == "int8":
-        return COEFFICIENTS.dequantizing * 2 * shape.parameters  # Nothing better is known than training's figure.
+        return COEFFICIENTS.dequantizing * _dequantized_bytes(shape)  # No better figure is known than training's.
     has_fused_kernel = offer.gpu != CPU and offer.compute_capability != UNFUSED_CAPABILITY
     if job.engine == "unsloth" and not fit.vllm:
         has_fused_kernel = offer.compute_capability == UNSLOTH_FUSED_CAPABILITY
@@ -158,17 +158,22 @@ def _dequantizing_bytes(job: Job, shape: Shape, offer: Offer, fit: Fit, rows: fl
     return (NF4_BYTES + 2) * quantized_parameters(shape)
 
 
+def _dequantized_bytes(shape: Shape) -> float:
+    """Count a pass's weights as the coefficient was fitted to them, less the routed experts, which stay in 16 bits."""
+    return 2 * shape.read_parameters(tokens=0)
+
+
 def step_terms(job: Job, shape: Shape, lengths: Lengths, offer: Offer, fit: Fit) -> StepTimeTerms:
     """Work out the parts of a step's time, for the whole batch on one GPU and without generation."""
     tokens = computed_tokens(job, lengths, fit)
     passes = _passes(job, shape, fit)
     attended = (lengths.attended or lengths.mean / sides(job)) + generated_tokens(job)
-    attention_flops = 2 * shape.layers * shape.query_width * attended
+    attention_flops = 2 * shape.attention_layers * shape.query_width * attended
     multiplications = passes
     optimizer_bytes = 0
     if job.tuning == "full":
         multiplications += 1  # for the weights' gradients
-        optimizer_bytes = ADAM_BYTES * shape.parameters
+        optimizer_bytes = ADAM_BYTES * trainable_parameters(job, shape)
     flops = tokens * (2 * shape.active_parameters * multiplications + attention_flops * (passes + 1))
     if fit.flattened:
         # The head scores only the trained tokens, and always computes their logits again for the backward pass.
@@ -178,16 +183,17 @@ def step_terms(job: Job, shape: Shape, lengths: Lengths, offer: Offer, fit: Fit)
     if fit.precision == "fp32" and offer.gpu != CPU:
         flops *= FP32_SLOWDOWN
 
-    width = shape.hidden + shape.intermediate * (shape.active_experts or 1)
+    width = shape.hidden + shape.intermediate * (shape.computed_experts or 1)
     activation_bytes = 2 * shape.layers * width * tokens * passes
-    # Each pass of each micro-batch reads all the weights.
-    weight_bytes = 2 * shape.parameters * passes * micro_batches(job, lengths, fit)
+    # Each pass of each micro-batch reads the weights anew.
+    batches = micro_batches(job, lengths, fit)
+    weight_bytes = 2 * shape.read_parameters(tokens / batches) * passes * batches
     bytes_per_s = offer.bandwidth_gb_s * 1e9
     terms = StepTimeTerms(
         arithmetic=flops / (offer.tflops * 1e12),
         activations=activation_bytes / bytes_per_s,
         fused_activations=0.0,
-        dequantizing=weight_bytes / bytes_per_s if job.tuning == "qlora" else 0.0,
+        dequantizing=_dequantized_bytes(shape) * passes * batches / bytes_per_s if job.tuning == "qlora" else 0.0,
         streaming=(weight_bytes + optimizer_bytes) / bytes_per_s,
     )
     if job.engine == "unsloth":

@@ -10,7 +10,7 @@ import orchestrator
 from orchestrator.model.lookup import known_configs
 from orchestrator.model.support import ModelSupport, engine_support
 from tests.support.families import FAMILIES
-from tests.support.jobs import write_job
+from tests.support.jobs import NO_TENSORS, write_job
 from tests.support.training import Bench
 
 TRAINING = Path(__file__).parents[3] / "training"
@@ -29,7 +29,7 @@ def findings(folder, *settings, **config):
     if config:
         (folder / "model").mkdir(exist_ok=True)
         (folder / "model" / "config.json").write_text(json.dumps(known_configs()[model] | config))
-        (folder / "model" / "model.safetensors").touch()
+        (folder / "model" / "model.safetensors").write_bytes(NO_TENSORS)
         model = folder / "model"
     return orchestrator.check(write_job(folder, "train: {steps: 4}", model=model), settings).findings
 

@@ -1,5 +1,7 @@
 import pytest
 
+from orchestrator.model.lookup import known_shape
+from orchestrator.model.weights import Weights
 from orchestrator.planning.placement.calibration import Measurement
 from orchestrator.planning.placement.rank import Progress, rank
 from tests.support.jobs import offer_of, workload_of
@@ -44,6 +46,27 @@ def test_quantization_full_tuning_and_a_reference_model_each_cost_time():
     lora = on("A100-80GB-SXM", workload_of(QWEN)).step_s
     for keys in ({"tuning": "qlora"}, {"tuning": "full"}, {"method": "dpo"}):
         assert on("A100-80GB-SXM", workload_of(QWEN, **keys)).step_s > lora
+
+
+def test_towers_take_no_time_and_routed_experts_none_to_dequantize():
+    for tuning in ("qlora", "full"):
+        workload = workload_of("google/gemma-4-E2B-it", tuning=tuning)
+        shape = workload.model.shape
+        text_only = workload.model.but(
+            shape=shape.with_weights(Weights(kinds=shape.tensors.kinds, outside=shape.tensors.outside))
+        )
+        assert on("H200", workload).step_s == on("H200", workload.but(model=text_only)).step_s
+    lora, qlora = (on("H200", workload_of("Qwen/Qwen3-30B-A3B", tuning=name)).step_s for name in ("lora", "qlora"))
+    assert lora < qlora < 1.1 * lora
+
+
+def test_a_pass_reads_the_experts_that_its_tokens_reach_and_attends_only_where_there_is_attention():
+    """Qwen gives 3.3B active parameters for Qwen3-30B-A3B. Every fourth layer of Qwen3.5 has attention."""
+    experts = known_shape("Qwen/Qwen3-30B-A3B")
+    assert experts.read_parameters(1) == pytest.approx(3.3e9, rel=0.02)
+    assert experts.read_parameters(1000) == pytest.approx(experts.parameters)
+    assert experts.attention_layers == experts.layers
+    assert known_shape("Qwen/Qwen3.5-4B").attention_layers == 8
 
 
 def test_a_measured_step_replaces_the_prior_and_carries_over_to_other_gpus():
