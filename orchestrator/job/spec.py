@@ -418,8 +418,8 @@ class Gate(Section):
 
     metrics: Lines = ()
     """Held-out scores, such as regression_loss. A stage that makes one of them worse stops the pipeline."""
-    tolerance: Share = 0
-    """By what share of its value before the stage a score may get worse."""
+    tolerance: Share | None = None
+    """By what share a score may get worse. Default: 2% for a loss, and for other scores their 95% interval."""
 
 
 class Job(Section):

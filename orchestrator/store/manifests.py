@@ -71,6 +71,15 @@ def copy_folder(source: StoredFolder, target: StoredFolder, only: Callable[[str]
     _commit(target.store, target.prefix, manifest.but(fingerprint=target.fingerprint, files=files))
 
 
+def is_complete(folder: StoredFolder) -> bool:
+    """Tell whether a stored folder has its manifest, and each of its files at the full size."""
+    try:
+        manifest = _read_manifest(*folder)
+    except DamagedFolder:
+        return False
+    return _find_incomplete(folder.store, folder.prefix, manifest.files) is None
+
+
 def _commit(store: Store, prefix: str, manifest: Manifest) -> None:
     incomplete = _find_incomplete(store, prefix, manifest.files)
     if incomplete:

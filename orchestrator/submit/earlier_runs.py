@@ -17,7 +17,7 @@ from orchestrator.planning.placement.workload import Workload
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.run.run import Run
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.manifests import MANIFEST
+from orchestrator.store.manifests import StoredFolder, is_complete
 from orchestrator.store.run_store import RunStore
 
 
@@ -48,7 +48,7 @@ def find_earlier_result(source: JobFile) -> Model | None:
     try:
         template = RunStore(store).task().chat_template
         prefixes = result_prefixes(run, store)
-        is_stored = store.get(prefixes[-1] + MANIFEST) is not None
+        is_stored = all(is_complete(StoredFolder(store, prefix, run.fingerprint)) for prefix in prefixes)
     except StoreUnavailable as error:
         fix = "log in to its store, or name a folder that holds its result"
         raise BadInput(source.mistake("model", f"run {run.id} can't be read: {error}", fix)) from None
@@ -88,7 +88,7 @@ def result_of(run_id: str, workload: Workload, *, has_base: bool) -> Model:
 
 
 def _find_run(source: JobFile) -> Run | None:
-    """A word without `run:` means a run only if it is no folder, and not the name of a model such as gpt2."""
+    """A word without `run:` means a run only if it is no folder, no model such as gpt2, and no colleague's job."""
     typed = source.job.model or ""
     is_marked = typed.startswith(PREFIX)
     if not is_marked and (not typed or "/" in typed or os.path.isdir(resolve(typed, source.folder))):  # noqa: PTH112
@@ -97,15 +97,18 @@ def _find_run(source: JobFile) -> Run | None:
     if not (is_marked or any(client.has_database for client in clients.readable())):
         return None
     try:
-        run = clients.view(refreshed=False).find(typed.removeprefix(PREFIX).strip(), for_a_result=True)
+        database = clients.view(refreshed=False)
+        run = database.find(typed.removeprefix(PREFIX).strip(), for_a_result=True)
     except BadInput as bad:
         if is_marked:
             raise BadInput(source.mistake("model", mistake.problem, mistake.fix) for mistake in bad.mistakes) from None
         return None
-    is_only_a_start = run.id != typed and run.id.startswith(typed.lower())
+    if is_marked or run.id == typed:
+        return run
+    is_only_a_start = run.id.startswith(typed.lower())
     model = run.workload.model
     is_named_after_its_model = model is not None and PurePosixPath((model.tokenizer or model).name).name == typed
-    return run if is_marked or not (is_only_a_start or is_named_after_its_model) else None
+    return run if database.is_own(run) and not (is_only_a_start or is_named_after_its_model) else None
 
 
 def _is_unchanged(model: Model) -> bool:

@@ -150,8 +150,7 @@ class Preparer:
         )
         warnings = tuple(map(str, checked.check.findings))
         plan = plan.but(warnings=warnings, notes=(*plan.notes, *checked.check.notes))
-        if run.starts_from and not source.stage:
-            plan = plan.but(notes=(*plan.notes, self.describe_inheritance(run)))
+        plan = plan.but(notes=(*plan.notes, *self._describe_inheritance(run)))
         run = for_controller(run, self.client, self.accounts)
         if self._scheduled_by:
             run = run.but(launched_by=self._scheduled_by, launched_on=None)
@@ -173,13 +172,23 @@ class Preparer:
             fix = "choose a store that you may write to"
             raise BadInput(examined.source.mistake("checkpoint.store", problem, fix)) from None
 
-    def describe_inheritance(self, run: Run) -> str:
-        """Say how a run gets the weights of the finished run that it starts from."""
-        earlier = Clients().view(refreshed=False).get(run.starts_from or "")
+    def _describe_inheritance(self, run: Run) -> list[str]:
+        """Say which finished run a run starts from, if any, and how it gets its weights."""
+        if run.starts_from is None:
+            return []
+        database = Clients().view(refreshed=False)
+        earlier = database.get(run.starts_from) if database.has(run.starts_from) else None
+        if earlier is None or earlier.state != "succeeded":
+            return []  # It is the stage before, in the same launch.
+        facts = [earlier.name]
+        if earlier.rehearsal and not run.rehearsal:
+            facts.append("a rehearsal")
+        if not database.is_own(earlier):
+            facts.append(f"launched by {earlier.launched_by}")
         way = "within the store"
         if not self.accounts.store(run.store_url).can_copy_from(self.accounts.store(earlier.store_url)):
             way = "through this computer, since that run is in another kind of store"
-        return f"It starts from run {earlier.id} ({earlier.name}), whose weights are copied {way}."
+        return [f"It starts from run {earlier.id} ({', '.join(facts)}), whose weights are copied {way}."]
 
     def choose_store(self, source: JobFile) -> StoreChoice:
         """Choose a job's store, or with `store_url` only the providers that can use that one."""

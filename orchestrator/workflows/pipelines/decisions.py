@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from orchestrator.base.wording import dollars, first_line
+from orchestrator.job.evaluations import split_source
 from orchestrator.job.spec import Gate
 from orchestrator.run.run import Run
-from orchestrator.run.scores import scores_of, sign_of
-from orchestrator.store.records import EndReason
+from orchestrator.run.scores import paired_scores, sign_of
+from orchestrator.store.records import EndReason, ScorePair
 from orchestrator.workflows.pipelines.record import Pipeline, PipelineState, Stage
+
+USUAL_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -68,19 +71,32 @@ def next_step(pipeline: Pipeline, runs: Sequence[Run], now: datetime) -> Step | 
 
 def why_worse(gate: Gate, run: Run) -> str | None:
     """Say which of the gate's scores a stage has made worse than the model that it started from, if any."""
-    scored = scores_of(run)
+    # What `eval` measures later must not take back a pass while the next stage is training.
+    pairs = paired_scores(run.but(later_scores={}))
     for metric in gate.metrics:
-        if metric not in scored.before or metric not in scored.after:
+        pair = pairs.get(metric)
+        if pair is None or pair.base is None or pair.tuned is None:
             return f"reported no {metric} from before and after it, so it can't pass the gate"
-        before, after = scored.before[metric], scored.after[metric]
-        if sign_of(metric) * (after - before) < -gate.tolerance * abs(before):
-            return f"made {metric} worse: it went from {before:.4g} to {after:.4g}"
+        if sign_of(metric) * (pair.base - pair.tuned) > _allowed_change(gate, metric, pair.base, pair):
+            return f"made {metric} worse: it went from {pair.base:.4g} to {pair.tuned:.4g}"
     return None
+
+
+def _allowed_change(gate: Gate, metric: str, before: float, pair: ScorePair) -> float:
+    """Work out by how much a score may get worse. By default, the two values must leave each other's interval."""
+    if gate.tolerance is not None:
+        return gate.tolerance * abs(before)
+    # A loss's interval is mostly of how the rows differ from each other, which the same rows cancel out.
+    is_a_loss = split_source(metric)[1] in {"loss", "regression_loss"}
+    if is_a_loss or not (pair.base_interval and pair.tuned_interval) or pair.tuned is None:
+        return USUAL_TOLERANCE * abs(before)
+    worse_end, better_end = (0, 1) if sign_of(metric) > 0 else (1, 0)
+    return max(abs(before - pair.base_interval[worse_end]), abs(pair.tuned_interval[better_end] - pair.tuned))
 
 
 def _start(pipeline: Pipeline, runs: Sequence[Run], index: int, now: datetime) -> Step | None:
     stage, run = pipeline.stages[index], runs[index]
-    budget = stage.most_usd
+    limits_usd = [stage.most_usd] if stage.most_usd else []
     if pipeline.budget is not None:
         earlier = [(stage, run) for stage, run in zip(pipeline.stages[:index], runs, strict=False) if not stage.reused]
         # What is left is known only once their machines are gone.
@@ -90,10 +106,11 @@ def _start(pipeline: Pipeline, runs: Sequence[Run], index: int, now: datetime) -
         left_usd = pipeline.budget - stage.later_stages_usd - sum(attempt.held_usd(now) for attempt in paid)
         if left_usd <= 0:
             return End("stopped", f"The budget of {dollars(pipeline.budget)} leaves too little for stage {stage.name}.")
-        share_usd = run.held_usd(now) + left_usd
-        budget = min(share_usd, stage.most_usd or share_usd)
+        limits_usd.append(left_usd)
     if run.awaits_weights:
         return CopyWeights(run, runs[index - 1])
+    # A run's budget counts what earlier launches have paid for it, and the pipeline's limits don't.
+    budget = run.held_usd(now) + min(limits_usd) if limits_usd else None
     deadline = pipeline.deadline - timedelta(seconds=stage.later_stages_s) if pipeline.deadline else None
     return Start(run, budget, deadline)
 

@@ -17,9 +17,10 @@ from orchestrator.planning.placement.plan import Plan
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.run.run import Run
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.manifests import MANIFEST
+from orchestrator.store.manifests import StoredFolder, is_complete
 from orchestrator.store.opening import below
 from orchestrator.store.records import Drill, utc_now
+from orchestrator.store.run_store import TASK
 from orchestrator.submit.preflight import find_drill_mistakes
 from orchestrator.submit.prepare import Prepared, Preparer, new_id
 from orchestrator.submit.pricing import this_month
@@ -108,8 +109,6 @@ def draft_pipeline(
     runs = _chain(stages, prepared, store_url)
     prepared = {name: prepared[name]._replace(run=runs[name]) for name in prepared}
     first = next((stage.run for stage in prepared.values()), None)
-    if first and first.starts_from:
-        plan = plan.but(notes=(preparer.describe_inheritance(first), *plan.notes))
     last = stages[-1].checked.examined.source
     pipeline = Pipeline(
         id=f"{PREFIX}{new_id()[:6]}",
@@ -151,8 +150,14 @@ def find_open_twin(pipelines: Pipelines, draft: PipelineDraft) -> Pipeline | Non
     if holder and not holder.cancelled and _terms(holder) == _terms(draft.pipeline):
         return holder
     owner = holder.id if holder else going.run_id
-    fix = f"wait for it, or run `orchestrate cancel {owner}`; this command then goes on from there"
-    raise BadInput(Mistake(f"{owner} is still at work on stage {going.name}, with other stages or limits", fix))
+    problem = f"run {owner} is still training stage {going.name}, outside any pipeline"
+    if holder:
+        how = "and is being cancelled" if holder.cancelled else "with other stages or limits"
+        problem = f"{owner} is still at work on stage {going.name}, {how}"
+    fix = f"wait for it, or run `orchestrate cancel {owner}`"
+    if not pipelines.database.is_own(going.earlier):
+        fix = f"wait for it, or ask {going.earlier.launched_by} to cancel it"
+    raise BadInput(Mistake(problem, f"{fix}; this command then goes on from there"))
 
 
 def _terms(pipeline: Pipeline) -> object:
@@ -168,19 +173,27 @@ def _usable_runs(preparer: Preparer, key: str, *, rehearsal: bool, only_finished
         if run.rehearsal != rehearsal or run.cause == "adopted":
             continue
         if run.state == "succeeded":
-            is_usable = _has_its_result(run, preparer)
+            is_usable = _is_in_its_store(run, preparer)
         else:
-            is_in_this_store = run.store_url == below(preparer.store_url or "", run.id)
-            is_usable = not only_finished and (is_in_this_store or not run.at_rest)
+            is_usable = not only_finished and (not run.at_rest or _can_be_resumed(run, preparer))
         if is_usable:
             usable.append(run)
     return usable
 
 
-def _has_its_result(run: Run, preparer: Preparer) -> bool:
+def _can_be_resumed(run: Run, preparer: Preparer) -> bool:
+    is_in_this_store = run.store_url == below(preparer.store_url or "", run.id)
+    # This launch's logins would replace those that a colleague's machine has yet to be deleted with.
+    is_free = run.settled or preparer.client.database.is_own(run)
+    return is_in_this_store and is_free and _is_in_its_store(run, preparer)
+
+
+def _is_in_its_store(run: Run, preparer: Preparer) -> bool:
+    """Tell whether the store still has a run's result, or if it has none its bundle."""
     store = preparer.accounts.store(run.store_url)
     try:
-        return store.get(result_prefixes(run, store)[-1] + MANIFEST) is not None
+        results = [StoredFolder(store, prefix, run.fingerprint) for prefix in result_prefixes(run, store)]
+        return all(map(is_complete, results)) if results else store.get(TASK) is not None
     except StoreUnavailable:
         # A folder that is not there has been deleted. A bucket that does not answer is no reason to pay twice.
         if run.store_url.startswith("file:"):

@@ -1,14 +1,19 @@
 """Pipelines on simulated clouds. A simulated machine's result holds its run's id."""
 
+import shutil
 from datetime import timedelta
 
 import pytest
 
 import orchestrator
 from orchestrator.base.errors import NoOffer
+from orchestrator.job.spec import Gate
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.opening import open_store
+from orchestrator.store.records import ScorePair
+from orchestrator.workflows.pipelines import decisions
+from orchestrator_training.trainer.intervals import share_of
 from tests.fakes.hub import TOKEN
 from tests.support.command import run, run_json
 from tests.support.jobs import mistakes_of, offer_of, write_rows
@@ -119,6 +124,14 @@ def test_one_budget_holds_for_all_stages_and_a_higher_one_goes_on(office, job, b
     assert orchestrator.pipeline_status(stopped.id).usd == pytest.approx(stopped.usd)
 
 
+def test_a_stages_own_budget_is_for_each_launch(office, job):
+    settings = {"stages.sft.limits.budget": 0.12}
+    assert states(finished(office, job, settings)) == ["stopped", "cancelled"]
+    again = finished(office, job, settings)
+    assert again.state == "succeeded"
+    assert again.stages[0].attempts[-1].usd <= 0.12
+
+
 def test_a_stage_leaves_the_later_ones_their_time_and_may_have_a_lower_budget(office, job):
     pipeline = finished(office, job, {"limits.deadline": "3h", "limits.budget": 5, "stages.sft.limits.budget": 2})
     sft, dpo = (office.database.get(stage.id) for stage in pipeline.stages)
@@ -166,6 +179,37 @@ def test_a_stage_that_makes_a_chosen_score_worse_stops_the_pipeline(office, job,
     assert len(office.launched) == 2
 
 
+@pytest.mark.parametrize(
+    ("metric", "rows", "before", "after", "tolerance", "stops"),
+    [
+        ("exact_match", 100, 70, 66, None, False),
+        ("exact_match", 100, 70, 66, 0, True),
+        ("exact_match", 100, 70, 55, None, True),
+        ("exact_match", 2000, 1400, 1320, None, True),
+        ("exact_match", 16, 1, 0, None, False),
+        ("exact_match", 100, 55, 70, None, False),
+        ("error_rate", 100, 30, 34, None, False),
+        ("error_rate", 100, 30, 45, None, True),
+        ("regression_loss", 100, 70, 71, None, False),
+        ("source/chats/loss", 100, 70, 73, None, True),
+    ],
+)
+def test_noise_does_not_stop_a_pipeline(office, monkeypatch, metric, rows, before, after, tolerance, stops):
+    base, tuned = (share_of([1] * count + [0] * (rows - count)) for count in (before, after))
+    pair = ScorePair(base=base.value, tuned=tuned.value, base_interval=base.interval, tuned_interval=tuned.interval)
+    monkeypatch.setattr(decisions, "paired_scores", lambda _: {metric: pair})
+    stage = office.database.get(orchestrator.launch(office.job).id)
+    assert bool(decisions.why_worse(Gate(metrics=(metric,), tolerance=tolerance), stage)) == stops
+
+
+def test_a_later_evaluation_does_not_take_a_pass_back(office, job):
+    started = orchestrator.pipeline(job, {"gate.metrics": "loss"})
+    office.pass_time(minutes=40)
+    office.database.update(started.stages[0].id, lambda run: run.but(later_scores={"loss": ScorePair(base=1, tuned=2)}))
+    office.finish()
+    assert orchestrator.pipeline_status(started.id).state == "succeeded"
+
+
 def test_a_scorer_can_be_the_gate(office, job):
     office.score_of = lambda job: -0.5 if job.method == "dpo" else 0.5
     pipeline = finished(office, job, {"evaluation.scorers": "exact_match", "gate.metrics": "exact_match"})
@@ -204,6 +248,13 @@ def test_a_stage_whose_result_is_gone_or_only_rehearsed_is_trained_again(office,
     store = open_store(first.stages[0].store)
     store.delete_many(store.list("attempts/"))
     assert [stage.work for stage in orchestrator.pipeline_dry_run(job).stages] == ["new", "new"]
+
+
+def test_a_stage_whose_bundle_is_gone_is_not_resumed(office, job):
+    finished(office, job, {"limits.budget": 0.12})
+    assert orchestrator.pipeline_dry_run(job).stages[0].work == "resumed"
+    shutil.rmtree(office.folder / "store")
+    assert orchestrator.pipeline_dry_run(job).stages[0].work == "new"
 
 
 def test_the_same_launch_follows_a_pipeline_that_is_going_and_another_is_refused(office, job):
@@ -274,6 +325,7 @@ def test_a_store_that_is_down_holds_the_next_stage_up_and_a_damaged_result_ends_
     pipeline = orchestrator.pipeline_status(started.id)
     assert (pipeline.state, len(office.launched)) == ("failed", 1)
     assert "is not what was saved" in pipeline.message
+    assert finished(office, job).state == "succeeded"
 
 
 def test_only_a_result_that_has_passed_the_gate_is_pushed(office, job, hub, monkeypatch):
