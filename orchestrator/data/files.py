@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import math
 import re
@@ -61,6 +62,8 @@ def read_records(
             stream: BinaryIO = raw
             if start.startswith(b"\x1f\x8b"):
                 stream = cast(BinaryIO, gzip.GzipFile(fileobj=raw))
+            elif start.startswith(b"\x28\xb5\x2f\xfd"):
+                stream = io.BufferedReader(_import_pyarrow("zstd", path).CompressedInputStream(raw, "zstd"))
 
             def chunks() -> Iterator[str]:
                 for chunk in text_chunks(stream, file, encoding, _NAME_THE_ENCODING):
@@ -112,12 +115,16 @@ def _read_document(chunks: Iterator[str]) -> Iterator[NumberedRecord]:
         yield line, {"text": text}
 
 
-def _read_parquet(path: Path) -> Iterator[NumberedRecord]:
+def _import_pyarrow(format_name: str, path: Path) -> Any:
     try:
-        import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise BadInput(Mistake("reading Parquet needs pyarrow", "run pip install pyarrow", str(path))) from None
+        raise BadInput(Mistake(f"reading {format_name} needs pyarrow", "run pip install pyarrow", str(path))) from None
+    return pyarrow
+
+
+def _read_parquet(path: Path) -> Iterator[NumberedRecord]:
+    pyarrow = _import_pyarrow("Parquet", path)
     try:
         table = pyarrow.parquet.ParquetFile(path)
         records = (record for batch in table.iter_batches(256) for record in batch.to_pylist())

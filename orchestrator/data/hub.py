@@ -10,7 +10,7 @@ from orchestrator.base.wording import first_line, listed
 from orchestrator.job.values import InvalidValue
 
 _URL = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?:/(.*))?", re.ASCII)
-_DATA = re.compile(r"\.(parquet|jsonl?|[ct]sv)(\.gz)?$")
+_DATA = re.compile(r"\.(parquet|jsonl?|[ct]sv)(\.gz|\.zst)?$")
 _SPLITS = ("train", "validation", "test")
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 

@@ -159,6 +159,7 @@ def state_cell(state: str, words: str | None = None) -> Cell:
 
 
 def run_cell(run_id: str) -> Cell:
-    """Make a cell that links to a run, or to a sweep. Only a sweep's id has a hyphen."""
-    section = "sweeps" if "-" in run_id else "runs"
+    """Make a cell that links to a run, or to a sweep or a pipeline, whose id starts with that word and a hyphen."""
+    kind, hyphen, _ = run_id.partition("-")
+    section = f"{kind}s" if hyphen else "runs"
     return Cell(run_id, link=f"/{section}/{run_id}")

@@ -69,14 +69,14 @@ def _night_row(night: NightStatus) -> Row:
     due = _format_due(night.due)
     if night.by_hand:
         due += " by hand"
-    sweep_or_run = night.sweep or night.run or next(iter(night.runs), None)
+    work = night.sweep or night.pipeline or night.run or next(iter(night.runs), None)
     reason_words = night.reason.split()
     if night.url:
         reason_words.append(night.url)
     return (
         due,
         state_cell(night.state, WORDS.get(night.state)),
-        run_cell(sweep_or_run) if sweep_or_run else "",
+        run_cell(work) if work else "",
         format_score(night.score),
         dollars(night.usd) if night.runs else "",
         " ".join(reason_words),

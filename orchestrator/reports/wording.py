@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from orchestrator.base.wording import dollars
 from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
+
+if TYPE_CHECKING:
+    from orchestrator.workflows.pipelines.workflow import PipelineStatus
 
 SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 
@@ -42,8 +46,8 @@ def format_progress(run: RunStatus) -> str:
     return f"{run.step}/{run.total_steps}" if run.total_steps else str(run.step)
 
 
-def format_cost(run: RunStatus) -> str:
-    """Write a run's dollars, with a mark if they were only rehearsed."""
+def format_cost(run: "RunStatus | PipelineStatus") -> str:
+    """Write a run's or a pipeline's dollars, with a mark if they were only rehearsed."""
     return f"{dollars(run.usd)} (rehearsal)" if run.rehearsal else dollars(run.usd)
 
 

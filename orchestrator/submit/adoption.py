@@ -80,14 +80,20 @@ def find_adoption_mistakes(
     if bool(team_store) != run.remote and run.current and run.current.rental.host == LOCAL:
         problem = f"run {run.id} is training on its controller's computer"
         yield Mistake(problem, f"first run `orchestrate cancel {run.id}`")
-    if team_store and not run.remote and run.store_url.startswith("file:") and not run.store_url.startswith(team_store):
-        yield Mistake(f"the store of run {run.id} is a folder that the remote controller can't reach", "pass --here")
+    yield from find_unreachable_store(run, client)
     for host in sorted({attempt.rental.host for attempt in run.attempts if not attempt.rental.is_deleted}):
         todo = accounts.provider(host).missing() or (host != LOCAL and client.why_not(host))
         if todo:
             yield Mistake(f"run {run.id} may have a machine on {host}, which is not set up here", todo)
     if run.state != "succeeded":
         yield from find_unset_secrets(source, run.job.secrets, accounts.environment)
+
+
+def find_unreachable_store(run: Run, client: ControllerClient) -> Iterator[Mistake]:
+    """Yield a mistake if a remote controller is to work in a folder on this computer."""
+    team_store = client.team_store
+    if team_store and not run.remote and run.store_url.startswith("file:") and not run.store_url.startswith(team_store):
+        yield Mistake(f"the store of run {run.id} is a folder that the remote controller can't reach", "pass --here")
 
 
 def find_unseen_machines(run: Run, accounts: Accounts) -> Iterator[Mistake]:

@@ -19,6 +19,7 @@ from orchestrator.store.manifests import DamagedFolder, StoredFolder, checkpoint
 from orchestrator.store.opening import beside
 from orchestrator.store.records import CheckpointRef, utc_now
 from orchestrator.store.run_store import ADAPTER, CODE, MODEL, OPTIMIZER, TASK, RunStore, write_record
+from orchestrator.submit.adoption import find_unreachable_store
 from orchestrator.submit.bundle import fingerprint, zip_own_code
 from orchestrator.submit.launching import Review
 from orchestrator.submit.preflight import LENGTH_KEYS, find_fixed_keys, find_launch_mistakes
@@ -43,6 +44,11 @@ def train_further(
 ) -> Run:
     """Launch a run with the job of `source`, on the finished run's rows and from its weights and optimizer state."""
     refuse(find_fixed_keys(finished, source, also_free=(*LENGTH_KEYS, "name", "tags", "output")))
+    refuse(find_unreachable_store(finished, client))
+    is_a_colleagues = finished.remote and not client.database.is_own(finished)
+    if (finished.held_back or is_a_colleagues) and ("output", "hub_repo") not in source.overridden:
+        # That repository is for what the run's workflow or its owner has chosen.
+        source = source.with_job(source.job.changed("output.hub_repo", None))
     finished_store = accounts.store(finished.store_url)
     checkpoint = _last_checkpoint(finished, finished_store)
     workload = with_past_runs(_lengthened(finished, source), client)
@@ -99,7 +105,9 @@ def _last_checkpoint(run: Run, store: Store) -> CheckpointRef:
     if run.last_step < steps:
         raise BadInput(Mistake(f"run {run.id} has stopped early, since more steps brought no gain", fix))
     has_optimizer = checkpoint and f"{checkpoint.prefix}files/{OPTIMIZER}" in store.list(checkpoint.prefix)
-    if not (checkpoint and has_optimizer and run.workload.rows_version == ROWS_VERSION):
+    if run.workload.rows_version != ROWS_VERSION:
+        raise BadInput(Mistake(f"run {run.id} is of a release that made other tokens of the same rows", fix))
+    if not (checkpoint and has_optimizer):
         if not run.job.keeps_optimizer:
             fix += "; checkpoint.keep_optimizer: true keeps that of a later run"
         raise BadInput(Mistake(f"the optimizer state of run {run.id} is not in its store", fix))
@@ -109,11 +117,7 @@ def _last_checkpoint(run: Run, store: Store) -> CheckpointRef:
 
 
 def _lengthened(run: Run, source: JobFile) -> Workload:
-    job = source.job
-    if run.held_back and ("output", "hub_repo") not in source.overridden:
-        # That repository is for what the run's workflow has chosen.
-        job = job.changed("output.hub_repo", None)
-    job, steps = with_steps(job, run.workload.examples)
+    job, steps = with_steps(source.job, run.workload.examples)
     done = run.workload.total_steps
     if steps <= done:
         key = "train.steps" if job.train.steps else "train.epochs"

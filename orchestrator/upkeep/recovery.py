@@ -22,6 +22,7 @@ from orchestrator.market.binding import Binding
 from orchestrator.market.store_urls import store_url
 from orchestrator.results.delivery import run_id_in
 from orchestrator.run.events import Intervention
+from orchestrator.run.explanation import relaunch
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.state.database import Database, database_path
@@ -47,6 +48,8 @@ class Recovery(Frozen):
     runs: tuple[str, ...]
     """The ids of those that were brought back."""
     schedules: tuple[str, ...]
+    relaunches: tuple[str, ...] = ()
+    """For each pipeline that was cut off, the command that goes on with it."""
     unread: dict[str, str]
     """The stores that could not be read, and why. Another recovery adds their runs."""
     inventory: Inventory
@@ -77,10 +80,9 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
         settled = [run for run in salvaged.values() if run.settled]
         found = _read_stores(stores, accounts, salvaged.values(), unread, skipped=settled)
         newer = {run.id: run for run in found.values() if not _salvaged_is_newer(salvaged.get(run.id), run)}
-        added = [_as_recovered(run, accounts) for run in (salvaged | newer).values()]
-        added.sort(key=lambda run: run.created_at)
+        added = sorted((salvaged | newer).values(), key=lambda run: run.created_at)
         schedules = _salvage_schedules(path)
-        kept = _rebuild(path, added, schedules)
+        kept = _rebuild(path, [_as_recovered(run, accounts) for run in added], schedules)
     # A new client, since the file may be a new one.
     client = LocalClient()
     if client.database.needs_controller():
@@ -89,6 +91,7 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
         kept=kept,
         runs=tuple(run.id for run in added),
         schedules=tuple(schedule.name for schedule in schedules),
+        relaunches=tuple(dict.fromkeys(relaunch(run) for run in added if _was_cut_off(run))),
         unread=unread,
         inventory=gc(),
     )
@@ -178,6 +181,11 @@ def _as_recovered(run: Run, accounts: Accounts) -> Run:
     if run.binding:
         return run
     return bind_accounts(run, accounts).with_events(Intervention(at=utc_now(), kind="rebound"))
+
+
+def _was_cut_off(run: Run) -> bool:
+    """Tell whether a run is a stage that its pipeline was waiting for. A schedule launches its own."""
+    return bool(run.stage and run.held_back) and not run.at_rest and "schedule" not in run.job.tags
 
 
 def _salvage_schedules(path: Path) -> list[Schedule]:

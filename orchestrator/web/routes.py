@@ -11,6 +11,7 @@ from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
 from orchestrator.reports.period import read_period
+from orchestrator.reports.pipeline_pages import pipeline_page, pipelines_table
 from orchestrator.reports.run_pages import run_page, runs_table
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
@@ -20,16 +21,20 @@ from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
 from orchestrator.store.records import utc_now
+from orchestrator.workflows.pipelines.record import Pipelines
+from orchestrator.workflows.pipelines.workflow import PipelineWorkflow
 from orchestrator.workflows.schedules.advice import warn_if_no_controller
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.status import describe_schedule, night_history
 from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
-NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in ("Costs", "Runs", "Sweeps", "Schedules"))
+SECTIONS = ("Costs", "Runs", "Sweeps", "Pipelines", "Schedules")
+NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in SECTIONS)
 MOST_RUNS = 200
 MOST_RUNS_WITH_COSTS = 20
 MOST_SWEEPS = 20
+MOST_PIPELINES = 50
 MOST_NIGHTS = 100
 MOST_LOG_LINES = 2000
 MOST_TAGS = 8
@@ -78,6 +83,10 @@ def _route(database: Database, parts: list[str], query: Query, unsettled: Sequen
             return _sweeps(database, now)
         case ["sweeps", sweep_id]:
             return _sweep(database, sweep_id, now)
+        case ["pipelines"]:
+            return _pipelines(database, now)
+        case ["pipelines", pipeline_id]:
+            return _pipeline(database, pipeline_id, now)
         case ["schedules"]:
             return _schedules(Schedules(database), now)
         case ["schedules", "one"]:
@@ -106,6 +115,8 @@ def _run(run: Run, now: datetime) -> Page:
     links = [Cell("Logs", link=f"/runs/{run.id}/logs")]
     if run.sweep:
         links.append(Cell("Its sweep", link=f"/sweeps/{run.sweep}"))
+    if run.pipeline:
+        links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
     page.blocks.insert(0, Links(links))
     return page
 
@@ -127,6 +138,20 @@ def _sweep(database: Database, sweep_id: str, now: datetime) -> Page:
     if not sweep:
         raise NotFound
     return sweep_page(SweepWorkflow(database, sweep).status(now))
+
+
+def _pipelines(database: Database, now: datetime) -> Page:
+    newest = Pipelines(database).newest(MOST_PIPELINES)
+    pipelines = [PipelineWorkflow(database, pipeline).status(now) for pipeline in newest]
+    listing = pipelines_table(pipelines) if pipelines else Text("There are none yet.")
+    return Page("Pipelines", "The newest first.", [listing])
+
+
+def _pipeline(database: Database, pipeline_id: str, now: datetime) -> Page:
+    pipeline = Pipelines(database).find(pipeline_id)
+    if not pipeline:
+        raise NotFound
+    return pipeline_page(PipelineWorkflow(database, pipeline).status(now))
 
 
 def _schedules(schedules: Schedules, now: datetime) -> Page:

@@ -2,6 +2,7 @@ import gzip
 import json
 import shutil
 
+import pyarrow.parquet
 import pytest
 
 from orchestrator.data.dataset import load_dataset
@@ -69,6 +70,7 @@ LINES = '{"prompt": "a, \u00e9", "completion": "b"}\n{"prompt": "c\\nd", "comple
         ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n")),
         ("a.jsonl", LINES.encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.zst", pyarrow.compress(LINES.encode(), "zstd", asbytes=True)),
         ("a.json", json.dumps([json.loads(line) for line in LINES.splitlines()], indent=2)),
         ("a.csv", 'prompt,completion\r\n"a, \u00e9",b\r\n"c\r\nd",e\r\n,\r\n'),
         ("a.txt", LINES),
@@ -79,7 +81,7 @@ LINES = '{"prompt": "a, \u00e9", "completion": "b"}\n{"prompt": "c\\nd", "comple
         ("a.csv", '```csv\nprompt,completion\n"a, \u00e9",b\nprompt,completion\n"c\nd",e\n```\n'),
         ("a.json", json.dumps({"version": 1, "data": [json.loads(line) for line in LINES.splitlines()]})),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_the_same_rows_have_the_same_fingerprint_however_they_were_saved(tmp_path, name, content):
     assert load(tmp_path, content, name).fingerprint == load(tmp_path, LINES).fingerprint
@@ -211,8 +213,6 @@ def test_a_glob_reads_its_files_in_order_and_leaves_out_the_eval_file(tmp_path):
 
 
 def test_a_hub_dataset_is_read_from_its_parquet_files(tmp_path, monkeypatch):
-    import pyarrow.parquet
-
     snapshot = tmp_path / "datasets--acme--sums" / "snapshots" / ("c0ffee" * 6 + "0000")
     (snapshot / "main").mkdir(parents=True)
     (snapshot.parents[1] / "refs").mkdir()
@@ -233,8 +233,6 @@ def test_a_hub_dataset_is_read_from_its_parquet_files(tmp_path, monkeypatch):
 
 
 def test_a_parquet_folder_of_parts_with_an_empty_row_reads_like_a_clean_file(tmp_path):
-    import pyarrow.parquet
-
     job = write_job(tmp_path)
     parts = tmp_path / "rows.parquet"
     parts.mkdir()

@@ -232,10 +232,11 @@ def test_check_plan_and_preview_show_each_source(tmp_path, tiny_model):
     assert ["chats", "401", "1", "30", "25%"] in [line.split()[:5] for line in run("check", path).stdout.split("\n")]
 
 
-def test_check_finds_weights_that_waste_the_main_source_and_a_source_that_teaches_nothing(tmp_path, tiny_model):
-    path = write_mix(tmp_path, [source("chats", weight=2), source("notes", weight=1)], tiny_model, holdout=0)
+@pytest.mark.parametrize("weight", [1, 2])
+def test_check_finds_weights_that_waste_the_main_source_and_a_source_that_teaches_nothing(tmp_path, tiny_model, weight):
+    path = write_mix(tmp_path, [source("chats", weight=weight), source("notes", weight=1)], tiny_model, holdout=0)
     (finding,) = [finding for finding in orchestrator.check(path).findings if finding.key == "data.train"]
-    assert finding.message.startswith("only 100 of the 400 rows of chats are drawn, because notes has")
+    assert finding.message.startswith(f"only {50 * weight} of the 400 rows of chats are drawn, because notes has")
     files = {"long": [{"prompt": "it is " * 100, "completion": "it"}]}
     path = write_mix(tmp_path, ["tickets.jsonl", "long.jsonl"], tiny_model, files)
     (finding,) = orchestrator.check(path, ["train.max_length=32"]).errors

@@ -2,15 +2,21 @@
 
 import io
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import orchestrator
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.control.local_client import LocalClient
+from orchestrator.state.database import Database
+from orchestrator.store.manifests import upload_files
 from orchestrator.store.opening import open_store
-from orchestrator.store.run_store import USER_CODE
-from tests.support.jobs import ROWS, SMALL_MODEL, mistakes_of, write_rows
+from orchestrator.store.records import CheckpointRef
+from orchestrator.store.run_store import OPTIMIZER, USER_CODE, RunStore
+from tests.support.command import run
+from tests.support.jobs import ROWS, SMALL_MODEL, mistakes_of, write_job, write_rows
+from tests.support.team import Team
 from tests.support.training import REWARDS
 
 GRPO = {"grpo.rewards": "rewards.py:says_is", "grpo.generations": 2}
@@ -127,3 +133,45 @@ def test_a_stage_that_was_finished_with_new_code_is_not_trained_again(office):
     office.finish()
     assert stored_reward(grpo).endswith("# mended\n")
     assert [stage.work for stage in orchestrator.pipeline_plan(office.job, settings).stages] == ["finished"] * 2
+
+
+def with_optimizer_state(finished):
+    """Give a simulated run the last checkpoint that a real trainer leaves."""
+    store = open_store(finished.store)
+    checkpoint = CheckpointRef(attempt=1, step=finished.step)
+    upload_files(
+        store, checkpoint.prefix, {OPTIMIZER: Path(__file__)}, finished.step, RunStore(store).task().fingerprint
+    )
+
+
+def test_more_steps_need_a_store_that_the_remote_controller_can_reach(office, monkeypatch):
+    team = Team(office, monkeypatch)
+    team.serve()
+    first = orchestrator.launch(team.job, {"checkpoint.store": "mine"}, remote=False)
+    office.restart()
+    office.database = Database()
+    office.finish()
+    with_optimizer_state(orchestrator.status(first.id))
+    (mistake,) = mistakes_of(orchestrator.resume, first.id, {"train.steps": 120}, remote=True)
+    assert "the remote controller can't reach" in mistake.problem
+
+
+def test_going_on_from_a_colleagues_run_is_asked_for_by_name_and_leaves_their_result_alone(office, monkeypatch):
+    team = Team(office, monkeypatch)
+    team.serve()
+    first = orchestrator.launch(team.job)
+    office.finish()
+    job = office.database.get(first.id).job.changed("output.hub_repo", "ada/best")
+    office.database.update(first.id, lambda run: run.but(workload=run.workload.but(job=job)))
+    office.look()
+    first = orchestrator.status(first.id)
+    with_optimizer_state(first)
+    job = write_job(team.be("bob"), "train: {steps: 10, max_length: 64}")
+
+    assert "is not a folder" in mistakes_of(orchestrator.plan, job, {"model": "support"})[0].problem
+    shown = run("launch", job, "--dry-run", "--set", "model=run:support").stdout
+    assert f"It starts from run {first.id} (support, launched by ada)" in shown
+
+    further = orchestrator.resume(first.id, {"train.steps": 120})
+    assert (further.launched_by, Path(further.output_dir).is_relative_to(job.parent)) == ("bob", True)
+    assert office.database.get(further.id).job.output.hub_repo is None

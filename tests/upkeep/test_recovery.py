@@ -133,3 +133,22 @@ def test_a_run_keeps_its_accounts_and_a_schedule_its_gate(office, monkeypatch):
     office.restart()
     office.finish()
     assert [night.state for night in orchestrator.schedule_history("nightly")] == ["passed", "held"]
+
+
+@pytest.mark.parametrize(("damage", "minutes"), [("deleted", 0), ("garbled", 12), ("deleted", 40)])
+def test_a_pipeline_that_was_cut_off_bills_nothing_more_and_a_launch_goes_on_with_it(office, damage, minutes):
+    office.job.write_text(office.job.read_text() + "stages: [{name: first}, {name: second}]")
+    orchestrator.pipeline(office.job, ["limits.budget=1"])
+    office.pass_time(minutes=minutes, watched=bool(minutes))
+    DAMAGES[damage]()
+    assert run_json("recover")["relaunches"] == [f"orchestrate launch {office.job} --set limits.budget=1"]
+    office.database = Database()
+    office.restart()
+    if minutes:
+        assert "outside any pipeline" in run("launch", office.job, expect=2).stderr
+    office.finish()
+    assert (office.machines, office.database.unsettled()) == ({}, [])
+
+    again = orchestrator.pipeline(office.job, ["limits.budget=1"])
+    office.finish()
+    assert (orchestrator.pipeline_status(again.id).delivered, len(office.launched)) == (True, 2)

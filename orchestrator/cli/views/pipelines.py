@@ -67,12 +67,7 @@ def show_pipeline(screen: Console, pipeline: "PipelineStatus") -> None:
 
 
 def _stage_row(stage: "StageStatus") -> tuple[str, ...]:
-    state = stage.phase or stage.state
-    if stage.reused:
-        state = "done before"
-    elif stage.state == "cancelled" and not stage.attempts:
-        state = "not started"
-    return stage.name, stage.id, state, format_progress(stage), "" if stage.reused else dollars(stage.usd)
+    return stage.name, stage.id, stage.standing, format_progress(stage), "" if stage.reused else dollars(stage.usd)
 
 
 def _score_rows(stage: "StageStatus") -> Iterator[tuple[str, ...]]:

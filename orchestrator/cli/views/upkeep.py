@@ -74,6 +74,8 @@ def show_recovery(screen: Console, recovery: "Recovery") -> None:
     if recovery.kept:
         summary += f" The damaged file is now {recovery.kept}."
     print_text(screen, summary)
+    for command in recovery.relaunches:
+        print_text(screen, f"A pipeline was cut off. Once no stage is training, `{command}` goes on with it.", "yellow")
     for url, reason in recovery.unread.items():
         print_text(screen, f"{url} could not be read: {reason}. Run this again once it can.", "yellow")
     for provider, reason in recovery.inventory.unknown.items():

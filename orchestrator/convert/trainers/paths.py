@@ -14,8 +14,8 @@ Source = dict[str, Any]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _ENDINGS = ("parquet", "jsonl", "json", "csv", "tsv", "txt")
-_DATA_FILE = re.compile(rf"\.({'|'.join(_ENDINGS)})(\.gz)?$", re.IGNORECASE)
-_UNREADABLE = re.compile(r"\.(arrow|zst|bz2|xz|zip|py)$", re.IGNORECASE)
+_DATA_FILE = re.compile(rf"\.({'|'.join(_ENDINGS)})(\.gz|\.zst)?$", re.IGNORECASE)
+_UNREADABLE = re.compile(r"\.(arrow|bz2|xz|zip|py)$", re.IGNORECASE)
 _AS_A_FILE = "save the rows as JSONL, CSV or Parquet on this computer, and name that file"
 
 

@@ -13,7 +13,7 @@ from orchestrator.rendering.examples import within_length
 from orchestrator.rendering.token_sample import TokenSample
 
 MIN_DRAWN_SHARE = 0.5
-"""If the weights draw less of the source that has the most weight, the user is warned."""
+"""If the weights draw less of the source that has the most weight, or of the first such, the user is warned."""
 _SHAPES = {"chosen": "pair", "messages": "conversation", "prompt": "problem"}
 
 
@@ -71,7 +71,7 @@ def check_sources(job_file: JobFile, dataset: Dataset, contributions: Sequence[C
     weighted = [part for part in dataset.parts if part.read.source.weight or not part.read.source.rows]
     if not weighted:
         return
-    main = max(weighted, key=lambda part: (part.read.source.weight or 1, -part.on_offer))
+    main = max(weighted, key=lambda part: part.read.source.weight or 1)
     if len(main.train) < MIN_DRAWN_SHARE * main.on_offer:
         scarcest = min(weighted, key=lambda part: part.on_offer * part.read.source.repeat / len(part.train))
         problem = (

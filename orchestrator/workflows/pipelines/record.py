@@ -98,6 +98,10 @@ class Pipelines:
         """List the pipelines that have not ended, oldest first."""
         return self._select("is_open")
 
+    def newest(self, count: int) -> list[Pipeline]:
+        """List the newest `count` pipelines, oldest first."""
+        return self._select(f"number IN (SELECT number FROM pipelines ORDER BY number DESC LIMIT {count:d})")
+
     def find(self, reference: str) -> Pipeline | None:
         """Find a pipeline by its id, or by its job's name unless that means a single run now."""
         reference = reference.encode(errors="replace").decode()

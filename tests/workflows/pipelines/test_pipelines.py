@@ -8,10 +8,12 @@ import pytest
 import orchestrator
 from orchestrator.base.errors import NoOffer
 from orchestrator.job.spec import Gate
+from orchestrator.reports.html import as_html
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import ScorePair
+from orchestrator.web.routes import NAVIGATION, page_at
 from orchestrator.workflows.pipelines import decisions
 from orchestrator_training.trainer.intervals import share_of
 from tests.fakes.hub import TOKEN
@@ -72,6 +74,17 @@ def test_each_stage_starts_from_the_one_before_and_only_the_last_is_delivered(of
     assert office.machines == {}
 
 
+def test_the_dashboard_shows_a_pipeline_and_leads_to_its_stages_and_back(office, job):
+    def page(path):
+        return as_html(page_at(office.database, path, {}), NAVIGATION)
+
+    office.loss_of = lambda job: 2.5
+    pipeline = finished(office, job, {"gate.metrics": "loss"})
+    own_path, stage_path = f"/pipelines/{pipeline.id}", f"/runs/{pipeline.stages[0].id}"
+    assert all(f'href="{own_path}"' in page(path) for path in ("/pipelines", stage_path))
+    assert all(text in page(own_path) for text in (f'href="{stage_path}"', "made loss worse", "not started", ">2.5<"))
+
+
 def test_each_stage_gets_the_gpu_that_suits_it(office, job):
     office.clouds["aws"].on_sale += (offer_of("L40S", 3.0, provider="aws", region="north"),)
     pipeline = finished(office, job, {"stages.dpo.resources.vram": "40GiB"})
@@ -125,11 +138,11 @@ def test_one_budget_holds_for_all_stages_and_a_higher_one_goes_on(office, job, b
 
 
 def test_a_stages_own_budget_is_for_each_launch(office, job):
-    settings = {"stages.sft.limits.budget": 0.12}
+    settings = {"stages.sft.limits.budget": 0.15}
     assert states(finished(office, job, settings)) == ["stopped", "cancelled"]
     again = finished(office, job, settings)
     assert again.state == "succeeded"
-    assert again.stages[0].attempts[-1].usd <= 0.12
+    assert again.stages[0].attempts[-1].usd <= 0.15 < again.stages[0].usd
 
 
 def test_a_stage_leaves_the_later_ones_their_time_and_may_have_a_lower_budget(office, job):
