@@ -12,7 +12,7 @@ from orchestrator.convert.trainers.paths import carry_model, find_local, from_th
 _REFUSED: Reasons = {
     "processor_type image_size": "training on pictures or sound",
     "reward_model process_reward_model": "training a reward model",
-    "qat": "quantization-aware training",
+    "qat nvfp4_merge_aware": "quantization-aware training",
     "use_onebitllms": "training with ternary weights",
     "gptq": "training on a GPTQ model",
     "relora relora_steps": "ReLoRA",
@@ -20,8 +20,9 @@ _REFUSED: Reasons = {
     "kd_trainer": "distillation",
     "reinit_weights": "training from random weights",
     "trainer_cls": "a trainer class of your own",
-    "overrides_of_model_config use_pose scaling_softmax peft_layer_replication": "a changed architecture",
+    "use_pose scaling_softmax peft_layer_replication": "a changed architecture",
     "peft_layers_to_transform lora_rank_pattern lora_alpha_pattern": "an adapter that differs from block to block",
+    "min_sample_len": "leaving out the short rows",
     "peft_trainable_token_indices": "training single tokens' embeddings",
 }
 _LEFT: Reasons = {
@@ -66,7 +67,8 @@ def read_axolotl(config: Config) -> None:
     """Carry a config over into its conversion."""
     config.refuse_all(_REFUSED)
     _check_plugins(config)
-    carry_model(config, "base_model", "revision_of_model")
+    _check_model_config(config)
+    carry_model(config, "base_model", "model_revision" if config.peek("model_revision") else "revision_of_model")
     _carry_template(config)
     _carry_method(config)
     _carry_adapter(config)
@@ -76,6 +78,8 @@ def read_axolotl(config: Config) -> None:
     hub_repo = config.text("hub_model_id")
     if hub_repo.startswith("<"):
         config.leave("hub_model_id", "it is a placeholder; output.hub_repo names the repository")
+    elif hub_repo and config.text("hub_revision", "main") != "main":
+        config.leave("hub_model_id", "a job pushes to the main branch, and hub_revision names another")
     elif hub_repo:
         config.put("hub_model_id", "output.hub_repo", hub_repo)
     config.leave_the_rest(_LEFT)
@@ -87,6 +91,16 @@ def _check_plugins(config: Config) -> None:
             config.leave("plugins", "they don't change what is learnt, and kernels are chosen for each GPU")
         else:
             config.refuse("plugins", f"{quoted(plugin, 100)} may change what is learnt, and can't be run here")
+
+
+def _check_model_config(config: Config) -> None:
+    for key in ("overrides_of_model_config", "model_config"):
+        overrides = config.section(key)
+        if overrides.switch("output_router_logits"):
+            overrides.leave("output_router_logits", "the loss that balances the experts is added in any case")
+        overrides.take("use_cache")
+        for name in overrides.remaining:
+            overrides.refuse(name, "asks for a changed architecture, which orchestrate does not have")
 
 
 def _carry_template(config: Config) -> None:

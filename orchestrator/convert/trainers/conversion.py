@@ -101,6 +101,11 @@ class Config:
         self._keys = {key: value for key, value in keys.items() if value not in (None, "", [], {})}
         self._place = place
 
+    @property
+    def remaining(self) -> list[str]:
+        """The keys that have not been dealt with."""
+        return list(self._keys)
+
     def has(self, key: str) -> bool:
         """Whether the key is there, and not switched off."""
         value = self._keys.get(key, False)
@@ -177,14 +182,14 @@ class Config:
 
     def refuse_all(self, methods: Reasons) -> None:
         """Refuse each key that switches on one of the methods."""
-        for key in list(self._keys):
+        for key in self.remaining:
             method = _look_up(key, methods)
             if method and self.has(key):
                 self.refuse(key, f"asks for {method}, which orchestrate does not have")
 
     def leave_the_rest(self, reasons: Reasons) -> None:
         """List each key that remains and is not switched off."""
-        for key in list(self._keys):
+        for key in self.remaining:
             if self.has(key):
                 self.leave(key, _look_up(key, reasons) or "a job has no such setting")
 

@@ -16,6 +16,7 @@ _REFUSED: Reasons = {
     "train_from_scratch": "training from random weights",
     "mask_history": "training only the last turn of each conversation",
     "create_new_adapter": "a new adapter on top of another",
+    "adapter_folder": "an adapter in a subfolder",
     "freeze_language_model": "training on pictures or sound",
 }
 _LEFT: Reasons = {

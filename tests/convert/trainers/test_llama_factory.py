@@ -135,6 +135,7 @@ def test_a_config_of_v1_is_read_with_its_own_rows(convert):
         ({"quantization_bit": 3}, "quantization_bit", "3 bits"),
         ({"mask_history": True}, "mask_history", "last turn"),
         ({"adapter_name_or_path": "a,b"}, "adapter_name_or_path", "several adapters"),
+        ({"adapter_name_or_path": "a", "adapter_folder": "b"}, "adapter_folder", "subfolder"),
         ({"do_train": False}, "do_train", "does not train"),
         ({"dataset": "mien"}, "dataset", "is not in data/dataset_info.json"),
         ({"dataset": "pictures"}, "dataset.pictures.columns.images", "pictures"),
