@@ -2,10 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 
+from orchestrator.results.card import as_merged, model_card
+from orchestrator.store.records import Heartbeat, utc_now
 from tests.support.families import (
     FAMILIES,
     PROCESSOR_FILES,
@@ -38,9 +42,11 @@ def base_of(tmp_path_factory):
     return cache(lambda name: build_family(name, tmp_path_factory.mktemp(name)))
 
 
-def train_through_a_preemption(bench, **terms):
-    whole = bench.train(**terms)
-    resumed = bench.train(bench.train(stop_at=2, **terms), **terms)
+def train_through_a_preemption(bench, *, with_notice=True, **terms):
+    whole = bench.train(every="2 steps", **terms)
+    # Without a notice, the machine is lost before its last checkpoint, which saves training the first steps twice.
+    preempted = bench.train(stop_at=2, **terms) if with_notice else replace(whole, events=whole.of_kind("saved")[:1])
+    resumed = bench.train(preempted, **terms)
     assert (resumed.steps, resumed.distance(whole)) == ([3, 4], 0)
     return resumed.order.result
 
@@ -98,7 +104,8 @@ def matrices_of_all_linear(name, base, *, experts):
 def test_a_family_resumes_exactly_and_its_result_loads_in_the_published_class(tmp_path, base_of, name, recipe):
     base = base_of(name)
     bench = Bench(tmp_path, base, recipe.method, None, *SHORT, f"lora.targets={recipe.targets}", tuning=recipe.tuning)
-    result = train_through_a_preemption(bench, precision="bf16" if recipe.tuning == "qlora" else "fp32")
+    precision = "bf16" if recipe.tuning == "qlora" else "fp32"
+    result = train_through_a_preemption(bench, with_notice=recipe.method == "sft", precision=precision)
     untrained = logits_of(load_whole(name, base))
     if recipe.tuning == "full":
         changed = changed_tensors(name, base, result)
@@ -196,10 +203,23 @@ def test_an_adapter_is_refused_on_the_text_only_class_where_it_would_do_nothing(
     from transformers import AutoModelForImageTextToText
 
     adapter = Bench(tmp_path, base_of(name), "sft", None, *SHORT, "train.steps=1").train().order.result
-    with pytest.raises(ValueError, match="(?i)exclude"):
+    with pytest.raises(ValueError, match=r"(?i)exclude"):
         AutoPeftModelForCausalLM.from_pretrained(adapter)
     adapted = load_with_adapter(load_whole(name, base_of(name)), adapter)
     assert (logits_of(AutoModelForImageTextToText.from_pretrained(adapter)) - logits_of(adapted)).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_the_card_of_a_multimodal_result_loads_it_in_the_published_class(tmp_path, base_of, monkeypatch, merged):
+    order = Bench(tmp_path, base_of("qwen3_5"), "sft", None, *SHORT, "train.steps=1").train().order
+    card = model_card(order.task, Heartbeat(at=utc_now()), 0, 1)
+    expected = logits_of(load_with_adapter(load_whole("qwen3_5", base_of("qwen3_5")), order.result))
+    monkeypatch.chdir(merged_into(base_of("qwen3_5"), order.result, tmp_path / "merged") if merged else order.result)
+    code = re.search(r"```python\n(.*?)messages =", as_merged(card) if merged else card, re.DOTALL)[1]
+    names = {}
+    exec(code, names)
+    assert type(names["model"]) is published_class("qwen3_5")
+    assert (logits_of(names["model"]) - expected).abs().max() < 1e-4
 
 
 def test_targets_by_name_leave_the_towers_layers_of_that_name_alone(tmp_path, base_of):
@@ -266,8 +286,9 @@ def test_mambas_fused_kernel_is_kept_from_an_adapted_or_quantized_projection(
     assert calls
 
 
-@pytest.mark.parametrize("tuning", ["lora", "qlora", "full"])
-@pytest.mark.parametrize("stored_as", QUANTIZED)
+@pytest.mark.parametrize(
+    ("stored_as", "tuning"), [*product(QUANTIZED, ["lora", "qlora"]), ("MXFP4", "full"), ("FP8 in blocks", "full")]
+)
 def test_mxfp4_and_fp8_train_as_their_dequantized_weights_do(tmp_path, base_of, stored_as, tuning):
     from transformers import FineGrainedFP8Config, Mxfp4Config
 
