@@ -37,6 +37,10 @@ def from_format_1(stored: Fields) -> Fields:
     run["attempts"] = [_attempt_with_its_rental(attempt) for attempt in stored.get("attempts", ())]
     run["events"] = [_typed_event(event) for event in stored.get("events", ())]
 
+    model = run["workload"].get("model")
+    if model and model.get("quantized"):
+        run["workload"] = run["workload"] | {"model": model | {"quantization": {"method": "an unknown format"}}}
+
     message = run.pop("message", "")
     if run.get("state", "pending") not in {"pending", "running"}:
         run["verdict"] = message

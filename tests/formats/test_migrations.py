@@ -59,6 +59,7 @@ def test_every_field_of_a_run_comes_through(tmp_path, sample):
         assert [(str(event), event.alert) for event in run.events] == told
         for old_attempt, attempt in zip(old.pop("attempts"), new["attempts"], strict=True):
             assert_holds(attempt | attempt["rental"] | {"machine": attempt["rental"]["name"]}, old_attempt)
+        assert (old["workload"]["model"] or {}).pop("quantized", False) is False
         assert_holds(new, old)
 
 
@@ -88,6 +89,13 @@ def test_what_was_known_only_from_a_sentence_becomes_data(tmp_path):
     run = Run.load(old)
     assert (run.waiting.kind, run.events[-1].kind) == ("spot_capacity", "resumed")
     assert run.attempts[0].heartbeat.had_nothing_to_learn
+
+
+def test_a_model_that_was_stored_quantized_stays_so(tmp_path):
+    (old,) = stored_runs(old_database(tmp_path))
+    assert Run.load(old).workload.model.quantization is None
+    old["workload"]["model"]["quantized"] = True
+    assert Run.load(old).workload.model.quantization.method == "an unknown format"
 
 
 def test_traffic_still_counts_against_the_month(tmp_path):
