@@ -37,7 +37,6 @@ _LEFT: Reasons = {
     "tokenizer_* special_tokens eot_tokens resize_token_*": recipe.OWN_TOKENS,
     "tokens added_tokens_overrides": "no token is added to the tokenizer, so these are spelt with its own",
     "default_system_message": recipe.NO_SYSTEM_PROMPT,
-    "chat_template_kwargs": recipe.NO_VARIABLES,
     "lisa_*": recipe.ALL_BLOCKS,
     "peft peft_init_lora_weights": recipe.USUAL_START,
     "lora_* peft_*": "it has no effect on this job",
@@ -105,6 +104,7 @@ def _check_model_config(config: Config) -> None:
 
 def _carry_template(config: Config) -> None:
     conversion = config.conversion
+    config.carry("chat_template_kwargs", "train.args.chat_template_kwargs")
     name = config.text("chat_template", "tokenizer_default")
     jinja = str(config.take("chat_template_jinja", ""))
     if "{" in jinja and not find_local(conversion, jinja):

@@ -101,7 +101,8 @@ def _carry_switches(config: Config, *, is_sft: bool) -> None:
     if config.switch("disable_shuffling"):
         config.put("disable_shuffling", "train.args.train_sampling_strategy", "sequential")
     if not config.switch("enable_thinking", default=True):
-        config.leave("enable_thinking", recipe.NO_VARIABLES)
+        advice = "remove any thoughts from the rows, and set it under train.args.chat_template_kwargs"
+        config.leave("enable_thinking", advice)
     if config.switch("push_to_hub"):
         config.carry("hub_model_id", "output.hub_repo")
     if config.conversion.get("data.holdout") != 0:

@@ -14,7 +14,6 @@ OWN_DATA = "rows are read and stored with the run at launch"
 OWN_TOKENS = "the tokenizer is the model's own, and the end of a turn is read from the chat template"
 OWN_TEMPLATE = "the model's own chat template is used, or a plain one if it has none; chat_template names another"
 NO_SYSTEM_PROMPT = "rows get no system prompt but their own; give them a column named system"
-NO_VARIABLES = "give the rows a column named chat_template_kwargs"
 ALL_BLOCKS = "all weights are trained in every step, which takes more memory"
 USUAL_START = "the adapter starts from PEFT's usual first weights"
 

@@ -175,6 +175,11 @@ def test_grpo_is_carried_over_with_its_rewards(convert):
     assert not orchestrator.check("jobs/job.yaml").errors
 
 
+def test_the_templates_variables_are_carried(convert):
+    job, _ = convert(FULL, chat_template_kwargs={"enable_thinking": False})
+    assert job.train.args["chat_template_kwargs"] == {"enable_thinking": False}
+
+
 def test_a_template_in_the_config_becomes_a_file(convert):
     template = "{% for message in messages %}\n{{ message.content }}{% endfor %}"
     job, _ = convert(FULL, chat_template="jinja", chat_template_jinja=template)
