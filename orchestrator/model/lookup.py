@@ -294,12 +294,6 @@ def _find_weights(found: _Found, shape: Shape) -> Weights | None:
 def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
     if config["peft_type"] != "LORA":
         raise InvalidValue(f"{origin.name} holds an adapter that is not LoRA", "merge it, and give the merged model")
-    targets = config.get("target_modules")
-    names = []
-    if isinstance(targets, list):
-        names = sorted({str(target).rpartition(".")[2] for target in targets})
-    if "experts" in str(config.get("target_parameters")) or "gate_up_proj" in (config.get("target_parameters") or ()):
-        names = [*(names or ["all-linear"]), "experts"]
     settings = {"rank": config.get("r"), "alpha": config.get("lora_alpha"), "dropout": config.get("lora_dropout") or 0}
     settings |= {"dora": bool(config.get("use_dora")), "rslora": bool(config.get("use_rslora"))}
     whole = config.get("modules_to_save") or []
@@ -308,8 +302,27 @@ def _read_lora(origin: Origin, config: dict[str, Any]) -> Lora:
         whole = [*(name for name in whole if "embed_tokens" not in str(name)), "embed_tokens", "lm_head"]
     settings["train_fully"] = whole
     try:
-        return Lora.model_validate({**settings, "targets": names or ["all-linear"]})
+        return Lora.model_validate({**settings, "targets": _read_targets(config)})
     except ValueError:
         raise InvalidValue(
             f"the config of {origin.name} gives no usable rank", "give an adapter that PEFT saved"
         ) from None
+
+
+def _read_targets(config: dict[str, Any]) -> list[str]:
+    """Give the `lora.targets` that cover what a saved adapter has. They only size it."""
+    modules = config.get("target_modules")
+    names = {str(module).rpartition(".")[2] for module in modules} if isinstance(modules, list) else {"all-linear"}
+    parameters = str(config.get("target_parameters"))
+    if (
+        "experts" not in parameters
+        and "gate_up_proj" in parameters
+        and "gate_up_proj" in str(config.get("rank_pattern"))
+    ):
+        # PEFT has turned the names of an MLP into the experts' stacked matrices, and doubled the joined one's rank.
+        names |= {"gate_proj", "up_proj"} | ({"down_proj"} if "down_proj" in parameters else set())
+    elif "experts" in parameters or "_proj" in parameters:
+        names.add("experts")
+    if "gate.weight" in parameters:
+        names.add("gate")
+    return sorted(names) or ["all-linear"]

@@ -13,6 +13,7 @@ from orchestrator.model.earlier_run import PREFIX, EarlierRun
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.lookup import Adapter, Model, Origin
 from orchestrator.planning.examine import ExaminedJob, examine
+from orchestrator.planning.memory.parameters import real_targets
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.run.run import Run
@@ -83,7 +84,7 @@ def result_of(run_id: str, workload: Workload, *, has_base: bool) -> Model:
         origin = Origin(name=name, source="run", digest=run_id)
         return base.but(**dict(origin), adapter=None, tokenizer=tokenizer, earlier_run=earlier)
     lora = job.lora.but(alpha=float(job.lora.resolved_alpha), train_fully=job.lora.train_fully or ())
-    adapter = Adapter(name=name, source="run", digest=run_id, lora=lora)
+    adapter = Adapter(name=name, source="run", digest=run_id, lora=lora.but(targets=real_targets(job, base.shape)))
     return base.but(adapter=adapter, earlier_run=earlier.but(has_base=has_base))
 
 

@@ -11,8 +11,10 @@ import pytest
 import orchestrator
 from orchestrator.job.load import load_job
 from orchestrator.model.lookup import find_model, known_configs, known_shape
+from orchestrator.planning.memory.parameters import trainable_parameters
+from orchestrator.submit.earlier_runs import result_of
 from tests.support.families import FAMILIES, build_family, published_class
-from tests.support.jobs import write_job
+from tests.support.jobs import workload_of, write_job
 
 COMMIT = "c0ffee" * 6 + "c0de"
 WEIGHTS = "model.safetensors"
@@ -146,3 +148,23 @@ def test_check_refuses_an_adapter_that_is_cut_short(gemma, tmp_path):
     (tmp_path / "adapter_model.safetensors").write_bytes((gemma / WEIGHTS).read_bytes()[:-100])
     (found,) = errors_of(tmp_path, ".")
     assert "adapter_model.safetensors has" in found
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj"]])
+def test_an_adapter_that_peft_has_put_on_experts_is_counted_as_it_is(tmp_path, targets):
+    from peft import LoraConfig, get_peft_model
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 128}
+    Qwen3MoeForCausalLM(Qwen3MoeConfig(num_experts=8, **sizes)).save_pretrained(tmp_path / "base")
+    adapted = get_peft_model(Qwen3MoeForCausalLM.from_pretrained(tmp_path / "base"), LoraConfig(target_modules=targets))
+    adapted.save_pretrained(tmp_path / "adapter")
+    ledger = orchestrator.ledger(write_job(tmp_path, model="adapter"))
+    assert ledger.trainable_parameters == adapted.get_nb_trainable_parameters()[0]
+
+
+def test_the_result_of_a_first_edition_run_keeps_its_adapter_on_the_experts():
+    earlier = workload_of("Qwen/Qwen3-30B-A3B", defaults=1)
+    shape = earlier.model.shape
+    later = earlier.job.but(defaults=2, lora=result_of("run", earlier, has_base=False).adapter.lora)
+    assert trainable_parameters(later, shape) == trainable_parameters(earlier.job, shape) == 996_507_648

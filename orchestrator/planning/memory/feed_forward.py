@@ -28,6 +28,12 @@ class _FeedForward(Block):
         # gpt-oss clamps both halves and adds 1 to one. Gemma 3n cuts its gate off. Nemotron-H has no gate.
         return {"gpt_oss": 6, "gemma3n_text": 4, "nemotron_h": 1}.get(family, 3)
 
+    @property
+    def _has_allowance(self) -> bool:
+        """A plain decoder has none for its small tensors, so its scratch is counted more generously."""
+        shape = self.batch.shape
+        return shape.weights is not None and not shape.plain
+
     def matrix_scratch_bytes(self) -> int:
         """Count a matrix's gradient before it is accumulated, or a matrix that has been dequantized."""
         batch = self.batch
@@ -49,6 +55,9 @@ class Mlp(_FeedForward):
         wide = batch.tokens * self._wide_per_token
         # The gradient of the gated product and those of its two factors, once the product itself has gone.
         gating = 3 * wide + self.matrix_scratch_bytes()
+        if batch.job.tuning == "qlora" and self._has_allowance:
+            # A matrix is dequantized before the gradients of the factors exist, or after the product's has gone.
+            gating -= min(wide, self.matrix_scratch_bytes())
         if self.down_proj in self.trained:
             gating -= wide
         if self.down_proj in self.adapted and batch.upcasts:
@@ -107,6 +116,8 @@ class Experts(_FeedForward):
         weighing = routed
         if self._weighs_in_fp32:
             weighing = max(routed, 5 * min(2 * routed, _WEIGHING_CHUNK_BYTES) // 2)
+        elif self._has_allowance:
+            weighing = min(routed, 3 * _WEIGHING_CHUNK_BYTES // 2)  # One chunk's products, and their sums.
         activating = (self._working_tensors - self.wide_tensors) * wide - routed
         return max(gating - 2 * routed, routed + weighing, through_down_proj, activating)
 

@@ -37,10 +37,15 @@ def adapted_linears(job: Job, shape: Shape, kind: LayerKind) -> list[Linear]:
     return [linear for linear in adapted if not any(_is_within(linear.path, name) for name in whole)]
 
 
+def real_targets(job: Job, shape: Shape) -> tuple[str, ...]:
+    """Give the job's `lora.targets`. The first edition's trainer lets PEFT add routers and experts to `all-linear`."""
+    if "all-linear" in job.lora.targets and job.defaults == 1 and shape.experts and not shape.weights:
+        return tuple(linear.name for linear in shape.linears())
+    return job.lora.targets
+
+
 def _targeted(job: Job, shape: Shape, kind: LayerKind) -> list[Linear]:
-    names = {target.rpartition(".")[2] for target in job.lora.targets}
-    if "all-linear" in names and job.defaults == 1 and not shape.weights:
-        return list(kind.linears)  # The first edition's trainer lets PEFT add the routers and the experts.
+    names = {target.rpartition(".")[2] for target in real_targets(job, shape)}
     fused_names = {_EXPERT_NAMES.get(name, name) for name in names}
     if shape.weights and shape.family in _EXPERTS_WITHOUT_NAMES:
         fused_names = set()
