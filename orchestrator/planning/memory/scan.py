@@ -23,7 +23,7 @@ class Scan(Block):
     def saved_bytes(self) -> int:
         values, keys, scores, states = self._values, self._keys, self._scores, self._states
         if self._is_mamba:
-            sizes = _Sizes(5 * values + 2 * keys + scores, 4 * values + 4 * keys + 2 * scores + 2 * states)
+            sizes = _Sizes(5 * values + keys + scores, 4 * values + 4 * keys + 2 * scores + 2 * states)
         else:
             sizes = _Sizes(5 * values + 6 * keys + 2 * scores + states, 3 * values + 7 * keys + 3 * scores + 2 * states)
         # The convolution saves its input, and its activation the output.
@@ -36,7 +36,7 @@ class Scan(Block):
     def scratch_bytes(self) -> int:
         values, keys, scores = self._values, self._keys, self._scores
         if self._is_mamba:
-            return self._bytes(_Sizes(values + keys + scores, self._channels + values + self._states))
+            return self._bytes(_Sizes(values + 2 * keys + scores, self._channels + values + self._states))
         return self._bytes(_Sizes(4 * values + 2 * scores, 0))
 
     def no_grad_bytes(self, *, autocast: bool, adapter: bool) -> int:
