@@ -2,6 +2,7 @@
 
 import json
 import random
+import traceback
 from contextlib import chdir
 
 import pytest
@@ -11,7 +12,7 @@ from orchestrator_training.trainer.rewards import tool_call
 from tests.support.chat_models import chat_model
 from tests.support.harness import TASKS, needs_harness, use_harness, write_tasks
 from tests.support.jobs import write_rows
-from tests.support.training import Bench
+from tests.support.training import Bench, Listener
 
 SCORERS = """\
 import random
@@ -87,6 +88,32 @@ def test_a_scorer_shows_what_training_has_gained_with_its_interval(tmp_path, tin
 def test_answers_that_are_cut_off_are_counted(tmp_path, tiny_model):
     attempt = scored_bench(tmp_path, tiny_model, "sft", "evaluation.max_answer_tokens=1").train()
     assert "3 of 3 answers were cut off at 1 tokens" in attempt.of_kind("noted")[-1].text
+
+
+def test_a_slow_machine_cuts_samples_short_and_never_the_answers_that_are_scored(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("orchestrator_training.trainer.judging.SAMPLE_LIMIT_S", 1e-9)
+    shown = summary_of(Bench(tmp_path / "shown", tiny_model, "sft", None, "train.steps=24").train())
+    scored = summary_of(scored_bench(tmp_path / "scored", tiny_model, "sft", "train.steps=24").train())
+    assert {answer.tuned for answer in shown.answers} == {"it…"}
+    assert all(answer.tuned.startswith("it is") for answer in scored.answers)
+
+
+def test_a_notice_in_the_middle_of_an_answer_ends_it_and_the_resume_scores_that_step(tmp_path, tiny_model, monkeypatch):
+    bench = scored_bench(tmp_path, tiny_model, "sft", "evaluation.every=2", "train.steps=4")
+    whole = bench.train()
+    send = Listener.send
+
+    def give_notice_after_a_token(listener, event):
+        send(listener, event)
+        is_at_step_2 = [event.step for event in listener.events if event.kind == "stepped"] == [1, 2]
+        callers = {frame.name for frame in traceback.extract_stack()}
+        listener.stop_asked |= is_at_step_2 and "generate" in callers
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Listener, "send", give_notice_after_a_token)
+        stopped = bench.train()
+    assert (stopped.saved, [event.step for event in stopped.of_kind("evaluated")]) == ([2], [0])
+    assert bench.train(stopped).of_kind("evaluated")[1:] == whole.of_kind("evaluated")[1:]
 
 
 def test_a_model_that_cannot_generate_still_trains(tmp_path, tiny_model, monkeypatch):

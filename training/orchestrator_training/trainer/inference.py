@@ -34,17 +34,23 @@ class Inference:
         self.tokenizer = tokenizer
         self.stop_ids = stop_ids
         self.must_stop: Callable[[], bool] = lambda: False
-        """It is called before each batch, and can interrupt the work."""
+        """It can interrupt the work: before each batch, and in a process that works alone also after each token."""
         self.context: float = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._device = torch.device("cpu" if spec.assignment.on_cpu else f"cuda:{ranks.local_rank()}")
         self._batch_tokens = answer_batch_tokens(spec.task.job, spec.assignment.micro_batch_tokens)
 
     def answer(
-        self, prompts: Sequence[Ids], tokens: int, *, rows: int | None = None, until: Sequence[str] = ()
+        self,
+        prompts: Sequence[Ids],
+        tokens: int,
+        *,
+        rows: int | None = None,
+        until: Sequence[str] = (),
+        limit_s: float | None = None,
     ) -> list[list[int]]:
         """Answer each prompt greedily, in at most `tokens`, and up to a stop token or one of the texts `until`.
 
-        `rows` go at a time, or else as many as the budget of tokens holds.
+        `rows` go at a time, or else as many as the budget of tokens holds. A batch is cut off after `limit_s`.
         """
         # A prompt that leaves less room in the model's context must not shorten the answers of others.
         by_room = defaultdict(list)
@@ -54,14 +60,19 @@ class Inference:
         for room, places in by_room.items():
             group = [prompts[place] for place in places]
             batches = longest_first(group, rows) if rows else longest_first(group, tokens=self._batch_tokens, plus=room)
-            found = self.in_batches(partial(self.generate, tokens=room, until=until), group, batches)
+            found = self.in_batches(partial(self.generate, tokens=room, until=until, limit_s=limit_s), group, batches)
             answers.update(zip(places, found, strict=True))
         return [answers[place] for place in range(len(prompts))]
 
     def generate(
-        self, prompts: list[Ids], tokens: int, until: Sequence[str] = (), streamer: Any = None
+        self,
+        prompts: list[Ids],
+        tokens: int,
+        until: Sequence[str] = (),
+        streamer: Any = None,
+        limit_s: float | None = None,
     ) -> list[list[int]]:
-        """Answer one batch. An answer ends with its stop token, if it has reached one."""
+        """Answer one batch. An answer ends with its stop token, if it has reached one. Raises `Interrupted`."""
         if tokens < 1:
             return [[] for _ in prompts]
         inputs = self.padded(prompts, "left")
@@ -72,19 +83,29 @@ class Inference:
             texts = self.tokenizer.batch_decode(ids[:, tail:].tolist())
             return torch.tensor([any(end in text for end in until) for text in texts], device=ids.device)
 
+        def is_interrupted() -> bool:
+            # Several processes would have to ask together, and their answers end at different times.
+            return ranks.world_size() == 1 and self.must_stop()
+
+        def must_end(ids: Any, *_: Any, **__: Any) -> Any:
+            return torch.full((len(ids),), is_interrupted(), device=ids.device)
+
         greedy = GenerationConfig(
             do_sample=False,
             repetition_penalty=1.0,
             use_cache=True,
             disable_compile=True,
             max_new_tokens=tokens,
+            max_time=limit_s,
             eos_token_id=self.stop_ids,
             pad_token_id=self.stop_ids[0],
         )
-        criteria = [has_ended] if until else None
+        criteria = [must_end, has_ended] if until else [must_end]
         generated = self.model.generate(
             **inputs, generation_config=greedy, stopping_criteria=criteria, streamer=streamer
         )
+        if is_interrupted():
+            raise Interrupted
         return [self._cut_after_stop(ids) for ids in generated[:, start:].tolist()]
 
     def weigh(self, pairs: Sequence[tuple[Ids, Ids]], tokens: int) -> list[tuple[float, bool]]:

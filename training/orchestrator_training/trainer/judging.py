@@ -19,6 +19,8 @@ from orchestrator_training.trainer.sources import means_by_source
 
 SHOWN_CHARACTERS = 600
 """A sample's texts are cut to this length, since they travel in the heartbeat."""
+SAMPLE_LIMIT_S = 20
+"""How long a batch of answers that are only shown may take, unless the job has set their length."""
 CUT = "…"
 
 Completions = list[list[int]]
@@ -42,8 +44,10 @@ class Judge:
 
     def answer(self) -> Completions:
         """Have the model answer the questions. If they are only samples, a failure costs nothing but them."""
+        prompts = [question.ids for question in self.questions]
+        limit_s = None if self._scorers or self._job.evaluation.max_answer_tokens else SAMPLE_LIMIT_S
         try:
-            return self._inference.answer([question.ids for question in self.questions], self._answer_tokens)
+            return self._inference.answer(prompts, self._answer_tokens, limit_s=limit_s)
         except Exception as error:
             if self._scorers or isinstance(error, Interrupted):
                 raise
