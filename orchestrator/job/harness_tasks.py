@@ -4,11 +4,14 @@ import gzip
 import json
 import os
 import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from orchestrator.base.errors import BadInput, quoted
+from ruamel.yaml import YAML, YAMLError
+
+from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.wording import closest
 from orchestrator.job.evaluations import is_task_file
 from orchestrator.job.load import JobFile, read_text, refuse
@@ -19,6 +22,7 @@ TABLE = Path(__file__).with_name("harness_tasks.json.gz")
 """The names that the pinned harness knows. `make constraints` writes it."""
 
 _FIX = "correct the path; it is relative to the job file"
+_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _FUNCTION = re.compile(r"!function\s+['\"]?([\w.]+)\.\w+")
 _FILE_NAME = re.compile(r"""(?m)(?:[:\[,]|^\s*-)\s*['"]?([^\s'",\[\]{}#:][^\n'",\[\]{}#:]*)""")
 
@@ -70,6 +74,7 @@ def files_of_task(source: JobFile, task_file: Path) -> set[Path]:
     while waiting:
         config = waiting.pop()
         text = read_text(config, _FIX)
+        found |= _find_data(source, config, text, task_file.parent)
         names = [f"{module.replace('.', '/')}.py" for module in _FUNCTION.findall(text)]
         # Only a name with an ending is taken for a pattern, since a lone * is common in a task's regular expressions.
         names += [name.strip() for name in _FILE_NAME.findall(text) if re.fullmatch(r"[^*]*|.*\.\w+\s*", name)]
@@ -78,6 +83,44 @@ def files_of_task(source: JobFile, task_file: Path) -> set[Path]:
         waiting += [path for path in new if is_task_file(path.name)]
         found |= new
     return found
+
+
+def _find_data(source: JobFile, config: Path, text: str, folder: Path) -> set[Path]:
+    """Find the data that a task reads from `folder`, where it is run. Raises `BadInput` if a machine would lack it."""
+    yaml = YAML(typ="base", pure=True)
+    yaml.allow_duplicate_keys = True  # The harness does.
+    try:
+        keys = yaml.load(text)
+    except YAMLError as error:
+        raise BadInput(Mistake(f"is not YAML: {getattr(error, 'problem', error)}", "mend it", str(config))) from None
+    # With any other dataset_path, the files are those of a repository on the Hub.
+    if not isinstance(keys, dict) or keys.get("dataset_path") not in _FILE_FORMATS:
+        return set()
+    options = keys.get("dataset_kwargs")
+    may_be_there = source.job.setup or source.job.image
+    if not isinstance(options, dict) or "data_dir" in options or may_be_there:
+        return set()
+    found: set[Path] = set()
+    for name in _texts_in(options.get("data_files", ())):
+        if "://" in name:
+            continue
+        paths = matching_files(name, folder)
+        if name.startswith(("/", "~")):
+            problem = f"{config.name} names {name}, which a rented machine does not have"
+            raise BadInput(source.mistake(KEY, problem, "name it relative to the task's file, and it is sent along"))
+        if not paths:
+            problem = f"{config.name} names {name}, which is not in {folder}"
+            raise BadInput(source.mistake(KEY, problem, "correct the path; it is relative to the task's file"))
+        found.update(paths)
+    return found
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+        return
+    for inner in value.values() if isinstance(value, dict) else value:
+        yield from _texts_in(inner)
 
 
 @cache

@@ -1,8 +1,10 @@
 """Has a finished run scored, by a run that trains nothing. So it is placed, priced and limited like any other."""
 
 import json
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
@@ -11,7 +13,7 @@ from orchestrator.catalog.offer import LOCAL
 from orchestrator.control.client import Needs
 from orchestrator.control.clients import Clients
 from orchestrator.control.requests import AddRun
-from orchestrator.job.evaluations import is_task_file, task_name
+from orchestrator.job.evaluations import ANSWERED_ROWS, is_task_file, task_name
 from orchestrator.job.harness_tasks import size_tasks
 from orchestrator.job.load import JobFile, override_job, refuse
 from orchestrator.job.overrides import Overrides, as_texts
@@ -21,12 +23,14 @@ from orchestrator.job.spec import Job, Limits, Lora, Output, Resources, Sweeping
 from orchestrator.job.user_code import UserCode, find_user_code
 from orchestrator.market.accounts import Accounts
 from orchestrator.model.folder import model_files
+from orchestrator.planning.checks.scorers import check_scorers
 from orchestrator.planning.placement.rank import Progress
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.results.whole_model import require_trained_model, require_unchanged_base
 from orchestrator.run.run import Run
 from orchestrator.run.scores import scores_of
 from orchestrator.state import handover
+from orchestrator.store.base import Store
 from orchestrator.store.manifests import DamagedFolder, StoredFolder, copy_folder, upload_files
 from orchestrator.store.opening import below
 from orchestrator.store.records import utc_now
@@ -70,11 +74,10 @@ def start_evaluation(
     job = source.job
     if not (job.evaluation.scorers or job.evaluation.tasks):
         return None
-    if job.evaluation.scorers and not run.workload.eval_rows:
-        fix = "score it on a task of your own, or see its answers with `orchestrate try RUN --file ROWS`"
-        raise BadInput(Mistake(f"run {run.id} has held no rows out", fix))
     code = find_user_code(source)
     accounts = Accounts()
+    if job.evaluation.scorers:
+        _try_scorers(source, run, accounts.store(run.store_url))
     client = Clients().choose(trains_here=trains_here(job, rehearsal=rehearsal))
     workload = run.workload.but(
         job=job,
@@ -163,6 +166,20 @@ def _make_job(run: Run, scorers: Sequence[str], tasks: Sequence[str], overrides:
     if source.job.tuning == "full" or source.job.resources.least_gpus > 1:
         raise BadInput(Mistake("an evaluation holds the model on one GPU", "to make it fit, set tuning=qlora", "--set"))
     return replace(source, job=source.job.changed("resources.gpu_count", 1))
+
+
+def _try_scorers(source: JobFile, run: Run, store: Store) -> None:
+    """Raise `BadInput` for a scorer that can't score the run's held-out rows, as a launch does."""
+    if not run.workload.eval_rows:
+        fix = "score it on a task of your own, or see its answers with `orchestrate try RUN --file ROWS`"
+        raise BadInput(Mistake(f"run {run.id} has held no rows out", fix))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "eval.jsonl")
+        if not store.get_file(split_key("eval"), path):
+            raise OrchestrateError(f"The held-out rows of run {run.id} are missing from its store.")
+        with path.open("rb") as lines:
+            rows = list(map(json.loads, islice(lines, ANSWERED_ROWS)))
+    refuse(finding.mistake for finding in check_scorers(source, rows).findings if finding.severity == "error")
 
 
 def _choose_resources(trained: Job, *, rent: bool) -> Resources:

@@ -74,6 +74,24 @@ def test_a_task_of_ones_own_is_sent_with_the_files_that_it_names_and_no_others(t
     assert code.tasks == ("tasks/next.yaml", "arc_easy")
 
 
+@pytest.mark.parametrize(
+    ("data_files", "words"),
+    [
+        ("{test: questoins.jsonl}", "names questoins.jsonl, which is not in"),
+        ("[questions.jsonl, 'more/*.jsonl']", "names more/*.jsonl, which is not in"),
+        ("FOLDER/questions.jsonl", "which a rented machine does not have"),
+        ("{test: [questions.jsonl", "is not YAML"),
+    ],
+)
+def test_a_task_whose_data_would_not_reach_the_machine_is_refused(tmp_path, data_files, words):
+    folder = write_tasks(tmp_path / "tasks")
+    (folder / "common.yaml").write_text(
+        f"dataset_path: json\ndataset_kwargs:\n  data_files: {data_files}".replace("FOLDER", str(folder))
+    )
+    (mistake,) = mistakes_of(examine, load_job(write_job(tmp_path, "evaluation: {tasks: tasks/next.yaml}")))
+    assert words in str(mistake)
+
+
 def test_the_plan_has_the_time_and_the_ledger_the_memory_of_answers_and_tasks(tmp_path):
     text = "tuning: qlora\ntrain: {steps: 10}\nresources: {gpus: L4, gpu_count: 1, market: on_demand}"
     job = write_job(tmp_path, text, LARGE)
@@ -169,6 +187,9 @@ def test_eval_and_try_refuse_what_they_cannot_do(waiting):
     assert "has not succeeded" in run("try", "support", "hello", expect=2).output
     waiting.finish()
     assert "belongs to the training" in run("eval", "support", "--set", "train.seed=1", expect=2).output
+    (waiting.folder / "mine.py").write_text("def broken(completions): return 1 / 0")
+    broken = ("--scorer", f"{waiting.folder / 'mine.py'}:broken", "--rent", "--yes")
+    assert "division by zero" in run("eval", "support", *broken, expect=2).output
     assert "there is no prompt" in run("try", "support", expect=2).output
     assert "is empty" in run("try", "support", " ", expect=2).output
     assert "no file matches" in run("try", "support", "--file", "none.jsonl", expect=2).output

@@ -9,6 +9,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.data.columns import ALIASES, LABELS, folded
 from orchestrator.data.contamination import Contamination
 from orchestrator.data.dataset import Dataset, Part
+from orchestrator.job.evaluations import ANSWERED_ROWS
 from orchestrator.job.load import JobFile
 from orchestrator.planning.checks.adapter import check_adapter
 from orchestrator.planning.checks.engine import check_engine
@@ -94,7 +95,7 @@ def check_job(examined: ExaminedJob) -> Check:
         findings += rewards.findings
         notes += rewards.notes
     if source.job.evaluation.scorers:
-        scorers = check_scorers(source, dataset)
+        scorers = check_scorers(source, dataset.eval.spread(ANSWERED_ROWS))
         findings += scorers.findings
         notes += scorers.notes
     data = DataReport(

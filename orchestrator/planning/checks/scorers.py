@@ -1,11 +1,9 @@
 """Finds scorers that would stop a run, or have nothing to score."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from orchestrator.data.dataset import Dataset
 from orchestrator.data.messages import as_messages
 from orchestrator.data.rows import Row, answer_in, question_of
-from orchestrator.job.evaluations import ANSWERED_ROWS
 from orchestrator.job.load import JobFile
 from orchestrator.job.rewards import NEED_ANSWERS, split_custom_reward
 from orchestrator.planning.checks.finding import Finding, error, warning
@@ -14,13 +12,13 @@ from orchestrator.planning.checks.rewards import RewardCheck, check_probe_result
 KEY = "evaluation.scorers"
 
 
-def check_scorers(source: JobFile, dataset: Dataset) -> RewardCheck:
-    """Try a job's scorers on some of its held-out rows."""
+def check_scorers(source: JobFile, held_out: Iterable[Row]) -> RewardCheck:
+    """Try a job's scorers on a sample of its held-out rows."""
     scorers = source.job.evaluation.scorers
-    if not dataset.eval:
+    rows = list(map(question_of, held_out))
+    if not rows:
         mistake = source.mistake(KEY, "no row is held out to be answered", "raise data.holdout, or give data.eval")
         return RewardCheck([error(mistake)], [])
-    rows = [question_of(row) for row in dataset.eval.spread(ANSWERED_ROWS)]
     if all("text" in row for row in rows):
         problem = "the rows are text, so the model is asked to go on from the start of each, or from its last prompt"
         return RewardCheck([warning(source.mistake(KEY, problem, "give rows of a prompt and an answer"), "wastes")], [])
