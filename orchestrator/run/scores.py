@@ -5,6 +5,7 @@ from typing import NamedTuple
 from orchestrator.job.evaluations import default_metric as default_metric
 from orchestrator.job.evaluations import metrics_of as metrics_of
 from orchestrator.job.evaluations import sign_of as sign_of
+from orchestrator.job.evaluations import split_source
 from orchestrator.run.run import Run
 from orchestrator.store.records import ScorePair, Scores, Summary
 
@@ -53,6 +54,11 @@ def paired_scores(run: Run) -> dict[str, ScorePair]:
         for name in scored.before | scored.after
     }
     return pairs | run.later_scores
+
+
+def is_dpo_loss(run: Run, metric: str) -> bool:
+    """Whether this score of a run is DPO's loss, which has only its name in common with the loss of SFT."""
+    return run.job.method == "dpo" and split_source(metric)[1] == "loss"
 
 
 def yardstick(run: Run) -> str:

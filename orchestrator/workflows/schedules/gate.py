@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from orchestrator.run.run import Run
-from orchestrator.run.scores import default_metric, scores_of, sign_of, yardstick
+from orchestrator.run.scores import default_metric, is_dpo_loss, scores_of, sign_of, yardstick
 from orchestrator.workflows.schedules.record import NightScore, Rules
 
 REGRESSION = "regression_loss"
@@ -42,6 +42,7 @@ def judge(rules: Rules, run: Run, metric: str | None, last_good: NightScore | No
         base_score=scored.before.get(metric),
         model=run.workload.subject,
         yardstick=yardstick(run),
+        is_dpo_loss=is_dpo_loss(run, metric),
     )
     headline = f"{metric} {result.score:.4g}"
     if not rules.gate:
@@ -71,6 +72,8 @@ def _check_against_last_good(result: NightScore, last: NightScore, tolerance: fl
     if last.yardstick == result.yardstick:
         target = last.score
         target_text = f"the last good run's {target:.4g}"
+    elif last.is_dpo_loss != result.is_dpo_loss:
+        return _Check(True, "DPO's loss measures something else than SFT's, so the last good run was not compared")
     elif last.model == result.model and result.base_score is not None and last.base_score is not None:
         # Other rows are harder or easier, and the base model, which was scored on both, shows by how much.
         target = last.score + result.base_score - last.base_score

@@ -95,6 +95,7 @@ class NightScore(Frozen):
     base_score: float | None
     model: str
     yardstick: str
+    is_dpo_loss: bool = False
 
 
 class Night(Frozen):

@@ -14,7 +14,7 @@ from orchestrator.base.wording import listed
 from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import Section
 from orchestrator.run.run import Run, State
-from orchestrator.run.scores import default_metric, paired_scores, scores_of, sign_of, yardstick
+from orchestrator.run.scores import default_metric, is_dpo_loss, paired_scores, scores_of, sign_of, yardstick
 from orchestrator.workflows.sweeps.trials import SEED
 
 _KEYS_NOT_COMPARED = ("name", "tags", "limits", "checkpoint", "output", "secrets", "sweep")
@@ -105,8 +105,8 @@ def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comp
 
 def _with_another_kind_of_score(runs: Sequence[Run], metric: str) -> list[str]:
     """List the runs whose score only shares its name with that of the first run that has one."""
-    scored = [run for run in runs if metric == "loss" and metric in scores_of(run).after]
-    return [run.id for run in scored if (run.job.method == "dpo") != (scored[0].job.method == "dpo")]
+    scored = [run for run in runs if metric in scores_of(run).after]
+    return [run.id for run in scored if is_dpo_loss(run, metric) != is_dpo_loss(scored[0], metric)]
 
 
 def _differing_keys(runs: Sequence[Run], all_settings: Sequence[dict[str, str]]) -> list[str]:

@@ -43,6 +43,15 @@ def test_on_other_rows_the_gain_over_the_base_is_what_counts(judged):
     assert "not compared" in judged({"loss": 3}, {"loss": 2.9}, (2, 1), yardstick="other", model="other").reason
 
 
+def test_a_loss_is_not_held_against_the_loss_of_another_method(judged, tmp_path):
+    after_dpo = judged({"loss": 0.5}, {"loss": 0.4}, (0.693, 0.01), yardstick="pairs", is_dpo_loss=True)
+    assert after_dpo.passes
+    assert "not compared" in after_dpo.reason
+    run = World(tmp_path / "dpo").run
+    dpo = run.but(workload=run.workload.but(job=run.job.but(method="dpo")))
+    assert gate.judge(RULES, dpo, "loss", after_dpo.score.but(base_score=6, score=1)).passes
+
+
 def test_forgetting_the_regression_set_is_held(judged):
     verdict = judged({"loss": 2, "regression_loss": 1}, {"loss": 1, "regression_loss": 1.1})
     assert verdict[:2] == (False, "loss 1; the regression loss went from 1 to 1.1")
