@@ -14,6 +14,10 @@ CARD = "README.md"
 ADAPTER_FOLDER = "adapter"
 """Where the adapter goes when the merged model takes the top of the folder."""
 
+_TASKS_ARE_NOT_HELD_OUT = (
+    "That does not hold for the tasks of lm-evaluation-harness, whose questions may be in the training data. "
+    "Each was scored on at most its first {rows:,}."
+)
 _LOADING = """
 ## Use
 
@@ -79,7 +83,10 @@ def model_card(task: Task, heartbeat: Heartbeat, usd: float, attempts: int) -> s
     before = heartbeat.scores_before
     after = heartbeat.scores_after
     if before and after:
-        lines += ["", "## Scores", "", "Both models were measured on the same rows, which were not trained on.", ""]
+        rows = "Both models were measured on the same rows, which were not trained on."
+        if job.evaluation.tasks:
+            rows = f"{rows} {_TASKS_ARE_NOT_HELD_OUT.format(rows=job.evaluation.task_rows)}"
+        lines += ["", "## Scores", "", rows, ""]
         lines += ["| Score | Before | After | 95% intervals |", "| --- | --- | --- | --- |"]
         lines += [
             f"| {_escape(name)} | {before[name]:.4f} | {after[name]:.4f} | {_intervals(heartbeat, name)} |"

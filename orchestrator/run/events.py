@@ -166,7 +166,8 @@ class AttemptEnded(_Event):
         if self.was_standby:
             return f"The move to attempt {self.attempt} is off: {cause}."
         if self.reason is EndReason.SUCCEEDED:
-            return f"Attempt {self.attempt} finished the training."
+            # An evaluation takes no step.
+            return f"Attempt {self.attempt} finished{' the training' if self.step else ''}."
         if self.was_refused:
             return f"Attempt {self.attempt} was refused: {self.evidence}"
         if self.drill:
