@@ -54,7 +54,7 @@ class _Joints(NamedTuple):
         text += first["content"]
         for message in others:
             text += (self.before_question if message["role"] == "user" else self.before_answer) + message["content"]
-        return text + self.ending
+        return f"{text}{self.ending}"
 
 
 def go_template(chat: ChatTemplate, variables: Variables, start: str) -> str | None:
