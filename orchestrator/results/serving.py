@@ -49,6 +49,9 @@ def serve_run(run: Run, host: str, port: int, server: str, arguments: Sequence[s
     except InvalidValue as wrong:
         raise BadInput(Mistake(wrong.problem, wrong.fix, key="--server")) from None
     require_trained_model(run)
+    for option in ("--host", "--port"):
+        if any(argument.partition("=")[0] == option for argument in arguments):
+            raise BadInput(Mistake("stands after --, where it would not be checked", "put it before --", key=option))
     host = _check_address(host, port)
     uses_vllm = server == "vllm" or (server == "auto" and _has_nvidia_gpu())
     try:

@@ -116,6 +116,7 @@ def test_with_a_gpu_vllm_serves_and_its_key_is_not_in_the_command(finished, prog
 
 def test_an_open_address_without_a_key_and_a_port_in_use_start_nothing(finished, programs, port):
     assert API_KEY in run("serve", finished.id, "--host", "0.0.0.0", expect=2).stderr
+    assert "put it before --" in run("serve", finished.id, "--", "--host=0.0.0.0", expect=2).stderr
     assert "not a port" in run("serve", finished.id, "--port", 70000, expect=2).stderr
     assert "--server" in run("serve", finished.id, "--server", "other", expect=2).stderr
     with socket.create_server(("127.0.0.1", port)):
