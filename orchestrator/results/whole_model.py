@@ -23,6 +23,10 @@ def require_trained_model(run: Run) -> None:
     if run.job.command:
         fix = f"get its files with `orchestrate fetch {run.id}`"
         raise BadInput(Mistake(f"run {run.id} is a command of your own, whose result may be anything", fix))
+    if run.workload.evaluates:
+        raise BadInput(
+            Mistake(f"run {run.id} is an evaluation, and has no model", f"name run {run.workload.evaluates}")
+        )
     if run.state != "succeeded":
         raise BadInput(Mistake(f"run {run.id} has not succeeded", f"see `orchestrate status {run.id}`"))
 

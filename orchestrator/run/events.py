@@ -330,7 +330,8 @@ class RunEnded(_Event):
         return self.state
 
     def __str__(self) -> str:
-        text = f"The run {self.state} at step {self.step}, for {dollars(self.usd)}"
+        where = f" at step {self.step}" if self.step or self.state != "succeeded" else ""
+        text = f"The run {self.state}{where}, for {dollars(self.usd)}"
         return f"{text}: {self.why}" if self.why else f"{text}."
 
 

@@ -24,3 +24,10 @@ def test_the_cards_code_loads_the_result_and_gives_vllm_a_whole_model(
     assert {"config.json", "chat_template.jinja", "generation_config.json"} <= {path.name for path in served.iterdir()}
     assert "orchestrate export gguf r --to gguf\nllama-server --jinja --model gguf/model-q4_k_m.gguf" in card
     assert ("Peft" in card, "Peft" in as_merged(card)) == (tuning == "lora", False)
+
+
+def test_the_card_does_not_claim_that_a_tasks_questions_were_held_out(tmp_path, tiny_model):
+    task = Bench(tmp_path, tiny_model).prepared().spec.task
+    heartbeat = Heartbeat(at=utc_now(), scores_before={"gsm8k": 0.1}, scores_after={"gsm8k": 0.2})
+    card = model_card(task.but(job=task.job.changed("evaluation.tasks", ("gsm8k",))), heartbeat, 0, 1)
+    assert "may be in the training data. Each was scored on at most its first 200." in card

@@ -14,6 +14,7 @@ from orchestrator.planning.examine import examine
 from orchestrator.results.delivery import deliver
 from orchestrator.results.steps import find_step
 from orchestrator.results.talking import read_prompts
+from orchestrator.run.scores import is_dpo_loss
 from orchestrator.store.manifests import upload_folder
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import CheckpointRef
@@ -134,6 +135,7 @@ def test_compare_never_ranks_a_dpo_loss_against_an_sft_loss(office):
         assert [(row.id, row.rank) for row in compared.runs] == [(first, 1), (second, None)]
         assert f"leaves out {second}" in compared.notes[-1]
     assert [row.rank for row in orchestrator.compare([sft, dpo], metric="json").runs] == [1, 2]
+    assert [is_dpo_loss(office.database.get(dpo), f"source/a/{name}") for name in ("loss", "json")] == [True, False]
 
 
 def test_eval_rents_only_after_asking_and_leaves_its_scores_with_the_run(waiting):
@@ -157,6 +159,9 @@ def test_eval_rents_only_after_asking_and_leaves_its_scores_with_the_run(waiting
     assert orchestrator.status("support").scores_after["gsm8k"] == 0.5
     assert [row.id for row in orchestrator.compare(metric="gsm8k").runs] == [trained.id]
     assert evaluation.id in run("report").stdout
+    for command in (("try", evaluation.id, "hello"), ("export", "gguf", evaluation.id), ("serve", evaluation.id)):
+        assert f"name run {trained.id}" in run(*command, expect=2).output
+    assert not any(words in event.text for event in evaluation.events for words in ("training", "step 0"))
     waiting.finish()
     assert waiting.machines == {}
 
