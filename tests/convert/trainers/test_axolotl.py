@@ -89,6 +89,9 @@ def test_what_the_config_leaves_out_keeps_axolotls_default(convert):
         ({"max_steps": 40, "num_epochs": 3}, {"train.steps": 40, "train.epochs": None}, "num_epochs"),
         ({"micro_batch_size": 2, "dp_shard_size": 4, "dp_replicate_size": 2}, {"train.batch_size": 16}, None),
         ({"micro_batch_size": 2, "batch_size": 6}, {"train.batch_size": 6}, None),
+        ({"model_revision": "v2"}, {"model": "Qwen/Qwen2.5-0.5B@v2"}, None),
+        ({"model_config": {"output_router_logits": True}}, {}, "model_config.output_router_logits"),
+        ({"hub_model_id": "acme/tuned", "hub_revision": "trial"}, {"output.hub_repo": None}, "hub_model_id"),
         ({"warmup_ratio": 0.1}, {"train.warmup": 0.1}, None),
         ({"warmup_steps": 0}, {"train.warmup": 0}, None),
         ({"train_on_inputs": True}, {"train.loss_on": "all"}, None),
@@ -172,6 +175,11 @@ def test_grpo_is_carried_over_with_its_rewards(convert):
     assert not orchestrator.check("jobs/job.yaml").errors
 
 
+def test_the_templates_variables_are_carried(convert):
+    job, _ = convert(FULL, chat_template_kwargs={"enable_thinking": False})
+    assert job.train.args["chat_template_kwargs"] == {"enable_thinking": False}
+
+
 def test_a_template_in_the_config_becomes_a_file(convert):
     template = "{% for message in messages %}\n{{ message.content }}{% endfor %}"
     job, _ = convert(FULL, chat_template="jinja", chat_template_jinja=template)
@@ -185,6 +193,9 @@ def test_a_template_in_the_config_becomes_a_file(convert):
         ({"rl": "orpo"}, "rl", "ORPO"),
         ({"reward_model": True}, "reward_model", "reward model"),
         ({"qat": {"weight_dtype": "int4"}}, "qat", "quantization-aware"),
+        ({"nvfp4_merge_aware": True}, "nvfp4_merge_aware", "quantization-aware"),
+        ({"min_sample_len": 200}, "min_sample_len", "short rows"),
+        ({"model_config": {"tie_word_embeddings": False}}, "model_config.tie_word_embeddings", "architecture"),
         ({"processor_type": "AutoProcessor"}, "processor_type", "pictures"),
         ({"adapter": "llama-adapter"}, "adapter", "llama-adapter"),
         ({"plugins": ["mine.Distil"]}, "plugins", "mine.Distil"),
