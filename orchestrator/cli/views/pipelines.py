@@ -10,7 +10,7 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.tables import print_notes, print_table, print_text, print_warnings
-from orchestrator.reports.wording import format_progress, format_time
+from orchestrator.reports.wording import SCORE_HEADER, format_progress, format_time, score_rows
 
 if TYPE_CHECKING:
     from orchestrator.workflows.pipelines.plan import PipelinePlan, PlannedStage
@@ -54,10 +54,10 @@ def show_pipeline(screen: Console, pipeline: "PipelineStatus") -> None:
         print_text(screen, pipeline.message)
     screen.print()
     print_table(screen, map(_stage_row, pipeline.stages), ("stage", "run", "state", "step", "cost"), right=(3, 4))
-    scores = [row for stage in pipeline.stages for row in _score_rows(stage)]
+    scores = [(stage.name, *row) for stage in pipeline.stages for row in score_rows(stage.scores)]
     if scores:
         screen.print()
-        print_table(screen, scores, ("stage", "score", "before", "after"), right=(2, 3))
+        print_table(screen, scores, ("stage", *SCORE_HEADER), right=(2, 4))
     cost = dollars(pipeline.usd) + (f" of {dollars(pipeline.budget)}" if pipeline.budget else "")
     if pipeline.rehearsal:
         print_text(screen, f"\nREHEARSAL: nothing was rented. This machine's time at these prices is {cost}.")
@@ -68,12 +68,6 @@ def show_pipeline(screen: Console, pipeline: "PipelineStatus") -> None:
 
 def _stage_row(stage: "StageStatus") -> tuple[str, ...]:
     return stage.name, stage.id, stage.standing, format_progress(stage), "" if stage.reused else dollars(stage.usd)
-
-
-def _score_rows(stage: "StageStatus") -> Iterator[tuple[str, ...]]:
-    after = stage.scores_after or {}
-    for name, before in (stage.scores_before or {}).items():
-        yield stage.name, name, f"{before:.3f}", f"{after[name]:.3f}" if name in after else ""
 
 
 def _next_steps(pipeline: "PipelineStatus") -> Iterator[str]:
