@@ -166,7 +166,8 @@ class AttemptEnded(_Event):
         if self.was_standby:
             return f"The move to attempt {self.attempt} is off: {cause}."
         if self.reason is EndReason.SUCCEEDED:
-            return f"Attempt {self.attempt} finished the training."
+            # An evaluation takes no step.
+            return f"Attempt {self.attempt} finished{' the training' if self.step else ''}."
         if self.was_refused:
             return f"Attempt {self.attempt} was refused: {self.evidence}"
         if self.drill:
@@ -329,7 +330,8 @@ class RunEnded(_Event):
         return self.state
 
     def __str__(self) -> str:
-        text = f"The run {self.state} at step {self.step}, for {dollars(self.usd)}"
+        where = f" at step {self.step}" if self.step or self.state != "succeeded" else ""
+        text = f"The run {self.state}{where}, for {dollars(self.usd)}"
         return f"{text}: {self.why}" if self.why else f"{text}."
 
 

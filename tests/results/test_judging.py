@@ -14,6 +14,7 @@ from orchestrator.planning.examine import examine
 from orchestrator.results.delivery import deliver
 from orchestrator.results.steps import find_step
 from orchestrator.results.talking import read_prompts
+from orchestrator.run.scores import is_dpo_loss
 from orchestrator.store.manifests import upload_folder
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import CheckpointRef
@@ -74,6 +75,24 @@ def test_a_task_of_ones_own_is_sent_with_the_files_that_it_names_and_no_others(t
     assert code.tasks == ("tasks/next.yaml", "arc_easy")
 
 
+@pytest.mark.parametrize(
+    ("data_files", "words"),
+    [
+        ("{test: questoins.jsonl}", "names questoins.jsonl, which is not in"),
+        ("[questions.jsonl, 'more/*.jsonl']", "names more/*.jsonl, which is not in"),
+        ("FOLDER/questions.jsonl", "which a rented machine does not have"),
+        ("{test: [questions.jsonl", "is not YAML"),
+    ],
+)
+def test_a_task_whose_data_would_not_reach_the_machine_is_refused(tmp_path, data_files, words):
+    folder = write_tasks(tmp_path / "tasks")
+    (folder / "common.yaml").write_text(
+        f"dataset_path: json\ndataset_kwargs:\n  data_files: {data_files}".replace("FOLDER", str(folder))
+    )
+    (mistake,) = mistakes_of(examine, load_job(write_job(tmp_path, "evaluation: {tasks: tasks/next.yaml}")))
+    assert words in str(mistake)
+
+
 def test_the_plan_has_the_time_and_the_ledger_the_memory_of_answers_and_tasks(tmp_path):
     text = "tuning: qlora\ntrain: {steps: 10}\nresources: {gpus: L4, gpu_count: 1, market: on_demand}"
     job = write_job(tmp_path, text, LARGE)
@@ -116,6 +135,7 @@ def test_compare_never_ranks_a_dpo_loss_against_an_sft_loss(office):
         assert [(row.id, row.rank) for row in compared.runs] == [(first, 1), (second, None)]
         assert f"leaves out {second}" in compared.notes[-1]
     assert [row.rank for row in orchestrator.compare([sft, dpo], metric="json").runs] == [1, 2]
+    assert [is_dpo_loss(office.database.get(dpo), f"source/a/{name}") for name in ("loss", "json")] == [True, False]
 
 
 def test_eval_rents_only_after_asking_and_leaves_its_scores_with_the_run(waiting):
@@ -139,6 +159,9 @@ def test_eval_rents_only_after_asking_and_leaves_its_scores_with_the_run(waiting
     assert orchestrator.status("support").scores_after["gsm8k"] == 0.5
     assert [row.id for row in orchestrator.compare(metric="gsm8k").runs] == [trained.id]
     assert evaluation.id in run("report").stdout
+    for command in (("try", evaluation.id, "hello"), ("export", "gguf", evaluation.id), ("serve", evaluation.id)):
+        assert f"name run {trained.id}" in run(*command, expect=2).output
+    assert not any(words in event.text for event in evaluation.events for words in ("training", "step 0"))
     waiting.finish()
     assert waiting.machines == {}
 
@@ -169,6 +192,9 @@ def test_eval_and_try_refuse_what_they_cannot_do(waiting):
     assert "has not succeeded" in run("try", "support", "hello", expect=2).output
     waiting.finish()
     assert "belongs to the training" in run("eval", "support", "--set", "train.seed=1", expect=2).output
+    (waiting.folder / "mine.py").write_text("def broken(completions): return 1 / 0")
+    broken = ("--scorer", f"{waiting.folder / 'mine.py'}:broken", "--rent", "--yes")
+    assert "division by zero" in run("eval", "support", *broken, expect=2).output
     assert "there is no prompt" in run("try", "support", expect=2).output
     assert "is empty" in run("try", "support", " ", expect=2).output
     assert "no file matches" in run("try", "support", "--file", "none.jsonl", expect=2).output
