@@ -43,7 +43,7 @@ def _damage_of(path: Path) -> str | None:
         data_bytes = max((tensor.data_offsets[1] for tensor in tensors), default=0)
         expected = _LENGTH_BYTES + int.from_bytes(start, "little") + data_bytes
     except Exception:  # On a damaged header, the library fails with whatever its parsing runs into.
-        return f"{path} has no safetensors header"
+        return f"{path} has no usable safetensors header"
     size = path.stat().st_size
     return None if size == expected else f"{path} has {size:,} bytes, and its header describes {expected:,}"
 

@@ -120,7 +120,7 @@ def errors_of(folder, model):
     ("pattern", "damage", "problem"),
     [
         ("model-00002-*", lambda content: content[:-1], "and its header describes"),
-        ("model-00002-*", lambda content: b"", "has no safetensors header"),
+        ("model-00002-*", lambda content: b"", "has no usable safetensors header"),
         ("model-00002-*", lambda content: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         ("model-00002-*", None, "is missing"),
         ("*.index.json", lambda content: content[:20], "is missing or damaged"),

@@ -22,16 +22,18 @@ class Scan(Block):
 
     def saved_bytes(self) -> int:
         values, keys, scores, states = self._values, self._keys, self._scores, self._states
+        # The convolution saves its input, and its activation the output.
+        unchunked = 2 * self.batch.value_bytes * self._channels
         if self._is_mamba:
             sizes = _Sizes(5 * values + keys + scores, 4 * values + 4 * keys + 2 * scores + 2 * states)
         else:
-            sizes = _Sizes(5 * values + 6 * keys + 2 * scores + states, 3 * values + 7 * keys + 3 * scores + 2 * states)
-        # The convolution saves its input, and its activation the output.
-        convolution = 2 * self.batch.value_bytes * self._channels
+            sizes = _Sizes(2 * values + 4 * keys + 2 * scores + states, 2 * values + 7 * keys + 3 * scores + 2 * states)
+            # The norms of the queries and keys come before the padding to chunks, and the gated norm after it.
+            unchunked += FP32 * (3 * values + 2 * keys) + self.batch.value_bytes * values
         if self._is_mamba and self.batch.full_tuning:
             # Its convolution's input is cast, and D and the norm's scale each save what they multiply.
             sizes = _Sizes(sizes.in_fp32 + 2 * values, sizes.as_computed + self._channels)
-        return self._bytes(sizes) + self.batch.tokens * (convolution + self.inputs_per_token())
+        return self._bytes(sizes) + self.batch.tokens * (unchunked + self.inputs_per_token())
 
     def scratch_bytes(self) -> int:
         values, keys, scores = self._values, self._keys, self._scores
