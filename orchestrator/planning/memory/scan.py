@@ -48,7 +48,9 @@ class Scan(Block):
         else:
             sizes = _Sizes(4 * values + 6 * keys + 3 * scores, channels + values)
         rows = self.batch.tokens // self.batch.length
-        return self._bytes(sizes) + 2 * rows * self.state_bytes()
+        # Each row's state before a chunk and after it. The delta rule also holds what the chunk adds.
+        update = 0 if self._is_mamba else self.state_bytes() * self.batch.value_bytes // FP32
+        return self._bytes(sizes) + rows * (2 * self.state_bytes() + update)
 
     def state_bytes(self) -> int:
         """Count what generation keeps for one row, whatever its length."""
