@@ -93,6 +93,16 @@ def find_model(source: JobFile) -> Model:
         raise BadInput(source.mistake("model", wrong.problem, wrong.fix)) from None
 
 
+def look_up_again(model: Model) -> Model:
+    """Describe a stored run's base as it is loaded today. It stays as it was stored if its files are out of reach."""
+    try:
+        found = _build_model(_find(model.name, model.revision, Path()))
+    except InvalidValue:
+        return model
+    facts = ("shape", "quantization", "architecture", "model_type", "has_own_code")
+    return model.but(**{name: getattr(found, name) for name in facts}) if found.digest == model.digest else model
+
+
 def has_weights(origin: Origin) -> bool:
     """Whether the model can be loaded. A folder with only a config can be sized, but not loaded."""
     weights = (path.suffix in {".safetensors", ".bin"} for path in Path(origin.name).iterdir())

@@ -11,7 +11,7 @@ from orchestrator.job.paths import resolve
 from orchestrator.market.accounts import Accounts
 from orchestrator.model.earlier_run import PREFIX, EarlierRun
 from orchestrator.model.folder import folder_digest
-from orchestrator.model.lookup import Adapter, Model, Origin
+from orchestrator.model.lookup import Adapter, Model, Origin, look_up_again
 from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.memory.parameters import real_targets
 from orchestrator.planning.placement.workload import Workload
@@ -63,7 +63,8 @@ def find_earlier_result(source: JobFile) -> Model | None:
     if model.source == "folder" and not run.has_model_in_bundle and not _is_unchanged(model):
         problem = f"{model.name} has changed since the adapter of run {run.id} was trained on it"
         raise BadInput(source.mistake("model", problem, "put the earlier model back, or train the adapter again"))
-    return model
+    # A run of format 1 knew only its base's config, and nothing of its towers.
+    return look_up_again(model) if model.adapter and not model.model_type else model
 
 
 def result_of(run_id: str, workload: Workload, *, has_base: bool) -> Model:

@@ -41,6 +41,19 @@ def test_a_run_starts_from_anothers_adapter_without_a_delivered_copy(office, spe
     assert open_store(second.store).get("bundle/adapter/files/adapter_model.safetensors").decode() == first.id
 
 
+def test_a_base_that_was_stored_by_its_config_alone_is_sized_with_its_towers(office):
+    first = trained(office, {"model": "google/gemma-4-E2B-it", "train.steps": 20})
+    whole = orchestrator.ledger(office.job, {"model": first.id})
+
+    def as_in_format_1(stored):
+        model = stored.workload.model
+        model = model.but(shape=model.shape.but(weights=None), model_type="", architecture="")
+        return stored.but(workload=stored.workload.but(model=model))
+
+    Database().update(first.id, as_in_format_1)
+    assert orchestrator.ledger(office.job, {"model": first.id}).parameters == whole.parameters > 5e9
+
+
 def test_a_run_without_a_result_is_refused_as_a_model(office):
     going = orchestrator.launch(office.job)
     assert "still going" in mistakes_of(orchestrator.launch, office.job, {"model": going.id})[0].problem
