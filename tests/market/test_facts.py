@@ -21,6 +21,7 @@ MAY_NAME_A_PROVIDER = {
     "base/masking.py": "it lists the folders that hold credentials",
     "cli/app.py": "it has the command `export skypilot`",
     "cli/commands/jobs.py": "it reads and writes SkyPilot's files",
+    "convert/importing.py": "it says which tools' files it reads",
     "convert/skypilot": "it is about SkyPilot's file format",
     "store": "S3 is a service of AWS",
 }

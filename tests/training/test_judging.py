@@ -255,6 +255,8 @@ def scores_by_the_harness_itself(model, folder, name, adapter=None):
 @pytest.mark.slow
 def test_tasks_score_as_they_do_with_the_harness_own_model(tmp_path, tiny_model, monkeypatch):
     use_harness(monkeypatch, tmp_path)
+    # A forked worker can outlast the signal that is to end it, and the harness then waits for ever.
+    monkeypatch.delattr("multiprocessing.Pool")
     folder = write_tasks(tmp_path / "tasks")
     evaluation = {"tasks": [f"tasks/{name}.yaml" for name in TASKS], "task_rows": 10, "task_length": 16}
     bench = Bench(tmp_path, tiny_model, "sft", None, "train.steps=24", evaluation=evaluation)

@@ -215,10 +215,11 @@ class Forecaster:
             reviewing_s = evaluations * review_seconds(workload, shape, offer, fit)
             if not correction.is_measured:  # A measured step has those along the way in it.
                 evaluations += evaluations_between(workload, workload.total_steps - self.steps_left)
-            evaluating_s = reviewing_s + evaluations * evaluation_seconds(workload, shape, offer, fit)
+            evaluating_s = evaluations * evaluation_seconds(workload, shape, offer, fit)
             known = self._paces[device] = _Pace(
                 step_s=correction.ratio * self.prior_step_s(shape, offer, fit),
-                evaluating_s=correction.ratio * evaluating_s,
+                # How far a step was off says little of samples and tasks, which generate, and on rows of their own.
+                evaluating_s=correction.ratio * evaluating_s + reviewing_s,
                 correction=correction,
             )
         return known

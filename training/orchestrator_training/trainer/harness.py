@@ -116,7 +116,8 @@ def run_tasks(
 def _evaluate(model: HarnessModel, task: str, rows: int, as_chat: bool) -> dict[str, Any]:
     manager = TaskManager(include_defaults=False) if is_task_file(task) else _known_tasks()
     # Each process needs the results, and the harness would give them to a machine's first alone.
-    with patch.dict(os.environ, LOCAL_RANK="0"):
+    # It would also fork a worker for each core, and wait for ever on one that has inherited a handler of SIGTERM.
+    with patch.dict(os.environ, LOCAL_RANK="0", DISABLE_MULTIPROC="1"):
         results = simple_evaluate(
             model,
             tasks=[task],
