@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.frozen import Frozen
+from orchestrator.base.hub_ids import REPO_ID
 
 DEQUANTIZED = ("mxfp4", "fp8")
 """The methods that the trainer undoes as it loads. Such a model then trains like any other."""
 BITSANDBYTES = "bitsandbytes"
 
 _FRONT_MATTER = re.compile(r"\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class Quantized(Frozen):
@@ -66,4 +66,4 @@ def _base_model(card: Path) -> str | None:
     base = keys.get("base_model")
     if isinstance(base, list) and len(base) == 1:
         base = base[0]
-    return base if isinstance(base, str) and _HUB_ID.fullmatch(base) else None
+    return base if isinstance(base, str) and REPO_ID.fullmatch(base) else None

@@ -45,9 +45,9 @@ def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> In
     Those that no run is using are deleted if `delete` is true, or is a function that agrees to them.
     """
     accounts = Accounts()
-    clients = Clients()
-    inventories = [_take_inventory(clients.here, accounts, delete)]
-    for remote in clients.all[1:]:
+    here, *remotes = Clients().all
+    inventories = [_take_inventory(here, accounts, delete)]
+    for remote in remotes:
         try:
             if remote.has_database:
                 inventories.append(_take_inventory(remote, accounts, delete))

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.errors import quoted
+from orchestrator.base.hub_ids import REPO_ID
 from orchestrator.convert.trainers.conversion import Config, Conversion
 from orchestrator.data.messages import ROLES
 
 Source = dict[str, Any]
 """An entry of `data.train`."""
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _ENDINGS = ("parquet", "jsonl", "json", "csv", "tsv", "txt")
 _DATA_FILE = re.compile(rf"\.({'|'.join(_ENDINGS)})(\.gz|\.zst)?$", re.IGNORECASE)
 _UNREADABLE = re.compile(r"\.(arrow|bz2|xz|zip|py)$", re.IGNORECASE)
@@ -53,7 +53,7 @@ def carry_model(config: Config, key: str, revision_key: str) -> None:
 
 def is_on_the_hub(conversion: Conversion, typed: str) -> bool:
     """Whether a dataset's path is a Hub id."""
-    return bool(_HUB_ID.fullmatch(typed)) and not (_DATA_FILE.search(typed) or find_local(conversion, typed))
+    return bool(REPO_ID.fullmatch(typed)) and not (_DATA_FILE.search(typed) or find_local(conversion, typed))
 
 
 def local_source(config: Config, key: str, typed: str) -> Source:
@@ -81,7 +81,7 @@ def hub_source(
 
     Without a split, the job's key decides which is meant.
     """
-    if not _HUB_ID.fullmatch(name):
+    if not REPO_ID.fullmatch(name):
         config.refuse(key, f"{quoted(name)} is not a dataset on the Hub", "write it like NAMESPACE/NAME")
     if _UNREADABLE.search(file):
         config.refuse(key, f"{quoted(file)} is in a format that can't be read", _AS_A_FILE)

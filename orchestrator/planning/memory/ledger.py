@@ -11,6 +11,7 @@ from orchestrator.model.shape import Shape
 from orchestrator.model.weights import PER_LAYER_EMBEDDINGS
 from orchestrator.planning.memory.host import checkpoint_gib, conversion_ram_gib, disk_gib, host_ram_gib, merge_ram_gib
 from orchestrator.planning.memory.layout import KNOWN_FAMILIES, attention_kernel, can_flatten, is_traced
+from orchestrator.planning.memory.network import bytes_between_nodes
 from orchestrator.planning.memory.parameters import (
     FP32,
     GIB,
@@ -19,7 +20,7 @@ from orchestrator.planning.memory.parameters import (
     trainable_parameters,
 )
 from orchestrator.planning.memory.remedies import Remedy, SettingChange, memory_savers, setting
-from orchestrator.planning.memory.step import Phase, StepMemory, bytes_between_nodes, total_bytes
+from orchestrator.planning.memory.step import Phase, StepMemory, total_bytes
 
 # Assumed, not measured: the CUDA context with its kernels' workspaces, and the allocator's fragmentation.
 CUDA_OVERHEAD_GIB = 0.75

@@ -13,8 +13,9 @@ from orchestrator.catalog.offer import CPU, Offer
 from orchestrator.job.batching import Batching, Layout, layout_of, sides
 from orchestrator.job.spec import Job
 from orchestrator.model.shape import Shape
+from orchestrator.planning.memory.network import bytes_between_nodes
 from orchestrator.planning.memory.parameters import NF4_BYTES, quantized_parameters, trainable_parameters
-from orchestrator.planning.memory.step import bytes_between_nodes, generated_tokens
+from orchestrator.planning.memory.step import generated_tokens
 from orchestrator.planning.placement.fit import Fit
 from orchestrator.planning.placement.lengths import Lengths
 
