@@ -67,7 +67,7 @@ def split_table(split: Split) -> Table:
         (name, amount, _percent(usd, split.usd))
         for name, amount, usd in zip(_LONG_PART_NAMES, amounts, parts, strict=True)
     ]
-    return Table(("", "cost", "share"), rows, right=(1, 2))
+    return Table(("spent on", "cost", "share"), rows, right=(1, 2))
 
 
 def _parts(split: Split) -> list[float]:
@@ -183,22 +183,23 @@ def _elsewhere_blocks(report: Report) -> Iterator[Block]:
     yield Heading("The same work elsewhere")
     series: dict[str, Sequence[float]] = {
         "we paid": [elsewhere.paid_usd for elsewhere in priced],
-        "it would have cost": [elsewhere.usd for elsewhere in priced],
+        "cost there": [elsewhere.usd for elsewhere in priced],
     }
     yield Bars("What we paid, and what the same work would have cost", names, series)
     digits = _digits(report.total_usd)
     rows = [
         (
             name,
-            _difference(elsewhere, digits, with_percent=True),
             _format_usd(elsewhere.paid_usd, digits),
             _format_usd(elsewhere.usd, digits),
+            _difference(elsewhere, digits, with_percent=True),
             _percent(elsewhere.paid_usd, report.total_usd),
             _price_source(elsewhere),
         )
         for name, elsewhere in zip(names, priced, strict=True)
     ]
-    yield Table(("against", "we paid", "here", "there", "of the total", "prices"), rows, right=(1, 2, 3, 4))
+    header = ("against", "we paid", "cost there", "difference", "share compared", "prices")
+    yield Table(header, rows, right=(1, 2, 3, 4))
     yield Text(
         "These are predictions. A provider's row covers the work that ran elsewhere, and that it could have run.", "dim"
     )
@@ -249,7 +250,7 @@ def _run_list_blocks(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
         (
             run_cell(run.id),
             run.name,
-            state_cell(run.state),
+            state_cell(run.standing or run.state),
             format_time(run.created_at),
             f"{len(run.attempts):,}",
             dollars(run.usd),
@@ -259,7 +260,7 @@ def _run_list_blocks(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
         )
         for run in reversed(runs[-most:])
     ]
-    header = ("run", "name", "state", "started", "attempts", "cost", "basis", "1M tokens", "tags")
+    header = ("run", "name", "state", "started", "attempts", "cost", "cost is", "per 1M tokens", "tags")
     yield Table(header, rows, right=(4, 5))
 
 

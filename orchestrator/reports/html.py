@@ -11,7 +11,16 @@ from markupsafe import Markup
 
 from orchestrator.base.wording import printable
 from orchestrator.reports.charts import NARROW_PX, WIDE_PX, draw
-from orchestrator.reports.page import Cell, Page
+from orchestrator.reports.page import Cell, Page, Table
+
+LONG_CELL = 40
+"""A cell of more characters wraps."""
+WRAPPED_CELL = 26
+"""And takes the room of this many."""
+CHARACTER_PX = 7.8
+CELL_PADDING_PX = 20
+TABLE_WIDTHS_PX = (280, 360, 480, 620, 760, 900, 1040, 1400)
+"""page.css has a class for each."""
 
 
 def as_html(page: Page, navigation: Sequence[Cell] = ()) -> str:
@@ -33,6 +42,16 @@ def content_security_policy(is_live: bool) -> str:
     return "; ".join(rules)
 
 
+def _width_class(table: Table) -> str:
+    """Name the room that a table needs. Where there is less, page.css writes each row as a list of labelled cells."""
+    lengths = ([len(str(cell)) for cell in row] for row in table.rows)
+    characters = [max(WRAPPED_CELL if n > LONG_CELL else n for n in column) for column in zip(*lengths, strict=False)]
+    for column, name in enumerate(table.header[: len(characters)]):
+        characters[column] = max([characters[column], *map(len, str(name).split())])
+    needed_px = CHARACTER_PX * sum(characters) + CELL_PADDING_PX * len(characters)
+    return f"needs-{next((px for px in TABLE_WIDTHS_PX if needed_px <= px), TABLE_WIDTHS_PX[-1])}"
+
+
 @cache
 def _template() -> Template:
     def finalize(value: object) -> object:
@@ -44,7 +63,8 @@ def _template() -> Template:
     environment.globals.update(
         style=Markup(_file("page.css")), draw=draw, widths={"wide": WIDE_PX, "narrow": NARROW_PX}
     )
-    environment.filters.update(kind=lambda block: type(block).__name__, trusted=Markup)
+    environment.globals.update(long_cell=LONG_CELL)
+    environment.filters.update(kind=lambda block: type(block).__name__, trusted=Markup, width_class=_width_class)
     return environment.from_string(_file("page.html"))
 
 

@@ -63,6 +63,34 @@ class Table:
     rows: Sequence[Row]
     right: Collection[int] = ()
     """The columns of numbers."""
+    marked: int | None = None
+    """The row that stands out."""
+
+
+class Card(NamedTuple):
+    """One thing to know or to do, which reads well at any width."""
+
+    title: Sequence[Cell]
+    text: str = ""
+    evidence: str = ""
+    """The words of a machine or a provider, of which a screen shows the start."""
+    advice: str = ""
+    command: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Cards:
+    """Cards, one below the other. Only HTML shows them."""
+
+    cards: Sequence[Card]
+
+
+@dataclass(frozen=True)
+class Glance:
+    """The few lines that say how things are now. Only HTML shows them, and a page that has gone stale does not."""
+
+    lines: Sequence[Figure]
 
 
 @dataclass(frozen=True)
@@ -133,7 +161,7 @@ class Timeline:
 
 
 Chart = Bars | TradeOff | Timeline
-Block = Heading | Text | Figures | Table | Links | Log | Chart
+Block = Heading | Text | Figures | Table | Cards | Glance | Links | Log | Chart
 
 
 @dataclass(frozen=True)
@@ -149,7 +177,7 @@ _TONES: dict[str, Tone] = {
     **dict.fromkeys(("succeeded", "passed"), "good"),
     **dict.fromkeys(("failed", "not_started"), "bad"),
     **dict.fromkeys(("stopped", "held", "missed"), "warning"),
-    **dict.fromkeys(("cancelled", "skipped", "stopped early", "queued", "paused"), "dim"),
+    **dict.fromkeys(("cancelled", "skipped", "stopped early", "not started", "queued", "paused"), "dim"),
 }
 
 

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from orchestrator.base.wording import dollars
 from orchestrator.reports.page import Heading, Page, Table, Text, run_cell, state_cell
-from orchestrator.reports.wording import SCORE_HEADER, format_cost, format_progress, format_time, score_rows
+from orchestrator.reports.wording import (
+    SCORE_HEADER,
+    format_cost,
+    format_progress,
+    format_stage_cost,
+    format_time,
+    score_rows,
+)
 from orchestrator.workflows.pipelines.workflow import PipelineStatus
 
 
@@ -37,9 +44,9 @@ def pipeline_page(pipeline: PipelineStatus) -> Page:
         (
             stage.name,
             run_cell(stage.id),
-            state_cell(stage.state, stage.standing),
+            state_cell(stage.standing),
             format_progress(stage),
-            "" if stage.reused else dollars(stage.usd),
+            format_stage_cost(stage),
         )
         for stage in pipeline.stages
     ]

@@ -18,7 +18,7 @@ def schedules_page(schedules: Sequence[ScheduleStatus]) -> Page:
     if not schedules:
         return Page("No schedules", "`orchestrate schedule add` adds one.")
     rows = [_schedule_row(schedule) for schedule in schedules]
-    table = Table(("schedule", "when", "next", "this month", "last night"), rows, right=(3,))
+    table = Table(("schedule", "when", "next", "cost this month", "last night"), rows, right=(3,))
     warnings = dict.fromkeys(warning for schedule in schedules for warning in schedule.warnings)
     return Page("Schedules", blocks=[table, *(Text(warning, "warning") for warning in warnings)])
 

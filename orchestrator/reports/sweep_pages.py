@@ -57,13 +57,13 @@ def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
 
 def _ranking_table(comparison: Comparison) -> Table:
     names_differ = len({run.name for run in comparison.runs}) > 1
-    header = ["#", "run"]
+    header = ["rank", "run"]
     if names_differ:
         header.append("name")
     header += comparison.differing
     score_column = len(header)
     has_intervals = any(run.interval for run in comparison.runs)
-    header += [comparison.metric, *(["95% interval"] if has_intervals else []), "base", "cost", ""]
+    header += [comparison.metric, *(["95% interval"] if has_intervals else []), "base", "cost", "state"]
     rows = []
     for run in comparison.runs:
         row: list[str | Cell] = [str(run.rank or ""), run_cell(run.id)]
@@ -75,7 +75,7 @@ def _ranking_table(comparison: Comparison) -> Table:
             *([format_interval(run.interval)] if has_intervals else []),
             format_score(run.base_score),
             dollars(run.usd),
-            state_cell(run.outcome, _describe_outcome(run, is_best=run.id == comparison.best)),
+            state_cell(run.standing, _describe_outcome(run, is_best=run.id == comparison.best)),
         ]
         rows.append(row)
     return Table(header, rows, right=(0, *range(score_column, len(header) - 1)))
@@ -98,9 +98,9 @@ def _seeds_table(averages: Sequence[Averaged]) -> Table:
 
 def _describe_outcome(run: ComparedRun, *, is_best: bool) -> str:
     if run.outcome != "succeeded":
-        return f"{run.outcome} at step {run.step:,}" if run.step else run.outcome
+        return f"{run.standing} at step {run.step:,}" if run.step else run.standing
     if is_best:
-        return "best"
+        return "succeeded, best"
     if run.best_value:
-        return "best for its cost"
-    return run.outcome
+        return "succeeded, best for its cost"
+    return run.standing

@@ -9,7 +9,7 @@ from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
 
 if TYPE_CHECKING:
-    from orchestrator.workflows.pipelines.workflow import PipelineStatus
+    from orchestrator.workflows.pipelines.workflow import PipelineStatus, StageStatus
 
 SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 
@@ -49,6 +49,10 @@ def format_progress(run: RunStatus) -> str:
 def format_cost(run: "RunStatus | PipelineStatus") -> str:
     """Write a run's or a pipeline's dollars, with a mark if they were only rehearsed."""
     return f"{dollars(run.usd)} (rehearsal)" if run.rehearsal else dollars(run.usd)
+
+
+def format_stage_cost(stage: "StageStatus") -> str:
+    return "paid before" if stage.reused else dollars(stage.usd)
 
 
 def format_steps(resumed_from: int, last_step: int) -> str:

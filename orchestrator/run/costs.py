@@ -9,6 +9,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import Market
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.run import Run, State
+from orchestrator.run.status import standing_of
 from orchestrator.store.records import MACHINES_FAULT, EndReason
 
 DIGITS = 6
@@ -83,6 +84,8 @@ class RunCosts(Split):
     tags: dict[str, str]
     model: str
     state: State
+    standing: str | None = None
+    """As in a run's status. Null if an earlier release has worked out its costs."""
     rehearsal: bool
     created_at: datetime
     attempts: tuple[AttemptCosts, ...]
@@ -144,6 +147,7 @@ def costs_of(run: Run, now: datetime) -> RunCosts:
         tags=run.job.tags,
         model=run.workload.subject,
         state=run.state,
+        standing=standing_of(run),
         rehearsal=run.rehearsal,
         created_at=run.created_at,
         attempts=tuple(attempts),

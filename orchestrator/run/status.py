@@ -75,6 +75,8 @@ class RunStatus(Frozen):
     state: State
     phase: str | None
     """What the machine is doing; null once the run is at rest."""
+    standing: str
+    """The word for it on every page and in the terminal: its phase, its state, `stopped early` or `not started`."""
     message: str
     step: int
     total_steps: int
@@ -154,6 +156,7 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         model=run.workload.subject,
         state=run.state,
         phase=_phase(run),
+        standing=standing_of(run),
         message=run.message,
         step=run.last_step,
         total_steps=total_steps,
@@ -204,6 +207,15 @@ def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
         for run in runs
         for rental in run.undeleted(now)
     )
+
+
+def standing_of(run: Run) -> str:
+    """Give the one word that is shown for where a run is. What a sweep or a pipeline gave up, no user has cancelled."""
+    if run.state == "cancelled" and run.stopped_early:
+        return "stopped early"
+    if run.state == "cancelled" and run.pipeline and not run.attempts:
+        return "not started"
+    return _phase(run) or run.state
 
 
 def _phase(run: Run) -> str | None:

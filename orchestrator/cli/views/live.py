@@ -176,7 +176,7 @@ class _RunView:
 
     def _progress_bar(self, run: RunStatus) -> RenderableType:
         where = next((f" on {attempt.label}" for attempt in run.attempts if not attempt.ended_at), "")
-        self._spinner.update(text=Text(f"{run.phase or run.state}{where}"))
+        self._spinner.update(text=Text(f"{run.standing}{where}"))
         bar = ProgressBar(total=run.total_steps or None, completed=run.step, width=20)
         line = Table.grid(padding=(0, 2))
         line.add_row(bar, Text(_figures(run)))
@@ -198,7 +198,7 @@ class _SweepView:
                 continue
             self._shown_outcomes[run.id] = run.outcome
             settings = " ".join(f"{key}={value}" for key, value in run.settings.items())
-            line = f"{run.id} {settings}: {run.outcome}"
+            line = f"{run.id} {settings}: {run.standing}"
             if run.score is not None:
                 line += f", {sweep.metric} {run.score:.4g}"
             _print_with_time(self._screen, line, datetime.now(UTC))

@@ -10,7 +10,7 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.tables import print_notes, print_table, print_text, print_warnings
-from orchestrator.reports.wording import SCORE_HEADER, format_progress, format_time, score_rows
+from orchestrator.reports.wording import SCORE_HEADER, format_progress, format_stage_cost, format_time, score_rows
 
 if TYPE_CHECKING:
     from orchestrator.workflows.pipelines.plan import PipelinePlan, PlannedStage
@@ -31,7 +31,8 @@ def show_pipeline_plan(screen: Console, plan: "PipelinePlan") -> None:
     if plan.rehearsal:
         print_text(screen, "REHEARSAL: the stages train on this machine, and nothing is rented.", "yellow")
     screen.print()
-    header = ("stage", "method", "steps", "offer", "time", "cost", "gate", "")
+    earlier = "earlier work" if any(stage.work != "new" for stage in plan.stages) else ""
+    header = ("stage", "method", "steps", "offer", "time", "cost", "gate", earlier)
     print_table(screen, map(_planned_row, plan.stages), header, right=(2, 4, 5))
     print_notes(screen, plan.notes)
     print_warnings(screen, plan.warnings)
@@ -67,7 +68,7 @@ def show_pipeline(screen: Console, pipeline: "PipelineStatus") -> None:
 
 
 def _stage_row(stage: "StageStatus") -> tuple[str, ...]:
-    return stage.name, stage.id, stage.standing, format_progress(stage), "" if stage.reused else dollars(stage.usd)
+    return stage.name, stage.id, stage.standing, format_progress(stage), format_stage_cost(stage)
 
 
 def _next_steps(pipeline: "PipelineStatus") -> Iterator[str]:

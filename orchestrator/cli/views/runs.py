@@ -30,7 +30,7 @@ def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
     for run in runs:
         _warn_of_machines(screen, run)
     rows = [
-        (run.id, run.name, run.phase or run.state, format_progress(run), format_cost(run), format_time(run.created_at))
+        (run.id, run.name, run.standing, format_progress(run), format_cost(run), format_time(run.created_at))
         for run in runs
     ]
     header = ("run", "name", "state", "step", "cost", "started")
@@ -44,7 +44,7 @@ def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
 def show_run(screen: Console, run: RunStatus) -> None:
     """Show a run's state, attempts, scores and cost, and what to type next."""
     _warn_of_machines(screen, run)
-    state = run.state if run.at_rest else f"is {run.phase}"
+    state = run.standing if run.at_rest else f"is {run.standing}"
     took = _duration(run.created_at, run.ended_at)
     print_text(screen, f"Run {run.id} ({run.name}) {state} at step {format_progress(run)}, after {took}", _style(run))
     if run.message:

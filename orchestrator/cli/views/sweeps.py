@@ -31,7 +31,8 @@ def show_sweep_plan(screen: Console, plan: "SweepPlan") -> None:
         print_text(screen, "REHEARSAL: the trials train on this machine, and nothing is rented.", "yellow")
     screen.print()
     keys = list(plan.trials[0].settings)
-    header = (*keys, "offer", "time", "cost", "")
+    earlier = "earlier work" if any(trial.work != "new" for trial in plan.trials) else ""
+    header = (*keys, "offer", "time", "cost", earlier)
     print_table(screen, map(_trial_row, plan.trials), header, right=(len(keys) + 1, len(keys) + 2))
     print_notes(screen, plan.notes)
     print_warnings(screen, plan.warnings)

@@ -160,7 +160,7 @@ def _started(step: Start, run: Run) -> Run:
 
 def _make_alert(pipeline: Pipeline, database: Database, now: datetime) -> Alert:
     status = PipelineWorkflow(database, pipeline).status(now)
-    lines = [status.message, *(f"{stage.name}: run {stage.id} {stage.state}" for stage in status.stages)]
+    lines = [status.message, *(f"{stage.name}: run {stage.id} {stage.standing}" for stage in status.stages)]
     lines.append(f"It cost {dollars(status.usd)}.")
     subject = "Rehearsed pipeline" if pipeline.rehearsal else "Pipeline"
     title = f"{subject} {pipeline.id} ({pipeline.name}) {status.state}"

@@ -21,15 +21,6 @@ class StageStatus(RunStatus):
     reused: bool = False
     """Whether an earlier launch has finished it, and paid for it."""
 
-    @property
-    def standing(self) -> str:
-        """Its phase or its state, in a pipeline's words."""
-        if self.reused:
-            return "done before"
-        if self.state == "cancelled" and not self.attempts:
-            return "not started"
-        return self.phase or self.state
-
 
 class PipelineStatus(Frozen):
     """A pipeline's state and cost, with its stages in their order."""

@@ -15,6 +15,7 @@ from orchestrator.job.defaults import learning_rate
 from orchestrator.job.spec import Section
 from orchestrator.run.run import Run, State
 from orchestrator.run.scores import default_metric, is_dpo_loss, paired_scores, scores_of, sign_of, yardstick
+from orchestrator.run.status import standing_of
 from orchestrator.workflows.sweeps.trials import SEED
 
 _KEYS_NOT_COMPARED = ("name", "tags", "limits", "checkpoint", "output", "secrets", "sweep")
@@ -30,6 +31,8 @@ class ComparedRun(Frozen):
     state: State
     outcome: str
     """The state, or `queued` or `stopped early`."""
+    standing: str
+    """As in a run's status."""
     step: int
     score: float | None
     """For a run that has not succeeded, its latest."""
@@ -153,6 +156,7 @@ def _make_row(run: Run, metric: str, settings: dict[str, str], now: datetime) ->
         name=run.name,
         state=run.state,
         outcome=_outcome(run),
+        standing=standing_of(run),
         step=run.last_step,
         score=scored.after.get(metric),
         interval=pair.tuned_interval if pair else None,

@@ -35,7 +35,7 @@ class SweepStatus(Comparison):
     @property
     def summary(self) -> str:
         """Its trials' outcomes and their cost, in one line."""
-        outcomes = [run.outcome for run in self.runs]
+        outcomes = [run.standing for run in self.runs]
         tally = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
         of_the_budget = f" of {dollars(self.budget)}" if self.budget else ""
         return f"{counted(len(outcomes), 'trial')}: {tally}. They cost {dollars(self.usd)}{of_the_budget}."
