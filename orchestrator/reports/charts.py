@@ -116,8 +116,8 @@ def _draw_trade_off(chart: TradeOff, width: int) -> Drawing:
     graph.add("frontier", [position(point) for point in chart.frontier], show_dots=False)
     for name, series in chart.series.items():
         graph.add(name, [_with_tooltip(position(point), point.description) for point in series], stroke=False)
-    labels_by_tooltip = {printable(point.description): point.label for point in points if point.label}
-    graph.add_xml_filter(lambda root: _label_dots(graph, root, labels_by_tooltip))
+    labels_by_tooltip = {printable(point.description): point.label for point in (*points, chart.chosen) if point.label}
+    graph.add_xml_filter(lambda root: _label_dots(graph, root, labels_by_tooltip, printable(chart.chosen.description)))
     legend = {**dict(enumerate(chart.series, 1)), 0: "no offer is both faster and cheaper"}
     return Drawing(_render(graph), legend, "offers")
 
@@ -225,18 +225,20 @@ def _strip_svg(root: Any) -> Any:
     return root
 
 
-def _label_dots(graph: Any, root: Any, labels_by_tooltip: dict[str, str]) -> Any:
-    """Write labels beside their dots. One that would run into another is left to the dot's tooltip."""
+def _label_dots(graph: Any, root: Any, labels_by_tooltip: dict[str, str], chosen: str) -> Any:
+    """Ring the chosen dot, and write labels beside dots. One that would run into another is left to the tooltip."""
     taken: list[tuple[float, float]] = []
-    for group in list(root.iter("g")):
+    for group in sorted(root.iter("g"), key=lambda group: group.findtext("title") != chosen):
         label = labels_by_tooltip.get(group.findtext("title") or "")
         dot = group.find("circle")
         if not label or dot is None:
             continue
         x = float(dot.get("cx"))
         y = float(dot.get("cy"))
+        if group.findtext("title") == chosen and not taken:
+            graph.svg.node(group, "circle", cx=x, cy=y, r=9, class_="chosen")
         if all(abs(x - other_x) > 90 or abs(y - other_y) > 14 for other_x, other_y in taken):
-            graph.svg.node(group, "text", x=x - 6, y=y + 19, class_="name").text = printable(label)
+            graph.svg.node(group, "text", x=x - 6, y=y + 22, class_="name").text = printable(label)
             taken.append((x, y))
     return root
 

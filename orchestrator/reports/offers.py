@@ -1,5 +1,6 @@
 """Which of many offers to show, and what to say of them, on pages and on the terminal alike."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime
@@ -8,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from orchestrator.base.wording import counted, dollars, rate, span
 from orchestrator.catalog.offer import Offer
 from orchestrator.planning.placement.plan import Plan, nearest_miss
-from orchestrator.planning.placement.rank import Rejected
+from orchestrator.planning.placement.rank import Candidate, Rejected
 from orchestrator.planning.placement.relax import Relaxation
 
 OBJECTIVES = {"cost": "cheapest to finish", "hourly": "lowest hourly price", "time": "fastest"}
@@ -47,12 +48,53 @@ def describe_saving(relaxation: Relaxation) -> str:
     return text
 
 
+def describe_micro_batch(offer: Candidate) -> str:
+    size = counted(offer.micro_batch, "row")
+    if offer.micro_batch_tokens:
+        size = f"up to {offer.micro_batch_tokens:,} tokens"
+    padding = "without padding" if offer.flattened else "with padding"
+    recomputed = counted(offer.recomputed_layers, "layer") if offer.recomputed_layers else "nothing"
+    return f"It trains {size} at a time {padding}, in {offer.required_gib:.1f} GiB, and recomputes {recomputed}."
+
+
 def best_of_each_kind(offers: Iterable[AnOffer]) -> list[AnOffer]:
     """Keep the first of the ranked offers for each seller, GPU, tier and market."""
     best: dict[tuple[object, ...], AnOffer] = {}
     for offer in offers:
-        best.setdefault((offer.seller, offer.gpu_variant, offer.tier, offer.market), offer)
+        best.setdefault(_kind_of(offer), offer)
     return list(best.values())
+
+
+def _kind_of(offer: Offer) -> tuple[object, ...]:
+    return offer.seller, offer.gpu_variant, offer.tier, offer.market
+
+
+def is_over_a_limit(offer: Rejected) -> bool:
+    """Whether the job fits on an offer, and only its budget, deadline or hourly price rules that out."""
+    return bool(offer.key and offer.key.startswith("limits."))
+
+
+def offers_over_a_limit(plan: Plan, *, everything: bool) -> list[Rejected]:
+    """List those of each kind that has no candidate, or `everything`. The nearest to the budget comes first."""
+    over = sorted(filter(is_over_a_limit, plan.rejected), key=_nearness)
+    if everything:
+        return over
+    fitting = set(map(_kind_of, plan.candidates))
+    return [offer for offer in best_of_each_kind(over) if _kind_of(offer) not in fitting]
+
+
+def _nearness(offer: Rejected) -> tuple[float, float, float]:
+    return offer.needed_usd or math.inf, offer.hours or math.inf, offer.usd_per_hour
+
+
+def limit_rows(plan: Plan) -> list[tuple[str, str]]:
+    """Sum up what `rejection_rows` leaves out: the offers that a limit rules out, of GPUs that also have candidates."""
+    fitting = {candidate.gpu for candidate in plan.candidates}
+    gpus_by_key: dict[str | None, dict[str, None]] = defaultdict(dict)
+    for offer in offers_over_a_limit(plan, everything=False):
+        if offer.gpu in fitting:
+            gpus_by_key[offer.key][offer.gpu] = None
+    return [(_name_some(list(gpus)), f"other offers are ruled out by {key}") for key, gpus in gpus_by_key.items()]
 
 
 def rejection_rows(plan: Plan, *, everything: bool) -> list[tuple[str, str]]:
@@ -134,11 +176,10 @@ class TokenPrice(NamedTuple):
     tokens: str
 
 
-def token_price(plan: Plan) -> TokenPrice:
-    """Word the price on a plan's first offer. Completions, and rows that were not read, count at their longest."""
-    best = plan.candidates[0]
-    usd = dollars(best.usd_per_million_tokens or 0)
-    tokens = counted(best.tokens, "token")
+def token_price(plan: Plan, offer: Candidate) -> TokenPrice:
+    """Word the price on one of a plan's offers. Completions, and rows not read, count at their longest."""
+    usd = dollars(offer.usd_per_million_tokens or 0)
+    tokens = counted(offer.tokens, "token")
     if plan.method == "grpo" or not plan.train_rows:
         return TokenPrice(f"{usd} or more", f"at most {tokens}")
     return TokenPrice(usd, tokens)

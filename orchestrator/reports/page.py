@@ -137,6 +137,7 @@ class TradeOff:
     description: str
     series: dict[str, list[Point]]
     frontier: Sequence[Point]
+    chosen: Point
 
 
 class Stretch(NamedTuple):

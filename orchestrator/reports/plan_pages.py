@@ -7,15 +7,20 @@ from datetime import datetime
 
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.planning.memory.ledger import Ledger
+from orchestrator.planning.placement.fit import room_gib
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.planning.placement.rank import Candidate
 from orchestrator.reports.offers import (
     OBJECTIVES,
+    OFFER_HEADER,
     SMALLEST_TERM_GIB,
     best_of_each_kind,
+    describe_micro_batch,
     describe_saving,
     footnotes,
+    is_over_a_limit,
     offer_cells,
+    offers_over_a_limit,
     price_source_column,
     rejection_rows,
     token_price,
@@ -44,18 +49,27 @@ def plan_page(plan: Plan, now: datetime, *, everything: bool = False) -> Page:
         steps = f"{counted(plan.total_steps, 'step')} of {plan.batch_size}"
         subject = f"{plan.method.upper()} of {plan.model}, tuning {plan.tuning}, {steps}"
     page = Page(f"Plan for {plan.name}", f"{subject}. Predicted on {format_time(now)}.")
-    if plan.candidates:
-        page.blocks.extend(_candidate_blocks(plan, everything))
+    chosen = next((candidate for candidate in plan.candidates if candidate.id == plan.chosen), None)
+    if chosen:
+        page.blocks.extend(_candidate_blocks(plan, chosen, everything))
     else:
         page.blocks.append(Text("No offer fits this job.", "bad"))
+    page.blocks.extend(_limit_blocks(plan, everything))
     if plan.relaxations:
         page.blocks.extend(_relaxation_blocks(plan))
-    if plan.ledger:
-        page.blocks.extend(_ledger_blocks(plan.ledger))
-    rejections = rejection_rows(plan, everything=everything)
+    page.blocks.extend(_memory_blocks(plan, chosen))
+    others = [offer for offer in plan.rejected if not is_over_a_limit(offer)]
+    if not everything:
+        # The reason of a GPU's other offers, such as their region, would hide that a limit is all that stops it.
+        over = {offer.gpu for offer in plan.rejected if is_over_a_limit(offer)}
+        others = [offer for offer in others if offer.gpu not in over]
+    rejections = rejection_rows(plan.but(rejected=tuple(others)), everything=everything)
     if rejections:
         page.blocks.extend((Heading("Rejected"), Table(("offers", "reason"), rejections)))
-    page.blocks.extend(Text(note, "dim") for note in (*footnotes(plan.candidates), *plan.notes))
+    page.blocks.extend(
+        Text(note, "dim")
+        for note in (*footnotes((*plan.candidates, *filter(is_over_a_limit, plan.rejected))), *plan.notes)
+    )
     return page
 
 
@@ -70,47 +84,61 @@ def _pareto_frontier(candidates: Sequence[Candidate]) -> list[Candidate]:
     return frontier
 
 
-def _candidate_blocks(plan: Plan, everything: bool) -> Iterator[Block]:
+def _candidate_blocks(plan: Plan, chosen: Candidate, everything: bool) -> Iterator[Block]:
     frontier = _pareto_frontier(plan.candidates)
     frontier_ids = {candidate.id for candidate in frontier}
-    kept_ids = frontier_ids | {candidate.id for candidate in best_of_each_kind(plan.candidates)}
+    kept_ids = {chosen.id} | frontier_ids | {candidate.id for candidate in best_of_each_kind(plan.candidates)}
     shown = [candidate for candidate in plan.candidates if everything or candidate.id in kept_ids]
-    yield _figures(plan, shown, fastest=frontier[0])
+    yield _figures(plan, chosen, fastest=frontier[0])
 
     yield Heading("Cost against time")
     series: dict[str, list[Point]] = defaultdict(list)
     for candidate in shown:
-        label = candidate.hardware if candidate.id in frontier_ids else ""
+        label = candidate.hardware if candidate.id in frontier_ids and candidate is not chosen else ""
         series[candidate.provider].append(_point(candidate, label))
     frontier_points = [_point(candidate) for candidate in frontier]
-    yield TradeOff("Each offer's cost to finish against its time", dict(series), frontier_points)
+    yield TradeOff(
+        "Each offer's cost to finish against its time",
+        dict(series),
+        frontier_points,
+        _point(chosen, f"{chosen.hardware}, chosen"),
+    )
 
     sources = price_source_column(shown)
     rows = [
-        _candidate_row(candidate, source, is_on_frontier=candidate.id in frontier_ids)
+        _candidate_row(candidate, source, is_chosen=candidate is chosen)
         for candidate, source in zip(shown, sources.cells, strict=True)
     ]
-    header = ("GPU", "cost", "time", "provider", "market", "where", "price", "range", sources.title)
-    yield Table(header, rows, right=(1, 2, 6, 7))
+    header = ("GPU", "cost", "time", "provider", "market", "where", "price", "cost range", sources.title)
+    yield Table(header, rows, right=(1, 2, 6, 7), marked=shown.index(chosen))
     which = "All offers that fit" if everything else "The best offer of each provider, GPU and market"
     yield Text(f"{which}, {OBJECTIVES[plan.objective]} first. {len(plan.candidates):,} fit in all.", "dim")
+    if chosen is not plan.candidates[0]:
+        yield Text("The chosen one is the first whose provider is set up.", "dim")
 
 
-def _figures(plan: Plan, shown: Sequence[Candidate], fastest: Candidate) -> Figures:
+def _limit_blocks(plan: Plan, everything: bool) -> Iterator[Block]:
+    offers = offers_over_a_limit(plan, everything=everything)
+    if offers:
+        yield Heading("Ruled out by your limits")
+        yield Table((*OFFER_HEADER, "reason"), [(*offer_cells(offer), offer.reason) for offer in offers], right=(4,))
+
+
+def _figures(plan: Plan, chosen: Candidate, fastest: Candidate) -> Figures:
     figures = [
-        _cost_figure("First choice", plan.candidates[0]),
+        _cost_figure("Chosen", chosen),
         Figure("Fastest", span(fastest.hours * 3600), f"for {dollars(fastest.usd_to_finish)}, on {fastest.label}"),
     ]
-    on_demand = [candidate for candidate in shown if candidate.market == "on_demand"]
+    on_demand = [candidate for candidate in plan.candidates if candidate.market == "on_demand"]
     cheapest = min(on_demand, key=lambda candidate: candidate.usd_to_finish, default=None)
     if cheapest and cheapest.rented:
         figures.append(_cost_figure("Cheapest on demand", cheapest))
-    if plan.candidates[0].rented and plan.candidates[0].tokens:
-        price = token_price(plan)
-        figures.append(Figure("A million trained tokens", price.usd, f"on the first choice, for {price.tokens}"))
-    ledger = plan.ledger
-    if ledger:
-        figures.append(Figure("GPU memory", f"{ledger.required_gib:.1f} GiB", f"at micro-batch {ledger.micro_batch}"))
+    if chosen.rented and chosen.tokens:
+        price = token_price(plan, chosen)
+        figures.append(Figure("A million trained tokens", price.usd, f"on the chosen offer, for {price.tokens}"))
+    if plan.chosen_ledger:
+        room = f"of the chosen offer's {room_gib(chosen, chosen.gpus_used):.1f} GiB"
+        figures.append(Figure("Memory" if chosen.on_cpu else "GPU memory", f"{chosen.required_gib:.1f} GiB", room))
     return Figures(figures)
 
 
@@ -123,11 +151,11 @@ def _point(candidate: Candidate, label: str = "") -> Point:
     return Point(candidate.hours, candidate.usd_to_finish, description, label)
 
 
-def _candidate_row(candidate: Candidate, price_source: str, *, is_on_frontier: bool) -> Row:
+def _candidate_row(candidate: Candidate, price_source: str, *, is_chosen: bool) -> Row:
     cells = offer_cells(candidate)
     return (
-        cells.gpu,
-        Cell(dollars(candidate.usd_to_finish), "good" if is_on_frontier else ""),
+        Cell(f"{cells.gpu} (chosen)", "good") if is_chosen else cells.gpu,
+        dollars(candidate.usd_to_finish),
         span(candidate.hours * 3600),
         cells.provider,
         cells.market,
@@ -145,7 +173,23 @@ def _relaxation_blocks(plan: Plan) -> Iterator[Block]:
     else:
         yield Heading("To make it fit")
         rows = [(relaxation.flags, relaxation.offer.label) for relaxation in plan.relaxations]
-    yield Table(("setting", "effect"), rows)
+    yield Table(("setting", "effect" if plan.candidates else "then it fits on"), rows)
+
+
+def _memory_blocks(plan: Plan, chosen: Candidate | None) -> Iterator[Block]:
+    """Give the ledger of the chosen offer or, if there is none, that of the least memory."""
+    least = plan.ledger
+    if least is None:
+        return
+    if chosen is None or plan.chosen_ledger is None:
+        yield Heading("The least memory that it needs")
+        yield Text(f"At micro-batch {least.micro_batch}, {least.max_length:,} tokens, {least.precision}.", "dim")
+        yield from _ledger_blocks(least)
+        return
+    yield Heading(f"Memory on {chosen.label}")
+    smallest = f"On a smaller GPU it could run in {least.required_gib:.1f} GiB."
+    yield Text(f"{describe_micro_batch(chosen)} {smallest if least.required_gib < chosen.required_gib else ''}", "dim")
+    yield from _ledger_blocks(plan.chosen_ledger)
 
 
 def _ledger_blocks(ledger: Ledger) -> Iterator[Block]:
@@ -154,7 +198,6 @@ def _ledger_blocks(ledger: Ledger) -> Iterator[Block]:
     terms["CUDA and margin"] = ledger.overhead_gib
     terms["vLLM"] = ledger.vllm_gib
     shown = {name: gib for name, gib in terms.items() if gib >= SMALLEST_TERM_GIB}
-    yield Heading(f"Memory at micro-batch {ledger.micro_batch}, {ledger.max_length:,} tokens, {ledger.precision}")
     yield Bars("The terms of the ledger", list(shown), {"GiB": list(shown.values())}, unit="gib")
     rows = [(name, f"{gib:.2f} GiB") for name, gib in shown.items()]
     rows.append(("required", f"{ledger.required_gib:.2f} GiB"))

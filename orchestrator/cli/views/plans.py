@@ -21,8 +21,10 @@ from orchestrator.reports.offers import (
     OFFER_HEADER,
     SMALLEST_TERM_GIB,
     best_of_each_kind,
+    describe_micro_batch,
     describe_saving,
     footnotes,
+    limit_rows,
     offer_cells,
     price_source_column,
     rejection_rows,
@@ -144,6 +146,8 @@ def show_plan(screen: Console, plan: Plan, *, everything: bool = False) -> None:
         shown = plan.candidates if everything else _shortlist(plan.candidates)
         _show_candidates(screen, plan, shown)
     rejections = rejection_rows(plan, everything=everything)
+    if not everything:
+        rejections += limit_rows(plan)
     if rejections:
         print_heading(screen, "Rejected")
         print_table(screen, rejections)
@@ -223,9 +227,9 @@ def _show_candidates(screen: Console, plan: Plan, shown: Sequence[Candidate]) ->
     if plan.ledger:
         print_text(screen, _describe_range(best))
     if plan.ledger and plan.total_steps:
-        print_text(screen, _describe_micro_batch(best))
+        print_text(screen, describe_micro_batch(best))
     if best.rented and best.tokens:
-        price = token_price(plan)
+        price = token_price(plan, best)
         print_text(screen, f"A million trained tokens cost {price.usd} there, for {price.tokens}.")
     traffic_usd = best.transfer_usd + best.fees_usd
     if traffic_usd or best.disk_usd:
@@ -236,15 +240,6 @@ def _show_candidates(screen: Console, plan: Plan, shown: Sequence[Candidate]) ->
         if best.gpus_used != 1:
             gpus += " with FSDP" if best.sharded else " with DDP"
         print_text(screen, f"The first trains on {gpus}.")
-
-
-def _describe_micro_batch(best: Candidate) -> str:
-    size = counted(best.micro_batch, "row")
-    if best.micro_batch_tokens:
-        size = f"up to {best.micro_batch_tokens:,} tokens"
-    padding = "without padding" if best.flattened else "with padding"
-    recomputed = counted(best.recomputed_layers, "layer") if best.recomputed_layers else "nothing"
-    return f"It trains {size} at a time {padding}, in {best.required_gib:.1f} GiB, and recomputes {recomputed}."
 
 
 def _describe_range(best: Candidate) -> str:
@@ -261,7 +256,7 @@ def show_simulation(screen: Console, simulation: Simulation) -> None:
     runs = f"{counted(len(simulation.runs), 'run')}, each with {span(simulation.deadline_s)} to finish"
     print_text(screen, f"SIMULATION of {simulation.scenario}: {runs}", "bold")
     screen.print()
-    header = ("starts at", "machines", "lost", "took", "cost", "")
+    header = ("starts at", "machines", "lost", "took", "cost", "deadline")
     print_table(screen, map(_simulated_row, simulation.runs), header, right=range(5))
     average = f"A run costs {dollars(simulation.mean_usd)} on average"
     if simulation.on_demand_usd:
@@ -274,5 +269,5 @@ def show_simulation(screen: Console, simulation: Simulation) -> None:
 def _simulated_row(run: SimulatedRun) -> tuple[str, ...]:
     lost = sum(lease.ended == "lost" for lease in run.leases)
     took = "never" if run.finished_s is None else span(run.finished_s)
-    remark = "late" if run.late else ""
+    remark = "late" if run.late else "met"
     return span(run.start_s), str(len(run.leases)), str(lost), took, dollars(run.usd), remark

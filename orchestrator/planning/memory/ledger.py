@@ -90,6 +90,14 @@ def required_gib(step: StepMemory) -> float:
 def make_ledger(job: Job, shape: Shape) -> Ledger:
     """Account for the least memory that the job can run in: with `micro_batch: auto`, one example at a time."""
     step = smallest_step(job, shape)
+    ledger = ledger_of_step(step)
+    return ledger.but(remedies=_remedies(step, ledger.dominant))
+
+
+def ledger_of_step(step: StepMemory) -> Ledger:
+    """Account for the memory of a step with given settings, such as those chosen for an offer. It has no remedies."""
+    job = step.job
+    shape = step.shape
     peaks = {phase: max(moments, key=total_bytes) for phase, moments in step.phases.items()}
     peak_phase = max(peaks, key=lambda phase: total_bytes(peaks[phase]))
     phases_gib = {str(phase): round(total_bytes(moment) / GIB, 3) for phase, moment in peaks.items()}
@@ -117,7 +125,6 @@ def make_ledger(job: Job, shape: Shape) -> Ledger:
         model_state_gib=round(model_state_bytes / GIB, 2),
         tensor_peak_gib=round(sum(terms_gib.values()), 3),
         required_gib=round(needed_gib, 2),
-        remedies=_remedies(step, dominant),
         notes=tuple(_notes(step)),
         gpu_count=step.gpus,
         nodes=job.resources.nodes,

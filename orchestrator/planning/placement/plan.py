@@ -13,7 +13,7 @@ from orchestrator.job.user_code import UserCodeSummary
 from orchestrator.market.facts import cluster_advice, provider_class
 from orchestrator.model.shape import Shape
 from orchestrator.planning.memory.host import disk_gib, host_ram_gib
-from orchestrator.planning.memory.ledger import Ledger
+from orchestrator.planning.memory.ledger import Ledger, ledger_of_step
 from orchestrator.planning.placement.duration import losses_per_hour
 from orchestrator.planning.placement.options import rank_for_launch
 from orchestrator.planning.placement.rank import NODES, Candidate, Progress, Rejected
@@ -37,7 +37,11 @@ class Plan(Frozen):
     total_steps: int
     batch_size: int
     ledger: Ledger | None
-    """Null for your own command."""
+    """For the least memory that the job can run in. Null for your own command."""
+    chosen: str | None = None
+    """The id of the candidate that a launch takes: the best whose provider is set up, or with none the best of all."""
+    chosen_ledger: Ledger | None = None
+    """For the settings with which the job runs on that one."""
     candidates: tuple[Candidate, ...]
     rejected: tuple[Rejected, ...]
     relaxations: tuple[Relaxation, ...]
@@ -98,6 +102,9 @@ def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) 
     if model:
         ledger = priced_ledger(workload.sized_job, model, offers.offers)
         notes += ledger.notes
+    launchable = (candidate for candidate in ranking.candidates if not candidate.needs)
+    chosen = next(launchable, ranking.candidates[0] if ranking.candidates else None)
+    chosen_ledger = ledger_of_step(chosen.fit.as_step(workload.sized_job, model.shape)) if chosen and model else None
     notes += ranking.notes
     notes += _notes_on_offers(workload, ranking.candidates)
     notes += _notes_on_lifetimes(workload, ranking.candidates, ranking.rejected)
@@ -120,6 +127,8 @@ def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) 
         total_steps=workload.total_steps,
         batch_size=job.train.batch_size,
         ledger=ledger,
+        chosen=chosen.id if chosen else None,
+        chosen_ledger=chosen_ledger,
         candidates=tuple(ranking.candidates),
         rejected=tuple(ranking.rejected),
         relaxations=tuple(find_relaxations(workload, offers.offers, done)),

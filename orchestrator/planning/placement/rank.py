@@ -118,6 +118,8 @@ class Rejected(Offer):
     """The job key that rules the offer out, `stock`, or null if the job can't run on that hardware."""
     hours: float | None = None
     """Set if it is too slow for the deadline."""
+    needed_usd: float | None = None
+    """Set if it is too dear for the budget: the smallest one that would do."""
 
 
 @dataclass(frozen=True)
@@ -309,7 +311,7 @@ class _Assessor:
             needed_usd = usd_to_finish + reserve_usd
         total_usd = self._spent_usd + needed_usd
         if total_usd > self._budget_usd:
-            return _rejected(fields, "limits.budget", _too_dear(total_usd, reserve_usd))
+            return _rejected(fields, "limits.budget", _too_dear(total_usd, reserve_usd)) | {"needed_usd": total_usd}
         if needed_s > self._left_s:
             return _rejected(fields, "limits.deadline", _too_slow(needed_s, self._left_s), needed_s / 3600)
         if fields["stock"] == "none":
@@ -422,7 +424,7 @@ def _kind_fields(workload: Workload) -> list[str]:
 
 
 def _rejected(fields: dict[str, Any], key: str | None, reason: str, hours: float | None = None) -> dict[str, Any]:
-    return {**fields, "reason": reason, "key": key, "hours": hours}
+    return {**fields, "reason": reason, "key": key, "hours": hours, "needed_usd": None}
 
 
 def _too_few_nodes(offer: Offer) -> str:
