@@ -21,7 +21,7 @@ from orchestrator.job.values import InvalidValue
 from orchestrator.model.earlier_run import EarlierRun
 from orchestrator.model.folder import folder_digest
 from orchestrator.model.headers import remembered_weights, weights_in_folder, weights_on_hub
-from orchestrator.model.provenance import Provenance, base_of, provenance_of
+from orchestrator.model.provenance import Base, Provenance, base_of, provenance_of
 from orchestrator.model.quantization import Quantized, method_of, read_quantized
 from orchestrator.model.shape import Shape
 from orchestrator.model.weights import Weights
@@ -101,6 +101,17 @@ def look_up_again(model: Model) -> Model:
         return model
     facts = ("shape", "quantization", "architecture", "model_type", "has_own_code")
     return model.but(**{name: getattr(found, name) for name in facts}) if found.digest == model.digest else model
+
+
+def find_replaced(origin: Origin) -> Base | None:
+    """Give what a stored run found in a folder, if the folder no longer holds that model."""
+    if origin.source != "folder":
+        return None
+    folder = Path(origin.name)
+    trained_on = Base(digest=origin.digest, provenance=origin.provenance)
+    if folder.is_dir() and not trained_on.differs_from(folder_digest(folder), provenance_of(folder)):
+        return None
+    return trained_on
 
 
 def has_weights(origin: Origin) -> bool:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from orchestrator.base.errors import NEEDS_TRAIN_EXTRA, BadInput, Mistake, OrchestrateError
 from orchestrator.base.masking import Masker
-from orchestrator.model.folder import folder_digest
-from orchestrator.model.provenance import Base, provenance_of
+from orchestrator.model.lookup import find_replaced
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.results.merging import merge_command
 from orchestrator.run.run import Run
@@ -74,9 +73,7 @@ def get_base_model(run: Run, task: Task, store: Store, scratch: Path) -> str:
 def require_unchanged_base(run: Run, task: Task) -> None:
     """Raise `BadInput` if the run started from a folder that no longer holds that model."""
     model = run.workload.model
-    trained_on = Base(digest=model.digest, provenance=model.provenance) if model and model.source == "folder" else None
-    if trained_on:
-        folder = Path(task.model)
-        if not folder.is_dir() or trained_on.differs_from(folder_digest(folder), provenance_of(folder)):
-            problem = f"{folder} has changed since run {run.id} was trained on it"
-            raise BadInput(Mistake(problem, trained_on.way_back(task.model)))
+    replaced = find_replaced(model) if model else None
+    if replaced:
+        problem = f"{task.model} has changed since run {run.id} was trained on it"
+        raise BadInput(Mistake(problem, replaced.way_back(task.model)))

@@ -1,7 +1,7 @@
 """Looks up a `model` that names a run."""
 
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from orchestrator.base.errors import BadInput
@@ -10,8 +10,7 @@ from orchestrator.job.load import JobFile
 from orchestrator.job.paths import resolve
 from orchestrator.market.accounts import Accounts
 from orchestrator.model.earlier_run import PREFIX, EarlierRun
-from orchestrator.model.folder import folder_digest
-from orchestrator.model.lookup import Adapter, Model, Origin, look_up_again
+from orchestrator.model.lookup import Adapter, Model, Origin, find_replaced, look_up_again
 from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.memory.parameters import real_targets
 from orchestrator.planning.placement.workload import Workload
@@ -60,9 +59,10 @@ def find_earlier_result(source: JobFile) -> Model | None:
         fix = f"`orchestrate publish {run.id}` repeats it"
         raise BadInput(source.mistake("model", f"the merge of run {run.id} has failed", fix))
     model = result_of(run.id, run.workload.but(chat_template=template), has_base=run.has_model_in_bundle)
-    if model.source == "folder" and not run.has_model_in_bundle and not _is_unchanged(model):
+    replaced = None if run.has_model_in_bundle else find_replaced(model)
+    if replaced:
         problem = f"{model.name} has changed since the adapter of run {run.id} was trained on it"
-        raise BadInput(source.mistake("model", problem, "put the earlier model back, or train the adapter again"))
+        raise BadInput(source.mistake("model", problem, f"train the adapter again, or {replaced.way_back(model.name)}"))
     # A run of format 1 knew only its base's config, and nothing of its towers.
     return look_up_again(model) if model.adapter and not model.model_type else model
 
@@ -111,8 +111,3 @@ def _find_run(source: JobFile) -> Run | None:
     model = run.workload.model
     is_named_after_its_model = model is not None and PurePosixPath((model.tokenizer or model).name).name == typed
     return run if database.is_own(run) and not (is_only_a_start or is_named_after_its_model) else None
-
-
-def _is_unchanged(model: Model) -> bool:
-    folder = Path(model.name)
-    return folder.is_dir() and folder_digest(folder) == model.digest

@@ -130,11 +130,12 @@ def test_an_adapter_whose_base_was_trained_again_is_refused_until_the_base_is_ba
 
     monkeypatch.setattr(Trainee, "_upload", upload)
     first = train("sft", tiny_model, "tuning=full")
-    train("dpo", "out/sft")
-    assert orchestrator.plan(office.job, ["model=out/dpo"]).candidates
+    names = ("out/dpo", f"run:{train('dpo', 'out/sft').id}")
+    assert all(orchestrator.plan(office.job, [f"model={name}"]).candidates for name in names)
     way_back = f"orchestrate fetch {first.id} --to {office.folder / 'out/sft'}"
     assert way_back in str(train("sft", tiny_model, "tuning=full").events)
-    (mistake,) = mistakes_of(orchestrator.plan, office.job, ["model=out/dpo"])
-    assert ("has changed since the adapter was trained" in mistake.problem, way_back in mistake.fix) == (True, True)
+    for name in names:
+        (mistake,) = mistakes_of(orchestrator.plan, office.job, [f"model={name}"])
+        assert ("has changed since the adapter" in mistake.problem, way_back in mistake.fix) == (True, True)
     orchestrator.fetch(first.id, office.folder / "out/sft")
-    assert orchestrator.plan(office.job, ["model=out/dpo"]).candidates
+    assert all(orchestrator.plan(office.job, [f"model={name}"]).candidates for name in names)
