@@ -1,4 +1,4 @@
-"""The pages of runs: a list of them, and one run with its curve and its attempts."""
+"""The page of one run, with its curve and its attempts."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,22 +14,17 @@ from orchestrator.reports.page import (
     Heading,
     Page,
     Point,
-    Row,
     Stretch,
     StretchKind,
     Table,
     Text,
     Timeline,
-    run_cell,
     state_cell,
 )
 from orchestrator.reports.wording import (
     SCORE_HEADER,
-    format_cost,
-    format_progress,
     format_score,
     format_steps,
-    format_time,
     score_rows,
 )
 from orchestrator.run.attempt import Attempt
@@ -53,28 +48,6 @@ class RunMetrics(NamedTuple):
     by_attempt: Metrics
     error: str | None = None
     """Why its store could not be read."""
-
-
-def runs_table(runs: Sequence[Run], now: datetime) -> Table:
-    """Make a table of runs, the last one first."""
-    rows = [_run_row(run, status_of(run, now)) for run in reversed(runs)]
-    header: tuple[str, ...] = ("run", "name", "state", "step", "cost", "started", "machine")
-    if any(run.launched_by for run in runs):
-        rows = [(*row, run.launched_by or "you, here") for row, run in zip(rows, reversed(runs), strict=True)]
-        header = (*header, "by")
-    return Table(header, rows, right=(3, 4))
-
-
-def _run_row(run: Run, status: RunStatus) -> Row:
-    return (
-        run_cell(run.id),
-        run.name,
-        state_cell(status.phase or status.state),
-        format_progress(status),
-        format_cost(status),
-        format_time(run.created_at),
-        run.latest.offer.label if run.latest else "",
-    )
 
 
 def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:

@@ -1,7 +1,6 @@
 """Runs in SQLite. Commands and the controller change a run only through `update`, so neither loses a write."""
 
 import json
-import shlex
 import shutil
 import sqlite3
 import threading
@@ -9,24 +8,22 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
+from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.formats import NewerFormat
-from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
-from orchestrator.base.wording import closest, listed
 from orchestrator.market.accounts import owner, person
 from orchestrator.planning.placement.calibration import Measurement
 from orchestrator.planning.placement.shortfall import Shortfall
 from orchestrator.run.costs import RunCosts, costs_of
-from orchestrator.run.events import Event
-from orchestrator.run.measurements import measurement_of
-from orchestrator.run.month import Charge, Month, charges_of, month_start
+from orchestrator.run.month import Charge, Month, month_start
 from orchestrator.run.run import Run
+from orchestrator.state.alerts import Alert, insert_alert
+from orchestrator.state.derived import write_charges, write_costs, write_news
 from orchestrator.state.index import Index
+from orchestrator.state.references import find_run
 from orchestrator.state.schema import SCHEMA, VERSION
 
 MOST_MEASUREMENTS = 2000
@@ -34,14 +31,6 @@ SETTLED_KEPT = 500
 """Parsed, for the sweeps that look at their finished trials several times a second."""
 
 _SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_IOERR_SHORT_READ")
-# A later launch may take up an older run, so it is the newest pipeline that counts, and not the newest run.
-_STAGE_MEANT = """
-SELECT run FROM (
-    SELECT json_extract(document, '$.{field}') AS run, max(number) FROM pipelines WHERE ? IN (id, name) AND run NOT NULL
-    GROUP BY json_extract(document, '$.rehearsal'), json_extract(document, '$.launched_on'), is_open
-)
-"""
-_TITLES = {"budget": "nears its budget", "unconfirmed": "left a machine unconfirmed", "waiting": "is waiting"}
 
 
 def database_path() -> Path:
@@ -54,26 +43,6 @@ class DatabaseLost(OrchestrateError):
     def __init__(self, path: Path, problem: str) -> None:
         way_out = "`orchestrate recover` rebuilds it from the runs' stores. Machines keep to their limits meanwhile"
         super().__init__(f"{path} {problem}. {way_out}.")
-
-
-class Alert(Frozen):
-    """A notification, which waits in the database until it is sent."""
-
-    key: str
-    """No two are sent with one key."""
-    kind: str
-    title: str
-    body: str
-    tries: int = 0
-    reached: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, run: Run, number: int, event: Event) -> "Alert":
-        """Make the notification of a run's event, which has that place among its events."""
-        kind = event.alert or ""
-        what = "Rehearsal" if run.rehearsal else "Run"
-        title = f"{what} {run.id} ({run.name}) {_TITLES.get(kind, kind)}"
-        return cls(key=f"{run.id} {run.term} {number}", kind=kind, title=title, body=str(event))
 
 
 class Database:
@@ -140,8 +109,8 @@ class Database:
                 (run.id, run.name, run.settled, run.model_dump_json()),
             )
             connection.execute("DELETE FROM charges WHERE run = ?", (run.id,))
-            _write_charges(connection, run.but(attempts=()), run)
-            _write_costs(connection, run)
+            write_charges(connection, run.but(attempts=()), run)
+            write_costs(connection, run)
         self.index.add_store_urls([run.store_url])
         self._index_the_binding(run)
 
@@ -159,10 +128,10 @@ class Database:
                     return after
                 row = (after.settled, revision + 1, after.model_dump_json(), run_id)
                 connection.execute("UPDATE runs SET settled = ?, revision = ?, document = ? WHERE id = ?", row)
-                _write_charges(connection, before, after)
-                _write_news(connection, before, after)
+                write_charges(connection, before, after)
+                write_news(connection, before, after)
                 if before.settled or after.settled:
-                    _write_costs(connection, after)
+                    write_costs(connection, after)
             self._keep(revision + 1, after)
             if (after.binding, after.settled) != (before.binding, before.settled):
                 self._index_the_binding(after)
@@ -173,18 +142,18 @@ class Database:
         return after
 
     def get(self, run_id: str) -> Run:
-        (run,) = self._runs("id = ?", run_id)
+        (run,) = self.where("id = ?", run_id)
         return run
 
     def has(self, run_id: str) -> bool:
-        return bool(self._runs("id = ?", run_id))
+        return bool(self.where("id = ?", run_id))
 
     def all(self) -> list[Run]:
-        return self._runs("TRUE")
+        return self.where("TRUE")
 
     def unsettled(self) -> list[Run]:
         """List the runs that are going, or that have a machine left to delete."""
-        return self._runs("NOT settled")
+        return self.where("NOT settled")
 
     def needs_controller(self) -> bool:
         """Whether a run, a notification or a workflow is waiting for one."""
@@ -198,19 +167,14 @@ class Database:
         return bool(self.query("SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {rows})" for rows in waiting))[0][0])
 
     def named(self, name: str) -> list[Run]:
-        return self._runs("name = ?", name)
-
-    def stages_of(self, reference: str) -> list[Run]:
-        """List the runs of all pipelines with this id or name."""
-        stages = "SELECT json_extract(value, '$.run') FROM pipelines AS p, json_each(p.document, '$.stages')"
-        return self._runs(f"id IN ({stages} WHERE ? IN (p.id, p.name))", reference.encode(errors="replace").decode())
+        return self.where("name = ?", name)
 
     def mentioning(self, text: str) -> list[Run]:
         """List the runs whose records hold a text, such as another run's id."""
-        return self._runs("instr(document, ?)", text)
+        return self.where("instr(document, ?)", text)
 
     def newest(self, count: int) -> list[Run]:
-        return self._runs(f"number IN (SELECT number FROM runs ORDER BY number DESC LIMIT {count:d})")
+        return self.where(f"number IN (SELECT number FROM runs ORDER BY number DESC LIMIT {count:d})")
 
     def costs(self, since: float, until: float, now: datetime) -> list[RunCosts]:
         """List the costs of every run that may have cost something between those two times, oldest first."""
@@ -224,7 +188,7 @@ class Database:
         ]
 
     def awaiting_bills(self, since: datetime) -> list[Run]:
-        return self._runs("id IN (SELECT run FROM costs WHERE awaits_bill AND until > ?)", since.timestamp())
+        return self.where("id IN (SELECT run FROM costs WHERE awaits_bill AND until > ?)", since.timestamp())
 
     def query(self, statement: str, *values: object) -> list[Any]:
         with self._connect() as connection:
@@ -258,37 +222,8 @@ class Database:
             path.with_name(path.name + suffix).unlink(missing_ok=True)
 
     def find(self, reference: str, *, only_one_active: bool = False, for_a_result: bool = False) -> Run:
-        """Find the run with this id, the newest of this job name, or the only one whose id starts like this.
-
-        A name means a colleague's run only if this person has none of it. `for_a_result`, it means no rehearsal if a
-        real run of that name has succeeded. A pipeline's id or name means the stage that it has reached, or
-        `for_a_result` its last stage if it has succeeded.
-        """
-        reference = reference.encode(errors="replace").decode()
-        stages = _STAGE_MEANT.format(field="result" if for_a_result else "current")
-        named = self._runs("id = ?", reference) or self._runs(f"name = ? OR id IN ({stages})", reference, reference)
-        if named:
-            named = list(filter(self.is_own, named)) or named
-            if for_a_result and any(run.state == "succeeded" and not run.rehearsal for run in named):
-                named = [run for run in named if not run.rehearsal]
-            active = [run for run in named if not run.at_rest]
-            if len(active) < 2 or not only_one_active:
-                return (active or named)[-1]
-            matches = active
-        else:
-            matches = self._runs("instr(id, ?) = 1", reference.lower()) if reference else []
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            ids = listed([run.id for run in matches[-10:]])
-            raise BadInput(Mistake(f"{quoted(reference)} could mean {len(matches)} runs", f"name one: {ids}"))
-        if self.stages_of(reference):
-            fix = f"name the run of a stage; `orchestrate status {shlex.quote(reference)}` lists them"
-            raise BadInput(Mistake(f"the pipeline {quoted(reference)} has not succeeded, so it has no result", fix))
-        with self._connect() as connection:
-            guess = closest(reference, (name for (name,) in connection.execute("SELECT DISTINCT name FROM runs")))
-        fix = f"did you mean {guess}?" if guess else "`orchestrate status` lists the runs"
-        raise BadInput(Mistake(f"no run has the id or name {quoted(reference)}", fix))
+        """Find the run that a user means, by the rules of `find_run`."""
+        return find_run(self, reference, only_one_active=only_one_active, for_a_result=for_a_result)
 
     def is_own(self, run: Run) -> bool:
         """Whether this computer's user has launched the run."""
@@ -321,7 +256,7 @@ class Database:
 
     def add_alert(self, alert: Alert) -> None:
         with self._connect() as connection:
-            _add_alert(connection, alert)
+            insert_alert(connection, alert)
 
     def due_alerts(self, now: datetime) -> list[Alert]:
         # One that is due far ahead was put off by a clock that was wrong.
@@ -335,7 +270,8 @@ class Database:
             row = (due.timestamp() if due else None, alert.model_dump_json(), alert.key)
             connection.execute("UPDATE alerts SET due = ?, document = ? WHERE key = ?", row)
 
-    def _runs(self, condition: str, *values: object) -> list[Run]:
+    def where(self, condition: str, *values: object) -> list[Run]:
+        """List the runs whose rows meet a condition in SQL, oldest first."""
         return [run for _, run in self._select(condition, *values)]
 
     def _select(self, condition: str, *values: object) -> list[tuple[int, Run]]:
@@ -403,47 +339,3 @@ class Database:
             if getattr(error, "sqlite_errorname", "SQLITE_CORRUPT").startswith(_SIGNS_OF_DAMAGE):
                 raise DatabaseLost(self.path, f"is damaged: {error}") from error
             raise OrchestrateError(f"{self.path} can't be used: {error}") from error
-
-
-def _write_charges(connection: sqlite3.Connection, before: Run, after: Run) -> None:
-    for old, new in zip_longest(before.attempts, after.attempts):
-        if new is old:
-            continue
-        had = charges_of(old) if old else []
-        charges = charges_of(new) if new else []
-        if charges != had:
-            connection.execute("DELETE FROM charges WHERE run = ? AND attempt = ?", (after.id, (new or old).number))
-            rows = [(after.id, *charge) for charge in charges]
-            connection.executemany("INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-
-
-def _write_costs(connection: sqlite3.Connection, run: Run) -> None:
-    """Only a settled run's are kept, since the others grow."""
-    connection.execute("DELETE FROM costs WHERE run = ?", (run.id,))
-    if run.settled:
-        costs = costs_of(run, run.ended_at or run.created_at)
-        since = min((run.created_at, *(attempt.started_at for attempt in costs.attempts)))
-        awaits_bill = any(attempt.rental.awaits_bill for attempt in run.attempts)
-        row = (run.id, since.timestamp(), costs.until.timestamp(), awaits_bill, costs.model_dump_json())
-        connection.execute("INSERT INTO costs VALUES (?, ?, ?, ?, ?)", row)
-
-
-def _write_news(connection: sqlite3.Connection, before: Run, after: Run) -> None:
-    for number, event in enumerate(after.events[len(before.events) :], len(before.events)):
-        # A sweep or a digest speaks for its runs, but trouble with a machine can't wait for that.
-        if event.alert in {"unconfirmed", "waiting"} or (event.alert and not after.held_back):
-            _add_alert(connection, Alert.of(after, number, event))
-    for old, new in zip(before.attempts, after.attempts, strict=False):
-        if new.given_up_at and not old.given_up_at:
-            measured = measurement_of(after, new, new.given_up_at)
-            if measured:
-                document = measured.model_dump_json()
-                connection.execute("INSERT INTO measurements VALUES (?, ?)", (new.given_up_at.timestamp(), document))
-    if before.current and not after.current:
-        for shortfall in after.workload.shortfalls[len(before.workload.shortfalls) :]:
-            row = (after.workload.memory_key, after.events[-1].at.timestamp(), shortfall.model_dump_json())
-            connection.execute("INSERT INTO shortfalls VALUES (?, ?, ?)", row)
-
-
-def _add_alert(connection: sqlite3.Connection, alert: Alert) -> None:
-    connection.execute("INSERT OR IGNORE INTO alerts VALUES (?, 0, ?)", (alert.key, alert.model_dump_json()))

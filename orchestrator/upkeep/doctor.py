@@ -17,7 +17,7 @@ from orchestrator.job.load import read_resources
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.facts import provider_classes
 from orchestrator.market.provider import Check, Provider, ProviderError
-from orchestrator.state.database import Alert
+from orchestrator.state.alerts import Alert
 from orchestrator.store.base import StoreError, StoreUnavailable
 from orchestrator.store.opening import below
 from orchestrator.submit.store_choice import default_stores, fetch_hub_user, find_store_refusals, no_store

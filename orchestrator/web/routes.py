@@ -12,7 +12,8 @@ from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.pipeline_pages import pipeline_page, pipelines_table
-from orchestrator.reports.run_pages import run_page, runs_table
+from orchestrator.reports.run_lists import runs_table
+from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page, sweeps_table

@@ -17,7 +17,8 @@ from orchestrator.results.inheritance import NotInherited, inherit_weights
 from orchestrator.results.publication import publish_run
 from orchestrator.run.events import LONG_WAIT
 from orchestrator.run.run import Run
-from orchestrator.state.database import Alert, Database
+from orchestrator.state.alerts import Alert
+from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.opening import open_store, variables_of_store
 from orchestrator.store.records import EndReason

@@ -6,7 +6,7 @@ from datetime import datetime, time
 from itertools import chain, groupby
 
 from orchestrator.base.wording import dollars
-from orchestrator.state.database import Alert
+from orchestrator.state.alerts import Alert
 from orchestrator.workflows.schedules.record import OPEN, Night, Schedule, Schedules
 from orchestrator.workflows.schedules.status import describe_schedule
 from orchestrator.workflows.schedules.times import to_utc

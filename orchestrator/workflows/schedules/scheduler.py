@@ -17,7 +17,8 @@ from orchestrator.control.process.credentials import Credentials, schedule_key
 from orchestrator.control.process.service import ENVIRONMENT_FILE
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.market.settings import Settings, load_settings
-from orchestrator.state.database import Alert, Database
+from orchestrator.state.alerts import Alert
+from orchestrator.state.database import Database
 from orchestrator.workflows.schedules.decisions import Close, Start, decide_due_night, new_nights
 from orchestrator.workflows.schedules.digest import send_digest
 from orchestrator.workflows.schedules.gate import judge

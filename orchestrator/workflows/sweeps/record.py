@@ -8,6 +8,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import listed
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
+from orchestrator.state.references import stages_of
 from orchestrator.store.records import EndReason
 
 PREFIX = "sweep-"
@@ -138,7 +139,7 @@ def find_runs(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
             runs += [run for _, run in sweeps.runs(sweep)]
             continue
         run = sweeps.database.find(reference)
-        stages = sweeps.database.stages_of(reference)
+        stages = stages_of(sweeps.database, reference)
         runs += stages
         if stages or run.name == reference:
             runs += sweeps.database.named(reference)

@@ -14,7 +14,8 @@ from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.results.delivery import NoResult, deliver_result
 from orchestrator.run.run import Run
-from orchestrator.state.database import Alert, Database
+from orchestrator.state.alerts import Alert
+from orchestrator.state.database import Database
 from orchestrator.store.opening import open_store
 from orchestrator.workflows.sweeps.comparison import compare_runs
 from orchestrator.workflows.sweeps.decisions import (

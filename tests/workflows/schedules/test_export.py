@@ -6,7 +6,8 @@ from ruamel.yaml import YAML
 
 import orchestrator
 from orchestrator.daemon import visit as visiting
-from orchestrator.state.database import Alert, Database
+from orchestrator.state.alerts import Alert
+from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.workflows.schedules.github_actions import VARIABLE

@@ -17,7 +17,7 @@ from orchestrator.base.masking import Masker
 from orchestrator.control.local_client import LOG
 from orchestrator.control.process.alerts import Undelivered, deliver
 from orchestrator.market.settings import load_settings, settings_path
-from orchestrator.state.database import Alert
+from orchestrator.state.alerts import Alert
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import utc_now
 from orchestrator_providers.aws.client import AwsSettings, Clients, aws_errors

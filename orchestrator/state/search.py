@@ -1,0 +1,46 @@
+"""Finds runs among many. Only those that are going and those that are asked for are opened."""
+
+import json
+from datetime import datetime
+
+from orchestrator.run.costs import costs_of
+from orchestrator.run.run import Run
+from orchestrator.state.database import Database
+from orchestrator.state.query import Entry, Found, Query
+
+# A settled run's costs have all that it can be found by, in a small part of the size of its record.
+_SETTLED = """
+SELECT id, json_extract(costs.document, '$.name', '$.state', '$.created_at', '$.usd', '$.model', '$.tags'), (
+    SELECT json_group_array(json_extract(value, '$.provider', '$.usd')) FROM json_each(costs.document, '$.attempts')
+)
+FROM runs LEFT JOIN costs ON run = id WHERE run IS NULL OR until >= ? ORDER BY number
+"""
+
+
+def search_runs(database: Database, query: Query, now: datetime) -> Found[Run]:
+    """Read the runs on the page that a query asks for."""
+    return query.select(run_entries(database, now, query.since)).map(lambda entry: database.get(entry.id))
+
+
+def run_entries(database: Database, now: datetime, since: datetime | None = None) -> list[Entry]:
+    """List what each run can be found by, oldest first. `since` leaves out those that were over before it."""
+    entries = []
+    for run_id, fields, attempts in database.query(_SETTLED, since.timestamp() if since else 0):
+        if fields is None:
+            entries.append(_entry_of(database.get(run_id), now))
+            continue
+        name, state, created_at, usd, model, tags = json.loads(fields)
+        providers = _providers(json.loads(attempts))
+        entries.append(Entry(run_id, name, state, datetime.fromisoformat(created_at), usd, (model,), providers, tags))
+    return entries
+
+
+def _entry_of(run: Run, now: datetime) -> Entry:
+    costs = costs_of(run, now)
+    providers = _providers([(attempt.provider, attempt.usd) for attempt in costs.attempts])
+    return Entry(run.id, run.name, run.state, run.created_at, costs.usd, (costs.model,), providers, costs.tags)
+
+
+def _providers(attempts: list[tuple[str, float]]) -> list[str]:
+    """Leave out those that only refused a launch, unless that is where the run has got to."""
+    return [provider for number, (provider, usd) in enumerate(attempts, 1) if usd or number == len(attempts)]
