@@ -36,9 +36,11 @@ if TYPE_CHECKING:
     from orchestrator.api.results import metrics as metrics
     from orchestrator.api.results import publish as publish
     from orchestrator.api.results import write_tensorboard as write_tensorboard
+    from orchestrator.api.runs import RunList as RunList
     from orchestrator.api.runs import cancel as cancel
     from orchestrator.api.runs import logs as logs
     from orchestrator.api.runs import runs as runs
+    from orchestrator.api.runs import search_runs as search_runs
     from orchestrator.api.runs import status as status
     from orchestrator.api.runs import wait as wait
     from orchestrator.api.runs import watch as watch

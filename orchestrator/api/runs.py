@@ -1,24 +1,79 @@
 """Looking at runs, and ending them. Each of these starts the controller if a run needs one and none is there."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.frozen import Frozen
 from orchestrator.control.clients import Clients
 from orchestrator.control.requests import CancelRun
 from orchestrator.market.accounts import owner
+from orchestrator.reports.filters import read_query
+from orchestrator.reports.period import When
 from orchestrator.results.delivery import collect_result
 from orchestrator.results.logs import LogLine, log_lines
 from orchestrator.run.explanation import Explanation, explain
-from orchestrator.run.status import RunStatus, status_of
+from orchestrator.run.status import RunStatus, status_of, warnings_of_machines
+from orchestrator.state import search
 from orchestrator.store.records import utc_now
+
+
+class RunList(Frozen):
+    """One page of the runs that a search has found."""
+
+    runs: tuple[RunStatus, ...]
+    total: int
+    """On all pages."""
+    page: int
+    pages: int
+    undeleted: tuple[str, ...]
+    """A warning for each machine that should be gone, and may still be billed, whatever the filters."""
 
 
 def runs() -> list[RunStatus]:
     """Every run, oldest first."""
     now = utc_now()
     return [status_of(run, now) for run in Clients().view().all()]
+
+
+def search_runs(
+    *,
+    name: str | None = None,
+    state: str | Iterable[str] = (),
+    tag: str | Iterable[str] = (),
+    model: str | None = None,
+    provider: str | None = None,
+    since: When = None,
+    until: When = None,
+    sort: str | None = None,
+    page: int = 1,
+    limit: int | None = None,
+) -> RunList:
+    """The runs that pass all these filters, newest first. The arguments are the options of `orchestrate status`."""
+    now = utc_now()
+    query = read_query(
+        now,
+        state=state,
+        tag=tag,
+        since=since,
+        until=until,
+        page=page,
+        limit=limit,
+        name=name,
+        model=model,
+        provider=provider,
+        sort=sort,
+    )
+    database = Clients().view()
+    found = search.search_runs(database, query, now)
+    return RunList(
+        runs=tuple(status_of(run, now) for run in found.items),
+        total=found.total,
+        page=found.page,
+        pages=found.pages,
+        undeleted=warnings_of_machines(database.unsettled(), now),
+    )
 
 
 def status(run: str) -> RunStatus:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from orchestrator.base.wording import counted
 from orchestrator.control.client import ControllerClient
 from orchestrator.control.clients import Clients
 from orchestrator.job.load import JobPath, load_job
@@ -14,7 +15,7 @@ from orchestrator.store.records import utc_now
 from orchestrator.submit.pricing import trains_here
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs, read_metric
 from orchestrator.workflows.sweeps.draft import SweepDraft, SweepPlan, draft_sweep, start_sweep
-from orchestrator.workflows.sweeps.record import Sweep, Sweeps, find_runs
+from orchestrator.workflows.sweeps.record import Sweep, Sweeps, find_runs, metric_of
 from orchestrator.workflows.sweeps.requests import CancelSweep
 from orchestrator.workflows.sweeps.trials import GridOption, read_grid_option
 from orchestrator.workflows.sweeps.workflow import SweepStatus, SweepWorkflow
@@ -55,7 +56,7 @@ def sweep_plan(
 
 
 def sweep_status(sweep: str) -> SweepStatus:
-    """Describe a sweep as it is now, with its trials ranked."""
+    """Describe a sweep, with its trials ranked. `sweep` is its id, the start of that, or its job's name."""
     client, found = _find(sweep, refreshed=True)
     return SweepWorkflow(client.database, found).status(utc_now())
 
@@ -79,10 +80,10 @@ def sweep_watch(sweep: str) -> Iterator[SweepStatus]:
 
 
 def sweep_cancel(sweep: str, *, now: bool = False) -> SweepStatus:
-    """Have its trials save and stop, or with `now` delete their machines. This does not wait for either."""
-    client, found = _find(sweep, refreshed=False)
+    """Have its trials save and stop, or with `now` delete their machines. This does not wait, and takes no name."""
+    client, found = _find(sweep, refreshed=False, by_name=False)
     client.submit(CancelSweep(sweep=found.id, now=now))
-    return sweep_status(sweep)
+    return sweep_status(found.id)
 
 
 def compare(runs: Iterable[str] = (), *, metric: str | None = None) -> Comparison:
@@ -91,15 +92,18 @@ def compare(runs: Iterable[str] = (), *, metric: str | None = None) -> Compariso
     Each of `runs` is a run, a sweep, or a job name for all its runs. Without any, the newest are compared.
     """
     references = [runs] if isinstance(runs, str) else list(runs)
-    sweeps = Sweeps(Clients().view())
-    found = find_runs(sweeps, references) if references else sweeps.database.newest(RUNS_COMPARED)
-    if not references:
-        found = [run for run in found if not run.workload.evaluates]
-    if metric is None:
-        metric = next((sweep.metric for sweep in map(sweeps.find, references) if sweep), None)
-    else:
-        metric = read_metric(found, metric)
-    return compare_runs(found, metric, utc_now())
+    database = Clients().view()
+    if references:
+        sweeps = Sweeps(database)
+        found = find_runs(sweeps, references)
+        return compare_runs(found, read_metric(found, metric) if metric else metric_of(sweeps, references), utc_now())
+    found = [run for run in database.newest(RUNS_COMPARED) if not run.workload.evaluates]
+    comparison = compare_runs(found, metric and read_metric(found, metric), utc_now())
+    older = database.count() - RUNS_COMPARED
+    if older <= 0:
+        return comparison
+    note = f"This leaves out {counted(older, 'older run')}. Name runs, sweeps or jobs to compare those."
+    return comparison.but(notes=(*comparison.notes, note))
 
 
 def is_a_sweep(reference: str) -> bool:
@@ -118,7 +122,7 @@ def _draft(
     return client, draft_sweep(source, texts, read_grid_option(grid), client, rehearsal=rehearse)
 
 
-def _find(reference: str, *, refreshed: bool) -> tuple[ControllerClient, Sweep]:
+def _find(reference: str, *, refreshed: bool, by_name: bool = True) -> tuple[ControllerClient, Sweep]:
     clients = Clients()
-    found = Sweeps(clients.view(refreshed=refreshed)).require(reference)
+    found = Sweeps(clients.view(refreshed=refreshed)).require(reference, by_name=by_name)
     return clients.choose(found.remote), found

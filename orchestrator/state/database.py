@@ -173,6 +173,9 @@ class Database:
         """List the runs whose records hold a text, such as another run's id."""
         return self.where("instr(document, ?)", text)
 
+    def count(self) -> int:
+        return int(self.query("SELECT count(*) FROM runs")[0][0])
+
     def newest(self, count: int) -> list[Run]:
         return self.where(f"number IN (SELECT number FROM runs ORDER BY number DESC LIMIT {count:d})")
 

@@ -1,7 +1,7 @@
 """Which runs, sweeps or pipelines someone wants to see, and in which order. No I/O."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     models: Sequence[str]
     providers: Sequence[str]
     """Those that it has run on, the latest last."""
-    tags: Mapping[str, str]
+    tags: Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Query:
         if key == "cost":
             return False, entry.usd, ""
         if key.startswith(TAG_PREFIX):
-            text = _tag(entry, key.removeprefix(TAG_PREFIX))
+            text = next(_tag_values(entry, key.removeprefix(TAG_PREFIX)), None)
         else:
             texts = {"name": [entry.name], "state": [entry.state], "model": entry.models, "provider": entry.providers}
             text = next(reversed(texts[key]), None)
@@ -125,13 +125,12 @@ class Query:
         return not is_number, float(text) if is_number else 0, _fold(text)
 
 
-def _tag(entry: Entry, key: str) -> str | None:
-    return next((value for name, value in entry.tags.items() if _fold(name) == _fold(key)), None)
+def _tag_values(entry: Entry, key: str) -> Iterator[str]:
+    return (value for name, value in entry.tags if _fold(name) == _fold(key))
 
 
 def _has_tag(entry: Entry, key: str, value: str | None) -> bool:
-    found = _tag(entry, key)
-    return found is not None and (value is None or _fold(found) == _fold(value))
+    return any(value is None or _fold(found) == _fold(value) for found in _tag_values(entry, key))
 
 
 @lru_cache(maxsize=4096)

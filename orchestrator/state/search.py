@@ -1,7 +1,9 @@
 """Finds runs among many. Only those that are going and those that are asked for are opened."""
 
 import json
+from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from orchestrator.run.costs import costs_of
 from orchestrator.run.run import Run
@@ -17,9 +19,32 @@ FROM runs LEFT JOIN costs ON run = id WHERE run IS NULL OR until >= ? ORDER BY n
 """
 
 
+class Group(NamedTuple):
+    """A sweep or a pipeline. It has the models, providers and tags of all its runs."""
+
+    id: str
+    name: str
+    state: str
+    created_at: datetime
+    runs: Sequence[str]
+
+
 def search_runs(database: Database, query: Query, now: datetime) -> Found[Run]:
     """Read the runs on the page that a query asks for."""
     return query.select(run_entries(database, now, query.since)).map(lambda entry: database.get(entry.id))
+
+
+def search_groups(database: Database, groups: Iterable[Group], query: Query, now: datetime) -> Found[str]:
+    """Give the ids on the page that a query asks for. Their costs are not known here, so they can't be sorted by."""
+    runs = {entry.id: entry for entry in run_entries(database, now)}
+    entries = []
+    for group in groups:
+        members = [runs[run_id] for run_id in group.runs if run_id in runs]
+        models = [model for run in members for model in run.models]
+        providers = [provider for run in members for provider in run.providers]
+        tags = [tag for run in members for tag in run.tags]
+        entries.append(Entry(group.id, group.name, group.state, group.created_at, 0, models, providers, tags))
+    return query.select(entries).map(lambda entry: entry.id)
 
 
 def run_entries(database: Database, now: datetime, since: datetime | None = None) -> list[Entry]:
@@ -31,14 +56,18 @@ def run_entries(database: Database, now: datetime, since: datetime | None = None
             continue
         name, state, created_at, usd, model, tags = json.loads(fields)
         providers = _providers(json.loads(attempts))
-        entries.append(Entry(run_id, name, state, datetime.fromisoformat(created_at), usd, (model,), providers, tags))
+        entries.append(
+            Entry(run_id, name, state, datetime.fromisoformat(created_at), usd, (model,), providers, [*tags.items()])
+        )
     return entries
 
 
 def _entry_of(run: Run, now: datetime) -> Entry:
     costs = costs_of(run, now)
     providers = _providers([(attempt.provider, attempt.usd) for attempt in costs.attempts])
-    return Entry(run.id, run.name, run.state, run.created_at, costs.usd, (costs.model,), providers, costs.tags)
+    return Entry(
+        run.id, run.name, run.state, run.created_at, costs.usd, (costs.model,), providers, [*costs.tags.items()]
+    )
 
 
 def _providers(attempts: list[tuple[str, float]]) -> list[str]:

@@ -252,7 +252,7 @@ def _examine_again(run: Run, overrides: tuple[str, ...]) -> ExaminedJob:
 
 def _describe_changes(run: Run, names: Sequence[str]) -> str:
     if len(names) > 6:
-        names = [*names[:5], "more"]
+        names = [*names[:5], f"{len(names) - 5:,} more"]
     return f"{listed(names, 'and')} changed since run {run.id} was launched, so its checkpoints don't match"
 
 

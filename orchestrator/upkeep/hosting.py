@@ -235,7 +235,8 @@ def _refuse_while_needed(client: RemoteClient) -> None:
     if not database.needs_controller():
         return
     runs = [run.id for run in database.unsettled()]
-    needs = f"{counted(len(runs), 'run')} ({', '.join(runs[:5])})" if runs else "a sweep, a night or a notification"
+    named = ", ".join(runs[:5]) + (f" and {len(runs) - 5:,} more in `orchestrate status`" if runs[5:] else "")
+    needs = f"{counted(len(runs), 'run')} ({named})" if runs else "a sweep, a night or a notification"
     raise OrchestrateError(
         f"The store's controller is still needed for {needs}, so nothing was changed.\n"
         "  fix: let that end, or cancel it, and run this again"

@@ -1,16 +1,19 @@
 """`launch`, `status`, `logs`, `cancel`, `resume` and `why`: start, follow and end runs."""
 
+import shlex
+import sys
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import orchestrator
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.cli.options import AsJson, JobArgument, Rehearse, Remote, RunArgument, Settings, Yes
-from orchestrator.cli.output import console, print_json, print_json_list
+from orchestrator.cli.output import console, print_json
 
 Detach = Annotated[bool, typer.Option("--detach", "-d", help="Return at the machine's first heartbeat.")]
+PAGE = 50
 
 
 def launch(
@@ -69,16 +72,46 @@ def status(
         str | None, typer.Argument(metavar="[RUN]", help="A run, pipeline or sweep. Default: list all runs.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Show the run live until it comes to rest.")] = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A part of the job's name, or the start of an id.")
+    ] = None,
+    state: Annotated[
+        list[str] | None, typer.Option(metavar="STATE", help="Such as running, or failed,stopped.")
+    ] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="A tag that it has. Repeatable.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="TEXT", help="A part of the model's name.")] = None,
+    provider: Annotated[str | None, typer.Option(metavar="NAME", help="A provider that it has run on.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Launched since, such as 2026-11-01 or 7d.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Launched until. A day or a month counts whole.")
+    ] = None,
+    sort: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="date, name, state, model, provider, cost or tag:KEY. -KEY reverses it."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help=f"Runs on a page. Default: all, or {PAGE} on a terminal.")
+    ] = None,
+    page: Annotated[int | None, typer.Option(metavar="N", help="Which page.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="List all runs on one page.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a run, or list them all.
+    """Show a run, or list and search them all.
 
-    Example: orchestrate status quickstart
+    The options from --name to --all are for the list.
+
+    Example: orchestrate status --state failed --since 7d
     """
+    filters = {"name": name, "state": state, "tag": tag, "model": model, "provider": provider}
+    options = filters | {"since": since, "until": until, "sort": sort, "limit": limit, "page": page}
+    given = {key: value for key, value in options.items() if value is not None}
     if run is None:
         if follow:
             raise BadInput(Mistake("needs a run", "write orchestrate status RUN --follow", "--follow"))
-        _list_runs(as_json)
+        _list_runs(given, everything, as_json)
+    elif given or everything:
+        fix = f"leave it out, or list runs with --name {shlex.quote(run)}"
+        raise BadInput(Mistake("is for a list, and a run is named", fix, f"--{next(iter(given), 'all')}"))
     elif _is_a_sweep(run):
         _sweep_status(run, follow, as_json)
     elif _is_a_pipeline(run):
@@ -87,14 +120,22 @@ def status(
         _run_status(run, follow, as_json)
 
 
-def _list_runs(as_json: bool) -> None:
+def _list_runs(options: dict[str, Any], everything: bool, as_json: bool) -> None:
     from orchestrator.cli.views.runs import show_runs
 
-    runs = orchestrator.runs()
+    has_pages = bool(options.keys() & {"limit", "page"})
+    if everything and has_pages:
+        raise BadInput(Mistake("has no pages", "leave out either it, or --limit and --page", "--all"))
+    # A program that reads the list gets all of it, unless it asks for pages.
+    if has_pages or (sys.stdout.isatty() and not as_json and not everything):
+        options = {"limit": PAGE} | options
+    found = orchestrator.search_runs(**options)
+    if "sort" not in options:
+        found = found.but(runs=found.runs[::-1])
     if as_json:
-        print_json_list("runs", runs)
+        print_json(found)
     else:
-        show_runs(console(), runs)
+        show_runs(console(), found, has_filters=bool(options.keys() - {"sort", "limit", "page"}))
 
 
 def _run_status(reference: str, follow: bool, as_json: bool) -> None:

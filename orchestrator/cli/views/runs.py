@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
 
 from orchestrator.base.errors import OrchestrateError
-from orchestrator.base.wording import dollars, first_line, printable, rate, span
+from orchestrator.base.wording import counted, dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.judging import show_answers
 from orchestrator.cli.views.tables import Fact, print_table, print_text
@@ -17,18 +18,33 @@ from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, RunStatus
 from orchestrator.store.records import ScorePair
 
+if TYPE_CHECKING:
+    from orchestrator import RunList
+
 ATTEMPTS_EXPLAINED = 20
 STARTUPS_SHOWN = 3
 
 _STATE_STYLES = {"succeeded": "bold green", "failed": "bold red", "stopped": "bold yellow"}
 
 
-def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
-    if not runs:
-        print_text(screen, "No runs yet. `orchestrate init` writes a job to start from.")
-        return
-    for run in runs:
-        _warn_of_machines(screen, run)
+def show_runs(screen: Console, found: "RunList", *, has_filters: bool) -> None:
+    """Show a page of runs, and how to see the others."""
+    for warning in found.undeleted:
+        print_text(screen, warning, "bold red")
+    if found.runs:
+        _print_runs(screen, found.runs)
+    if not found.total:
+        no_runs = "No runs yet. `orchestrate init` writes a job to start from."
+        print_text(screen, "No run passes these filters." if has_filters else no_runs)
+    elif not found.runs:
+        print_text(screen, f"The last page of the {counted(found.total, 'run')} is --page {found.pages}.")
+    elif found.pages > 1:
+        shown = f"{len(found.runs):,} of {counted(found.total, 'run')}, page {found.page:,} of {found.pages:,}."
+        following = f"--page {found.page + 1} shows the next, and " if found.page < found.pages else ""
+        print_text(screen, f"\n{shown} {following}--all shows all.", "dim")
+
+
+def _print_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
     rows = [
         (run.id, run.name, run.phase or run.state, format_progress(run), format_cost(run), format_time(run.created_at))
         for run in runs
@@ -102,6 +118,8 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
         screen.print()
         rows = map(_evidence_row, ended[-ATTEMPTS_EXPLAINED:])
         print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
+    if len(ended) > ATTEMPTS_EXPLAINED:
+        print_text(screen, f"--json lists {counted(len(ended) - ATTEMPTS_EXPLAINED, 'earlier attempt')} too.", "dim")
     screen.print()
     facts = [Fact("Cost", _describe_cost(explanation))]
     if explanation.lost_usd:
@@ -128,6 +146,8 @@ def _run_facts(run: RunStatus) -> list[Fact]:
     for attempt in timed[-STARTUPS_SHOWN:]:
         label = "Start-up" if len(run.attempts) == 1 else f"Start-up of #{attempt.number}"
         facts.append(Fact(label, _describe_startup(attempt)))
+    if len(timed) > STARTUPS_SHOWN:
+        facts.append(Fact("Earlier start-ups", f"--json has {len(timed) - STARTUPS_SHOWN:,} more"))
     if run.seconds_left:
         facts.append(Fact("Time left", f"about {span(run.seconds_left)}"))
     facts.append(Fact("Cost", _describe_cost(run)))

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Literal
 
-from orchestrator.base.errors import BadInput, Mistake, quoted
+from orchestrator.base.errors import Mistake, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.job.spec import Gate
 from orchestrator.market.binding import Binding
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
+from orchestrator.state.query import Found, Query
+from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, storable
+from orchestrator.state.search import Group, search_groups
 
 PREFIX = "pipeline-"
 
@@ -98,27 +101,40 @@ class Pipelines:
         """List the pipelines that have not ended, oldest first."""
         return self._select("is_open")
 
-    def newest(self, count: int) -> list[Pipeline]:
-        """List the newest `count` pipelines, oldest first."""
-        return self._select(f"number IN (SELECT number FROM pipelines ORDER BY number DESC LIMIT {count:d})")
-
     def find(self, reference: str) -> Pipeline | None:
-        """Find a pipeline by its id, or by its job's name unless that means a single run now."""
-        reference = reference.encode(errors="replace").decode()
-        found = self._select("id = ?", reference.lower())
-        if found:
-            return found[0]
-        named = self._select("name = ?", reference)
+        """Find a pipeline by its id or the start of it, or by its job's name unless that means a single run now."""
+        pipeline_id = complete_workflow_id(self.database, "pipeline", reference)
+        if pipeline_id:
+            return self.get(pipeline_id)
+        named = self._select("name = ?", storable(reference))
         meant = self.database.find(reference).id if named else None
         return next((pipeline for pipeline in reversed(named) if pipeline.current == meant), None)
 
     def require(self, reference: str) -> Pipeline:
-        """Find a pipeline as `find` does, or raise `BadInput`."""
+        """Find a pipeline as `find` does, also without the word that its id starts with, or raise `BadInput`."""
         found = self.find(reference)
-        if found is None:
-            fix = "`orchestrate status RUN` names the pipeline of a stage"
-            raise BadInput(Mistake(f"no pipeline has the id or name {quoted(reference)}", fix))
-        return found
+        if found:
+            return found
+        pipeline_id = complete_id(self.database, "pipeline", PREFIX + reference) if reference else None
+        if pipeline_id:
+            return self.get(pipeline_id)
+        fix = "`orchestrate status RUN` names the pipeline of a stage"
+        raise Unknown(Mistake(f"no pipeline has the id or name {quoted(reference)}", fix))
+
+    def search(self, query: Query, now: datetime) -> Found[Pipeline]:
+        """Read the pipelines on the page that a query asks for."""
+        pipelines = {pipeline.id: pipeline for pipeline in self._select("TRUE")}
+        groups = [
+            Group(
+                pipeline.id,
+                pipeline.name,
+                pipeline.state,
+                pipeline.created_at,
+                [stage.run for stage in pipeline.stages],
+            )
+            for pipeline in pipelines.values()
+        ]
+        return search_groups(self.database, groups, query, now).map(pipelines.__getitem__)
 
     def runs(self, pipeline: Pipeline) -> list[Run]:
         """Read the runs of its stages as they are now."""

@@ -2,16 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from typing import Literal
 
-from orchestrator.base.errors import BadInput, Mistake, quoted
+from orchestrator.base.errors import Mistake, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.wording import listed
+from orchestrator.market.accounts import owner
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
-from orchestrator.state.references import stages_of
+from orchestrator.state.query import Found, Query
+from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, stages_of, storable
+from orchestrator.state.search import Group, search_groups
 from orchestrator.store.records import EndReason
 
 PREFIX = "sweep-"
+
+SweepState = Literal["running", "succeeded", "failed", "cancelled"]
 
 
 class Trial(Frozen):
@@ -56,6 +62,14 @@ class Sweep(Frozen):
     """Then, the mark of the computer on which `output_dir` means something."""
 
     @property
+    def state(self) -> SweepState:
+        if not self.ended_at:
+            return "running"
+        if self.cancelled:
+            return "cancelled"
+        return "succeeded" if self.best else "failed"
+
+    @property
     def as_parent(self) -> Parent:
         return Parent(kind="sweep", name=self.id)
 
@@ -89,18 +103,34 @@ class Sweeps:
         return sweep
 
     def find(self, reference: str) -> Sweep | None:
-        """Find a sweep by an id that a user has typed."""
-        found = self._select("id = ?", reference.encode(errors="replace").decode().lower())
-        return found[0] if found else None
+        """Find a sweep by its id or the start of it, where a name would mean a run."""
+        sweep_id = complete_workflow_id(self.database, "sweep", reference)
+        return self.get(sweep_id) if sweep_id else None
 
-    def require(self, reference: str) -> Sweep:
-        """Find a sweep by its id, or raise `BadInput`."""
+    def require(self, reference: str, *, by_name: bool = True) -> Sweep:
+        """Find a sweep as `find` does, or by its job's name as one finds a run. Raises `BadInput` if there is none."""
         found = self.find(reference)
         if found:
             return found
+        named = self._select("json_extract(document, '$.name') = ?", storable(reference)) if by_name else []
+        if named:
+            named = [sweep for sweep in named if not sweep.remote or sweep.launched_on == owner()] or named
+            return ([sweep for sweep in named if not sweep.ended_at] or named)[-1]
+        sweep_id = complete_id(self.database, "sweep", PREFIX + reference) if reference else None
+        if sweep_id:
+            return self.get(sweep_id)
         ids = [sweep.id for sweep in self.newest(5)]
         fix = f"the newest are {listed(ids, 'and')}" if ids else "`orchestrate sweep` starts one"
-        raise BadInput(Mistake(f"no sweep has the id {quoted(reference)}", fix))
+        raise Unknown(Mistake(f"no sweep has the id {'or name ' if by_name else ''}{quoted(reference)}", fix))
+
+    def search(self, query: Query, now: datetime) -> Found[Sweep]:
+        """Read the sweeps on the page that a query asks for."""
+        sweeps = {sweep.id: sweep for sweep in self._select("TRUE")}
+        groups = [
+            Group(sweep.id, sweep.name, sweep.state, sweep.created_at, [trial.run for trial in sweep.trials])
+            for sweep in sweeps.values()
+        ]
+        return search_groups(self.database, groups, query, now).map(sweeps.__getitem__)
 
     def open(self) -> list[Sweep]:
         """List the sweeps that have not ended, oldest first."""
@@ -146,3 +176,8 @@ def find_runs(sweeps: Sweeps, references: Iterable[str]) -> list[Run]:
         else:
             runs.append(run)
     return list({run.id: run for run in runs}.values())
+
+
+def metric_of(sweeps: Sweeps, references: Iterable[str]) -> str | None:
+    """Give the score that the first sweep among the references goes by."""
+    return next((sweep.metric for sweep in map(sweeps.find, references) if sweep), None)

@@ -1,16 +1,13 @@
 """A sweep as a workflow, and as the API and `--json` show it."""
 
 from datetime import datetime
-from typing import Literal
 
 from orchestrator.base.wording import counted, dollars, first_line
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs
-from orchestrator.workflows.sweeps.record import Sweep, Sweeps
+from orchestrator.workflows.sweeps.record import Sweep, Sweeps, SweepState
 from orchestrator.workflows.workflow import Failed, Succeeded, Workflow
-
-SweepState = Literal["running", "succeeded", "failed", "cancelled"]
 
 
 class SweepStatus(Comparison):
@@ -77,7 +74,7 @@ class SweepWorkflow(Workflow[SweepStatus]):
         return SweepStatus(
             **dict(compare_runs(runs, sweep.metric, now)),
             **{key: getattr(sweep, key) for key in copied},
-            state=self._state(),
+            state=sweep.state,
             usd=self._own_usd(runs, now),
             budget=self.budget(now),
             reused=tuple(trial.run for trial in sweep.trials if trial.reused),
@@ -91,13 +88,6 @@ class SweepWorkflow(Workflow[SweepStatus]):
             for run in self.runs():
                 if run.parent == self._sweep.as_parent:
                     self.database.update(run.id, lambda stored: stored.cancelling(now=now))
-
-    def _state(self) -> SweepState:
-        if not self._sweep.ended_at:
-            return "running"
-        if self._sweep.cancelled:
-            return "cancelled"
-        return "succeeded" if self._sweep.best else "failed"
 
     def _own_usd(self, runs: list[Run], now: datetime) -> float:
         """Leave out what earlier sweeps paid for its trials, and what later ones did."""
