@@ -353,6 +353,8 @@ class Limits(Section):
     """Machines to go through before the run stops. Default: 10, not counting those that saved a new checkpoint."""
     stall: Duration | None = None
     """Time without progress after which an attempt counts as hung. Default: 15m to 2h, by what it is doing."""
+    hold_on_failure: Duration | None = Field(None, exclude_if=lambda duration: duration is None)
+    """How long a failed run's machine is kept for `orchestrate exec`, within the budget. Default: not at all."""
 
     def due(self, launched_at: datetime) -> datetime | None:
         """Return the deadline as a point in time, for a run that was first launched at `launched_at`."""

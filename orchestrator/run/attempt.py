@@ -1,6 +1,6 @@
 """One try at a run's work on one machine: its terms, its progress and how it ended."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import Field
@@ -11,7 +11,16 @@ from orchestrator.market.facts import cloud_rates
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.shortfall import Footprint
 from orchestrator.run.rental import BILLING_UNIT, Rental
-from orchestrator.store.records import KEEP_LIMIT, LEASE, OUTCOME_GRACE, Allowance, Assignment, EndReason, Heartbeat
+from orchestrator.store.records import (
+    KEEP_LIMIT,
+    LEASE,
+    OUTCOME_GRACE,
+    Allowance,
+    Assignment,
+    EndReason,
+    Heartbeat,
+    Hold,
+)
 
 ON_DEMAND = "on_demand"
 
@@ -213,10 +222,41 @@ class Attempt(Frozen):
     def is_kept(self, now: datetime) -> bool:
         """Whether it has ended, and its machine can still be given to a next trial."""
         kept_until = self.rental.kept_until
-        if kept_until is None or self.rental.cleanup != "pending":
+        if kept_until is None or self.rental.cleanup != "pending" or self.hold:
             return False
         # A clock that is set back must not keep a machine.
         return kept_until - KEEP_LIMIT <= now < kept_until
+
+    @property
+    def hold(self) -> Hold | None:
+        """What its agent has said of staying after a failure."""
+        return self.heartbeat.hold if self.heartbeat else None
+
+    @property
+    def idles_until(self) -> datetime | None:
+        """When its machine ends itself, if it stays after the outcome."""
+        if self.hold is None:
+            return self.waits_until
+        return self.hold.until if self.rental.hold in {"open", "released"} else self.hold.unconfirmed_until
+
+    def is_on_hold(self, now: datetime) -> bool:
+        """Whether it has failed, and its machine is left alone so that commands can be run on it."""
+        rental = self.rental
+        if rental.hold in {None, "released"} or rental.cleanup != "pending":
+            return False
+        assert rental.kept_until and self.idles_until, "a hold has an end"
+        # A clock that is set back must not keep a machine.
+        earliest = rental.kept_until - timedelta(seconds=self.assignment.hold_s) - OUTCOME_GRACE
+        return earliest <= now < min(rental.kept_until, self.idles_until)
+
+    def hold_usd(self, now: datetime) -> float:
+        """Work out the part of its cost that has gone to a hold."""
+        if not (self.hold and self.ended_at and self.idles_until):
+            return 0
+        if self.rental.hold not in {"open", "released"} and self.hold.unconfirmed_until < self.hold.until:
+            return 0
+        until = min(filter(None, (self.rental.billed_until or now, self.rental.kept_until, self.idles_until)))
+        return self.rental.usd_between(self.ended_at, until)
 
     @property
     def traffic_usd(self) -> float:
@@ -252,9 +292,13 @@ class Attempt(Frozen):
     def gone(self, now: datetime) -> "Attempt":
         """Copy it with its machine found gone. That went at some time between its last sign of life and now."""
         rental = self.rental
-        last = min(max(self.last_alive_at, self.waits_until or self.started_at), now)
+        last = min(max(self.last_alive_at, self.idles_until or self.started_at), now)
         gone_by = min(now, max(last, rental.quoted_timer_at or self.timer_at or now))
         # An agent ends its machine when it ends, or is cut off. One that was seen to outlive its heartbeat did not.
-        if self.heartbeat and last - self.heartbeat.at < LEASE and not self.outlasts_its_lease:
-            gone_by = min(gone_by, max(last, self.heartbeat.at + LEASE + OUTCOME_GRACE))
+        if self.heartbeat and not self.outlasts_its_lease:
+            ends_by = self.heartbeat.at + LEASE
+            if self.hold:
+                ends_by = max(ends_by, self.hold.until + OUTCOME_GRACE)
+            if last < ends_by:
+                gone_by = min(gone_by, ends_by + OUTCOME_GRACE)
         return self.with_rental(billed_until=rental.billed_until or last, held_until=rental.held_until or gone_by)

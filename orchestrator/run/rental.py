@@ -4,11 +4,16 @@ import math
 from datetime import datetime, timedelta
 from typing import Literal
 
+from pydantic import Field
+
 from orchestrator.base.frozen import Frozen
 from orchestrator.catalog.offer import LOCAL, Offer
 
 Cleanup = Literal["pending", "terminating", "confirmed", "passed_on"]
 """A machine that is `passed_on` is another run's to pay for and to delete."""
+
+HoldState = Literal["awaits_verdict", "open", "released"]
+"""A failed machine's hold opens once its run is at rest. A cancel or a resume releases it."""
 
 BILLING_UNIT = timedelta(minutes=1)
 """The coarsest of the providers'. Budgets count each machine's time rounded up to it."""
@@ -57,7 +62,8 @@ class Rental(Frozen):
     """The timer that it was given, if a higher price has since shortened the attempt's allowance."""
 
     kept_until: datetime | None = None
-    """Until when it is not deleted, because a sweep's next trial may take it."""
+    """Until when it is not deleted, because a sweep's next trial may take it, or because of `hold`."""
+    hold: HoldState | None = Field(None, exclude_if=lambda state: state is None)
     cleanup: Cleanup = "pending"
     delete_sent_at: datetime | None = None
     delete_accepted: bool = False

@@ -154,6 +154,11 @@ class Run(Versioned):
         return model.source == "folder" and (self.remote or not self.store_url.startswith("file:"))
 
     @property
+    def takes_commands(self) -> bool:
+        """Whether the agent in its bundle serves `exec` and holds. That came in the same release as renewals."""
+        return self.takes_renewals
+
+    @property
     def resumes(self) -> int:
         """How often it has been started again."""
         return sum(event.kind == "resumed" for event in self.events)
@@ -239,6 +244,20 @@ class Run(Versioned):
         """Find the ended attempt whose machine waits for a next trial."""
         return next((attempt for attempt in reversed(self.attempts) if attempt.is_kept(now)), None)
 
+    def attempt_on_hold(self, now: datetime) -> Attempt | None:
+        """Find the attempt with which the run has ended, if its machine is held for `exec`."""
+        latest = self.latest
+        return latest if latest and latest.rental.hold == "open" and latest.is_on_hold(now) else None
+
+    def without_hold(self, now: datetime | None = None) -> "Run":
+        """Copy it with its failed machine given up. Budgets count the hold until `now`, or else until the delete."""
+        latest = self.latest
+        if latest is None or latest.rental.hold is None or latest.rental.cleanup != "pending":
+            return self
+        kept_until = min(filter(None, (latest.rental.kept_until, now)))
+        state = None if latest.rental.hold == "awaits_verdict" else "released"
+        return self.with_rental(latest.number, hold=state, kept_until=kept_until)
+
     def undeleted(self, now: datetime) -> list[Rental]:
         """List the machines that should be gone by now, and may still be billed."""
         if self.cause == "adopted":
@@ -280,7 +299,7 @@ class Run(Versioned):
         """Copy it as pending again. A run that is going, has succeeded or is another computer's stays as it is."""
         if not self.at_rest or self.cause in {"succeeded", "adopted"}:
             return self
-        run = self.but(
+        run = self.without_hold(now).but(
             workload=workload, output_dir=output_dir, providers=providers, attempts_before_resume=len(self.attempts)
         )
         run = run.but(state="pending", verdict="", cause=None, cancel=None, ended_at=None, stopped_early="")
@@ -289,5 +308,5 @@ class Run(Versioned):
     def cancelling(self, *, now: bool = False) -> "Run":
         """Copy it with a cancel asked for. One that does not wait for a save is never taken back."""
         if self.at_rest:
-            return self
+            return self.without_hold()
         return self.but(cancel="now" if now or self.cancel == "now" else "after_saving")

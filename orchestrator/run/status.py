@@ -65,6 +65,20 @@ class AttemptStatus(Offer):
     """The run whose machine it took over, warm."""
 
 
+class HoldStatus(Frozen):
+    """A failed run's machine, which is kept for `orchestrate exec` and is still billed."""
+
+    attempt: int
+    offer: str
+    until: datetime
+    usd_per_hour: float
+    """With its disk and its fees. In a rehearsal none of it is spent."""
+
+    def __str__(self) -> str:
+        price = f", at {rate(self.usd_per_hour)}" if self.usd_per_hour else ""
+        return f"held until {self.until.astimezone():%Y-%m-%d %H:%M}{price}"
+
+
 class RunStatus(Frozen):
     """A run's state, progress, cost and result."""
 
@@ -122,6 +136,10 @@ class RunStatus(Frozen):
     deadline: datetime | None = None
     undeleted: tuple[str, ...] = ()
     """A warning for each machine that should be gone, and may still be billed."""
+    hold: HoldStatus | None = None
+    """Set while limits.hold_on_failure keeps its machine."""
+    hold_usd: float = 0
+    """The part of `usd` that has gone to holds."""
     held_back: bool = False
     """True for the runs of sweeps and schedules, whose results are delivered only if they are chosen."""
     controller: Literal["here", "remote"] = "here"
@@ -191,8 +209,24 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         starts_from=run.starts_from,
         pipeline=run.pipeline,
         undeleted=warnings_of_machines([run], now),
+        hold=hold_of(run, now),
+        hold_usd=sum(attempt.hold_usd(now) for attempt in run.attempts),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
+    )
+
+
+def hold_of(run: Run, now: datetime) -> HoldStatus | None:
+    """Describe the machine that is held after the run's failure, if there is one."""
+    attempt = run.attempt_on_hold(now)
+    if attempt is None or attempt.rental.kept_until is None:
+        return None
+    rental = attempt.rental
+    return HoldStatus(
+        attempt=attempt.number,
+        offer=attempt.offer.label,
+        until=attempt.rental.kept_until,
+        usd_per_hour=rental.usd_per_hour,
     )
 
 

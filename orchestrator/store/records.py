@@ -24,7 +24,7 @@ STANDBY_LIMIT = timedelta(minutes=30)
 OUTCOME_GRACE = timedelta(minutes=1)
 """How long a machine may outlast its allowance, for the agent to write the outcome."""
 KEEP_LIMIT = timedelta(minutes=2)
-"""How long a machine waits after its outcome to be given a sweep's next trial."""
+"""How long a machine waits after its outcome to be given a sweep's next trial, or to hear that it is held."""
 RECLAIMED_WITHIN = timedelta(minutes=3)
 """From AWS's two-minute notice, how long an instance is left for AWS to end."""
 TOKEN_MARGIN = timedelta(minutes=10)
@@ -65,6 +65,9 @@ class EndReason(StrEnum):
 
 MACHINES_FAULT = {EndReason.PREEMPTED, EndReason.HOST_FAULT, EndReason.NEVER_STARTED, EndReason.HUNG}
 OUT_OF_MEMORY = {EndReason.CUDA_OUT_OF_MEMORY, EndReason.HOST_OUT_OF_MEMORY}
+JOBS_FAULT = {EndReason.USER_ERROR, EndReason.DIVERGED, EndReason.DISK_FULL}
+"""Another attempt would end in the same way."""
+WORTH_A_HOLD = {*JOBS_FAULT, *OUT_OF_MEMORY, EndReason.HUNG}
 
 
 Phase = Literal[
@@ -264,6 +267,8 @@ class Assignment(Frozen):
     """Set if the machine was rented before this attempt, for an earlier trial."""
     awaits_next_trial: bool = False
     """Whether a trial is queued that could use the machine afterwards."""
+    hold_s: float = Field(0, exclude_if=lambda seconds: not seconds)
+    """The job's limits.hold_on_failure."""
     usd_before: float = 0
     """What the run had cost by then."""
     predicted_peak_gib: float | None = None
@@ -386,6 +391,14 @@ class SourceLine(Frozen):
     line: int
 
 
+class Hold(Frozen):
+    """How long a machine stays after its attempt has failed, so that commands can be run on it."""
+
+    until: datetime
+    unconfirmed_until: datetime
+    """When it ends itself unless the run has come to rest. That is sooner if another attempt may repair the failure."""
+
+
 class Heartbeat(Record):
     """An attempt's progress so far, which its agent writes over and over."""
 
@@ -440,6 +453,7 @@ class Heartbeat(Record):
     """Those that its own steps have trained on, without padding. Null if its trainer counts none."""
     machine_key: str = Field("", exclude_if=lambda key: not key)
     """Set if the machine waits for a next trial: the public key for which that trial's order is to be sealed."""
+    hold: Hold | None = Field(None, exclude_if=lambda hold: hold is None)
     is_last: bool = False
     """The outcome follows."""
 
