@@ -16,6 +16,7 @@ from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import Event, Intervention, WaitReason
 from orchestrator.run.migrations import from_format_1
+from orchestrator.run.removal import Removal
 from orchestrator.run.rental import BILLING_UNIT, Rental
 from orchestrator.store.records import Drill, EndReason, Publication, ScorePair
 from orchestrator.store.run_store import FIRST_TERM
@@ -119,6 +120,12 @@ class Run(Versioned):
     """Its name among the stages of its job file."""
     work_key: str | None = None
     """For a stage. It is equal for runs that one would not pay for twice."""
+    removed: Removal | None = Field(None, exclude_if=lambda removal: removal is None)
+    """Set by `orchestrate rm`. Its store then keeps only this record."""
+    expired: Removal | None = Field(None, exclude_if=lambda removal: removal is None)
+    """Set when `keep_for` has taken its checkpoints and data."""
+    kept_since: datetime | None = Field(None, exclude_if=lambda since: since is None)
+    """When `keep_for` began to count: at its success, or for an earlier release's run when it was first seen."""
 
     @property
     def job(self) -> Job:
@@ -277,8 +284,8 @@ class Run(Versioned):
         return self.but(attempts=(*self.attempts[: attempt.number - 1], attempt, *self.attempts[attempt.number :]))
 
     def resumed(self, workload: Workload, output_dir: str, providers: tuple[str, ...], now: datetime) -> "Run":
-        """Copy it as pending again. A run that is going, has succeeded or is another computer's stays as it is."""
-        if not self.at_rest or self.cause in {"succeeded", "adopted"}:
+        """Copy it as pending again. A run that is going, has succeeded, is removed or is another computer's stays."""
+        if not self.at_rest or self.removed or self.cause in {"succeeded", "adopted"}:
             return self
         run = self.but(
             workload=workload, output_dir=output_dir, providers=providers, attempts_before_resume=len(self.attempts)

@@ -130,6 +130,10 @@ class RunStatus(Frozen):
     starts_from: str | None = None
     """The run whose weights it goes on from."""
     pipeline: str | None = None
+    removed_at: datetime | None = None
+    """When `orchestrate rm` took its files from the store."""
+    expired_at: datetime | None = None
+    """When `keep_for` took its checkpoints and data."""
 
     @property
     def at_rest(self) -> bool:
@@ -190,6 +194,8 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         launched_by=run.launched_by,
         starts_from=run.starts_from,
         pipeline=run.pipeline,
+        removed_at=run.removed.at if run.removed else None,
+        expired_at=run.expired.at if run.expired else None,
         undeleted=warnings_of_machines([run], now),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
