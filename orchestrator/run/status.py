@@ -13,9 +13,11 @@ from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Precision
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import AlertKind
+from orchestrator.run.idleness import IdleGpu, find_idle_gpu
 from orchestrator.run.rental import Cleanup
 from orchestrator.run.run import Cause, Run, State
 from orchestrator.run.scores import paired_scores, scores_of
+from orchestrator.store.readings import MachineReading, Readings
 from orchestrator.store.records import Answer, EndReason, Publication, ResumeReceipt, ScorePair, Scores
 
 
@@ -63,6 +65,8 @@ class AttemptStatus(Offer):
     """The seconds of each phase before its first step, in their order, from `booting` on."""
     machine_of: str | None = None
     """The run whose machine it took over, warm."""
+    readings: Readings | None = None
+    """Its machine's GPU use, GPU memory and host memory: the latest, and over time."""
 
 
 class RunStatus(Frozen):
@@ -130,6 +134,21 @@ class RunStatus(Frozen):
     starts_from: str | None = None
     """The run whose weights it goes on from."""
     pipeline: str | None = None
+    tokens_per_second: float | None = None
+    """Over the latest steps and the time between them, on all GPUs together."""
+    usd_to_finish: float | None = None
+    """What `seconds_left` and the result's delivery will cost on the present machine. Null while it has none."""
+    budget: float | None = None
+    budget_left_usd: float | None = None
+    gpu_percent: float | None = None
+    """The mean over its GPUs. This and the four below are of the present machine, and null while it has none."""
+    gpu_gib: float | None = None
+    """The memory in use on its fullest GPU."""
+    gpu_total_gib: float | None = None
+    host_gib: float | None = None
+    host_total_gib: float | None = None
+    idle_gpu: IdleGpu | None = None
+    """Set if its latest attempt has kept its GPUs mostly idle in its latest minutes of training."""
 
     @property
     def at_rest(self) -> bool:
@@ -145,6 +164,9 @@ def status_of(run: Run, now: datetime) -> RunStatus:
 
     total_steps = run.workload.total_steps or latest("total_steps") or 0
     step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
+    seconds_left = None if step_s is None else step_s * max(total_steps - run.last_step, 0)
+    budget = run.job.limits.budget
+    machine = _latest_reading(run.current)
     summary = latest("summary")
     scored = scores_of(run) if run.later_scores else None
     return RunStatus(
@@ -160,7 +182,7 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         loss=latest("loss"),
         eval_loss_before=latest("eval_loss_before"),
         eval_loss_after=latest("eval_loss_after"),
-        seconds_left=None if step_s is None else step_s * (total_steps - run.last_step),
+        seconds_left=seconds_left,
         usd=run.usd(now),
         rehearsal=run.rehearsal,
         created_at=run.created_at,
@@ -193,7 +215,37 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         undeleted=warnings_of_machines([run], now),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
+        tokens_per_second=latest("tokens_per_second"),
+        usd_to_finish=_usd_to_finish(run.current, seconds_left),
+        budget=budget,
+        budget_left_usd=None if budget is None else max(budget - run.held_usd(now), 0),
+        gpu_percent=machine.gpu_percent,
+        gpu_gib=machine.fullest_gpu.used_gib,
+        gpu_total_gib=machine.fullest_gpu.total_gib,
+        host_gib=machine.host_gib,
+        host_total_gib=machine.host_total_gib,
+        idle_gpu=_idle_gpu(run),
     )
+
+
+def _readings(attempt: Attempt | None) -> Readings | None:
+    return attempt.heartbeat.readings if attempt and attempt.heartbeat else None
+
+
+def _latest_reading(attempt: Attempt | None) -> MachineReading:
+    readings = _readings(attempt)
+    return readings.latest if readings else MachineReading()
+
+
+def _idle_gpu(run: Run) -> IdleGpu | None:
+    attempt = run.latest
+    return find_idle_gpu(_readings(attempt), run.job, attempt.assignment) if attempt else None
+
+
+def _usd_to_finish(attempt: Attempt | None, seconds_left: float | None) -> float | None:
+    if attempt is None or seconds_left is None:
+        return None
+    return attempt.rental.usd_per_hour * seconds_left / 3600 + attempt.assignment.tariff.result_usd
 
 
 def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
@@ -250,4 +302,5 @@ def _attempt_status(attempt: Attempt, now: datetime) -> AttemptStatus:
         peak_gib=attempt.heartbeat.peak_gib if attempt.heartbeat else None,
         peak_of="process" if attempt.assignment.on_cpu else "tensors",
         receipt=attempt.heartbeat.receipt if attempt.heartbeat else None,
+        readings=_readings(attempt),
     )

@@ -12,6 +12,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Engine, Precision, StoredJob
 from orchestrator.job.times import Every, Interval
+from orchestrator.store.readings import MachineReading, Readings
 from orchestrator.store.saving import SaveTerms
 
 LEASE = timedelta(minutes=30)
@@ -438,6 +439,9 @@ class Heartbeat(Record):
     """Set if it has ended with an error that passed through the user's code."""
     tokens: int | None = Field(None, exclude_if=lambda count: count is None)
     """Those that its own steps have trained on, without padding. Null if its trainer counts none."""
+    tokens_per_second: float | None = Field(None, exclude_if=lambda rate: rate is None)
+    """Over its latest steps and the time between them, in all processes together."""
+    readings: Readings | None = Field(None, exclude_if=lambda readings: readings is None)
     machine_key: str = Field("", exclude_if=lambda key: not key)
     """Set if the machine waits for a next trial: the public key for which that trial's order is to be sealed."""
     is_last: bool = False
@@ -493,6 +497,8 @@ class NodeReport(Record):
     checkpoint: CheckpointRef | None = None
     signalled: bool = False
     """Whether the first node has sent the user's command the signal to stop."""
+    reading: MachineReading | None = Field(None, exclude_if=lambda reading: reading is None)
+    """The latest of any node but the first."""
 
 
 class FileEntry(Frozen):

@@ -123,6 +123,8 @@ class Stepped(Frozen):
     total_steps: int | None = None
     """Set by a user's own script."""
     peak_gib: float | None = None
+    rewards_s: float = 0
+    """The part of `seconds` in reward functions."""
 
 
 class Evaluated(Frozen):

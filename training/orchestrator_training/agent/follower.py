@@ -45,7 +45,8 @@ class FollowerReporter(Reporter):
 
     def flush(self, ended: Ended | None = None) -> None:
         """Write this node's report, and read the first node's."""
-        report = NodeReport(at=utc_now(), notice=self._notices.notice)
+        readings = self.heartbeat.readings
+        report = NodeReport(at=utc_now(), notice=self._notices.notice, reading=readings.latest if readings else None)
         if ended:
             report = report.but(
                 reason=ended.reason,

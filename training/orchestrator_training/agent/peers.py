@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.base.wording import span
 from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.readings import MachineReading
 from orchestrator.store.records import CheckpointRef, EndReason, NodeReport, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.retry import with_retries
@@ -72,6 +73,10 @@ class Peers:
         """Tell the others that this node has ended, so that they end too."""
         if self._reports and not self._own_report.reason:
             self._announce(reason=EndReason.CANCELLED)
+
+    def readings(self) -> list[MachineReading | None]:
+        """Give the latest reading of each other node."""
+        return [report.reading if report else None for report in self._reports.values()]
 
     @property
     def preemption(self) -> Ended | None:

@@ -24,6 +24,7 @@ from orchestrator_training.agent.processes import STOP_GRACE_S, AttemptStopped, 
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.results import ResultPublisher
 from orchestrator_training.agent.retry import with_retries
+from orchestrator_training.agent.sampler import Sampler
 from orchestrator_training.agent.script_process import ScriptProcess
 from orchestrator_training.agent.stall_watchdog import StallWatchdog
 from orchestrator_training.agent.store_token import EXPIRED, StoreToken
@@ -65,6 +66,7 @@ class AttemptRunner:
         notices: Notices,
         watchdog: StallWatchdog,
         token: StoreToken,
+        sampler: Sampler,
     ) -> None:
         self._run = run
         self._spec = spec
@@ -76,6 +78,8 @@ class AttemptRunner:
         self._uploader = Uploader(run.store, spec.task.fingerprint, reporter, self._reason_to_give_up)
         self._checkpoints = Checkpoints(run, spec, reporter, self._uploader)
         self._peers = Peers(run, spec)
+        self._sampler = sampler
+        sampler.other_nodes = self._peers.readings
         self._commands = CommandRunner(reporter.log, self._reason_to_stop)
         self._script: ScriptProcess | None = None
         self._drill: Drill | None = None
@@ -198,6 +202,7 @@ class AttemptRunner:
         return self._peers.find_root_cause(ended, script_output)
 
     def _handle(self, event: Event, trainer: Trainer) -> None:
+        self._sampler.observe(event)
         if isinstance(event, Stepped):
             self._watchdog.record_progress(event.seconds)
         elif not isinstance(event, Unsaved):

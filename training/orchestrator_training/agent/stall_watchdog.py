@@ -17,6 +17,7 @@ import psutil
 from orchestrator.base.wording import span
 from orchestrator.store.records import LEASE, OUTCOME_GRACE, EndReason, Phase, utc_now
 from orchestrator_training.agent.reporter import Reporter
+from orchestrator_training.agent.sampler import Sampler, count_io_bytes
 from orchestrator_training.channel import AttemptSpec, Ended
 
 STEP_LIMIT_S = 900.0
@@ -49,10 +50,11 @@ class StallWatchdog:
     """
 
     def __init__(
-        self, spec: AttemptSpec, reporter: Reporter, give_up: Callable[[Ended], None], *, rented: bool
+        self, spec: AttemptSpec, reporter: Reporter, sampler: Sampler, give_up: Callable[[Ended], None], *, rented: bool
     ) -> None:
         self._spec = spec
         self._reporter = reporter
+        self._sampler = sampler
         self._give_up = give_up
         self._rented = rented
         self._events = 0
@@ -93,16 +95,16 @@ class StallWatchdog:
     def _watch(self) -> None:
         last_activity = self._activity()
         progressed_at = time.monotonic()
-        bytes_before = _bytes_moved()
+        bytes_before = _bytes_moved(self._sampler)
         while True:
             pause_s = min(CHECK_EVERY_S, self._limit_s() / 4)
             if self._stopped.wait(pause_s):
                 return
             if self._rented and (self._is_past_allowance() or self._is_cut_off()):
                 # Nothing that it does can be kept, and the controller counts on this to bound its cost.
-                _send_signals(_living_children(), signal.SIGKILL)
+                _send_signals(_living_children(self._sampler), signal.SIGKILL)
                 os._exit(0)
-            bytes_now = _bytes_moved()
+            bytes_now = _bytes_moved(self._sampler)
             is_transferring = not self._is_computing() and abs(bytes_now - bytes_before) > BUSY_BYTES_PER_S * pause_s
             bytes_before = bytes_now
             activity = self._activity()
@@ -139,7 +141,7 @@ class StallWatchdog:
     def _end_hang(self) -> None:
         """Find out where the work is stuck, and end it."""
         problem = f"there was no progress for {span(self._limit_s())} while {self._reporter.heartbeat.phase}"
-        children = _living_children()
+        children = _living_children(self._sampler)
         if not children:
             own_hang = Ended(reason=EndReason.HUNG, evidence=f"{problem}\n{_main_thread_stack()}")
             self._give_up(self._hang or own_hang)
@@ -161,11 +163,12 @@ def _main_thread_stack() -> str:
     return "".join(reversed(traceback.format_stack(frame, FRAMES_SHOWN))).rstrip()
 
 
-def _living_children() -> list[psutil.Process]:
+def _living_children(sampler: Sampler) -> list[psutil.Process]:
+    """List the processes of the work."""
     living = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            if process.status() != psutil.STATUS_ZOMBIE and not sampler.has_started(process):
                 living.append(process)
     return living
 
@@ -185,14 +188,13 @@ def _send_signals(processes: list[psutil.Process], *numbers: int) -> None:
                 process.send_signal(number)
 
 
-def _bytes_moved() -> int:
+def _bytes_moved(sampler: Sampler) -> int:
     """Count the I/O of the agent and all that it has started. macOS counts only for the whole computer."""
     if sys.platform != "linux":
         network = psutil.net_io_counters()
         return network.bytes_recv + network.bytes_sent if network else 0
     total = 0
-    for process in (psutil.Process(), *_living_children()):
+    for process in (psutil.Process(), *_living_children(sampler)):
         with suppress(psutil.Error, OSError, ValueError):
-            counters = process.io_counters()
-            total += counters.read_chars + counters.write_chars + counters.read_bytes
-    return total
+            total += count_io_bytes(process)
+    return total - sampler.own_io_bytes

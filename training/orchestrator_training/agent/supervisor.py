@@ -21,6 +21,7 @@ from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.reuse import is_worth_keeping, wait_for_order
 from orchestrator_training.agent.runner import AttemptRunner
+from orchestrator_training.agent.sampler import Sampler
 from orchestrator_training.agent.stall_watchdog import StallWatchdog
 from orchestrator_training.agent.store_token import StoreToken
 from orchestrator_training.agent.traffic import MeteredStore, TrafficMeter
@@ -80,7 +81,8 @@ class Agent:
         if boot_note:
             reporter.note(boot_note.strip())
         try:
-            ended = self._run_attempt(spec, reporter, traffic)
+            with Sampler(spec, reporter) as sampler:
+                ended = self._run_attempt(spec, reporter, traffic, sampler)
         except Exception as error:
             for line in traceback.format_exc().splitlines():
                 reporter.log(line)
@@ -116,11 +118,12 @@ class Agent:
                 return control
             time.sleep(self._store.poll_s)
 
-    def _run_attempt(self, spec: AttemptSpec, reporter: Reporter, traffic: TrafficMeter) -> Ended:
+    def _run_attempt(self, spec: AttemptSpec, reporter: Reporter, traffic: TrafficMeter, sampler: Sampler) -> Ended:
         if isinstance(reporter, FollowerReporter):
             return Follower(self._run, spec, reporter).run(self._trainer_command, rented=self._rented)
-        self._watchdog = StallWatchdog(spec, reporter, partial(_finish_and_exit, reporter), rented=self._rented)
-        runner = AttemptRunner(self._run, spec, reporter, traffic, self._notices, self._watchdog, self._token)
+        give_up = partial(_finish_and_exit, reporter)
+        self._watchdog = StallWatchdog(spec, reporter, sampler, give_up, rented=self._rented)
+        runner = AttemptRunner(self._run, spec, reporter, traffic, self._notices, self._watchdog, self._token, sampler)
         return runner.run(self._trainer_command, rented=self._rented)
 
     def _let_aws_reclaim(self, spec: AttemptSpec, reporter: Reporter) -> None:

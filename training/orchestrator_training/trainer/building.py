@@ -59,8 +59,10 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
     method = job.method
     config = make_trl_config(getattr(trl, f"{method.upper()}Config"), spec)
     options: dict[str, Any] = {}
+    reward_timer = rewards.RewardTimer()
     if method == "grpo":
-        options["reward_funcs"] = rewards.load_rewards(task.rewards or job.grpo.rewards, spec.user_code)
+        functions = rewards.load_rewards(task.rewards or job.grpo.rewards, spec.user_code)
+        options["reward_funcs"] = [reward_timer.wrap(function) for function in functions]
 
     start = models.prepare_starting_point(spec)
     tokenizer = load_tokenizer(*start, models.load_options(spec))
@@ -106,6 +108,7 @@ def build_trainer(spec: AttemptSpec, note: Note) -> BuiltTrainer:
     trainer.vocabulary_grew = loaded.vocabulary_grew
     trainer.delivered_generation_config = generation_config | {"eos_token_id": stop_ids}
     trainer.starting_point = start
+    trainer.reward_timer = reward_timer
     trainer.processor_files = find_processor_files(start.source, start.revision)
     _make_savable(trainer.model, spec)
     if job.tuning != "full":

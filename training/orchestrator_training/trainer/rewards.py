@@ -8,8 +8,9 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from orchestrator.data.messages import as_messages
@@ -146,6 +147,23 @@ def load_rewards(names: Iterable[str], user_code: Path) -> list[Reward]:
         else:
             rewards.append(_load_built_in(name))
     return rewards
+
+
+class RewardTimer:
+    """Adds up the time that is spent in some rewards, during which the GPU waits."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def wrap(self, reward: Reward) -> Reward:
+        @wraps(reward)
+        def timed(*arguments: Any, **options: Any) -> list[float | None]:
+            began_at = monotonic()
+            scores = reward(*arguments, **options)
+            self.seconds += monotonic() - began_at
+            return scores
+
+        return timed
 
 
 def _load_built_in(name: str) -> Reward:

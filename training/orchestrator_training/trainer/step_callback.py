@@ -68,6 +68,7 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
         # So nothing that came before, such as an evaluation or a resume, has a say in dropout or in sampling.
         set_seed(derive_seed(args.seed, state.global_step, ranks.rank()))
         self._began_at = monotonic()
+        self._trainer.reward_timer.seconds = 0
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._agent.send(Alive())
@@ -85,7 +86,9 @@ class StepCallback(TrainerCallback):  # type: ignore[misc]
             name: value for name, value in logs.items() if isinstance(value, int | float) and math.isfinite(value)
         }
         peak = peak_gib(on_cpu=self._spec.assignment.on_cpu)
-        self._agent.send(Stepped(step=step, seconds=monotonic() - self._began_at, metrics=metrics, peak_gib=peak))
+        seconds = monotonic() - self._began_at
+        rewards_s = self._trainer.reward_timer.seconds
+        self._agent.send(Stepped(step=step, seconds=seconds, metrics=metrics, peak_gib=peak, rewards_s=rewards_s))
         if step == self._spec.pause_at and ranks.is_first():
             self._agent.wait_for_stop()
         self._evaluator.evaluate_if_due(step)
