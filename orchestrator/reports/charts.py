@@ -8,7 +8,7 @@ import pygal
 from pygal.style import Style
 
 from orchestrator.base.wording import dollars, printable, span
-from orchestrator.reports.page import Bars, Chart, Point, StretchKind, Timeline, TradeOff
+from orchestrator.reports.page import Bars, Chart, Curves, Point, StretchKind, Timeline, TradeOff
 
 WIDE_PX = 1000
 NARROW_PX = 400
@@ -44,6 +44,8 @@ def draw(chart: Chart, width: int) -> Drawing:
         return _draw_trade_off(chart, width)
     if isinstance(chart, Timeline):
         return _draw_timeline(chart, width)
+    if isinstance(chart, Curves):
+        return _draw_curves(chart, width)
     if chart.over_time:
         return _draw_columns(chart, width)
     return _draw_bars(chart, width)
@@ -165,6 +167,27 @@ def _draw_timeline(chart: Timeline, width: int) -> Drawing:
     held_out = [_with_tooltip((point.x, point.y), point.description) for point in chart.held_out]
     graph.add("held-out", held_out, stroke=False)
     return Drawing(_render(graph), _timeline_legend(chart), "timeline")
+
+
+def _draw_curves(chart: Curves, width: int) -> Drawing:
+    points = [point for curve in chart.series.values() for point in curve]
+    ticks = _ticks(min(point.y for point in points), max(point.y for point in points), 5)
+    last_step = max(point.x for point in points)
+    steps = [step for step in _ticks(0, last_step, width // 90) if step <= last_step and step == int(step)]
+    graph = _new_graph(
+        pygal.XY,
+        width,
+        280,
+        xrange=(0, last_step),
+        range=(ticks[0], ticks[-1]),
+        x_labels=_labels(steps, "{:,.0f}".format),
+        y_labels=_labels(ticks, "{:.4g}".format),
+        x_title="step",
+    )
+    for name, curve in chart.series.items():
+        graph.add(printable(name), [(point.x, point.y) for point in curve], show_dots=len(curve) == 1)
+    legend = {number: name for number, name in enumerate(chart.series) if chart.series[name]}
+    return Drawing(_render(graph), legend, "curves")
 
 
 def _stretch_lines(chart: Timeline, kind: StretchKind, lane_y: dict[int, float]) -> list[Any]:

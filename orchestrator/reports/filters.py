@@ -10,7 +10,7 @@ from orchestrator.reports.period import When, read_period
 from orchestrator.run.run import State
 from orchestrator.state.query import NEWEST_FIRST, SORT_KEYS, TAG_PREFIX, Query
 
-RUN_STATES = get_args(State)
+RUN_STATES = (*get_args(State), "queued", "stopped early", "not started")
 Texts = str | Iterable[str]
 
 

@@ -35,7 +35,12 @@ def content_security_policy(is_live: bool) -> str:
 
     Should some text ever get through unescaped, the browser still runs and fetches nothing for it.
     """
-    rules = ["default-src 'none'", "img-src data:", "base-uri 'none'", "form-action 'none'"]
+    rules = [
+        "default-src 'none'",
+        "img-src data:",
+        "base-uri 'none'",
+        "form-action 'self'" if is_live else "form-action 'none'",
+    ]
     rules.append(f"style-src {_digest('page.css')}")
     if is_live:
         rules += [f"script-src {_digest('live.js')}", "connect-src 'self'"]

@@ -1,6 +1,6 @@
 """What a page is made of. All its strings are plain text, which each format escapes in its own way."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,6 +16,10 @@ class Cell(NamedTuple):
     tone: Tone = ""
     link: str = ""
     """A path of the dashboard. Anywhere else it is left out."""
+    hint: str = ""
+    """Small print, which only HTML shows."""
+    is_picked: bool | None = None
+    """Unless it is None, the text is a run's id, and has a box to tick for the page's `Form`."""
 
     def __str__(self) -> str:
         return self.text
@@ -59,7 +63,7 @@ class Figures:
 class Table:
     """Rows of cells, under a header that may be empty."""
 
-    header: Sequence[str]
+    header: Row
     rows: Sequence[Row]
     right: Collection[int] = ()
     """The columns of numbers."""
@@ -98,6 +102,28 @@ class Links:
     """A row of links. Only the dashboard shows it."""
 
     links: Sequence[Cell]
+
+
+class Field(NamedTuple):
+    """A field of a form: a text, or with `choices` one of those."""
+
+    name: str
+    value: str
+    example: str = ""
+    suggestions: Sequence[str] = ()
+    choices: Mapping[str, str] | None = None
+    """The words for each value."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """Fields that go into the address of a list. Only the dashboard shows it."""
+
+    path: str
+    fields: Sequence[Field]
+    """All but the first two are folded away."""
+    picked: Sequence[str] | None = None
+    """Unless it is None, runs can be compared. These are ticked, and not in the page's table."""
 
 
 @dataclass(frozen=True)
@@ -160,8 +186,16 @@ class Timeline:
     held_out: Sequence[Point]
 
 
-Chart = Bars | TradeOff | Timeline
-Block = Heading | Text | Figures | Table | Cards | Glance | Links | Log | Chart
+@dataclass(frozen=True)
+class Curves:
+    """A chart of one metric by step, with a line for each run."""
+
+    description: str
+    series: dict[str, list[Point]]
+
+
+Chart = Bars | TradeOff | Timeline | Curves
+Block = Heading | Text | Figures | Table | Cards | Glance | Links | Form | Log | Chart
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from orchestrator.workflows.pipelines.workflow import PipelineStatus
 
 
 def pipelines_table(pipelines: Sequence[PipelineStatus]) -> Table:
-    """Make a table of pipelines, the last one first."""
+    """Make a table of pipelines."""
     rows = [
         (
             run_cell(pipeline.id),
@@ -26,7 +26,7 @@ def pipelines_table(pipelines: Sequence[PipelineStatus]) -> Table:
             format_time(pipeline.created_at),
             ", ".join(stage.name for stage in pipeline.stages),
         )
-        for pipeline in reversed(pipelines)
+        for pipeline in pipelines
     ]
     return Table(("pipeline", "name", "state", "cost", "started", "stages"), rows, right=(3,))
 

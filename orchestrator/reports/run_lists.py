@@ -1,31 +1,46 @@
 """Lists of runs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import datetime
 
-from orchestrator.reports.page import Row, Table, run_cell, state_cell
+from orchestrator.reports.page import Cell, Row, Table, run_cell, state_cell
 from orchestrator.reports.wording import format_cost, format_progress, format_time
 from orchestrator.run.run import Run
-from orchestrator.run.status import RunStatus, status_of
+from orchestrator.run.status import status_of
+
+LONGEST_MODEL = 28
 
 
 def runs_table(runs: Sequence[Run], now: datetime) -> Table:
-    """Make a table of runs, the last one first."""
-    rows = [_run_row(run, status_of(run, now)) for run in reversed(runs)]
-    header: tuple[str, ...] = ("run", "name", "state", "step", "cost", "started", "machine")
-    if any(run.launched_by for run in runs):
-        rows = [(*row, run.launched_by or "you, here") for row, run in zip(rows, reversed(runs), strict=True)]
-        header = (*header, "by")
-    return Table(header, rows, right=(3, 4))
+    """Make a table of runs, in their order."""
+    rows = [_run_row(run, now) for run in runs]
+    return Table(("run", "name", "state", "model", "provider", "cost", "started"), rows, right=(5,))
 
 
-def _run_row(run: Run, status: RunStatus) -> Row:
+def with_boxes(table: Table, picked: Collection[str]) -> Table:
+    """Give each row of a table of runs a box to tick. Those of `picked` are ticked."""
+    rows = [(run_cell(str(run_id))._replace(is_picked=str(run_id) in picked), *rest) for run_id, *rest in table.rows]
+    return replace(table, rows=rows)
+
+
+def _run_row(run: Run, now: datetime) -> Row:
+    status = status_of(run, now)
+    offer = run.latest.offer if run.latest else None
+    cost, _, remark = format_cost(status).partition(" ")
     return (
         run_cell(run.id),
-        run.name,
-        state_cell(status.phase or status.state),
-        format_progress(status),
-        format_cost(status),
-        format_time(run.created_at),
-        run.latest.offer.label if run.latest else "",
+        Cell(run.name, hint=", ".join(f"{key}={value}" for key, value in status.tags.items())),
+        state_cell(status.standing)._replace(hint=f"step {format_progress(status)}" if run.attempts else ""),
+        _short_model(run),
+        Cell(offer.provider, hint=offer.label.removeprefix(offer.provider).strip()) if offer else "",
+        Cell(cost, hint=remark),
+        Cell(format_time(run.created_at), hint=f"by {run.launched_by}" if run.launched_by else ""),
     )
+
+
+def _short_model(run: Run) -> str:
+    """Leave out a model's owner or folder, and the end of a long command."""
+    subject = run.workload.subject
+    name = subject.rstrip("/").rpartition("/")[2] if run.workload.model else subject
+    return name if len(name) <= LONGEST_MODEL else f"{name[: LONGEST_MODEL - 1]}…"

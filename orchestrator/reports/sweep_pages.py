@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from orchestrator.base.wording import counted, dollars
+from orchestrator.base.wording import counted, dollars, span
 from orchestrator.reports.page import Block, Cell, Heading, Page, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_interval, format_score, format_time
 from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
 from orchestrator.workflows.sweeps.workflow import SweepStatus
+
+MOST_SETTINGS_BESIDE_SCORES = 3
 
 
 def comparison_page(comparison: Comparison) -> Page:
@@ -34,9 +36,9 @@ def sweep_page(sweep: SweepStatus) -> Page:
 
 
 def sweeps_table(sweeps: Sequence[SweepStatus]) -> Table:
-    """Make a table of sweeps, the last one first."""
+    """Make a table of sweeps."""
     rows = []
-    for sweep in reversed(sweeps):
+    for sweep in sweeps:
         summary = sweep.summary
         if sweep.rehearsal:
             summary += " It is a rehearsal."
@@ -45,7 +47,19 @@ def sweeps_table(sweeps: Sequence[SweepStatus]) -> Table:
 
 
 def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
-    yield _ranking_table(comparison)
+    runs = comparison.runs
+    # A sweep has many runs and few settings that differ. Runs that were picked may have it the other way round.
+    has_many_settings = len(comparison.differing) > max(MOST_SETTINGS_BESIDE_SCORES, len(runs))
+    yield _ranking_table(comparison, () if has_many_settings else comparison.differing)
+    if has_many_settings:
+        yield Heading("Settings that differ")
+        rows = [(key, *(run.settings[key] or "-" for run in runs)) for key in comparison.differing]
+        yield Table(("setting", *(run.id for run in runs)), rows)
+    names = list(dict.fromkeys(name for run in runs for name in run.scores))
+    if set(names) - {comparison.metric}:
+        yield Heading("All scores")
+        scores = [(run_cell(run.id), *(format_score(run.scores.get(name)) for name in names)) for run in runs]
+        yield Table(("run", *names), scores, right=range(1, len(names) + 1))
     if comparison.over_seeds:
         yield Heading("Over seeds")
         yield _seeds_table(comparison.over_seeds)
@@ -55,26 +69,27 @@ def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         yield Text(note, "dim")
 
 
-def _ranking_table(comparison: Comparison) -> Table:
+def _ranking_table(comparison: Comparison, keys: Sequence[str]) -> Table:
     names_differ = len({run.name for run in comparison.runs}) > 1
     header = ["rank", "run"]
     if names_differ:
         header.append("name")
-    header += comparison.differing
+    header += keys
     score_column = len(header)
     has_intervals = any(run.interval for run in comparison.runs)
-    header += [comparison.metric, *(["95% interval"] if has_intervals else []), "base", "cost", "state"]
+    header += [comparison.metric, *(["95% interval"] if has_intervals else []), "base", "cost", "time", "state"]
     rows = []
     for run in comparison.runs:
         row: list[str | Cell] = [str(run.rank or ""), run_cell(run.id)]
         if names_differ:
             row.append(run.name)
-        row += [value or "-" for value in run.settings.values()]
+        row += [run.settings[key] or "-" for key in keys]
         row += [
             Cell(format_score(run.score), "" if run.rank else "dim"),
             *([format_interval(run.interval)] if has_intervals else []),
             format_score(run.base_score),
             dollars(run.usd),
+            span(run.machine_s) if run.machine_s else "",
             state_cell(run.standing, _describe_outcome(run, is_best=run.id == comparison.best)),
         ]
         rows.append(row)

@@ -21,12 +21,22 @@ class Entry(NamedTuple):
     id: str
     name: str
     state: str
+    standing: str
+    """The word that is shown for it, such as `stopped early` for some that are `cancelled`."""
     created_at: datetime
     usd: float
     models: Sequence[str]
     providers: Sequence[str]
     """Those that it has run on, the latest last."""
     tags: Sequence[tuple[str, str]]
+
+
+_TEXTS: dict[str, Callable[[Entry], Sequence[str]]] = {
+    "name": lambda entry: [entry.name],
+    "state": lambda entry: [entry.standing],
+    "model": lambda entry: entry.models,
+    "provider": lambda entry: entry.providers,
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +107,7 @@ class Query:
         return Found.on_page(matching, self.page, self.limit)
 
     def _matches(self, entry: Entry) -> bool:
-        if self.states and entry.state not in self.states:
+        if self.states and entry.state not in self.states and entry.standing not in self.states:
             return False
         if (self.since and entry.created_at < self.since) or (self.until and entry.created_at >= self.until):
             return False
@@ -117,8 +127,7 @@ class Query:
         if key.startswith(TAG_PREFIX):
             text = next(_tag_values(entry, key.removeprefix(TAG_PREFIX)), None)
         else:
-            texts = {"name": [entry.name], "state": [entry.state], "model": entry.models, "provider": entry.providers}
-            text = next(reversed(texts[key]), None)
+            text = next(reversed(_TEXTS[key](entry)), None)
         if text is None:
             return None
         is_number = text.replace(".", "", 1).isdecimal()

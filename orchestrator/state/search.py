@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from orchestrator.run.costs import costs_of
 from orchestrator.run.run import Run
+from orchestrator.run.status import standing_of
 from orchestrator.state.database import Database
 from orchestrator.state.query import Entry, Found, Query
 
 # A settled run's costs have all that it can be found by, in a small part of the size of its record.
 _SETTLED = """
-SELECT id, json_extract(costs.document, '$.name', '$.state', '$.created_at', '$.usd', '$.model', '$.tags'), (
+SELECT id,
+json_extract(costs.document, '$.name', '$.state', '$.standing', '$.created_at', '$.usd', '$.model', '$.tags'), (
     SELECT json_group_array(json_extract(value, '$.provider', '$.usd')) FROM json_each(costs.document, '$.attempts')
 )
 FROM runs LEFT JOIN costs ON run = id WHERE run IS NULL OR until >= ? ORDER BY number
@@ -34,19 +35,6 @@ def search_runs(database: Database, query: Query, now: datetime) -> Found[Run]:
     return query.select(run_entries(database, now, query.since)).map(lambda entry: database.get(entry.id))
 
 
-def search_groups(database: Database, groups: Iterable[Group], query: Query, now: datetime) -> Found[str]:
-    """Give the ids on the page that a query asks for. Their costs are not known here, so they can't be sorted by."""
-    runs = {entry.id: entry for entry in run_entries(database, now)}
-    entries = []
-    for group in groups:
-        members = [runs[run_id] for run_id in group.runs if run_id in runs]
-        models = [model for run in members for model in run.models]
-        providers = [provider for run in members for provider in run.providers]
-        tags = [tag for run in members for tag in run.tags]
-        entries.append(Entry(group.id, group.name, group.state, group.created_at, 0, models, providers, tags))
-    return query.select(entries).map(lambda entry: entry.id)
-
-
 def run_entries(database: Database, now: datetime, since: datetime | None = None) -> list[Entry]:
     """List what each run can be found by, oldest first. `since` leaves out those that were over before it."""
     entries = []
@@ -54,20 +42,31 @@ def run_entries(database: Database, now: datetime, since: datetime | None = None
         if fields is None:
             entries.append(_entry_of(database.get(run_id), now))
             continue
-        name, state, created_at, usd, model, tags = json.loads(fields)
+        name, state, standing, created_at, usd, model, tags = json.loads(fields)
+        began = datetime.fromisoformat(created_at)
         providers = _providers(json.loads(attempts))
-        entries.append(
-            Entry(run_id, name, state, datetime.fromisoformat(created_at), usd, (model,), providers, [*tags.items()])
-        )
+        entries.append(Entry(run_id, name, state, standing or state, began, usd, [model], providers, [*tags.items()]))
+    return entries
+
+
+def group_entries(database: Database, groups: Iterable[Group], now: datetime) -> list[Entry]:
+    """List what sweeps or pipelines can be found by. Their costs are not known here, so they can't be sorted by."""
+    runs = {entry.id: entry for entry in run_entries(database, now)}
+    entries = []
+    for group_id, name, state, created_at, run_ids in groups:
+        members = [runs[run_id] for run_id in run_ids if run_id in runs]
+        models = [model for run in members for model in run.models]
+        providers = [provider for run in members for provider in run.providers]
+        tags = [tag for run in members for tag in run.tags]
+        entries.append(Entry(group_id, name, state, state, created_at, 0, models, providers, tags))
     return entries
 
 
 def _entry_of(run: Run, now: datetime) -> Entry:
-    costs = costs_of(run, now)
-    providers = _providers([(attempt.provider, attempt.usd) for attempt in costs.attempts])
-    return Entry(
-        run.id, run.name, run.state, run.created_at, costs.usd, (costs.model,), providers, [*costs.tags.items()]
-    )
+    usds = [attempt.usd(now) for attempt in run.attempts]
+    providers = _providers([(attempt.offer.provider, usd) for attempt, usd in zip(run.attempts, usds, strict=True)])
+    model, tags = run.workload.subject, [*run.job.tags.items()]
+    return Entry(run.id, run.name, run.state, standing_of(run), run.created_at, sum(usds), [model], providers, tags)
 
 
 def _providers(attempts: list[tuple[str, float]]) -> list[str]:

@@ -3,48 +3,53 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from urllib.parse import urlencode
+from urllib.parse import unquote, urlencode
 
-from orchestrator.base.errors import BadInput, Mistake
+from orchestrator.base.errors import Mistake
 from orchestrator.job.values import option
 from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.documents import load_report, read_metrics
+from orchestrator.reports.filters import read_count
+from orchestrator.reports.lists import Address, pager
 from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
 from orchestrator.reports.period import read_period
-from orchestrator.reports.pipeline_pages import pipeline_page, pipelines_table
+from orchestrator.reports.pipeline_pages import pipeline_page
 from orchestrator.reports.run_lists import runs_table
 from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
-from orchestrator.reports.sweep_pages import sweep_page, sweeps_table
+from orchestrator.reports.sweep_pages import sweep_page
 from orchestrator.results.logs import log_lines
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
+from orchestrator.state.query import Found
+from orchestrator.state.references import Ambiguous, Unknown
 from orchestrator.store.records import utc_now
+from orchestrator.web.comparing import compare_page
+from orchestrator.web.lists import choices_page, list_page
 from orchestrator.workflows.pipelines.record import Pipelines
 from orchestrator.workflows.pipelines.workflow import PipelineWorkflow
 from orchestrator.workflows.schedules.advice import warn_if_no_controller
 from orchestrator.workflows.schedules.record import Schedules
-from orchestrator.workflows.schedules.status import describe_schedule, night_history
+from orchestrator.workflows.schedules.status import describe_schedule
+from orchestrator.workflows.schedules.workflow import NightWorkflow
 from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 SECTIONS = ("Costs", "Runs", "Sweeps", "Pipelines", "Schedules")
 NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in SECTIONS)
-MOST_RUNS = 200
 MOST_RUNS_WITH_COSTS = 20
-MOST_SWEEPS = 20
-MOST_PIPELINES = 50
-MOST_NIGHTS = 100
+NIGHTS_ON_A_PAGE = 50
 MOST_LOG_LINES = 2000
 MOST_TAGS = 8
 DEFAULT_SINCE = "30d"
 
 Query = Mapping[str, str]
+"""An address's parameters. One that is repeated has a value on each line."""
 
 
-class NotFound(BadInput):
+class NotFound(Unknown):
     """An address at which the dashboard has no page."""
 
     def __init__(self) -> None:
@@ -54,7 +59,10 @@ class NotFound(BadInput):
 def page_at(database: Database, path: str, query: Query, absences: Sequence[str] = ()) -> Page:
     """Make the page at an address. Warnings of undeleted machines and of a missing controller come first."""
     unsettled = database.unsettled()
-    page = _route(database, path.strip("/").split("/"), query, unsettled)
+    try:
+        page = _route(database, [unquote(part) for part in path.strip("/").split("/")], query, unsettled)
+    except Ambiguous as error:
+        page = choices_page(database, error, Address(path, query), utc_now())
     warnings = [Text(warning, "bad") for warning in warnings_of_machines(unsettled, utc_now())]
     warnings += [Text(absence, "warning") for absence in absences]
     page.blocks[:0] = warnings
@@ -75,23 +83,25 @@ def _route(database: Database, parts: list[str], query: Query, unsettled: Sequen
         case [""] | ["costs"]:
             return _costs(database, query, unsettled, now)
         case ["runs"]:
-            return _runs(database, now)
-        case ["runs", run_id] if database.has(run_id):
-            return _run(database.get(run_id), now)
-        case ["runs", run_id, "logs"] if database.has(run_id):
-            return _logs(database.get(run_id))
+            return list_page(database, "run", query, now)
+        case ["runs", reference]:
+            return _whatever_is_named(database, reference, now)
+        case ["runs", reference, "logs"]:
+            return _logs(database.find(reference))
+        case ["compare"]:
+            return compare_page(database, query, now)
         case ["sweeps"]:
-            return _sweeps(database, now)
-        case ["sweeps", sweep_id]:
-            return _sweep(database, sweep_id, now)
+            return list_page(database, "sweep", query, now)
+        case ["sweeps", reference]:
+            return sweep_page(SweepWorkflow(database, Sweeps(database).require(reference)).status(now))
         case ["pipelines"]:
-            return _pipelines(database, now)
-        case ["pipelines", pipeline_id]:
-            return _pipeline(database, pipeline_id, now)
+            return list_page(database, "pipeline", query, now)
+        case ["pipelines", reference]:
+            return pipeline_page(PipelineWorkflow(database, Pipelines(database).require(reference)).status(now))
         case ["schedules"]:
             return _schedules(Schedules(database), now)
         case ["schedules", "one"]:
-            return _schedule(Schedules(database), query.get("name", ""), now)
+            return _schedule(Schedules(database), Address("/schedules/one", query), now)
     raise NotFound
 
 
@@ -101,13 +111,19 @@ def _costs(database: Database, query: Query, unsettled: Sequence[Run], now: date
     page.blocks[:0] = _report_links(report, query)
     going = [run for run in unsettled if not run.at_rest]
     if going:
-        page.blocks.extend((Heading("Going now"), runs_table(going[-MOST_RUNS:], now)))
+        page.blocks.extend((Heading("Going now"), runs_table(going[::-1], now)))
     return page
 
 
-def _runs(database: Database, now: datetime) -> Page:
-    runs = database.newest(MOST_RUNS)
-    return Page("Runs", "The newest first.", [runs_table(runs, now) if runs else Text("There are none yet.")])
+def _whatever_is_named(database: Database, reference: str, now: datetime) -> Page:
+    """Show what `orchestrate status` shows for a name or an id: a sweep, a pipeline or a run."""
+    sweep = Sweeps(database).find(reference)
+    if sweep:
+        return sweep_page(SweepWorkflow(database, sweep).status(now))
+    pipeline = Pipelines(database).find(reference)
+    if pipeline:
+        return pipeline_page(PipelineWorkflow(database, pipeline).status(now))
+    return _run(database.find(reference), now)
 
 
 def _run(run: Run, now: datetime) -> Page:
@@ -129,32 +145,6 @@ def _logs(run: Run) -> Page:
     return Page(f"Logs of {run.id}: {run.name}", f"The last {MOST_LOG_LINES:,} lines.", [back, Log(text)])
 
 
-def _sweeps(database: Database, now: datetime) -> Page:
-    sweeps = [SweepWorkflow(database, sweep).status(now) for sweep in Sweeps(database).newest(MOST_SWEEPS)]
-    return Page("Sweeps", "The newest first.", [sweeps_table(sweeps) if sweeps else Text("There are none yet.")])
-
-
-def _sweep(database: Database, sweep_id: str, now: datetime) -> Page:
-    sweep = Sweeps(database).find(sweep_id)
-    if not sweep:
-        raise NotFound
-    return sweep_page(SweepWorkflow(database, sweep).status(now))
-
-
-def _pipelines(database: Database, now: datetime) -> Page:
-    newest = Pipelines(database).newest(MOST_PIPELINES)
-    pipelines = [PipelineWorkflow(database, pipeline).status(now) for pipeline in newest]
-    listing = pipelines_table(pipelines) if pipelines else Text("There are none yet.")
-    return Page("Pipelines", "The newest first.", [listing])
-
-
-def _pipeline(database: Database, pipeline_id: str, now: datetime) -> Page:
-    pipeline = Pipelines(database).find(pipeline_id)
-    if not pipeline:
-        raise NotFound
-    return pipeline_page(PipelineWorkflow(database, pipeline).status(now))
-
-
 def _schedules(schedules: Schedules, now: datetime) -> Page:
     stored = schedules.all()
     page = schedules_page([describe_schedule(schedules, schedule, now) for schedule in stored])
@@ -165,12 +155,19 @@ def _schedules(schedules: Schedules, now: datetime) -> Page:
     return page
 
 
-def _schedule(schedules: Schedules, name: str, now: datetime) -> Page:
-    schedule = schedules.get(name)
+def _schedule(schedules: Schedules, address: Address, now: datetime) -> Page:
+    schedule = schedules.get(address.one("name"))
     if not schedule:
         raise NotFound
-    nights = night_history(schedules, schedule, MOST_NIGHTS, now)
-    return history_page(describe_schedule(schedules, schedule, now), nights[::-1])
+    number = read_count("page", address.one("page")) or 1
+    found = Found.on_page(list(schedules.nights(schedule.name)), number, NIGHTS_ON_A_PAGE)
+    if found.total and not found.items:
+        raise NotFound
+    nights = [NightWorkflow(schedules.database, schedule, night).status(now) for night in found.items]
+    page = history_page(describe_schedule(schedules, schedule, now), nights)
+    if found.pages > 1:
+        page.blocks.append(pager(found, "night", address))
+    return page
 
 
 def _report_links(report: Report, query: Query) -> Iterator[Block]:

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.home import home
@@ -20,7 +20,9 @@ from orchestrator.control.clients import Clients
 from orchestrator.reports.documents import render, with_undeleted
 from orchestrator.reports.html import as_html, content_security_policy
 from orchestrator.reports.page import Page, Text
-from orchestrator.web.routes import NAVIGATION, NotFound, Query, page_at, report_at
+from orchestrator.state.references import Unknown
+from orchestrator.web.lists import Refusal
+from orchestrator.web.routes import NAVIGATION, Query, page_at, report_at
 
 DEFAULT_PORT = 8765
 
@@ -95,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", "Open the dashboard as 127.0.0.1 or localhost.\n")
             return
         path, _, query_text = self.path.partition("?")
-        query = dict(parse_qsl(query_text))
+        query = {name: "\n".join(values) for name, values in parse_qs(query_text).items()}
         tokens = (query.pop("token", ""), self._token_in_the_cookie())
         self._is_admitted = any(secrets.compare_digest(token.encode(), self.server.token.encode()) for token in tokens)
         if not self._is_admitted:
@@ -103,6 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         try:
             self._answer(path, query)
+        except Refusal as refusal:
+            self._send(HTTPStatus.BAD_REQUEST, "text/html", as_html(refusal.page, NAVIGATION))
         except OrchestrateError as error:
             mask = Masker(os.environ)
             self._refuse(_status_for(error), mask(str(error)))
@@ -170,7 +174,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _status_for(error: OrchestrateError) -> HTTPStatus:
-    if isinstance(error, NotFound):
+    if isinstance(error, Unknown):
         return HTTPStatus.NOT_FOUND
     if isinstance(error, BadInput):
         return HTTPStatus.BAD_REQUEST

@@ -10,9 +10,9 @@ from orchestrator.job.spec import Gate
 from orchestrator.market.binding import Binding
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
-from orchestrator.state.query import Found, Query
+from orchestrator.state.query import Entry
 from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, storable
-from orchestrator.state.search import Group, search_groups
+from orchestrator.state.search import Group, group_entries
 
 PREFIX = "pipeline-"
 
@@ -121,10 +121,9 @@ class Pipelines:
         fix = "`orchestrate status RUN` names the pipeline of a stage"
         raise Unknown(Mistake(f"no pipeline has the id or name {quoted(reference)}", fix))
 
-    def search(self, query: Query, now: datetime) -> Found[Pipeline]:
-        """Read the pipelines on the page that a query asks for."""
-        pipelines = {pipeline.id: pipeline for pipeline in self._select("TRUE")}
-        groups = [
+    def entries(self, now: datetime) -> list[Entry]:
+        """List what each pipeline can be found by, oldest first."""
+        groups = (
             Group(
                 pipeline.id,
                 pipeline.name,
@@ -132,9 +131,9 @@ class Pipelines:
                 pipeline.created_at,
                 [stage.run for stage in pipeline.stages],
             )
-            for pipeline in pipelines.values()
-        ]
-        return search_groups(self.database, groups, query, now).map(pipelines.__getitem__)
+            for pipeline in self._select("TRUE")
+        )
+        return group_entries(self.database, groups, now)
 
     def runs(self, pipeline: Pipeline) -> list[Run]:
         """Read the runs of its stages as they are now."""

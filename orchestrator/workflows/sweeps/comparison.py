@@ -39,7 +39,11 @@ class ComparedRun(Frozen):
     interval: tuple[float, float] | None = None
     """That score's 95% interval."""
     base_score: float | None
+    scores: dict[str, float]
+    """All that it has, by name."""
     usd: float
+    machine_s: float
+    """The time of its attempts, without any wait for a machine."""
     best_value: bool
     """Whether every run that scores better has cost more."""
     rehearsal: bool
@@ -161,7 +165,9 @@ def _make_row(run: Run, metric: str, settings: dict[str, str], now: datetime) ->
         score=scored.after.get(metric),
         interval=pair.tuned_interval if pair else None,
         base_score=scored.before.get(metric),
+        scores=scored.after,
         usd=run.usd(now),
+        machine_s=sum(((attempt.ended_at or now) - attempt.started_at).total_seconds() for attempt in run.attempts),
         best_value=False,
         rehearsal=run.rehearsal,
         settings=settings,

@@ -10,9 +10,9 @@ from orchestrator.base.wording import listed
 from orchestrator.market.accounts import owner
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
-from orchestrator.state.query import Found, Query
+from orchestrator.state.query import Entry
 from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, stages_of, storable
-from orchestrator.state.search import Group, search_groups
+from orchestrator.state.search import Group, group_entries
 from orchestrator.store.records import EndReason
 
 PREFIX = "sweep-"
@@ -123,14 +123,13 @@ class Sweeps:
         fix = f"the newest are {listed(ids, 'and')}" if ids else "`orchestrate sweep` starts one"
         raise Unknown(Mistake(f"no sweep has the id {'or name ' if by_name else ''}{quoted(reference)}", fix))
 
-    def search(self, query: Query, now: datetime) -> Found[Sweep]:
-        """Read the sweeps on the page that a query asks for."""
-        sweeps = {sweep.id: sweep for sweep in self._select("TRUE")}
-        groups = [
+    def entries(self, now: datetime) -> list[Entry]:
+        """List what each sweep can be found by, oldest first."""
+        groups = (
             Group(sweep.id, sweep.name, sweep.state, sweep.created_at, [trial.run for trial in sweep.trials])
-            for sweep in sweeps.values()
-        ]
-        return search_groups(self.database, groups, query, now).map(sweeps.__getitem__)
+            for sweep in self._select("TRUE")
+        )
+        return group_entries(self.database, groups, now)
 
     def open(self) -> list[Sweep]:
         """List the sweeps that have not ended, oldest first."""
