@@ -40,6 +40,31 @@ class Needs(NamedTuple):
 NO_NEEDS = Needs()
 
 
+class Doubt(NamedTuple):
+    """A reason why what is stored may not be how things are, or may not go on as planned."""
+
+    title: str
+    text: str
+    command: str
+    hides_machines: bool = True
+    """False if it is still known what is rented."""
+
+    @classmethod
+    def unreadable(cls, text: str) -> "Doubt":
+        return cls("The team's state can't be read", text, "orchestrate doctor")
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text} See to it with `{self.command}`."
+
+
+class Oversight(NamedTuple):
+    """How far the controllers can be relied on at this moment."""
+
+    doubts: tuple[Doubt, ...] = ()
+    has_own_machine: bool = False
+    """Whether a hosted controller is up, and so is billed."""
+
+
 class ControllerClient(ABC):
     """The one way to a controller, and to the database that it keeps."""
 
@@ -77,6 +102,10 @@ class ControllerClient(ABC):
     @abstractmethod
     def absence(self) -> str | None:
         """Give a warning if runs need the controller, and it is not there."""
+
+    @abstractmethod
+    def oversight(self) -> Oversight:
+        """Catch up, and say how far its state can be relied on. This starts no controller."""
 
     @abstractmethod
     def pause(self, seconds: float = POLL_S) -> None:

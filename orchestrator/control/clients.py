@@ -1,11 +1,13 @@
 """Which controller a command speaks to. One computer may have runs with its own, and others with a remote one."""
 
 import logging
+import os
 from functools import cache, cached_property
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
 from orchestrator.base.home import home, is_serving
-from orchestrator.control.client import ControllerClient
+from orchestrator.base.masking import Masker
+from orchestrator.control.client import ControllerClient, Doubt, Oversight
 from orchestrator.control.local_client import LocalClient
 from orchestrator.market.settings import load_settings
 from orchestrator.run.run import Run
@@ -57,6 +59,16 @@ class Clients:
                 raise
             _warn_once(f"The team's runs are left out: {error}")
             return [self.here]
+
+    def oversight(self) -> Oversight:
+        """Catch up with all controllers, and say how far `view` can be relied on. One that it leaves out is a doubt."""
+        own = self.here.oversight()
+        try:
+            remote = self.all[1].oversight() if self.all[1:] else Oversight()
+        except OrchestrateError as error:
+            problem = f"The team's runs are left out, or out of date: {Masker(os.environ)(str(error))}"
+            remote = Oversight((Doubt.unreadable(problem),))
+        return remote._replace(doubts=own.doubts + remote.doubts)
 
     def view(self, *, refreshed: bool = True) -> Database:
         """Give the runs, sweeps and schedules of all controllers as one database, to read."""

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.home import home, is_serving
-from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Needs
+from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Doubt, Needs, Oversight
 from orchestrator.control.requests import Request
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Environment
@@ -75,6 +75,12 @@ class LocalClient(ControllerClient):
         if self.has_database and self.database.unsettled() and not self.is_listening():
             return "No controller is running, so this may be out of date. `orchestrate status` starts one."
         return None
+
+    def oversight(self) -> Oversight:
+        if not (self.has_database and self.database.unsettled()) or self.is_listening():
+            return Oversight()
+        text = "This may be out of date. Machines keep to their limits, and a lost one is not replaced."
+        return Oversight((Doubt("No controller is running", text, "orchestrate status"),))
 
     def submit(self, request: Request, needs: Needs = NO_NEEDS, environment: Environment | None = None) -> None:
         # A controller that is running hears of this environment first, or it could start the runs with another's.

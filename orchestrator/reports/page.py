@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+from urllib.parse import quote
 
 Tone = Literal["", "good", "bad", "warning", "dim"]
 Unit = Literal["usd", "gib"]
@@ -219,6 +220,11 @@ _TONES: dict[str, Tone] = {
 def state_cell(state: str, words: str | None = None) -> Cell:
     """Make a cell in the colour of a state. It reads `words`, or else the state's name."""
     return Cell(words or state.replace("_", " "), _TONES.get(state, ""))
+
+
+def schedule_cell(name: str) -> Cell:
+    """Make a cell that links to a schedule, whose name may hold any character."""
+    return Cell(name, link=f"/schedules/one?name={quote(name, safe='')}")
 
 
 def run_cell(run_id: str) -> Cell:

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from urllib.parse import quote
 
 from orchestrator.base.wording import dollars, span
 from orchestrator.job.times import read_duration
-from orchestrator.reports.page import Cell, Page, Row, Table, Text, run_cell, state_cell
+from orchestrator.reports.page import Page, Row, Table, Text, run_cell, schedule_cell, state_cell
 from orchestrator.reports.wording import format_score
 from orchestrator.workflows.schedules.digest import WORDS
 from orchestrator.workflows.schedules.status import ScheduleStatus
@@ -57,7 +56,7 @@ def history_page(schedule: ScheduleStatus, nights: Sequence[NightStatus]) -> Pag
 
 def _schedule_row(schedule: ScheduleStatus) -> Row:
     return (
-        Cell(schedule.name, link=f"/schedules/one?name={quote(schedule.name, safe='')}"),
+        schedule_cell(schedule.name),
         f"{schedule.cron} {schedule.tz}",
         _format_due(schedule.next[0]) if schedule.next else state_cell("paused"),
         _format_spending(schedule),

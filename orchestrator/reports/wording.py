@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from orchestrator.base.wording import dollars
+from orchestrator.base.wording import counted, dollars
 from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
 
@@ -17,6 +17,15 @@ SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 def format_time(moment: datetime) -> str:
     """Write a moment to the minute, in this computer's zone."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def format_age(moment: datetime, now: datetime) -> str:
+    """Write how long ago something was, such as `3 hours ago`."""
+    seconds = (now - moment).total_seconds()
+    for unit, unit_s, least in (("day", 86400, 2), ("hour", 3600, 2), ("minute", 60, 1)):
+        if seconds >= least * unit_s:
+            return f"{counted(int(seconds // unit_s), unit)} ago"
+    return "just now"
 
 
 def format_score(score: float | None) -> str:

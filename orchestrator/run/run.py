@@ -265,6 +265,14 @@ class Run(Versioned):
         state = None if latest.rental.hold == "awaits_verdict" else "released"
         return self.with_rental(latest.number, hold=state, kept_until=kept_until)
 
+    @property
+    def billed_rentals(self) -> list[Rental]:
+        """The machines that may be costing money: each from before it is asked for until it is known to be gone."""
+        if self.cause == "adopted":
+            return []
+        rentals = (attempt.rental for attempt in self.attempts)
+        return [rental for rental in rentals if not rental.is_deleted and rental.host != LOCAL]
+
     def undeleted(self, now: datetime) -> list[Rental]:
         """List the machines that should be gone by now, and may still be billed."""
         if self.cause == "adopted":

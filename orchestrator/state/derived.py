@@ -30,7 +30,9 @@ def write_costs(connection: sqlite3.Connection, run: Run) -> None:
         costs = costs_of(run, run.ended_at or run.created_at)
         since = min((run.created_at, *(attempt.started_at for attempt in costs.attempts)))
         awaits_bill = any(attempt.rental.awaits_bill for attempt in run.attempts)
-        row = (run.id, since.timestamp(), costs.until.timestamp(), awaits_bill, costs.model_dump_json())
+        # A run may end long after its last machine, and the home page finds it by this time.
+        until = max(costs.until, run.ended_at or costs.until)
+        row = (run.id, since.timestamp(), until.timestamp(), awaits_bill, costs.model_dump_json())
         connection.execute("INSERT INTO costs VALUES (?, ?, ?, ?, ?)", row)
 
 

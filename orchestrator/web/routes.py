@@ -1,20 +1,21 @@
 """What the dashboard shows at each address. Nothing here changes a record, or starts a controller."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from urllib.parse import unquote, urlencode
 
 from orchestrator.base.errors import Mistake
+from orchestrator.control.client import Oversight
 from orchestrator.job.values import option
 from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.filters import read_count
+from orchestrator.reports.home_page import attention_page, home_page
 from orchestrator.reports.lists import Address, pager
-from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
+from orchestrator.reports.page import Block, Cell, Links, Log, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.pipeline_pages import pipeline_page
-from orchestrator.reports.run_lists import runs_table
 from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
@@ -37,13 +38,14 @@ from orchestrator.workflows.schedules.workflow import NightWorkflow
 from orchestrator.workflows.sweeps.record import Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
-SECTIONS = ("Costs", "Runs", "Sweeps", "Pipelines", "Schedules")
-NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in SECTIONS)
+SECTIONS = ("Runs", "Sweeps", "Pipelines", "Schedules", "Costs")
+NAVIGATION = (Cell("Now", link="/"), *(Cell(name, link=f"/{name.lower()}") for name in SECTIONS))
 MOST_RUNS_WITH_COSTS = 20
 NIGHTS_ON_A_PAGE = 50
 MOST_LOG_LINES = 2000
 MOST_TAGS = 8
 DEFAULT_SINCE = "30d"
+NO_DOUBTS = Oversight()
 
 Query = Mapping[str, str]
 """An address's parameters. One that is repeated has a value on each line."""
@@ -56,15 +58,17 @@ class NotFound(Unknown):
         super().__init__(Mistake("there is nothing at this address", "follow a link at the top"))
 
 
-def page_at(database: Database, path: str, query: Query, absences: Sequence[str] = ()) -> Page:
+def page_at(database: Database, path: str, query: Query, oversight: Oversight = NO_DOUBTS) -> Page:
     """Make the page at an address. Warnings of undeleted machines and of a missing controller come first."""
-    unsettled = database.unsettled()
+    own_page = {"": home_page, "attention": attention_page}.get(path.strip("/"))
+    if own_page:
+        return own_page(database, oversight, utc_now())
     try:
-        page = _route(database, [unquote(part) for part in path.strip("/").split("/")], query, unsettled)
+        page = _route(database, [unquote(part) for part in path.strip("/").split("/")], query)
     except Ambiguous as error:
         page = choices_page(database, error, Address(path, query), utc_now())
-    warnings = [Text(warning, "bad") for warning in warnings_of_machines(unsettled, utc_now())]
-    warnings += [Text(absence, "warning") for absence in absences]
+    warnings = [Text(warning, "bad") for warning in warnings_of_machines(database.unsettled(), utc_now())]
+    warnings += [Text(str(doubt), "warning") for doubt in oversight.doubts if doubt.hides_machines]
     page.blocks[:0] = warnings
     return page
 
@@ -77,11 +81,11 @@ def report_at(database: Database, query: Query) -> Report:
     return load_report(database, (), since, until, by, query.get("rehearsals") == "1")
 
 
-def _route(database: Database, parts: list[str], query: Query, unsettled: Sequence[Run]) -> Page:
+def _route(database: Database, parts: list[str], query: Query) -> Page:
     now = utc_now()
     match parts:
-        case [""] | ["costs"]:
-            return _costs(database, query, unsettled, now)
+        case ["costs"]:
+            return _costs(database, query)
         case ["runs"]:
             return list_page(database, "run", query, now)
         case ["runs", reference]:
@@ -105,13 +109,10 @@ def _route(database: Database, parts: list[str], query: Query, unsettled: Sequen
     raise NotFound
 
 
-def _costs(database: Database, query: Query, unsettled: Sequence[Run], now: datetime) -> Page:
+def _costs(database: Database, query: Query) -> Page:
     report = report_at(database, query)
     page = cost_page(report, MOST_RUNS_WITH_COSTS)
     page.blocks[:0] = _report_links(report, query)
-    going = [run for run in unsettled if not run.at_rest]
-    if going:
-        page.blocks.extend((Heading("Going now"), runs_table(going[::-1], now)))
     return page
 
 

@@ -118,17 +118,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, path: str, query: Query) -> None:
         clients = self.server.clients
-        readable = clients.readable()
-        for client in readable:
-            client.catch_up()
+        oversight = clients.oversight()
         database = clients.view(refreshed=False)
         if path in _DOWNLOADS:
             format, content_type = _DOWNLOADS[path]
             report = with_undeleted(report_at(database, query), database)
             self._send(HTTPStatus.OK, content_type, render(report, format))
         else:
-            absences = list(filter(None, (client.absence() for client in readable)))
-            self._send(HTTPStatus.OK, "text/html", as_html(page_at(database, path, query, absences), NAVIGATION))
+            self._send(HTTPStatus.OK, "text/html", as_html(page_at(database, path, query, oversight), NAVIGATION))
 
     @property
     def _cookie_name(self) -> str:

@@ -16,7 +16,7 @@ from filelock import FileLock
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.base.wording import span
-from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Needs
+from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Doubt, Needs, Oversight
 from orchestrator.control.remote.mailbox import Mailbox
 from orchestrator.control.remote.records import (
     IDLE_HEAD_EVERY,
@@ -81,6 +81,7 @@ class RemoteClient(ControllerClient):
         self._started_at_s: float | None = None
         self._patience_s = ANSWER_LIMIT_S
         self._warnings: set[str] = set()
+        self._unreadable: Doubt | None = None
 
     @property
     def database(self) -> Replica:
@@ -161,6 +162,29 @@ class RemoteClient(ControllerClient):
             f"Nothing has come from {self.place} for {span(max(silence.total_seconds(), 0))}, so this may be out of "
             "date. Machines keep to their limits meanwhile, and a lost one is not replaced."
         )
+
+    def oversight(self) -> Oversight:
+        self.catch_up()
+        head = self.head
+        if self._unreadable:
+            return Oversight((self._unreadable,))
+        if head is None:
+            return Oversight()
+        is_hosted = self._host is not None
+        silence = utc_now() - head.at
+        absence = self.absence()
+        if absence is None and not head.has_left and silence >= IDLE_HEAD_EVERY + SILENT_AFTER:
+            absence = f"Nothing has come from {self.place} for {span(silence.total_seconds())}. It was idle then."
+        command = "orchestrate controller --serve"
+        if is_hosted:
+            command = "orchestrate status" if head.is_needed else "orchestrate doctor"
+        if absence:
+            return Oversight((Doubt("The remote controller is silent", absence, command),))
+        has_duties = self._replica.query("SELECT 1 FROM schedules WHERE NOT json_extract(document, '$.paused')")
+        if head.has_left and has_duties and not is_hosted:
+            text = "None of its schedules fires until it runs again."
+            return Oversight((Doubt("The remote controller has left", text, command, hides_machines=False),))
+        return Oversight(has_own_machine=is_hosted and not head.has_left)
 
     def will_be_there(self) -> bool:
         """Whether a controller is serving, or its host wakes it when a schedule is due."""
@@ -294,12 +318,14 @@ class RemoteClient(ControllerClient):
         except StoreUnavailable as error:
             self._read_at_s = self._elapsed_s()
             problem = Masker(self._accounts.environment)(str(error))
-            self._warn("store", f"The team's runs are as this computer last saw them: {problem}")
+            self._unreadable = Doubt.unreadable(f"The team's runs are as this computer last saw them: {problem}")
+            self._warn("store", self._unreadable.text)
 
     def _read(self) -> Head | None:
         with FileLock(self._replica.path.with_name("reading.lock")):
             head = catch_up(self._replica, self.mailbox)
         self._replica.forget_parsed_runs()
+        self._unreadable = None
         self._read_at_s = self._elapsed_s()
         return head
 

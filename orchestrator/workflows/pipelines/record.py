@@ -11,6 +11,7 @@ from orchestrator.market.binding import Binding
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
 from orchestrator.state.query import Entry
+from orchestrator.state.recent import OPEN_OR_ENDED_SINCE
 from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, storable
 from orchestrator.state.search import Group, group_entries
 
@@ -100,6 +101,10 @@ class Pipelines:
     def open(self) -> list[Pipeline]:
         """List the pipelines that have not ended, oldest first."""
         return self._select("is_open")
+
+    def since(self, moment: datetime) -> list[Pipeline]:
+        """List the pipelines that are open or have ended since then, oldest first."""
+        return self._select(OPEN_OR_ENDED_SINCE, moment.isoformat())
 
     def find(self, reference: str) -> Pipeline | None:
         """Find a pipeline by its id or the start of it, or by its job's name unless that means a single run now."""

@@ -55,6 +55,17 @@ def warn_if_no_controller(*, remote: bool = False) -> str | None:
         if RemoteClient().will_be_there():
             return None
         return "The remote controller is not running. No schedule fires until `orchestrate controller --serve` does."
+    problem = why_none_fires()
+    if problem is None or is_installed():
+        return problem
+    return (
+        f"{problem} Run `orchestrate controller install` on a computer that stays on, let GitHub Actions do it with "
+        f"`orchestrate schedule export`, or add it to a remote controller: {how_to_get_a_remote_controller()}."
+    )
+
+
+def why_none_fires() -> str | None:
+    """Say why this computer's schedules may find no controller, if they may."""
     runs_forever = LocalClient().is_listening() and presence("forever") is not None
     last_cron_start = presence("once")
     if last_cron_start and timedelta(0) <= utc_now() - last_cron_start <= ON_TIME:
@@ -64,13 +75,8 @@ def warn_if_no_controller(*, remote: bool = False) -> str | None:
             return None
         return "The controller is installed as a service, and is not running. No schedule fires until it does."
     if runs_forever:
-        warning = "Schedules fire only for as long as the controller that is running now stays."
-    else:
-        warning = "No controller will be alive to fire this schedule."
-    return (
-        f"{warning} Run `orchestrate controller install` on a computer that stays on, let GitHub Actions do it with "
-        f"`orchestrate schedule export`, or add it to a remote controller: {how_to_get_a_remote_controller()}."
-    )
+        return "Schedules fire only for as long as the controller that is running now stays."
+    return "No controller will be alive to fire this schedule."
 
 
 def review_rules(rules: Rules, gate: bool | None, client: ControllerClient) -> ReviewedRules:

@@ -11,11 +11,14 @@ from orchestrator.market.accounts import owner
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
 from orchestrator.state.query import Entry
+from orchestrator.state.recent import OPEN_OR_ENDED_SINCE
 from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, stages_of, storable
 from orchestrator.state.search import Group, group_entries
 from orchestrator.store.records import EndReason
 
 PREFIX = "sweep-"
+
+SweepState = Literal["running", "succeeded", "failed", "cancelled"]
 
 SweepState = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -60,6 +63,14 @@ class Sweep(Frozen):
     """Whether a remote controller drives it."""
     launched_on: str | None = None
     """Then, the mark of the computer on which `output_dir` means something."""
+
+    @property
+    def state(self) -> SweepState:
+        if not self.ended_at:
+            return "running"
+        if self.cancelled:
+            return "cancelled"
+        return "succeeded" if self.best else "failed"
 
     @property
     def state(self) -> SweepState:
@@ -134,6 +145,10 @@ class Sweeps:
     def open(self) -> list[Sweep]:
         """List the sweeps that have not ended, oldest first."""
         return self._select("is_open")
+
+    def since(self, moment: datetime) -> list[Sweep]:
+        """List the sweeps that are open or have ended since then, oldest first."""
+        return self._select(OPEN_OR_ENDED_SINCE, moment.isoformat())
 
     def newest(self, count: int) -> list[Sweep]:
         """List the newest `count` sweeps, oldest first."""

@@ -1,0 +1,48 @@
+"""A few facts of the runs that have lately ended, read without opening their records."""
+
+import json
+from datetime import datetime
+from typing import NamedTuple
+
+from orchestrator.run.run import Cause, State
+from orchestrator.state.database import Database
+
+_RECENT = """
+SELECT id, name, json_extract(
+    document, '$.created_at', '$.ended_at', '$.state', '$.cause', '$.parent.name', '$.rehearsal', '$.launched_by',
+    '$.workload.evaluates', '$.removed', '$.verdict', '$.delivered', '$.held_back', '$.remote'
+)
+FROM runs WHERE NOT settled OR id IN (SELECT run FROM costs WHERE until >= ?)
+"""
+
+
+class RecentRun(NamedTuple):
+    """What tells whether a run is worth opening."""
+
+    id: str
+    name: str
+    created_at: datetime
+    ended_at: datetime | None
+    state: State
+    cause: Cause | None
+    parent: str | None
+    """The id of its sweep or its pipeline, or the name of its schedule."""
+    rehearsal: bool
+    launched_by: str | None
+    evaluates: str | None
+    is_removed: bool
+    has_loose_ends: bool
+    """For one that has succeeded: whether its result may not have got to where it belongs."""
+
+
+def recent_runs(database: Database, since: datetime) -> list[RecentRun]:
+    """List the runs that are going or have ended since then, in the order of their launches."""
+    runs = []
+    for run_id, name, fields in database.query(_RECENT, since.timestamp()):
+        created, ended, *copied, removed, verdict, delivered, held_back, remote = json.loads(fields)
+        ended_at = datetime.fromisoformat(ended) if ended else None
+        if ended_at is None or ended_at >= since:
+            has_loose_ends = bool(verdict) or not (delivered or held_back or remote)
+            facts = (datetime.fromisoformat(created), ended_at, *copied, bool(removed), has_loose_ends)
+            runs.append(RecentRun._make((run_id, name, *facts)))
+    return sorted(runs, key=lambda run: run.created_at)
