@@ -16,6 +16,7 @@ from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import Event, Intervention, WaitReason
 from orchestrator.run.migrations import from_format_1
+from orchestrator.run.removal import Removal
 from orchestrator.run.rental import BILLING_UNIT, Rental
 from orchestrator.store.records import Drill, EndReason, Publication, ScorePair
 from orchestrator.store.run_store import FIRST_TERM
@@ -119,6 +120,12 @@ class Run(Versioned):
     """Its name among the stages of its job file."""
     work_key: str | None = None
     """For a stage. It is equal for runs that one would not pay for twice."""
+    removed: Removal | None = Field(None, exclude_if=lambda removal: removal is None)
+    """Set by `orchestrate rm`. Its store then keeps only this record."""
+    expired: Removal | None = Field(None, exclude_if=lambda removal: removal is None)
+    """Set when `keep_for` has taken its checkpoints and data."""
+    kept_since: datetime | None = Field(None, exclude_if=lambda since: since is None)
+    """When `keep_for` began to count: at its success, or for an earlier release's run when it was first seen."""
 
     @property
     def job(self) -> Job:
@@ -152,6 +159,11 @@ class Run(Versioned):
         if model.source == "run" or (model.earlier_run and model.earlier_run.has_base):
             return True
         return model.source == "folder" and (self.remote or not self.store_url.startswith("file:"))
+
+    @property
+    def takes_commands(self) -> bool:
+        """Whether the agent in its bundle serves `exec` and holds. That came in the same release as renewals."""
+        return self.takes_renewals
 
     @property
     def resumes(self) -> int:
@@ -239,6 +251,20 @@ class Run(Versioned):
         """Find the ended attempt whose machine waits for a next trial."""
         return next((attempt for attempt in reversed(self.attempts) if attempt.is_kept(now)), None)
 
+    def attempt_on_hold(self, now: datetime) -> Attempt | None:
+        """Find the attempt with which the run has ended, if its machine is held for `exec`."""
+        latest = self.latest
+        return latest if latest and latest.rental.hold == "open" and latest.is_on_hold(now) else None
+
+    def without_hold(self, now: datetime | None = None) -> "Run":
+        """Copy it with its failed machine given up. Budgets count the hold until `now`, or else until the delete."""
+        latest = self.latest
+        if latest is None or latest.rental.hold is None or latest.rental.cleanup != "pending":
+            return self
+        kept_until = min(filter(None, (latest.rental.kept_until, now)))
+        state = None if latest.rental.hold == "awaits_verdict" else "released"
+        return self.with_rental(latest.number, hold=state, kept_until=kept_until)
+
     def undeleted(self, now: datetime) -> list[Rental]:
         """List the machines that should be gone by now, and may still be billed."""
         if self.cause == "adopted":
@@ -277,10 +303,10 @@ class Run(Versioned):
         return self.but(attempts=(*self.attempts[: attempt.number - 1], attempt, *self.attempts[attempt.number :]))
 
     def resumed(self, workload: Workload, output_dir: str, providers: tuple[str, ...], now: datetime) -> "Run":
-        """Copy it as pending again. A run that is going, has succeeded or is another computer's stays as it is."""
-        if not self.at_rest or self.cause in {"succeeded", "adopted"}:
+        """Copy it as pending again. A run that is going, has succeeded, is removed or is another computer's stays."""
+        if not self.at_rest or self.removed or self.cause in {"succeeded", "adopted"}:
             return self
-        run = self.but(
+        run = self.without_hold(now).but(
             workload=workload, output_dir=output_dir, providers=providers, attempts_before_resume=len(self.attempts)
         )
         run = run.but(state="pending", verdict="", cause=None, cancel=None, ended_at=None, stopped_early="")
@@ -289,5 +315,5 @@ class Run(Versioned):
     def cancelling(self, *, now: bool = False) -> "Run":
         """Copy it with a cancel asked for. One that does not wait for a save is never taken back."""
         if self.at_rest:
-            return self
+            return self.without_hold()
         return self.but(cancel="now" if now or self.cancel == "now" else "after_saving")

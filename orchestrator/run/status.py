@@ -69,6 +69,20 @@ class AttemptStatus(Offer):
     """Its machine's GPU use, GPU memory and host memory: the latest, and over time."""
 
 
+class HoldStatus(Frozen):
+    """A failed run's machine, which is kept for `orchestrate exec` and is still billed."""
+
+    attempt: int
+    offer: str
+    until: datetime
+    usd_per_hour: float
+    """With its disk and its fees. In a rehearsal none of it is spent."""
+
+    def __str__(self) -> str:
+        price = f", at {rate(self.usd_per_hour)}" if self.usd_per_hour else ""
+        return f"held until {self.until.astimezone():%Y-%m-%d %H:%M}{price}"
+
+
 class RunStatus(Frozen):
     """A run's state, progress, cost and result."""
 
@@ -79,6 +93,8 @@ class RunStatus(Frozen):
     state: State
     phase: str | None
     """What the machine is doing; null once the run is at rest."""
+    standing: str
+    """The word for it on every page and in the terminal: its phase, its state, `stopped early` or `not started`."""
     message: str
     step: int
     total_steps: int
@@ -126,6 +142,10 @@ class RunStatus(Frozen):
     deadline: datetime | None = None
     undeleted: tuple[str, ...] = ()
     """A warning for each machine that should be gone, and may still be billed."""
+    hold: HoldStatus | None = None
+    """Set while limits.hold_on_failure keeps its machine."""
+    hold_usd: float = 0
+    """The part of `usd` that has gone to holds."""
     held_back: bool = False
     """True for the runs of sweeps and schedules, whose results are delivered only if they are chosen."""
     controller: Literal["here", "remote"] = "here"
@@ -149,6 +169,10 @@ class RunStatus(Frozen):
     host_total_gib: float | None = None
     idle_gpu: IdleGpu | None = None
     """Set if its latest attempt has kept its GPUs mostly idle in its latest minutes of training."""
+    removed_at: datetime | None = None
+    """When `orchestrate rm` took its files from the store."""
+    expired_at: datetime | None = None
+    """When `keep_for` took its checkpoints and data."""
 
     @property
     def at_rest(self) -> bool:
@@ -176,6 +200,7 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         model=run.workload.subject,
         state=run.state,
         phase=_phase(run),
+        standing=standing_of(run),
         message=run.message,
         step=run.last_step,
         total_steps=total_steps,
@@ -212,7 +237,11 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         launched_by=run.launched_by,
         starts_from=run.starts_from,
         pipeline=run.pipeline,
+        removed_at=run.removed.at if run.removed else None,
+        expired_at=run.expired.at if run.expired else None,
         undeleted=warnings_of_machines([run], now),
+        hold=hold_of(run, now),
+        hold_usd=sum(attempt.hold_usd(now) for attempt in run.attempts),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
         tokens_per_second=latest("tokens_per_second"),
@@ -248,6 +277,20 @@ def _usd_to_finish(attempt: Attempt | None, seconds_left: float | None) -> float
     return attempt.rental.usd_per_hour * seconds_left / 3600 + attempt.assignment.tariff.result_usd
 
 
+def hold_of(run: Run, now: datetime) -> HoldStatus | None:
+    """Describe the machine that is held after the run's failure, if there is one."""
+    attempt = run.attempt_on_hold(now)
+    if attempt is None or attempt.rental.kept_until is None:
+        return None
+    rental = attempt.rental
+    return HoldStatus(
+        attempt=attempt.number,
+        offer=attempt.offer.label,
+        until=attempt.rental.kept_until,
+        usd_per_hour=rental.usd_per_hour,
+    )
+
+
 def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
     """Warn of each machine of these runs that should be gone, and may still be billed."""
     return tuple(
@@ -256,6 +299,15 @@ def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
         for run in runs
         for rental in run.undeleted(now)
     )
+
+
+def standing_of(run: Run) -> str:
+    """Give the one word that is shown for where a run is. What a sweep or a pipeline gave up, no user has cancelled."""
+    if run.state == "cancelled" and run.stopped_early:
+        return "stopped early"
+    if run.state == "cancelled" and run.pipeline and not run.attempts:
+        return "not started"
+    return _phase(run) or run.state
 
 
 def _phase(run: Run) -> str | None:

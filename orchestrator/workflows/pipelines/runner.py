@@ -17,7 +17,8 @@ from orchestrator.results.inheritance import NotInherited, inherit_weights
 from orchestrator.results.publication import publish_run
 from orchestrator.run.events import LONG_WAIT
 from orchestrator.run.run import Run
-from orchestrator.state.database import Alert, Database
+from orchestrator.state.alerts import Alert
+from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.opening import open_store, variables_of_store
 from orchestrator.store.records import EndReason
@@ -160,7 +161,7 @@ def _started(step: Start, run: Run) -> Run:
 
 def _make_alert(pipeline: Pipeline, database: Database, now: datetime) -> Alert:
     status = PipelineWorkflow(database, pipeline).status(now)
-    lines = [status.message, *(f"{stage.name}: run {stage.id} {stage.state}" for stage in status.stages)]
+    lines = [status.message, *(f"{stage.name}: run {stage.id} {stage.standing}" for stage in status.stages)]
     lines.append(f"It cost {dollars(status.usd)}.")
     subject = "Rehearsed pipeline" if pipeline.rehearsal else "Pipeline"
     title = f"{subject} {pipeline.id} ({pipeline.name}) {status.state}"
