@@ -154,10 +154,6 @@ class RunStatus(Frozen):
     starts_from: str | None = None
     """The run whose weights it goes on from."""
     pipeline: str | None = None
-    removed_at: datetime | None = None
-    """When `orchestrate rm` took its files from the store."""
-    expired_at: datetime | None = None
-    """When `keep_for` took its checkpoints and data."""
     tokens_per_second: float | None = None
     """Over the latest steps and the time between them, on all GPUs together."""
     usd_to_finish: float | None = None
@@ -173,6 +169,10 @@ class RunStatus(Frozen):
     host_total_gib: float | None = None
     idle_gpu: IdleGpu | None = None
     """Set if its latest attempt has kept its GPUs mostly idle in its latest minutes of training."""
+    removed_at: datetime | None = None
+    """When `orchestrate rm` took its files from the store."""
+    expired_at: datetime | None = None
+    """When `keep_for` took its checkpoints and data."""
 
     @property
     def at_rest(self) -> bool:
@@ -257,20 +257,6 @@ def status_of(run: Run, now: datetime) -> RunStatus:
     )
 
 
-def hold_of(run: Run, now: datetime) -> HoldStatus | None:
-    """Describe the machine that is held after the run's failure, if there is one."""
-    attempt = run.attempt_on_hold(now)
-    if attempt is None or attempt.rental.kept_until is None:
-        return None
-    rental = attempt.rental
-    return HoldStatus(
-        attempt=attempt.number,
-        offer=attempt.offer.label,
-        until=attempt.rental.kept_until,
-        usd_per_hour=rental.usd_per_hour,
-    )
-
-
 def _readings(attempt: Attempt | None) -> Readings | None:
     return attempt.heartbeat.readings if attempt and attempt.heartbeat else None
 
@@ -289,6 +275,20 @@ def _usd_to_finish(attempt: Attempt | None, seconds_left: float | None) -> float
     if attempt is None or seconds_left is None:
         return None
     return attempt.rental.usd_per_hour * seconds_left / 3600 + attempt.assignment.tariff.result_usd
+
+
+def hold_of(run: Run, now: datetime) -> HoldStatus | None:
+    """Describe the machine that is held after the run's failure, if there is one."""
+    attempt = run.attempt_on_hold(now)
+    if attempt is None or attempt.rental.kept_until is None:
+        return None
+    rental = attempt.rental
+    return HoldStatus(
+        attempt=attempt.number,
+        offer=attempt.offer.label,
+        until=attempt.rental.kept_until,
+        usd_per_hour=rental.usd_per_hour,
+    )
 
 
 def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
