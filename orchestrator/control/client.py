@@ -100,10 +100,6 @@ class ControllerClient(ABC):
         """Return the database once it is up to date, and start a controller if one is needed."""
 
     @abstractmethod
-    def absence(self) -> str | None:
-        """Give a warning if runs need the controller, and it is not there."""
-
-    @abstractmethod
     def oversight(self) -> Oversight:
         """Catch up, and say how far its state can be relied on. This starts no controller."""
 

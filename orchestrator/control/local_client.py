@@ -71,11 +71,6 @@ class LocalClient(ControllerClient):
             self.wake()
         return self.database
 
-    def absence(self) -> str | None:
-        if self.has_database and self.database.unsettled() and not self.is_listening():
-            return "No controller is running, so this may be out of date. `orchestrate status` starts one."
-        return None
-
     def oversight(self) -> Oversight:
         if not (self.has_database and self.database.unsettled()) or self.is_listening():
             return Oversight()

@@ -245,9 +245,8 @@ def _pipelines(database: Database, now: datetime) -> Iterator[Item]:
         launches.add((pipeline.name, pipeline.launched_on), pipeline.rehearsal, pipeline.created_at)
     for pipeline in pipelines:
         at = pipeline.ended_at or now
-        if not pipeline.message or launches.has_one_after(
-            (pipeline.name, pipeline.launched_on), pipeline.rehearsal, at
-        ):
+        job = pipeline.name, pipeline.launched_on
+        if not pipeline.message or launches.has_one_after(job, pipeline.rehearsal, at):
             continue
         stage = database.get(pipeline.current)
         card = None if stage.removed else _pipeline_card(pipeline, stage, now)

@@ -75,12 +75,9 @@ def attention_page(database: Database, oversight: Oversight, now: datetime) -> P
     """Lay out all that needs attention."""
     items = find_attention(database, recent_runs(database, now - KEPT_FOR), oversight.doubts, now)
     shown = items[:MOST_CARDS_ON_THEIR_PAGE]
-    subtitle = (
-        f"A failure leaves this list once it is resumed, launched again or removed, or after {KEPT_FOR.days} days."
-    )
-    page = Page(
-        "Needs attention", subtitle, [Cards([item.describe() for item in shown]) if items else Text("Nothing.")]
-    )
+    subtitle = f"A failure stays here for {KEPT_FOR.days} days, unless it is resumed, launched again or removed."
+    cards = Cards([item.describe() for item in shown])
+    page = Page("Needs attention", subtitle, [cards if items else Text("Nothing needs attention.")])
     if len(items) > len(shown):
         more = Cell(f"{len(items) - len(shown):,} more are among the runs", link="/runs?state=failed,stopped")
         page.blocks.append(Links([more]))

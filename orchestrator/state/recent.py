@@ -7,6 +7,8 @@ from typing import NamedTuple
 from orchestrator.run.run import Cause, State
 from orchestrator.state.database import Database
 
+OPEN_OR_ENDED_SINCE = "is_open OR julianday(json_extract(document, '$.ended_at')) >= julianday(?)"
+"""A condition on sweeps or pipelines."""
 _RECENT = """
 SELECT id, name, json_extract(
     document, '$.created_at', '$.ended_at', '$.state', '$.cause', '$.parent.name', '$.rehearsal', '$.launched_by',

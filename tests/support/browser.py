@@ -5,7 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-WIDE, NARROW = {"width": 1120, "height": 800}, {"width": 390, "height": 800}
+WIDE, NARROW = {"width": 1120, "height": 800}, {"width": 390, "height": 844}
 
 
 @contextmanager

@@ -115,7 +115,8 @@ class Trainee:
         with self.streams["logs"].unsent() as logs, self.streams["metrics"].unsent() as metrics:
             self.run.write_heartbeat(self.number, self.beat, logs | metrics)
         if reason:
-            self.run.write_outcome(self.number, Outcome(at=now, reason=reason, evidence=reason, heartbeat=self.beat))
+            evidence = self.office.evidence.get(reason, reason)
+            self.run.write_outcome(self.number, Outcome(at=now, reason=reason, evidence=evidence, heartbeat=self.beat))
         return bool(reason) and not self.key
 
     def _wait_for_an_order(self):
@@ -170,6 +171,8 @@ class Office:
         self.clouds = {name: Cloud(self, OFFERS.get(name, ())) for name in cloud_names()}
         self.launched, self.says, self.steps_a_minute = [], "", STEPS_A_MINUTE
         self.tokens_a_step = None
+        self.evidence = {}
+        """What a machine says of each way to end."""
         self.machines_wait = False
         """Whether they wait for a next trial, which the agent of an earlier release does not."""
         self.loss_of, self.fate_of = lambda job: 1.0, lambda job: None

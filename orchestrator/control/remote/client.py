@@ -152,6 +152,7 @@ class RemoteClient(ControllerClient):
         return self._replica
 
     def absence(self) -> str | None:
+        """Give a warning if runs need the controller, and it is not there."""
         head = self.head
         if head is None or not head.is_needed:
             return None

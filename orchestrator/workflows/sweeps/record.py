@@ -20,8 +20,6 @@ PREFIX = "sweep-"
 
 SweepState = Literal["running", "succeeded", "failed", "cancelled"]
 
-SweepState = Literal["running", "succeeded", "failed", "cancelled"]
-
 
 class Trial(Frozen):
     """One combination of a sweep's settings, and the run that trains it."""
@@ -63,14 +61,6 @@ class Sweep(Frozen):
     """Whether a remote controller drives it."""
     launched_on: str | None = None
     """Then, the mark of the computer on which `output_dir` means something."""
-
-    @property
-    def state(self) -> SweepState:
-        if not self.ended_at:
-            return "running"
-        if self.cancelled:
-            return "cancelled"
-        return "succeeded" if self.best else "failed"
 
     @property
     def state(self) -> SweepState:
