@@ -107,6 +107,10 @@ if TYPE_CHECKING:
     from orchestrator.upkeep.leaks import gc as gc
     from orchestrator.upkeep.recovery import Recovery as Recovery
     from orchestrator.upkeep.recovery import recover as recover
+    from orchestrator.upkeep.removing import Removed as Removed
+    from orchestrator.upkeep.removing import RunToRemove as RunToRemove
+    from orchestrator.upkeep.removing import rm as rm
+    from orchestrator.upkeep.storage import StoreUsage as StoreUsage
     from orchestrator.web.server import Dashboard as Dashboard
     from orchestrator.web.server import dashboard as dashboard
     from orchestrator.workflows.pipelines.plan import PipelinePlan as PipelinePlan

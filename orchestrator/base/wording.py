@@ -27,6 +27,14 @@ def span(seconds: float) -> str:
     return f"{minutes // 60}h {minutes % 60:02d}m"
 
 
+def in_bytes(size: float) -> str:
+    """Format a size like `512 B`, `3.4 MiB` or `1.2 TiB`."""
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 2**power:
+            return f"{size / 2**power:,.1f} {unit}"
+    return f"{size:.0f} B"
+
+
 def counted(number: int, noun: str) -> str:
     """Put a number before its noun, like `1 row` or `1,200 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -58,6 +58,7 @@ COMMANDS: dict[str, str | _Group] = {
     "export": _Group("jobs", ("skypilot", "shipping.gguf"), "Write a job or a result for another tool."),
     "setup": "upkeep",
     "doctor": "upkeep",
+    "rm": "upkeep",
     "gc": "upkeep",
     "recover": "upkeep",
     "controller": _Group("controller", ("install", "uninstall", "hosting.up", "hosting.down")),

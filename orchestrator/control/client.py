@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import ClassVar, NamedTuple
 
 from orchestrator.control.requests import Request
@@ -107,6 +108,10 @@ class ControllerClient(ABC):
     def monthly_budget(self, accounts: Accounts) -> float | None:
         """Give the budget that the controller keeps all its runs within."""
         return accounts.settings.monthly_budget
+
+    def keep_for(self, accounts: Accounts) -> timedelta | None:
+        """Give the time after which the controller lets checkpoints and data expire."""
+        return accounts.settings.keep_for
 
     def why_not(self, provider: str) -> str | None:
         """Say why the controller could not use a provider that is set up here."""

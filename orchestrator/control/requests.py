@@ -12,6 +12,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.market.binding import Binding
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.run.events import CodeReplaced
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.records import Publication, ScorePair
@@ -52,7 +53,7 @@ class CancelRun(Request):
         return cls(run=run.id, now=now, resumes=run.resumes)
 
     def apply(self, database: Database, now: datetime) -> None:
-        if _stored(database, self.run).resumes == self.resumes:
+        if stored_run(database, self.run).resumes == self.resumes:
             database.update(self.run, lambda stored: stored.cancelling(now=self.now))
 
 
@@ -97,8 +98,9 @@ class ResumeRun(Request):
     def apply(self, database: Database, now: datetime) -> None:
         if self.adopted:
             database.add(self.adopted)
-        run = _stored(database, self.run)
+        run = stored_run(database, self.run)
         if self.restart:
+            require_files(run)
             restart = self.restart
             run = run.resumed(restart.workload, restart.output_dir or run.output_dir, restart.providers, now)
             if restart.new_code:
@@ -122,7 +124,7 @@ class RecordPublication(Request):
     publication: Publication
 
     def apply(self, database: Database, now: datetime) -> None:
-        run = _stored(database, self.run)
+        run = stored_run(database, self.run)
         verdict = "" if run.delivered else run.verdict
         database.update(run.id, lambda stored: stored.but(publication=self.publication, verdict=verdict))
 
@@ -136,11 +138,12 @@ class RecordScores(Request):
     scores: dict[str, ScorePair]
 
     def apply(self, database: Database, now: datetime) -> None:
-        run = _stored(database, self.run)
+        run = stored_run(database, self.run)
         database.update(run.id, lambda stored: stored.but(later_scores=stored.later_scores | self.scores))
 
 
-def _stored(database: Database, run_id: str) -> Run:
+def stored_run(database: Database, run_id: str) -> Run:
+    """Read a run that a request names. Raises `BadInput` if the controller has none of that id."""
     if not database.has(run_id):
         raise BadInput(Mistake(f"the controller has no run {run_id}", "`orchestrate status` lists the runs"))
     return database.get(run_id)

@@ -46,6 +46,8 @@ from orchestrator.daemon.server import (
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.settings import Settings, load_settings, settings_path
 from orchestrator.market.store_urls import team_store_url
+from orchestrator.retention.expiry import Expiry
+from orchestrator.retention.requests import ExpireRun, RecordDeletion, RemoveRuns
 from orchestrator.state.database import Database, DatabaseLost, database_path
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.submit.preflight import has_training_stack
@@ -64,6 +66,7 @@ OLD_TEAM_KEY = "ORCHESTRATE_OLD_TEAM_KEY"
 
 REQUESTS = (
     *(AddRun, CancelRun, ResumeRun, RecordPublication, RecordScores),
+    *(RemoveRuns, ExpireRun, RecordDeletion),
     *(AddSweep, CancelSweep),
     *(AddPipeline, CancelPipeline),
     *(PutSchedule, PauseSchedule, RemoveSchedule, AddNight),
@@ -101,12 +104,13 @@ class RemoteController:
             SweepRunner(database, credentials, clock, pools).look,
             PipelineRunner(database, credentials, clock, pools).look,
             Scheduler(database, credentials, clock, pools, night_worker).look,
+            Expiry(database, credentials, clock, pools, settings).look,
             CredentialExpiry(database, credentials, clock).look,
         ]
         self._heard = 0
         self._owner = ""
         self._can_train = has_training_stack()
-        self._budget = own.settings.monthly_budget
+        self._last_settings = own.settings
         self._lent = accounts(lent, own.settings)
         self._providers: tuple[str, ...] = ()
 
@@ -168,7 +172,7 @@ class RemoteController:
 
     def _presence(self) -> Presence:
         with suppress(BadInput):
-            self._budget = self._settings().monthly_budget
+            self._last_settings = self._settings()
         return Presence(
             at=self._clock(),
             computer=socket.gethostname(),
@@ -177,7 +181,8 @@ class RemoteController:
             can_train=self._can_train,
             providers=self._providers,
             grants_one_run=self.mailbox.store.grants_one_run,
-            monthly_budget=self._budget,
+            monthly_budget=self._last_settings.monthly_budget,
+            keep_for=self._last_settings.keep_for,
             is_needed=self._database.needs_controller(),
             holds_secrets=self._credentials.holds_secrets,
         )

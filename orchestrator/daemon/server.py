@@ -20,6 +20,7 @@ from orchestrator.control.process.service import note_presence
 from orchestrator.control.process.worker_pools import WorkerPools, guarded
 from orchestrator.daemon.night_process import advance_night_in_subprocess
 from orchestrator.market.settings import load_settings
+from orchestrator.retention.expiry import Expiry
 from orchestrator.state.database import Database
 from orchestrator.store.aws_session import LOGIN_VARIABLES
 from orchestrator.workflows.pipelines.record import Pipelines
@@ -86,6 +87,7 @@ def serve(stay: Stay, client: LocalClient, credentials: Credentials, *, wait: bo
             SweepRunner(database, credentials, clock, pools).look,
             PipelineRunner(database, credentials, clock, pools).look,
             Scheduler(database, credentials, clock, pools, advance_night_in_subprocess).look,
+            Expiry(database, credentials, clock, pools).look,
             CredentialExpiry(database, credentials, clock).look,
         ]
         if credentials.for_alerts is None:

@@ -2,9 +2,10 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import time
+from datetime import time, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -18,11 +19,12 @@ from orchestrator.base.home import home
 from orchestrator.base.wording import closest, listed
 from orchestrator.job.document import Key, dotted, parse
 from orchestrator.job.spec import Section
-from orchestrator.job.times import TimeOfDay
+from orchestrator.job.times import TimeOfDay, read_duration
 from orchestrator.job.values import Dollars, Gibibytes, InvalidValue, Line, StoreLocation, Url, one_of
 
 HUB_FREE_GIB = 100e9 / 2**30
 SHORTEST_TEAM_KEY = 24
+KEEP_FOR = timedelta(days=30)
 
 ControllerPlace = Literal["here", "remote"]
 S = TypeVar("S", bound=Section)
@@ -46,6 +48,16 @@ def _read_team_key(value: Any) -> str:
     return value
 
 
+def _read_keep_for(value: Any) -> timedelta | None:
+    text = str(value).strip().lower()
+    if text in {"never", "forever"}:
+        return None
+    if re.fullmatch(r"[\d.]+ ?m?", text):
+        # Whoever means months must not lose files after minutes.
+        raise InvalidValue(f"{text} is ambiguous", "write it in days, like 90d, or write never")
+    return read_duration(value, "90d, 12h or never")
+
+
 class _File(Section):
     store: StoreLocation | None = None
     controller: Annotated[ControllerPlace, one_of(ControllerPlace)] = "here"
@@ -56,6 +68,7 @@ class _File(Section):
     monthly_budget: Dollars | None = None
     notify: Annotated[tuple[str, ...], BeforeValidator(_one_or_several)] = ()
     digest_at: TimeOfDay = time(8)
+    keep_for: Annotated[timedelta | None, BeforeValidator(_read_keep_for)] = KEEP_FOR
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,8 @@ class Settings:
     notify: tuple[str, ...] = field(default=(), repr=False)
     """Apprise's URLs, in which ${NAME} stands for a variable."""
     digest_at: time = time(8)
+    keep_for: timedelta | None = KEEP_FOR
+    """How long a run that has succeeded keeps its checkpoints and data. None is for ever."""
 
     def of(self, provider: str, model: type[S]) -> S:
         """Read a provider's section, and check it against that provider's own model."""

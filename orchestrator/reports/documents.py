@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Literal, get_args
 
 from orchestrator.base.concurrency import gather
+from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.control.clients import Clients
 from orchestrator.job.values import option, pick
@@ -96,6 +97,8 @@ def read_metrics(runs: Sequence[Run]) -> list[RunMetrics]:
 
 
 def _metrics_in_store(run: Run) -> Metrics:
+    if run.removed:
+        raise OrchestrateError(f"the run was removed {run.removed.when}")
     store = open_store(run.store_url)
     metrics = {}
     for attempt in run.attempts:

@@ -19,6 +19,7 @@ from orchestrator.results.converting import GGUF_FOLDER
 from orchestrator.results.steps import StoredStep, find_step
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import BaseReplaced
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
@@ -84,7 +85,7 @@ def find_obstacle(folder: Path) -> str | None:
             return f"{existing} is a file"
         with tempfile.TemporaryFile(dir=existing):
             pass
-        if existing == folder and not _read_receipt(folder) and any(folder.glob("[!.]*")):
+        if existing == folder and not read_receipt(folder) and any(folder.glob("[!.]*")):
             return f"{folder} holds files that are not from an earlier run"
     except OSError as error:
         return f"{folder} can't be written: {error.strerror}"
@@ -117,7 +118,7 @@ def deliver_result(
 
     folder_key = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
     with FileLock(home() / f"delivery-{folder_key}.lock"):
-        earlier = _read_receipt(folder)
+        earlier = read_receipt(folder)
         if may_step_aside and earlier and _outranks(earlier, run):
             suffix = "rehearsal" if run.rehearsal and not earlier.rehearsal else run.id
             beside = folder.with_name(f"{folder.name}-{suffix}")
@@ -168,6 +169,7 @@ def _outranks(earlier: Receipt, run: Run) -> bool:
 
 def deliver(run: Run, store: Store, folder: Path, chosen: StoredStep | None = None) -> int:
     """Fill `folder` with the `chosen` weights, the result, or else the newest checkpoint's. Returns their step."""
+    require_files(run)
     prefixes = [] if chosen else result_prefixes(run, store)
     heartbeat = run.latest.heartbeat if run.latest else None
     if prefixes and heartbeat and not heartbeat.has_result:
@@ -195,7 +197,7 @@ def deliver(run: Run, store: Store, folder: Path, chosen: StoredStep | None = No
 
 def _find_better_result(run: Run, folder: Path, *, is_finished: bool) -> str | None:
     """Say why this run must not replace the result in `folder`, or return None if it may."""
-    earlier = _read_receipt(folder)
+    earlier = read_receipt(folder)
     if earlier is None:
         return None
     if run.rehearsal and not earlier.rehearsal and earlier.run != run.id:
@@ -303,11 +305,12 @@ def _download_unfinished(run: Run, store: Store, folder: Path) -> int:
 
 def run_id_in(folder: Path) -> str | None:
     """Give the id of the run whose result is in `folder`, if there is one."""
-    receipt = _read_receipt(folder)
+    receipt = read_receipt(folder)
     return receipt.run if receipt else None
 
 
-def _read_receipt(folder: Path) -> Receipt | None:
+def read_receipt(folder: Path) -> Receipt | None:
+    """Read what a delivery has put into `folder`. None if it has no receipt that can be read."""
     try:
         return Receipt.model_validate_json((folder / RECEIPT).read_bytes())
     except (OSError, ValueError):
@@ -316,7 +319,7 @@ def _read_receipt(folder: Path) -> Receipt | None:
 
 def _move_in(staging: Path, folder: Path, receipt: Receipt) -> None:
     """Replace the earlier result's files with the staged ones. A file that the user wrote or edited is kept."""
-    earlier_receipt = _read_receipt(folder)
+    earlier_receipt = read_receipt(folder)
     earlier = earlier_receipt.files if earlier_receipt else {}
     for name in {*earlier, *receipt.files}:
         path = folder / name
@@ -353,7 +356,7 @@ def fetch_result(database: Database, run: Run, folder: Path) -> Fetched:
     """Deliver to a folder that the user has asked for, and record it if the result was nowhere else."""
     delivered = deliver_result(database, run, open_store(run.store_url), folder, may_step_aside=False)
     finished = run.state == "succeeded"
-    if finished and (run.replaced_by or not run.delivered):
+    if finished and (run.replaced_by or not run.delivered or run_id_in(Path(run.output_dir)) != run.id):
         database.update(
             run.id, lambda stored: stored.but(delivered=True, replaced_by=None, output_dir=str(folder), verdict="")
         )

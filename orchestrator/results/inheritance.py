@@ -23,6 +23,8 @@ def inherit_weights(run: Run, store: Store, earlier: Run, earlier_store: Store) 
     model = run.workload.model
     assert model, "a command starts from no run"
     assert model.earlier_run, "its model is a run's result"
+    if earlier.removed:
+        raise NotInherited(f"run {earlier.id} was removed {earlier.removed.when}")
     *merged, result = result_prefixes(earlier, earlier_store)
     if model.earlier_run.merged and not merged:
         problem = f"the merge of run {earlier.id} is not in its store"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from orchestrator.run.attempt import Attempt
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.opening import open_store
@@ -32,6 +33,7 @@ def log_lines(
     read_at = -math.inf
     heartbeats_at_last_read = None
     for run in updates:
+        require_files(run)
         attempts = [candidate for candidate in run.attempts if attempt in {None, candidate.number}]
         is_last_read = not follow or run.at_rest or bool(attempt and attempts[0].ended_at)
         # Lines come with a heartbeat, and a store may bill each read.
@@ -100,6 +102,7 @@ def _boot_log(attempt: Attempt) -> list[str]:
 
 def metrics_by_step(run: Run) -> list[dict[str, float]]:
     """Read the metrics of all attempts. For a step that was done again, the later figures hold."""
+    require_files(run)
     store = open_store(run.store_url)
     by_step: dict[int, dict[str, float]] = {}
     for attempt in run.attempts:

@@ -16,6 +16,7 @@ from orchestrator.results.exporting import convert_here
 from orchestrator.results.hub import PushRefused, check_access, files_with_secrets, push
 from orchestrator.results.merging import add_adapter
 from orchestrator.results.whole_model import merge_here
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
 from orchestrator.store.manifests import DamagedFolder, download_folder, upload_folder
@@ -28,6 +29,7 @@ def publish_run(
     run: Run, repo: str | None = None, *, public: bool = False, environment: Mapping[str, str] = os.environ
 ) -> Publication:
     """Push a run's result to `repo` or to its `output.hub_repo`, after a merge or a conversion that is missing."""
+    require_files(run)
     overrides = {"output.hub_repo": repo} if repo else {}
     output = override_job(run.job, Path(run.job_file), overrides).job.output
     if run.state != "succeeded":

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.wording import listed
+from orchestrator.run.missing_files import require_files, require_unexpired
 from orchestrator.run.run import Run
 from orchestrator.run.scores import summary_of
 from orchestrator.store.base import Store
@@ -24,6 +25,7 @@ class StoredStep(NamedTuple):
 
 def find_step(run: Run, store: Store, step: int | None) -> StoredStep:
     """Find that step, or without one the best. Raises `BadInput` if the store does not have it."""
+    require_files(run)
     stored = _stored_steps(run, store)
     found = next((kept for kept in stored if (kept.is_best if step is None else kept.step == step)), None)
     if found:
@@ -31,6 +33,7 @@ def find_step(run: Run, store: Store, step: int | None) -> StoredStep:
     steps = sorted({kept.step for kept in stored})
     fix = f"choose --step {listed(map(str, steps))}" if steps else "it has saved nothing yet"
     if step is not None:
+        require_unexpired(run, "the checkpoints", fix)
         problem = f"run {run.id} has kept no weights of step {step}"
         raise BadInput(Mistake(problem, f"{fix}; checkpoint.keep says how many checkpoints stay", "--step"))
     problem = f"run {run.id} has not been evaluated along the way, so no step is known to be its best"

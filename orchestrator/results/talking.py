@@ -17,12 +17,13 @@ from orchestrator.base.progress import progress_scope, report
 from orchestrator.job.paths import matching_files
 from orchestrator.job.spec import Job
 from orchestrator.results.delivery import result_prefixes
+from orchestrator.results.examples import download_examples
 from orchestrator.results.whole_model import get_base_model, last_line, require_train_extra, require_trained_model
 from orchestrator.run.run import Run
 from orchestrator.store.manifests import DamagedFolder, download_folder
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import Answer, Side
-from orchestrator.store.run_store import ADAPTER, RunStore, split_key
+from orchestrator.store.run_store import ADAPTER, RunStore
 
 ANSWER_TOKENS = 256
 CUT = "…"
@@ -197,7 +198,7 @@ def _download(run: Run, folder: Path) -> None:
     download_folder(store, result_prefixes(run, store)[-1], folder / "result", run.fingerprint)
     if task.adapter and task.adapter.in_bundle:
         download_folder(store, ADAPTER, folder / "adapter", run.fingerprint)
-    if not store.get_file(split_key("eval" if run.workload.eval_rows else "train"), folder / "eval.jsonl"):
+    if not download_examples(run, store, folder / "eval.jsonl"):
         raise DamagedFolder("its rows are missing")
 
 

@@ -11,6 +11,7 @@ from orchestrator.model.folder import folder_digest
 from orchestrator.model.provenance import Base, provenance_of
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.results.merging import merge_command
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
 from orchestrator.store.manifests import download_folder
@@ -19,7 +20,8 @@ from orchestrator.store.run_store import MODEL, RunStore
 
 
 def require_trained_model(run: Run) -> None:
-    """Raise `BadInput` unless our trainer has finished the run."""
+    """Raise `BadInput` unless our trainer has finished the run, and its files are there."""
+    require_files(run)
     if run.job.command:
         fix = f"get its files with `orchestrate fetch {run.id}`"
         raise BadInput(Mistake(f"run {run.id} is a command of your own, whose result may be anything", fix))

@@ -376,6 +376,15 @@ class Intervention(_Event):
         }[self.kind]
 
 
+class FilesDeleted(_Event):
+    """`orchestrate rm` has taken the run's files, or `keep_for` its checkpoints and data."""
+
+    kind: Literal["removed", "expired"]
+
+    def __str__(self) -> str:
+        return "The run's files were removed." if self.kind == "removed" else "Its checkpoints and data expired."
+
+
 Event = Annotated[
     Noted
     | AttemptStarted
@@ -396,6 +405,7 @@ Event = Annotated[
     | RunEnded
     | BaseReplaced
     | CodeReplaced
+    | FilesDeleted
     | Intervention,
     Field(discriminator="kind"),
 ]

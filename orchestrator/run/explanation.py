@@ -136,6 +136,8 @@ def _while_going(run: Run) -> _Remedy:
 def _at_rest(run: Run, now: datetime) -> _Remedy:
     job, last = run.job, run.latest
     resume = partial(_resume, run)
+    if run.removed:
+        return _Remedy(f"It was removed {run.removed.when}, so its logs, checkpoints and result have left the store.")
     if run.awaits_weights:
         return _Remedy("It starts from an earlier stage, so launch its pipeline again.", relaunch(run))
     match run.cause:

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import Intervention
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.store.base import Store
 from orchestrator.store.records import Control, Record
@@ -73,6 +74,7 @@ def take_over(store: Store, owner: str, now: datetime) -> Run:
     term = RunStore(store).claim(owner)
     run = stored_run(store)
     assert run, "its record has been read before"
+    require_files(run)
     run = as_launched(run, now)
     if run.state == "succeeded":
         run = run.but(state="running", cause=None, ended_at=None, verdict="")

@@ -3,8 +3,9 @@
 import math
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.base.errors import OrchestrateError
 
@@ -33,6 +34,14 @@ class StoreUnavailable(StoreError):
 
 class NoStoreAccess(StoreError):
     """A rented machine can't be given access to the store."""
+
+
+class Unlisted(NamedTuple):
+    """What takes room in a store though no listing shows it: earlier versions, and uploads that were cut off."""
+
+    sizes: dict[str, int]
+    unknown: tuple[str, ...] = ()
+    """The kinds of it that this login may not list."""
 
 
 class Store(ABC):
@@ -77,6 +86,17 @@ class Store(ABC):
     @abstractmethod
     def grant(self, seconds: float, attempt: int) -> dict[str, str]:
         """Make the narrowest variables that let an attempt use this store for that long. Raises `NoStoreAccess`."""
+
+    def unlisted(self) -> Unlisted:
+        return Unlisted({})
+
+    def delete_unlisted(self, keys: Collection[str]) -> None:
+        """Delete what is `unlisted` of keys that have been deleted, as far as this login may."""
+        self.delete_many(keys)
+
+    def was_deleted(self) -> bool:
+        """Whether it is known to be gone as a whole, where every other call would take it for unreachable."""
+        return False
 
     def can_copy_from(self, source: "Store") -> bool:
         """Whether `copy_from` keeps the values within the service, and off this computer."""

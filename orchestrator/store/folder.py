@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from orchestrator.store.base import NoStoreAccess, Store, StoreUnavailable, Value
+from orchestrator.store.base import NoStoreAccess, Store, StoreUnavailable, Unlisted, Value
 
 _PARTIAL = ".partial-"
 
@@ -49,11 +49,21 @@ class FolderStore(Store):
         return True
 
     def list(self, prefix: str) -> dict[str, int]:
+        return self._sizes(prefix, of_partial_files=False)
+
+    def unlisted(self) -> Unlisted:
+        return Unlisted(self._sizes("", of_partial_files=True))
+
+    def was_deleted(self) -> bool:
+        with self._access(must_exist=False):
+            return self._root.parent.is_dir() and not os.path.lexists(self._root)
+
+    def _sizes(self, prefix: str, *, of_partial_files: bool) -> dict[str, int]:
         sizes = {}
         with self._access():
             top = self._path(prefix.rstrip("/")) if prefix else self._root
             for folder, _, names in os.walk(top, onerror=_raise_unless_absent):
-                paths = [Path(folder, name) for name in names if not name.startswith(_PARTIAL)]
+                paths = [Path(folder, name) for name in names if name.startswith(_PARTIAL) == of_partial_files]
                 for path in paths:
                     with suppress(FileNotFoundError):
                         sizes[path.relative_to(self._root).as_posix()] = path.stat().st_size

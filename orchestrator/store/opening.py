@@ -42,7 +42,12 @@ def below(url: str, name: str) -> str:
     return f"{base.rstrip('/')}/{name}{question_mark}{query}"
 
 
+def above(url: str) -> str:
+    """Make the URL of the store that another is a subfolder of."""
+    base, question_mark, query = url.partition("?")
+    return base.rstrip("/").rpartition("/")[0] + question_mark + query
+
+
 def beside(url: str, name: str) -> str:
     """Make the URL of a store in the same folder as another."""
-    base, question_mark, query = url.partition("?")
-    return below(base.rstrip("/").rpartition("/")[0] + question_mark + query, name)
+    return below(above(url), name)

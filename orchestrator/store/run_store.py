@@ -2,6 +2,7 @@
 
 bundle/                          the controller, once: task.json, the rows, code.zip, user.zip, model/, adapter/
 bundle/user-HASH.zip             a resume with new code: what user.zip held until then
+bundle/examples.jsonl            whoever lets the rows expire: the few that show how the model was asked
 control/TERM/NNNNNN.json         the controller of that term, like its run.json and its claim
 control/TERM/next-NNNN.json      the same: the trial that the machine of attempt NNNN is to run next
 control/TERM/token-NNNN.json     the same: the newest token of attempt NNNN, sealed
@@ -35,6 +36,8 @@ MODEL = "bundle/model/"
 ADAPTER = "bundle/adapter/"
 EVALUATED = "bundle/evaluated/"
 """The result that a run of `orchestrate eval` scores."""
+EXAMPLES = "bundle/examples.jsonl"
+"""The few rows that are kept when a run's data expires."""
 OPTIMIZER = "optimizer.pt"
 """Among the files of a checkpoint."""
 CARRIED_OUTPUT = ".orchestrate-output/"
@@ -90,6 +93,10 @@ def gguf_prefix(attempt: int) -> str:
 
 def handover_key(term: str) -> str:
     return f"control/{term}/run.json"
+
+
+def is_handover_key(key: str) -> bool:
+    return key.endswith("/run.json") and bool(_CONTROL_KEY.fullmatch(key))
 
 
 def write_record(store: Store, key: str, record: Record) -> None:

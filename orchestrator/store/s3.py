@@ -6,7 +6,8 @@ The URL is s3://BUCKET/PATH, with `region` and `endpoint` in its query so that a
 import math
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from orchestrator.store.aws_session import (
     create_private_bucket,
     error_code,
 )
-from orchestrator.store.base import PART_BYTES, TOKEN_FILE, NoStoreAccess, Store, StoreUnavailable, Value
+from orchestrator.store.base import PART_BYTES, TOKEN_FILE, NoStoreAccess, Store, StoreUnavailable, Unlisted, Value
 from orchestrator.store.s3_tokens import (
     ISSUER,
     LONGEST_TOKEN_S,
@@ -139,6 +140,41 @@ class S3Store(Store):
                 reply = self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
                 if reply.get("DeleteMarker"):
                     self._delete_versions(self._prefix + key)
+
+    def unlisted(self) -> Unlisted:
+        sizes: Counter[str] = Counter()
+        unknown: list[str] = []
+        with self._access():
+            with _if_possible("earlier versions", unknown):
+                for version in self._entries("list_object_versions", "Versions", Prefix=self._prefix):
+                    if not version["IsLatest"]:
+                        sizes[version["Key"].removeprefix(self._prefix)] += version["Size"]
+            with _if_possible("unfinished uploads", unknown):
+                for upload in self._uploads():
+                    with _if_possible("unfinished uploads", unknown):
+                        parts = self._entries("list_parts", "Parts", **upload)
+                        sizes[upload["Key"].removeprefix(self._prefix)] += sum(part["Size"] for part in parts)
+        return Unlisted(dict(sizes), tuple(dict.fromkeys(unknown)))
+
+    def delete_unlisted(self, keys: Collection[str]) -> None:
+        with self._access():
+            with _if_possible("unfinished uploads", []):
+                for upload in self._uploads():
+                    if upload["Key"].removeprefix(self._prefix) in keys:
+                        with _if_possible("unfinished uploads", []):
+                            self._client.abort_multipart_upload(Bucket=self._bucket, **upload)
+            with _if_possible("earlier versions", []):
+                for key in keys:
+                    self._delete_versions(self._prefix + key)
+
+    def _uploads(self) -> tuple[dict[str, str], ...]:
+        """List the uploads in parts that were begun, and neither completed nor given up."""
+        uploads = self._entries("list_multipart_uploads", "Uploads", Prefix=self._prefix)
+        return tuple({"Key": upload["Key"], "UploadId": upload["UploadId"]} for upload in uploads)
+
+    def _entries(self, operation: str, field: str, **arguments: str) -> Iterator[dict[str, Any]]:
+        for page in self._client.get_paginator(operation).paginate(Bucket=self._bucket, **arguments):
+            yield from page.get(field, ())
 
     def can_copy_from(self, source: Store) -> bool:
         return isinstance(source, S3Store) and source._endpoint == self._endpoint
@@ -290,3 +326,15 @@ def _refusing(problem: str, *codes: str, fix: str = _SET_UP_AN_ISSUER) -> Iterat
         if error_code(error) not in codes:
             raise
         raise NoStoreAccess(problem, fix) from None
+
+
+@contextmanager
+def _if_possible(what: str, denied: list[str]) -> Iterator[None]:
+    """Pass over what a service lacks or has just finished. If the login may not ask, add `what` to `denied`."""
+    try:
+        yield
+    except ClientError as error:
+        if error_code(error) == "AccessDenied":
+            denied.append(what)
+        elif error_code(error) not in {"NotImplemented", "NoSuchUpload"}:
+            raise

@@ -19,7 +19,7 @@ from orchestrator.state import handover
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.records import utc_now
-from orchestrator.store.run_store import TASK, RunStore, Superseded
+from orchestrator.store.run_store import ANNOUNCED, TASK, RunStore, Superseded
 from orchestrator.submit.preflight import find_unset_secrets
 
 _FIX = "give the run's own folder, such as s3://BUCKET/runs/ID or hf://buckets/NAMESPACE/orchestrate/ID"
@@ -36,7 +36,8 @@ class FoundRun(NamedTuple):
 
 def is_store_address(reference: str) -> bool:
     """Tell whether a reference to a run is the URL or folder of its store, and not its id or name."""
-    return "://" in reference or os.path.isfile(os.path.expanduser(f"{reference}/{TASK}"))  # noqa: PTH111, PTH113
+    paths = (os.path.expanduser(f"{reference}/{key}") for key in (TASK, ANNOUNCED))  # noqa: PTH111
+    return "://" in reference or any(map(os.path.isfile, paths))
 
 
 def find_run_in_store(location: str, accounts: Accounts, database: Database) -> FoundRun:

@@ -16,6 +16,7 @@ from orchestrator.planning.examine import ExaminedJob, examine
 from orchestrator.planning.memory.parameters import real_targets
 from orchestrator.planning.placement.workload import Workload
 from orchestrator.results.delivery import result_prefixes
+from orchestrator.run.missing_files import removal_mistake
 from orchestrator.run.run import Run
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.manifests import StoredFolder, is_complete
@@ -32,9 +33,12 @@ def find_earlier_result(source: JobFile) -> Model | None:
 
     Raises `BadInput` if that run has no result to start from.
     """
-    run = _find_run(source)
+    run = find_named_run(source)
     if run is None:
         return None
+    removal = removal_mistake(run)
+    if removal:
+        raise BadInput(source.mistake("model", removal.problem, removal.fix))
     if run.state != "succeeded":
         problem = f"run {run.id} has not succeeded" if run.at_rest else f"run {run.id} is still going"
         fix = f"wait for it or resume it, or name the folder of `orchestrate fetch {run.id} --to FOLDER`"
@@ -89,8 +93,11 @@ def result_of(run_id: str, workload: Workload, *, has_base: bool) -> Model:
     return base.but(adapter=adapter, earlier_run=earlier.but(has_base=has_base))
 
 
-def _find_run(source: JobFile) -> Run | None:
-    """A word without `run:` means a run only if it is no folder, no model such as gpt2, and no colleague's job."""
+def find_named_run(source: JobFile) -> Run | None:
+    """Find the run that a job's `model` names, if it names one.
+
+    A word without `run:` means a run only if it is no folder, no model such as gpt2, and no colleague's job.
+    """
     typed = source.job.model or ""
     is_marked = typed.startswith(PREFIX)
     if not is_marked and (not typed or "/" in typed or os.path.isdir(resolve(typed, source.folder))):  # noqa: PTH112

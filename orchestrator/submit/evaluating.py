@@ -27,6 +27,7 @@ from orchestrator.planning.checks.scorers import check_scorers
 from orchestrator.planning.placement.rank import Progress
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.results.whole_model import require_trained_model, require_unchanged_base
+from orchestrator.run.missing_files import require_unexpired
 from orchestrator.run.run import Run
 from orchestrator.run.scores import scores_of
 from orchestrator.state import handover
@@ -170,9 +171,10 @@ def _make_job(run: Run, scorers: Sequence[str], tasks: Sequence[str], overrides:
 
 def _try_scorers(source: JobFile, run: Run, store: Store) -> None:
     """Raise `BadInput` for a scorer that can't score the run's held-out rows, as a launch does."""
+    fix = "score it on a task of your own, or see its answers with `orchestrate try RUN --file ROWS`"
     if not run.workload.eval_rows:
-        fix = "score it on a task of your own, or see its answers with `orchestrate try RUN --file ROWS`"
         raise BadInput(Mistake(f"run {run.id} has held no rows out", fix))
+    require_unexpired(run, "the held-out rows", fix)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "eval.jsonl")
         if not store.get_file(split_key("eval"), path):
@@ -208,7 +210,11 @@ def _write_bundle(evaluation: Run, run: Run, code: UserCode, accounts: Accounts)
     store.put(CODE, zip_own_code())
     if code.files:
         store.put(USER_CODE, zip_files(code.files))
-    store.copy_from(theirs, {split_key("eval"): split_key("eval")})
+    if run.expired:
+        # Only tasks are scored, which bring rows of their own.
+        store.put(split_key("eval"), b"")
+    else:
+        store.copy_from(theirs, {split_key("eval"): split_key("eval")})
     folders = {EVALUATED: result_prefixes(run, theirs)[-1]}
     if task.adapter and task.adapter.in_bundle:
         folders[ADAPTER] = ADAPTER

@@ -11,6 +11,7 @@ from orchestrator.job.overrides import Overrides, as_texts
 from orchestrator.job.paths import output_folder
 from orchestrator.market.accounts import Accounts
 from orchestrator.run.events import CodeReplaced
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.store.manifests import checkpoints
 from orchestrator.store.records import utc_now
@@ -48,6 +49,7 @@ def resume_run(
     accounts = Accounts()
     client, found = _find(reference, accounts, remote)
     run = found.run
+    require_files(run)
     source = override_job(run.job, Path(run.job_file), overrides)
     if new_code:
         _require_a_pause(run, as_launched=as_launched)

@@ -12,6 +12,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.model.earlier_run import PREFIX
 from orchestrator.planning.placement.rank import Progress
 from orchestrator.planning.placement.workload import ROWS_VERSION, Workload
+from orchestrator.run.missing_files import require_unexpired
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.store.base import Store
@@ -99,9 +100,10 @@ def _all_overrides(finished: Run, more: tuple[str, ...]) -> tuple[str, ...] | No
 
 def _last_checkpoint(run: Run, store: Store) -> CheckpointRef:
     """Find the checkpoint of a run's last step. Raises `BadInput` unless training can go on from it."""
+    fix = f"start from its weights alone, with model: {PREFIX}{run.id}"
+    require_unexpired(run, "the checkpoints and rows", fix)
     steps = run.workload.total_steps
     checkpoint = next((checkpoint for checkpoint in checkpoints(store) if checkpoint.step == steps), None)
-    fix = f"start from its weights alone, with model: {PREFIX}{run.id}"
     if run.last_step < steps:
         raise BadInput(Mistake(f"run {run.id} has stopped early, since more steps brought no gain", fix))
     has_optimizer = checkpoint and f"{checkpoint.prefix}files/{OPTIMIZER}" in store.list(checkpoint.prefix)

@@ -16,6 +16,7 @@ from orchestrator.market.provider import Provider
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.run import Run
 from orchestrator.store.records import utc_now
+from orchestrator.upkeep.storage import Storage, survey_stores
 
 TIME_LIMIT_S = 120
 
@@ -29,8 +30,8 @@ class FoundMachine(Frozen):
     detail: str
 
 
-class Inventory(Frozen):
-    """All the machines that the providers list with our mark."""
+class Inventory(Storage):
+    """All the machines that the providers list with our mark, and what the stores hold."""
 
     machines: tuple[FoundMachine, ...]
     unknown: dict[str, str]
@@ -39,11 +40,20 @@ class Inventory(Frozen):
     """The providers that are set up in this shell. No other was asked."""
 
 
-def gc(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> Inventory:
-    """Compare the machines that are marked as ours with our records.
+def gc(
+    *, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False, free: bool | Callable[[int], bool] = False
+) -> Inventory:
+    """Compare the machines that are marked as ours with our records, and add up what the stores hold.
 
-    Those that no run is using are deleted if `delete` is true, or is a function that agrees to them.
+    Machines that no run is using are deleted if `delete` is true, or is a function that agrees to them. Files that have
+    expired or were removed are deleted if `free` is true, or is a function that agrees to that many bytes.
     """
+    machines = find_leaks(delete=delete)
+    return machines.but(**dict(survey_stores(Clients().readable(), Accounts(), free)))
+
+
+def find_leaks(*, delete: bool | Callable[[Sequence[FoundMachine]], bool] = False) -> Inventory:
+    """Take the inventory of the machines alone."""
     accounts = Accounts()
     here, *remotes = Clients().all
     inventories = [_take_inventory(here, accounts, delete)]

@@ -30,10 +30,10 @@ from orchestrator.state.index import Index
 from orchestrator.state.salvage import COMPANIONS, is_whole, readable_records
 from orchestrator.store.opening import below
 from orchestrator.store.records import EndReason, utc_now
-from orchestrator.store.run_store import FIRST_TERM, TASK
+from orchestrator.store.run_store import FIRST_TERM, is_handover_key
 from orchestrator.submit.prepare import bind_accounts
 from orchestrator.submit.store_choice import default_stores
-from orchestrator.upkeep.leaks import Inventory, gc
+from orchestrator.upkeep.leaks import Inventory, find_leaks
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
 
 CONTROLLER_LEAVES_WITHIN_S = 60
@@ -56,10 +56,11 @@ class Recovery(Frozen):
     """The providers' machines, as `gc` sees them afterwards. None is deleted."""
 
 
-def recover(stores: Iterable[str] = ()) -> Recovery:
+def recover(stores: Iterable[str] = (), *, everyones: bool = False) -> Recovery:
     """Rebuild a damaged or deleted database, or add to a whole one the runs that it lacks.
 
-    `stores` are searched beside those that this computer knows of.
+    `stores` are searched beside those that this computer knows of. With `everyones`, the ended runs of other computers
+    are added too, for their costs.
     """
     path = database_path()
     accounts = Accounts()
@@ -70,7 +71,7 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
         database = LocalClient().database
         known = {run.id: run for run in database.all()}
         # A whole database knows more than the stores do.
-        found = _read_stores(stores, accounts, known.values(), unread, skipped=known.values())
+        found = _read_stores(stores, accounts, known.values(), unread, skipped=known.values(), everyones=everyones)
         added = [run for run in found.values() if run.id not in known]
         for run in added:
             database.add(_as_recovered(run, accounts))
@@ -78,7 +79,7 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
         salvaged = {run.id: run for run in readable_records(path, "runs", Run.load)}
         # So does the record of a run that is over.
         settled = [run for run in salvaged.values() if run.settled]
-        found = _read_stores(stores, accounts, salvaged.values(), unread, skipped=settled)
+        found = _read_stores(stores, accounts, salvaged.values(), unread, skipped=settled, everyones=everyones)
         newer = {run.id: run for run in found.values() if not _salvaged_is_newer(salvaged.get(run.id), run)}
         added = sorted((salvaged | newer).values(), key=lambda run: run.created_at)
         schedules = _salvage_schedules(path)
@@ -93,12 +94,18 @@ def recover(stores: Iterable[str] = ()) -> Recovery:
         schedules=tuple(schedule.name for schedule in schedules),
         relaunches=tuple(dict.fromkeys(relaunch(run) for run in added if _was_cut_off(run))),
         unread=unread,
-        inventory=gc(),
+        inventory=find_leaks(),
     )
 
 
 def _read_stores(
-    named: Iterable[str], accounts: Accounts, known: Iterable[Run], unread: dict[str, str], *, skipped: Iterable[Run]
+    named: Iterable[str],
+    accounts: Accounts,
+    known: Iterable[Run],
+    unread: dict[str, str],
+    *,
+    skipped: Iterable[Run],
+    everyones: bool,
 ) -> dict[str, Run]:
     """Read this computer's runs from their stores, by id. The stores that can't be read are added to `unread`."""
     our_urls = {*Index(database_path()).store_urls(), *(run.store_url for run in known)}
@@ -108,7 +115,17 @@ def _read_stores(
     with ThreadPoolExecutor(READERS) as pool:
         stored = [run for run in pool.map(partial(_read_run, accounts, unread), urls) if run]
     ours = [run for run in stored if run.store_url in our_urls or _has_our_mark(run, accounts)]
-    return {run.id: _bring_up_to_date(run, accounts) for run in ours}
+    found = {run.id: _bring_up_to_date(run, accounts) for run in ours}
+    # A remote controller's runs come with its state.
+    theirs = [run for run in stored if everyones and run.id not in found and run.settled and not run.remote]
+    return found | {run.id: _as_another_computers(run) for run in theirs}
+
+
+def _as_another_computers(run: Run) -> Run:
+    """Keep this computer from resuming or deleting what is not its own. A run that was removed has neither left."""
+    if run.removed and run.removed.is_done:
+        return run
+    return changes.handed_over(run, run.ended_at or utc_now())
 
 
 def _list_run_urls(named: Iterable[str], accounts: Accounts, unread: dict[str, str]) -> Iterator[str]:
@@ -130,7 +147,7 @@ def _list_run_urls(named: Iterable[str], accounts: Accounts, unread: dict[str, s
             continue
         for key in keys:
             run_id, _, name = key.partition("/")
-            if name == TASK:
+            if is_handover_key(name):
                 yield below(root, run_id)
 
 
@@ -156,7 +173,7 @@ def _bring_up_to_date(run: Run, accounts: Accounts) -> Run:
     """Add what a store's copy of a run lacks, since it is written before a launch and before a delivery."""
     now = utc_now()
     if run.term != FIRST_TERM and not run.term.endswith(accounts.owner):
-        return changes.handed_over(run, run.ended_at or now)
+        return _as_another_computers(run)
     run = handover.as_launched(run, now)
     return run.but(delivered=run.state == "succeeded" and run_id_in(Path(run.output_dir)) == run.id)
 

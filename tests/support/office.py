@@ -14,6 +14,7 @@ from orchestrator.job.evaluations import task_name
 from orchestrator.job.rewards import score_name
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Fault, Machine, Provider, ProviderError
+from orchestrator.retention.expiry import Expiry
 from orchestrator.state.database import Database
 from orchestrator.store.manifests import delete_folder, upload_folder
 from orchestrator.store.opening import open_store
@@ -191,6 +192,7 @@ class Office:
             SweepRunner(database, credentials, clock, WorkerPools()),
             PipelineRunner(database, credentials, clock, WorkerPools()),
             Scheduler(database, credentials, clock, WorkerPools(), self.advance_night),
+            Expiry(database, credentials, clock, WorkerPools()),
         ]
 
     def advance_night(self, night, environment):

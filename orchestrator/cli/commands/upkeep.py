@@ -1,4 +1,4 @@
-"""`setup`, `doctor`, `gc` and `recover`: look after accounts, machines and the database."""
+"""`setup`, `doctor`, `rm`, `gc` and `recover`: look after accounts, machines, stores and the database."""
 
 from typing import Annotated
 
@@ -49,18 +49,45 @@ def doctor(
         raise typer.Exit(1)
 
 
-def gc(
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete leaked machines without asking.")] = False,
+def rm(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, sweeps or pipelines.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also a run that is going, is needed, or has the only copy of its result.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find machines of ours that no run is using, and delete them.
+    """Delete a run's files from the store. Its record and its costs stay.
+
+    Example: orchestrate rm k3x9qd
+    """
+    from orchestrator.cli.views.storage import review_removal, show_removed
+
+    screen = console(as_json)
+    removed = orchestrator.rm(runs, force=force, review=lambda doomed: review_removal(screen, doomed, ask=not yes))
+    show_removed(screen, removed)
+    if as_json:
+        print_json(removed)
+    if any(run.problem for run in removed.runs):
+        raise typer.Exit(1)
+
+
+def gc(
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Delete leaked machines and expired files without asking.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete machines that no run is using, and show what the store holds.
 
     Example: orchestrate gc --yes
     """
+    from orchestrator.cli.views.storage import confirm_freeing, show_storage
     from orchestrator.cli.views.upkeep import confirm_deletion, count_leaked, show_inventory
 
-    inventory = orchestrator.gc(delete=lambda leaked: yes or confirm_deletion(leaked))
+    inventory = orchestrator.gc(delete=lambda leaked: yes or confirm_deletion(leaked), free=yes or confirm_freeing)
     show_inventory(console(as_json), inventory)
+    show_storage(console(as_json), inventory)
     if as_json:
         print_json(inventory)
     if count_leaked(inventory) or inventory.unknown:
@@ -69,6 +96,9 @@ def gc(
 
 def recover(
     store: Annotated[list[str] | None, typer.Option(metavar="URL", help="Another store to search. Repeatable.")] = None,
+    everyones: Annotated[
+        bool, typer.Option("--all", help="Also add the ended runs of other computers, for their costs.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Rebuild a damaged or deleted database from the runs' stores.
@@ -77,7 +107,7 @@ def recover(
     """
     from orchestrator.cli.views.upkeep import show_recovery
 
-    recovery = orchestrator.recover(store or ())
+    recovery = orchestrator.recover(store or (), everyones=everyones)
     show_recovery(console(as_json), recovery)
     if as_json:
         print_json(recovery)

@@ -218,6 +218,8 @@ def rested(run: Run, end: EndRun, now: datetime) -> Run:
     """Bring a run to rest."""
     run = run.but(state=end.state, cause=end.cause, verdict=end.message, ended_at=now)
     run = run.but(usd_to_finish=end.usd_to_finish, queued=False, offered=None, waiting=None, waiting_since=None)
+    if end.state == "succeeded":
+        run = run.but(kept_since=now)
     if end.state not in ("succeeded", "failed", "stopped"):
         return run
     why = first_line(end.message)

@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import cached_property
 
 from filelock import FileLock
@@ -116,6 +117,10 @@ class RemoteClient(ControllerClient):
     def monthly_budget(self, accounts: Accounts) -> float | None:
         head = self.head
         return head.monthly_budget if head else accounts.settings.monthly_budget
+
+    def keep_for(self, accounts: Accounts) -> timedelta | None:
+        head = self.head
+        return head.keep_for if head else None
 
     def why_not(self, provider: str) -> str | None:
         head = self.head

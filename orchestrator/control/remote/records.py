@@ -35,6 +35,7 @@ class Presence(Frozen):
     grants_one_run: bool
     """False if a machine that gets the store from its login can reach all of it."""
     monthly_budget: float | None
+    keep_for: timedelta | None = None
     is_needed: bool
     """Whether it has work to watch."""
     holds_secrets: bool

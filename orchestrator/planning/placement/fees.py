@@ -6,6 +6,7 @@ for the cheapest regions in the US, without free tiers. docs/reference/prices.md
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from orchestrator.catalog.offer import Offer
@@ -22,6 +23,8 @@ S3_BETWEEN_REGIONS_USD_PER_GB = 0.02
 S3_TO_INTERNET_USD_PER_GB = 0.09
 S3_WRITE_USD = 0.005 / 1000
 S3_READ_USD = 0.0004 / 1000
+S3_STORAGE_USD_PER_GIB_MONTH = 0.023
+"""For storage, AWS's GB has 2**30 bytes."""
 
 REPORTS_PER_HOUR = 120
 WRITES_PER_REPORT = 3
@@ -30,6 +33,21 @@ READS_PER_HOUR = 1200
 """Of one key that is watched."""
 LISTS_PER_HOUR = 60
 """Of the control records, by the controller and by each node."""
+
+
+class StoragePrice(NamedTuple):
+    """What a store charges for what it keeps."""
+
+    usd_per_gib_month: float
+    source: str
+
+
+def storage_price(store_url: str) -> StoragePrice | None:
+    """Give a store's price if it is known. The Hub's depends on the plan, and on all else that the account holds."""
+    if not _is_s3_on_aws(store_url, CloudRates()):
+        return None
+    source = f"S3 Standard's list price in us-east-1, ${S3_STORAGE_USD_PER_GIB_MONTH} a GiB"
+    return StoragePrice(S3_STORAGE_USD_PER_GIB_MONTH, source)
 
 
 def disk_usd_per_hour(offer: Offer, gib: float) -> float:

@@ -170,7 +170,7 @@ def _usable_runs(preparer: Preparer, key: str, *, rehearsal: bool, only_finished
     client = preparer.client
     usable = []
     for run in Pipelines(client.database).runs_for_key(key) if client.has_database else ():
-        if run.rehearsal != rehearsal or run.cause == "adopted":
+        if run.rehearsal != rehearsal or run.removed or run.cause == "adopted":
             continue
         if run.state == "succeeded":
             is_usable = _is_in_its_store(run, preparer)

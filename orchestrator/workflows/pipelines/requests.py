@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.control.requests import Request
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.workflows.pipelines.record import Pipeline, Pipelines
@@ -20,6 +21,9 @@ class AddPipeline(Request):
 
     def apply(self, database: Database, now: datetime) -> None:
         pipelines = Pipelines(database)
+        for stage in self.pipeline.stages:
+            if database.has(stage.run):
+                require_files(database.get(stage.run))
         for run in self.runs:
             earlier = database.get(run.id) if database.has(run.id) else None
             has_a_twin = any(

@@ -129,6 +129,7 @@ def _runner_settings(accounts: Accounts, store: str) -> dict[str, Any]:
         "providers": settings.providers,
         "monthly_budget": settings.monthly_budget,
         "digest_at": f"{settings.digest_at:%H:%M}",
+        "keep_for": f"{settings.keep_for.total_seconds():.0f}s" if settings.keep_for else "never",
     }
 
 

@@ -239,7 +239,7 @@ def _needs_another_share(trial: Trial, run: Run, now: datetime) -> bool:
     """Tell whether a trial has stopped at its share, and not at the job's own budget."""
     if not (run.settled and run.cause is EndReason.BUDGET):
         return False
-    if run.resumes >= MOST_RESUMES:
+    if run.removed or run.resumes >= MOST_RESUMES:
         return False
     return trial.most_usd is None or run.held_usd(now) + predict_need_usd(trial, run) <= trial.most_usd
 

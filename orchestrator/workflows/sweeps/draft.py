@@ -275,7 +275,7 @@ def _draft_trial(settings: Settings, key: str, prepared: Prepared, sweeps: Sweep
 
 
 def _classify_earlier_run(earlier: Run, new: Run, sweeps: Sweeps, *, early_stop: bool) -> Work:
-    if earlier.cause == "adopted" or any(event.kind == "code_replaced" for event in earlier.events):
+    if earlier.removed or earlier.cause == "adopted" or any(event.kind == "code_replaced" for event in earlier.events):
         return "new"
     if has_an_answer(earlier, early_stop=early_stop):
         return "finished"

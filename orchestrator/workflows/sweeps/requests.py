@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.frozen import Frozen
 from orchestrator.control.requests import Request
+from orchestrator.run.missing_files import require_files
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
 from orchestrator.workflows.sweeps.record import Sweep, Sweeps
@@ -41,6 +42,9 @@ class AddSweep(Request):
 
     def apply(self, database: Database, now: datetime) -> None:
         sweeps = Sweeps(database)
+        for taken_up in self.sweep.trials:
+            if database.has(taken_up.run):
+                require_files(database.get(taken_up.run))
         for trial in self.trials:
             earlier = sweeps.run_for_key(trial.key)
             if EarlierRun.of(earlier) != trial.earlier:

@@ -21,6 +21,7 @@ from orchestrator.data.messages import THOUGHT, as_messages
 from orchestrator.data.rows import Row, question_of
 from orchestrator.job.spec import Precision
 from orchestrator.rendering.renderer import Renderer
+from orchestrator.results.examples import EXAMPLE_ROWS
 from orchestrator.results.talking import Piece, Prompt
 from orchestrator.store.records import Assignment, Task
 from orchestrator_training.channel import AttemptSpec
@@ -28,8 +29,6 @@ from orchestrator_training.trainer.finished_runs import FinishedRun
 from orchestrator_training.trainer.questions import Question, ask
 from orchestrator_training.trainer.rows import read_rows
 
-EXAMPLE_ROWS = 200
-"""What this many of the run's rows have in common, such as a system prompt, is given to a typed prompt too."""
 QUANTIZED_BYTES = 0.75
 """About what a parameter takes under QLoRA, with the layers that stay in 16 bits."""
 USABLE_SHARE = 0.9
