@@ -149,7 +149,7 @@ def _examine(url: str, entries: list[_Owned], accounts: Accounts) -> tuple[Store
 
 
 def _list(url: str, runs: list[Run], accounts: Accounts) -> _Listing:
-    """List a bucket at once, since requests are billed. A folder's other files are not the store's, and cost nothing."""
+    """List a bucket at once, since requests are billed. Of a folder, only the runs are listed."""
     listed: dict[str, dict[str, int]] = defaultdict(dict)
     hidden: dict[str, dict[str, int]] = defaultdict(dict)
     unknown: tuple[str, ...] = ()
