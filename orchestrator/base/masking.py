@@ -14,6 +14,11 @@ BLOCK_BYTES = 2**22
 
 _LOOKS_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+_NAMED_SECRET = re.compile(
+    r"""((?:(?<![\w-])--[\w-]*(?:token|secret|passwd|password|key) +|(?:token|secret|passwd|password|key)=|bearer +))"""
+    r"""(?!["']?\$|--)(?:"[^"]*"|'[^']*'|[^\s"'&]+)""",
+    re.IGNORECASE,
+)
 _PATH_OR_PUNCTUATION = re.compile(r"[~/][\w./-]*|\W*")
 # Each begins with fixed letters, which makes the search fast. Issuers mark their keys so that they can be found.
 _KEY_SHAPES = [
@@ -103,6 +108,15 @@ class Masker:
             for spelling in masker._masked:
                 text = text.replace(spelling, MASK)
         return text
+
+    def setting(self, key: str, text: str) -> str:
+        """Hide what may be a secret in a setting's value: also by its key or its shape, or an option's name in it.
+
+        A job with one of this computer's secrets is refused, but whoever shows a job may not be who launched it.
+        """
+        text = _NAMED_SECRET.sub(rf"\1{MASK}", self(text))
+        text = _URL_PASSWORD.sub(lambda url: url[0].removesuffix(f"{url[1]}@") + f"{MASK}@", text)
+        return MASK if looks_secret(key) or self.finds_a_secret(text) else text
 
     def finds_a_secret(self, text: str) -> bool:
         """Whether the text holds one of these secrets, or something shaped like a private key or a well-known token."""

@@ -8,7 +8,7 @@ import pygal
 from pygal.style import Style
 
 from orchestrator.base.wording import dollars, printable, span
-from orchestrator.reports.page import Bars, Chart, Curves, Point, StretchKind, Timeline, TradeOff
+from orchestrator.reports.page import Bars, Chart, Curves, Point, StretchKind, Timeline, TradeOff, Usage
 
 WIDE_PX = 1000
 NARROW_PX = 400
@@ -46,6 +46,8 @@ def draw(chart: Chart, width: int) -> Drawing:
         return _draw_timeline(chart, width)
     if isinstance(chart, Curves):
         return _draw_curves(chart, width)
+    if isinstance(chart, Usage):
+        return _draw_usage(chart, width)
     if chart.over_time:
         return _draw_columns(chart, width)
     return _draw_bars(chart, width)
@@ -148,14 +150,13 @@ def _draw_timeline(chart: Timeline, width: int) -> Drawing:
         y_labels.append({"value": lane_y[attempt], "label": label})
 
     end_s = max(stretch.until_s for stretch in chart.stretches)
-    tick_s = next((seconds for seconds in _ROUND_SECONDS if end_s / seconds <= width // 100), end_s / 3)
     graph = _new_graph(
         pygal.XY,
         width,
         height + 22 * lanes,
         xrange=(0, end_s),
         range=(ticks[0] - lane_height * (lanes + 0.9), ticks[-1]),
-        x_labels=_labels([index * tick_s for index in range(int(end_s / tick_s) + 1)], _short_span),
+        x_labels=_time_labels(end_s, width),
         y_labels=y_labels,
         x_title="time since the launch",
         allow_interruptions=True,
@@ -188,6 +189,32 @@ def _draw_curves(chart: Curves, width: int) -> Drawing:
         graph.add(printable(name), [(point.x, point.y) for point in curve], show_dots=len(curve) == 1)
     legend = {number: name for number, name in enumerate(chart.series) if chart.series[name]}
     return Drawing(_render(graph), legend, "curves")
+
+
+def _time_labels(end_s: float, width: int) -> list[AxisLabel]:
+    tick_s = next((seconds for seconds in _ROUND_SECONDS if end_s / seconds <= width // 100), end_s / 3)
+    return _labels([index * tick_s for index in range(int(end_s / tick_s) + 1)], _short_span)
+
+
+def _draw_usage(chart: Usage, width: int) -> Drawing:
+    ticks = [tick for tick in _ticks(0, chart.top, 4) if tick <= chart.top]
+    graph = _new_graph(
+        pygal.XY,
+        width,
+        130,
+        xrange=(0, chart.end_s),
+        range=(0, chart.top or 1),
+        x_labels=_time_labels(chart.end_s, width),
+        y_labels=_labels(ticks, "{:g}".format),
+        allow_interruptions=True,
+        show_dots=False,
+    )
+    graph.add("use", _curve_lines(chart.curves))
+    legend = {0: chart.label}
+    if chart.limits:
+        graph.add("limit", _curve_lines(chart.limits))
+        legend[1] = "all there is"
+    return Drawing(_render(graph), legend, "usage")
 
 
 def _stretch_lines(chart: Timeline, kind: StretchKind, lane_y: dict[int, float]) -> list[Any]:

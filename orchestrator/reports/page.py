@@ -1,5 +1,6 @@
 """What a page is made of. All its strings are plain text, which each format escapes in its own way."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -126,10 +127,41 @@ class Form:
     """Unless it is None, runs can be compared. These are ticked, and not in the page's table."""
 
 
+class LogRow(NamedTuple):
+    """A line of a log, after where it stands."""
+
+    place: Cell
+    text: str
+
+
 @dataclass(frozen=True)
 class Log:
     """A machine's output, as it was printed. Only HTML shows it."""
 
+    rows: Sequence[LogRow]
+    sought: str = ""
+    """The text to highlight."""
+    marked: int | None = None
+    """The row at which it opens, in place of its end."""
+
+    def pieces(self, row: LogRow) -> list[str]:
+        """Cut a row's text so that every second piece is what was sought."""
+        return re.split(f"({re.escape(self.sought)})", row.text, flags=re.IGNORECASE) if self.sought else [row.text]
+
+
+@dataclass(frozen=True)
+class LogSearch:
+    """The field that searches a log. Only the dashboard shows it."""
+
+    path: str
+    sought: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Lines that are shown once their summary is clicked. Only HTML has them."""
+
+    summary: str
     text: str
 
 
@@ -195,8 +227,20 @@ class Curves:
     series: dict[str, list[Point]]
 
 
-Chart = Bars | TradeOff | Timeline | Curves
-Block = Heading | Text | Figures | Table | Cards | Glance | Links | Form | Log | Chart
+@dataclass(frozen=True)
+class Usage:
+    """A chart of how much of something was in use since the launch, and of how much there was."""
+
+    description: str
+    label: str
+    curves: Sequence[Sequence[Point]]
+    limits: Sequence[Sequence[Point]]
+    end_s: float
+    top: float
+
+
+Chart = Bars | TradeOff | Timeline | Curves | Usage
+Block = Heading | Text | Figures | Table | Cards | Glance | Links | Form | Log | LogSearch | Folded | Chart
 
 
 @dataclass(frozen=True)
@@ -206,6 +250,8 @@ class Page:
     title: str
     subtitle: str = ""
     blocks: list[Block] = field(default_factory=list)
+    refreshes: bool = True
+    """Whether the dashboard keeps it up to date."""
 
 
 _TONES: dict[str, Tone] = {

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from orchestrator.base.wording import dollars, rate, span
 from orchestrator.reports.cost_pages import split_table
+from orchestrator.reports.job_settings import settings_blocks, tag_blocks
+from orchestrator.reports.live_figures import machine_figures, outlook_figures, training_figures
 from orchestrator.reports.page import (
     Block,
     Figure,
@@ -21,16 +23,18 @@ from orchestrator.reports.page import (
     Timeline,
     state_cell,
 )
+from orchestrator.reports.reading_pages import reading_blocks
 from orchestrator.reports.wording import (
     SCORE_HEADER,
     format_score,
     format_steps,
+    score_label,
     score_rows,
 )
 from orchestrator.run.attempt import Attempt
-from orchestrator.run.costs import Stretches, costs_of, stretches_of
+from orchestrator.run.costs import RunCosts, Stretches, costs_of, stretches_of
 from orchestrator.run.run import Run
-from orchestrator.run.scores import default_metric, scores_of
+from orchestrator.run.scores import default_metric
 from orchestrator.run.status import RunStatus, status_of
 
 MOST_POINTS = 400
@@ -51,47 +55,56 @@ class RunMetrics(NamedTuple):
 
 
 def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
-    """Lay out one run: its figures, curve, attempts, costs and events."""
+    """Lay out one run: its figures, curve, attempts, machine, costs, settings and events."""
     status = status_of(run, now)
     costs = costs_of(run, now)
-    state = state_cell(status.phase or run.state)
-    page = Page(f"Run {run.id}: {run.name}", run.workload.subject)
+    page = Page(f"Run {run.id}: {run.name}", run.workload.subject, list(tag_blocks(run.job)))
     if run.rehearsal:
         notice = "REHEARSAL: nothing was rented. Dollars are this computer's time at cloud prices."
         page.blocks.append(Text(notice, "warning"))
-
-    took = (run.ended_at or now) - run.created_at
-    budget = run.job.limits.budget
-    figures = [
-        Figure("State", state.text, f"after {span(took.total_seconds())}", state.tone),
-        Figure("Step", f"{status.step:,}", f"of {status.total_steps:,}" if status.total_steps else ""),
-        Figure("Cost", dollars(costs.usd), f"of a budget of {dollars(budget)}" if budget else ""),
-    ]
-    if costs.token_cost and costs.usd:
-        price = costs.token_cost
-        hint = f"for {price.tokens:,} tokens, {price.estimate}"
-        figures.append(Figure("A million trained tokens", dollars(price.usd_per_million_tokens), hint))
-    metric = default_metric(run.job)
-    scores = scores_of(run)
-    if metric in scores.after:
-        hint = f"{format_score(scores.before[metric])} before training" if metric in scores.before else ""
-        figures.append(Figure(f"Held-out {metric.replace('_', ' ')}", format_score(scores.after[metric]), hint))
-    page.blocks.append(Figures(figures))
-
+    if run.message:
+        page.blocks.append(Text(run.message, state_cell(status.standing).tone))
+    if status.idle_gpu:
+        page.blocks.append(Text(status.idle_gpu.text, "warning"))
+    page.blocks.append(Figures(list(_figures(run, status, costs, now))))
     if run.launched_by:
         page.blocks.append(Text(f"Launched by {run.launched_by}, through the remote controller.", "dim"))
-    if run.message:
-        page.blocks.append(Text(run.message, state.tone))
     page.blocks.extend(run_blocks(run, metrics, now))
     page.blocks.extend((Heading("Where the dollars went"), split_table(costs)))
+    page.blocks.extend(settings_blocks(run.job))
     if run.events:
         rows = [(f"{event.at.astimezone():%Y-%m-%d %H:%M:%S}", str(event)) for event in run.events[-MOST_ROWS:]]
-        page.blocks.extend((Heading("Events"), Table(("time", "event"), rows)))
+        page.blocks.extend((Heading("Events"), *_last_rows(len(run.events)), Table(("time", "event"), rows)))
     return page
 
 
+def _figures(run: Run, status: RunStatus, costs: RunCosts, now: datetime) -> Iterator[Figure]:
+    state = state_cell(status.standing)
+    took = (run.ended_at or now) - run.created_at
+    yield Figure("State", state.text, f"after {span(took.total_seconds())}", state.tone)
+    yield Figure("Step", f"{status.step:,}", f"of {status.total_steps:,}" if status.total_steps else "")
+    yield from training_figures(status)
+    yield Figure("Cost", dollars(costs.usd), f"of a budget of {dollars(status.budget)}" if status.budget else "")
+    yield from outlook_figures(status, now)
+    yield from (figure for figure, _ in machine_figures(status, now))
+    if costs.token_cost and costs.usd:
+        price = costs.token_cost
+        hint = f"for {price.tokens:,} tokens, {price.estimate}"
+        yield Figure("A million trained tokens", dollars(price.usd_per_million_tokens), hint)
+    metric = default_metric(run.job)
+    pair = status.scores.get(metric)
+    if pair and pair.tuned is not None:
+        hint = "" if pair.base is None else f"{format_score(pair.base)} before training"
+        yield Figure(score_label(metric, pair), format_score(pair.tuned), hint)
+
+
+def _last_rows(count: int) -> Iterator[Text]:
+    if count > MOST_ROWS:
+        yield Text(f"The last {MOST_ROWS} of {count:,}. `orchestrate status RUN --json` has them all.", "dim")
+
+
 def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
-    """Give a run's timeline, the table of its attempts, its scores and its sample answers."""
+    """Give a run's timeline, the table of its attempts, its machine's readings, its scores and its sample answers."""
     timed = list(zip(run.attempts, stretches_of(run, now), strict=True))
     drawn = [(attempt, times) for attempt, times in timed if _total_s(times)]
     if drawn:
@@ -113,8 +126,11 @@ def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
     ]
     if rows:
         header = ("#", "offer", "price", "steps", "kept", "time", "cost", "ended")
+        yield from _last_rows(len(rows))
         yield Table(header, rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6))
-    yield from _judgement_blocks(status_of(run, now))
+    status = status_of(run, now)
+    yield from reading_blocks(status, now)
+    yield from _judgement_blocks(status)
 
 
 def _judgement_blocks(status: RunStatus) -> Iterator[Block]:
@@ -125,7 +141,7 @@ def _judgement_blocks(status: RunStatus) -> Iterator[Block]:
     if status.best_step and status.best_step != status.step:
         yield Text(f"The best step is {status.best_step}, and not the last.")
     if status.answers:
-        yield Heading("Held-out prompts")
+        yield Heading("Sample answers")
         rows = [(answer.prompt, answer.base, answer.tuned, answer.expected or "") for answer in status.answers]
         yield Table(("prompt", "base", "tuned", "expected"), rows)
 

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from orchestrator.base.wording import dollars
+from orchestrator.job.evaluations import split_source
 from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
 
@@ -21,6 +22,18 @@ def format_time(moment: datetime) -> str:
 
 def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.4g}"
+
+
+def score_label(name: str, pair: ScorePair | None) -> str:
+    """Name a score for a reader, with what it is measured on."""
+    source, metric = split_source(name)
+    if source:
+        return f"{score_label(metric, None)} on {source}"
+    if pair and pair.is_benchmark:
+        return f"Benchmark {name}"
+    if name == "regression_loss":
+        return "Regression loss"
+    return name if "/" in name else f"Held-out {name.replace('_', ' ')}"
 
 
 def format_interval(interval: tuple[float, float] | None) -> str:

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from orchestrator.job.evaluations import default_metric as default_metric
+from orchestrator.job.evaluations import is_of_a_task, split_source
 from orchestrator.job.evaluations import metrics_of as metrics_of
 from orchestrator.job.evaluations import sign_of as sign_of
-from orchestrator.job.evaluations import split_source
 from orchestrator.run.run import Run
 from orchestrator.store.records import ScorePair, Scores, Summary
 
@@ -50,6 +50,7 @@ def paired_scores(run: Run) -> dict[str, ScorePair]:
             tuned=scored.after.get(name),
             base_interval=summary.intervals_before.get(name),
             tuned_interval=summary.intervals_after.get(name),
+            is_benchmark=is_of_a_task(run.job, name),
         )
         for name in scored.before | scored.after
     }

@@ -14,6 +14,7 @@ from orchestrator.job.spec import Precision
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import AlertKind
 from orchestrator.run.idleness import IdleGpu, find_idle_gpu
+from orchestrator.run.measurements import measured_step_s
 from orchestrator.run.rental import Cleanup
 from orchestrator.run.run import Cause, Run, State
 from orchestrator.run.scores import paired_scores, scores_of
@@ -103,7 +104,7 @@ class RunStatus(Frozen):
     eval_loss_before: float | None
     eval_loss_after: float | None
     seconds_left: float | None
-    """From the measured time of recent steps."""
+    """From the measured time of a step: after ten minutes of training, with the saves and evaluations between them."""
     usd: float
     """The offers' prices and disks times the time that each machine was held. In a rehearsal none of it is spent."""
     rehearsal: bool
@@ -188,6 +189,8 @@ def status_of(run: Run, now: datetime) -> RunStatus:
 
     total_steps = run.workload.total_steps or latest("total_steps") or 0
     step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
+    if step_s is not None and run.current:
+        step_s = measured_step_s(run.current) or step_s
     seconds_left = None if step_s is None else step_s * max(total_steps - run.last_step, 0)
     budget = run.job.limits.budget
     machine = _latest_reading(run.current)

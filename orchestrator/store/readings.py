@@ -1,6 +1,6 @@
 """What an agent measures of its machine. It travels in the heartbeat, so it takes no request of its own."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from orchestrator.base.frozen import Frozen
 
@@ -50,6 +50,11 @@ class History(Frozen):
     """The most in that time, on any one GPU."""
     host_gib: tuple[float | None, ...] = ()
     """The most in that time."""
+
+    @property
+    def ends_at(self) -> datetime:
+        """The end of its last point, by which the latest reading had been taken."""
+        return self.began_at + timedelta(seconds=self.every_s * len(self.host_gib))
 
 
 class Activity(Frozen):

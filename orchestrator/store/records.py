@@ -101,6 +101,8 @@ class ScorePair(Frozen):
     tuned: float | None
     base_interval: tuple[float, float] | None = None
     tuned_interval: tuple[float, float] | None = None
+    is_benchmark: bool = Field(False, exclude_if=lambda is_benchmark: not is_benchmark)
+    """True for a score of `evaluation.tasks`, which is measured on that task's questions and not on held-out rows."""
 
 
 class Answer(Frozen):

@@ -1,6 +1,5 @@
 """What the dashboard shows at each address. Nothing here changes a record, or starts a controller."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from urllib.parse import unquote, urlencode
@@ -11,7 +10,8 @@ from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.filters import read_count
 from orchestrator.reports.lists import Address, pager
-from orchestrator.reports.page import Block, Cell, Heading, Links, Log, Page, Text
+from orchestrator.reports.log_pages import log_page
+from orchestrator.reports.page import Block, Cell, Heading, Links, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.pipeline_pages import pipeline_page
 from orchestrator.reports.run_lists import runs_table
@@ -19,7 +19,6 @@ from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page
-from orchestrator.results.logs import log_lines
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
@@ -41,7 +40,6 @@ SECTIONS = ("Costs", "Runs", "Sweeps", "Pipelines", "Schedules")
 NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in SECTIONS)
 MOST_RUNS_WITH_COSTS = 20
 NIGHTS_ON_A_PAGE = 50
-MOST_LOG_LINES = 2000
 MOST_TAGS = 8
 DEFAULT_SINCE = "30d"
 
@@ -87,7 +85,7 @@ def _route(database: Database, parts: list[str], query: Query, unsettled: Sequen
         case ["runs", reference]:
             return _whatever_is_named(database, reference, now)
         case ["runs", reference, "logs"]:
-            return _logs(database.find(reference))
+            return log_page(database.find(reference), query.get("q", ""), query.get("line", ""))
         case ["compare"]:
             return compare_page(database, query, now)
         case ["sweeps"]:
@@ -136,13 +134,6 @@ def _run(run: Run, now: datetime) -> Page:
         links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
     page.blocks.insert(0, Links(links))
     return page
-
-
-def _logs(run: Run) -> Page:
-    lines = deque(log_lines([run], run.store_url, tail=MOST_LOG_LINES), MOST_LOG_LINES)
-    text = "\n".join(f"#{line.attempt}  {line.text}" for line in lines) or "Nothing has been printed yet."
-    back = Links([Cell("The run", link=f"/runs/{run.id}")])
-    return Page(f"Logs of {run.id}: {run.name}", f"The last {MOST_LOG_LINES:,} lines.", [back, Log(text)])
 
 
 def _schedules(schedules: Schedules, now: datetime) -> Page:

@@ -20,10 +20,12 @@ from rich.text import Text
 import orchestrator
 from orchestrator.base.wording import span
 from orchestrator.cli.output import INTERRUPTED, console
+from orchestrator.cli.views.figures import machine_facts, outlook_facts
 from orchestrator.cli.views.pipelines import report_pipeline, show_pipeline
 from orchestrator.cli.views.runs import report_run
 from orchestrator.cli.views.sweeps import report_sweep, show_sweep
-from orchestrator.cli.views.tables import print_text
+from orchestrator.cli.views.tables import Fact, print_table, print_text
+from orchestrator.reports.live_figures import format_loss
 from orchestrator.reports.wording import format_cost, format_progress
 from orchestrator.run.status import RunStatus
 from orchestrator.workflows.sweeps.workflow import SweepStatus
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 
 LINES_PER_RUN = 50
 """Plain output reports about this many steps, and at least one a minute."""
+FACTS_EVERY_S = 300.0
+"""How often plain output has the figures that a terminal keeps under its bar."""
 _BEFORE_FIRST_HEARTBEAT = {"placing", "booting", None}
 _PHASES_WITHOUT_A_LINE = {"placing", "booting", "starting", "restoring", "saving", "uploading", "fetching", None}
 
@@ -155,6 +159,8 @@ class _RunView:
         self._events_shown = events_shown
         self._shown_phase: str | None = None
         self._shown_step = 0
+        self._facts_due_at: float | None = None
+        self._shown_idle_causes: set[str] = set()
         self._shown_at = time.monotonic()
 
     def show(self, run: RunStatus) -> None:
@@ -163,11 +169,28 @@ class _RunView:
         self._events_shown = len(run.events)
         if self._live:
             self._live.update(self._progress_bar(run))
-        elif run.phase not in _PHASES_WITHOUT_A_LINE and self._is_line_due(run):
+        else:
+            self._print_lines(run)
+
+    def _print_lines(self, run: RunStatus) -> None:
+        if run.phase not in _PHASES_WITHOUT_A_LINE and self._is_line_due(run):
             self._shown_phase = run.phase
             self._shown_step = run.step
             self._shown_at = time.monotonic()
             _print_with_time(self._screen, f"{run.phase:<10}  {_figures(run)}", datetime.now(UTC))
+        if run.idle_gpu and not run.at_rest and run.idle_gpu.cause not in self._shown_idle_causes:
+            self._shown_idle_causes.add(run.idle_gpu.cause)
+            _print_with_time(self._screen, run.idle_gpu.text, datetime.now(UTC))
+        now = time.monotonic()
+        if self._facts_due_at is None:
+            # A run that is only starting has nothing to show yet.
+            self._facts_due_at = now if run.step else now + FACTS_EVERY_S
+        if now >= self._facts_due_at:
+            self._facts_due_at = now + FACTS_EVERY_S
+            print_table(self._screen, self._facts(run))
+
+    def _facts(self, run: RunStatus) -> list[Fact]:
+        return [*outlook_facts(run), *machine_facts(self._screen, run)]
 
     def _is_line_due(self, run: RunStatus) -> bool:
         steps = abs(run.step - self._shown_step)
@@ -180,7 +203,11 @@ class _RunView:
         bar = ProgressBar(total=run.total_steps or None, completed=run.step, width=20)
         line = Table.grid(padding=(0, 2))
         line.add_row(bar, Text(_figures(run)))
-        return Group(self._spinner, line)
+        facts = Table.grid(padding=(0, 2))
+        for fact in self._facts(run):
+            facts.add_row(Text(fact.label, "dim"), Text(fact.text))
+        idle = [Text(run.idle_gpu.text, "yellow")] if run.idle_gpu else []
+        return Group(self._spinner, line, facts, *idle)
 
 
 class _SweepView:
@@ -216,8 +243,10 @@ def _figures(run: RunStatus) -> str:
     figures = [f"step {format_progress(run)}"]
     if run.reward is not None:
         figures.append(f"reward {run.reward:.3f}")
-    elif run.loss is not None:
-        figures.append(f"loss {run.loss:.3f}")
+    if run.loss is not None:
+        figures.append(f"loss {format_loss(run.loss)}")
+    if run.tokens_per_second:
+        figures.append(f"{run.tokens_per_second:,.0f} tokens/s")
     if run.seconds_left:
         figures.append(f"{span(run.seconds_left)} left")
     figures.append(format_cost(run))

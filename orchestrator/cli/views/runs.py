@@ -10,10 +10,17 @@ from rich.console import Console
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import counted, dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.figures import machine_facts, outlook_facts, training_facts
 from orchestrator.cli.views.judging import show_answers
 from orchestrator.cli.views.tables import Fact, print_table, print_text
-from orchestrator.job.evaluations import split_source
-from orchestrator.reports.wording import format_cost, format_interval, format_progress, format_steps, format_time
+from orchestrator.reports.wording import (
+    format_cost,
+    format_interval,
+    format_progress,
+    format_steps,
+    format_time,
+    score_label,
+)
 from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, RunStatus
 from orchestrator.store.records import ScorePair
@@ -65,12 +72,14 @@ def show_run(screen: Console, run: RunStatus) -> None:
     print_text(screen, f"Run {run.id} ({run.name}) {state} at step {format_progress(run)}, after {took}", _style(run))
     if run.message:
         print_text(screen, run.message)
+    if run.idle_gpu:
+        print_text(screen, run.idle_gpu.text, "yellow")
     if run.attempts:
         screen.print()
         header = ("#", "offer", "price", "steps", "time", "cost", "ended")
         print_table(screen, map(_attempt_row, run.attempts), header, right=[2, 3, 4, 5])
     screen.print()
-    print_table(screen, _run_facts(run))
+    print_table(screen, _run_facts(screen, run))
     show_answers(screen, run.answers)
     _show_next_step(screen, run)
     is_deleting = any(attempt.cleanup == "terminating" for attempt in run.attempts)
@@ -131,14 +140,12 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
         screen.print(printable(f"  {explanation.command}"), soft_wrap=True)
 
 
-def _run_facts(run: RunStatus) -> list[Fact]:
+def _run_facts(screen: Console, run: RunStatus) -> list[Fact]:
     facts = list(_score_facts(run))
     if facts:
         facts += [Fact(f"Overlap with {overlap.name}", str(overlap)) for overlap in run.contamination]
-    if run.reward is not None:
-        facts.append(Fact("Training reward", f"{run.reward:.3f} in the latest step"))
-    elif run.loss is not None:
-        facts.append(Fact("Training loss", f"{run.loss:.3f} in the latest step"))
+    facts += training_facts(run)
+    facts += machine_facts(screen, run)
     measured = [attempt for attempt in run.attempts if attempt.peak_gib]
     if measured:
         facts.append(Fact("Peak memory", _describe_peak(measured[-1])))
@@ -148,8 +155,7 @@ def _run_facts(run: RunStatus) -> list[Fact]:
         facts.append(Fact(label, _describe_startup(attempt)))
     if len(timed) > STARTUPS_SHOWN:
         facts.append(Fact("Earlier start-ups", f"--json has {len(timed) - STARTUPS_SHOWN:,} more"))
-    if run.seconds_left:
-        facts.append(Fact("Time left", f"about {span(run.seconds_left)}"))
+    facts += outlook_facts(run)
     facts.append(Fact("Cost", _describe_cost(run)))
     if run.starts_from:
         facts.append(Fact("Starts from", f"run {run.starts_from}"))
@@ -175,23 +181,16 @@ def _score_facts(run: RunStatus) -> Iterator[Fact]:
             text += f", {after:.3f} after"
         if pair.base_interval and pair.tuned_interval:
             text += f" (95% intervals: {format_interval(pair.base_interval)}, {format_interval(pair.tuned_interval)})"
-        yield Fact(_score_label(name), text)
+        yield Fact(_score_label(name, pair), text)
     if run.best_step and run.best_step != run.result_step:
         yield Fact("Best step", f"{run.best_step}, and not the last: `orchestrate fetch {run.id} --best` gets it")
     elif run.best_step and run.best_step != run.step:
         yield Fact("Best step", f"{run.best_step}, and not the last: the result has its weights")
 
 
-def _score_label(name: str) -> str:
-    source, metric = split_source(name)
-    if source:
-        return f"{_score_label(metric)} on {source}"
+def _score_label(name: str, pair: ScorePair) -> str:
     kind, _, reward = name.partition("/")
-    if reward:
-        return f"  {reward}" if kind == "reward" else name
-    if kind == "regression_loss":
-        return "Regression loss"
-    return f"Held-out {kind.replace('_', ' ')}"
+    return f"  {reward}" if kind == "reward" and reward else score_label(name, pair)
 
 
 def _describe_peak(attempt: AttemptStatus) -> str:
