@@ -8,7 +8,7 @@ import pygal
 from pygal.style import Style
 
 from orchestrator.base.wording import dollars, printable, span
-from orchestrator.reports.page import Bars, Chart, Point, StretchKind, Timeline, TradeOff
+from orchestrator.reports.page import Bars, Chart, Curves, Point, StretchKind, Timeline, TradeOff, Usage
 
 WIDE_PX = 1000
 NARROW_PX = 400
@@ -44,6 +44,10 @@ def draw(chart: Chart, width: int) -> Drawing:
         return _draw_trade_off(chart, width)
     if isinstance(chart, Timeline):
         return _draw_timeline(chart, width)
+    if isinstance(chart, Curves):
+        return _draw_curves(chart, width)
+    if isinstance(chart, Usage):
+        return _draw_usage(chart, width)
     if chart.over_time:
         return _draw_columns(chart, width)
     return _draw_bars(chart, width)
@@ -116,8 +120,8 @@ def _draw_trade_off(chart: TradeOff, width: int) -> Drawing:
     graph.add("frontier", [position(point) for point in chart.frontier], show_dots=False)
     for name, series in chart.series.items():
         graph.add(name, [_with_tooltip(position(point), point.description) for point in series], stroke=False)
-    labels_by_tooltip = {printable(point.description): point.label for point in points if point.label}
-    graph.add_xml_filter(lambda root: _label_dots(graph, root, labels_by_tooltip))
+    labels_by_tooltip = {printable(point.description): point.label for point in (*points, chart.chosen) if point.label}
+    graph.add_xml_filter(lambda root: _label_dots(graph, root, labels_by_tooltip, printable(chart.chosen.description)))
     legend = {**dict(enumerate(chart.series, 1)), 0: "no offer is both faster and cheaper"}
     return Drawing(_render(graph), legend, "offers")
 
@@ -146,14 +150,13 @@ def _draw_timeline(chart: Timeline, width: int) -> Drawing:
         y_labels.append({"value": lane_y[attempt], "label": label})
 
     end_s = max(stretch.until_s for stretch in chart.stretches)
-    tick_s = next((seconds for seconds in _ROUND_SECONDS if end_s / seconds <= width // 100), end_s / 3)
     graph = _new_graph(
         pygal.XY,
         width,
         height + 22 * lanes,
         xrange=(0, end_s),
         range=(ticks[0] - lane_height * (lanes + 0.9), ticks[-1]),
-        x_labels=_labels([index * tick_s for index in range(int(end_s / tick_s) + 1)], _short_span),
+        x_labels=_time_labels(end_s, width),
         y_labels=y_labels,
         x_title="time since the launch",
         allow_interruptions=True,
@@ -165,6 +168,53 @@ def _draw_timeline(chart: Timeline, width: int) -> Drawing:
     held_out = [_with_tooltip((point.x, point.y), point.description) for point in chart.held_out]
     graph.add("held-out", held_out, stroke=False)
     return Drawing(_render(graph), _timeline_legend(chart), "timeline")
+
+
+def _draw_curves(chart: Curves, width: int) -> Drawing:
+    points = [point for curve in chart.series.values() for point in curve]
+    ticks = _ticks(min(point.y for point in points), max(point.y for point in points), 5)
+    last_step = max(point.x for point in points)
+    steps = [step for step in _ticks(0, last_step, width // 90) if step <= last_step and step == int(step)]
+    graph = _new_graph(
+        pygal.XY,
+        width,
+        280,
+        xrange=(0, last_step),
+        range=(ticks[0], ticks[-1]),
+        x_labels=_labels(steps, "{:,.0f}".format),
+        y_labels=_labels(ticks, "{:.4g}".format),
+        x_title="step",
+    )
+    for name, curve in chart.series.items():
+        graph.add(printable(name), [(point.x, point.y) for point in curve], show_dots=len(curve) == 1)
+    legend = {number: name for number, name in enumerate(chart.series) if chart.series[name]}
+    return Drawing(_render(graph), legend, "curves")
+
+
+def _time_labels(end_s: float, width: int) -> list[AxisLabel]:
+    tick_s = next((seconds for seconds in _ROUND_SECONDS if end_s / seconds <= width // 100), end_s / 3)
+    return _labels([index * tick_s for index in range(int(end_s / tick_s) + 1)], _short_span)
+
+
+def _draw_usage(chart: Usage, width: int) -> Drawing:
+    ticks = [tick for tick in _ticks(0, chart.top, 4) if tick <= chart.top]
+    graph = _new_graph(
+        pygal.XY,
+        width,
+        130,
+        xrange=(0, chart.end_s),
+        range=(0, chart.top or 1),
+        x_labels=_time_labels(chart.end_s, width),
+        y_labels=_labels(ticks, "{:g}".format),
+        allow_interruptions=True,
+        show_dots=False,
+    )
+    graph.add("use", _curve_lines(chart.curves))
+    legend = {0: chart.label}
+    if chart.limits:
+        graph.add("limit", _curve_lines(chart.limits))
+        legend[1] = "all there is"
+    return Drawing(_render(graph), legend, "usage")
 
 
 def _stretch_lines(chart: Timeline, kind: StretchKind, lane_y: dict[int, float]) -> list[Any]:
@@ -225,18 +275,20 @@ def _strip_svg(root: Any) -> Any:
     return root
 
 
-def _label_dots(graph: Any, root: Any, labels_by_tooltip: dict[str, str]) -> Any:
-    """Write labels beside their dots. One that would run into another is left to the dot's tooltip."""
+def _label_dots(graph: Any, root: Any, labels_by_tooltip: dict[str, str], chosen: str) -> Any:
+    """Ring the chosen dot, and write labels beside dots. One that would run into another is left to the tooltip."""
     taken: list[tuple[float, float]] = []
-    for group in list(root.iter("g")):
+    for group in sorted(root.iter("g"), key=lambda group: group.findtext("title") != chosen):
         label = labels_by_tooltip.get(group.findtext("title") or "")
         dot = group.find("circle")
         if not label or dot is None:
             continue
         x = float(dot.get("cx"))
         y = float(dot.get("cy"))
+        if group.findtext("title") == chosen and not taken:
+            graph.svg.node(group, "circle", cx=x, cy=y, r=9, class_="chosen")
         if all(abs(x - other_x) > 90 or abs(y - other_y) > 14 for other_x, other_y in taken):
-            graph.svg.node(group, "text", x=x - 6, y=y + 19, class_="name").text = printable(label)
+            graph.svg.node(group, "text", x=x - 6, y=y + 22, class_="name").text = printable(label)
             taken.append((x, y))
     return root
 

@@ -1,6 +1,7 @@
 """What a page is made of. All its strings are plain text, which each format escapes in its own way."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,10 @@ class Cell(NamedTuple):
     tone: Tone = ""
     link: str = ""
     """A path of the dashboard. Anywhere else it is left out."""
+    hint: str = ""
+    """Small print, which only HTML shows."""
+    is_picked: bool | None = None
+    """Unless it is None, the text is a run's id, and has a box to tick for the page's `Form`."""
 
     def __str__(self) -> str:
         return self.text
@@ -59,10 +64,38 @@ class Figures:
 class Table:
     """Rows of cells, under a header that may be empty."""
 
-    header: Sequence[str]
+    header: Row
     rows: Sequence[Row]
     right: Collection[int] = ()
     """The columns of numbers."""
+    marked: int | None = None
+    """The row that stands out."""
+
+
+class Card(NamedTuple):
+    """One thing to know or to do, which reads well at any width."""
+
+    title: Sequence[Cell]
+    text: str = ""
+    evidence: str = ""
+    """The words of a machine or a provider, of which a screen shows the start."""
+    advice: str = ""
+    command: str = ""
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Cards:
+    """Cards, one below the other. Only HTML shows them."""
+
+    cards: Sequence[Card]
+
+
+@dataclass(frozen=True)
+class Glance:
+    """The few lines that say how things are now. Only HTML shows them, and a page that has gone stale does not."""
+
+    lines: Sequence[Figure]
 
 
 @dataclass(frozen=True)
@@ -72,10 +105,63 @@ class Links:
     links: Sequence[Cell]
 
 
+class Field(NamedTuple):
+    """A field of a form: a text, or with `choices` one of those."""
+
+    name: str
+    value: str
+    example: str = ""
+    suggestions: Sequence[str] = ()
+    choices: Mapping[str, str] | None = None
+    """The words for each value."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """Fields that go into the address of a list. Only the dashboard shows it."""
+
+    path: str
+    fields: Sequence[Field]
+    """All but the first two are folded away."""
+    picked: Sequence[str] | None = None
+    """Unless it is None, runs can be compared. These are ticked, and not in the page's table."""
+
+
+class LogRow(NamedTuple):
+    """A line of a log, after where it stands."""
+
+    place: Cell
+    text: str
+
+
 @dataclass(frozen=True)
 class Log:
     """A machine's output, as it was printed. Only HTML shows it."""
 
+    rows: Sequence[LogRow]
+    sought: str = ""
+    """The text to highlight."""
+    marked: int | None = None
+    """The row at which it opens, in place of its end."""
+
+    def pieces(self, row: LogRow) -> list[str]:
+        """Cut a row's text so that every second piece is what was sought."""
+        return re.split(f"({re.escape(self.sought)})", row.text, flags=re.IGNORECASE) if self.sought else [row.text]
+
+
+@dataclass(frozen=True)
+class LogSearch:
+    """The field that searches a log. Only the dashboard shows it."""
+
+    path: str
+    sought: str
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Lines that are shown once their summary is clicked. Only HTML has them."""
+
+    summary: str
     text: str
 
 
@@ -109,6 +195,7 @@ class TradeOff:
     description: str
     series: dict[str, list[Point]]
     frontier: Sequence[Point]
+    chosen: Point
 
 
 class Stretch(NamedTuple):
@@ -132,8 +219,28 @@ class Timeline:
     held_out: Sequence[Point]
 
 
-Chart = Bars | TradeOff | Timeline
-Block = Heading | Text | Figures | Table | Links | Log | Chart
+@dataclass(frozen=True)
+class Curves:
+    """A chart of one metric by step, with a line for each run."""
+
+    description: str
+    series: dict[str, list[Point]]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A chart of how much of something was in use since the launch, and of how much there was."""
+
+    description: str
+    label: str
+    curves: Sequence[Sequence[Point]]
+    limits: Sequence[Sequence[Point]]
+    end_s: float
+    top: float
+
+
+Chart = Bars | TradeOff | Timeline | Curves | Usage
+Block = Heading | Text | Figures | Table | Cards | Glance | Links | Form | Log | LogSearch | Folded | Chart
 
 
 @dataclass(frozen=True)
@@ -143,13 +250,15 @@ class Page:
     title: str
     subtitle: str = ""
     blocks: list[Block] = field(default_factory=list)
+    refreshes: bool = True
+    """Whether the dashboard keeps it up to date."""
 
 
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("succeeded", "passed"), "good"),
     **dict.fromkeys(("failed", "not_started"), "bad"),
     **dict.fromkeys(("stopped", "held", "missed"), "warning"),
-    **dict.fromkeys(("cancelled", "skipped", "stopped early", "queued", "paused"), "dim"),
+    **dict.fromkeys(("cancelled", "skipped", "stopped early", "not started", "queued", "paused"), "dim"),
 }
 
 

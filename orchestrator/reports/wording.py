@@ -5,11 +5,12 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from orchestrator.base.wording import dollars
+from orchestrator.job.evaluations import split_source
 from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
 
 if TYPE_CHECKING:
-    from orchestrator.workflows.pipelines.workflow import PipelineStatus
+    from orchestrator.workflows.pipelines.workflow import PipelineStatus, StageStatus
 
 SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 
@@ -21,6 +22,18 @@ def format_time(moment: datetime) -> str:
 
 def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.4g}"
+
+
+def score_label(name: str, pair: ScorePair | None) -> str:
+    """Name a score for a reader, with what it is measured on."""
+    source, metric = split_source(name)
+    if source:
+        return f"{score_label(metric, None)} on {source}"
+    if pair and pair.is_benchmark:
+        return f"Benchmark {name}"
+    if name == "regression_loss":
+        return "Regression loss"
+    return name if "/" in name else f"Held-out {name.replace('_', ' ')}"
 
 
 def format_interval(interval: tuple[float, float] | None) -> str:
@@ -49,6 +62,10 @@ def format_progress(run: RunStatus) -> str:
 def format_cost(run: "RunStatus | PipelineStatus") -> str:
     """Write a run's or a pipeline's dollars, with a mark if they were only rehearsed."""
     return f"{dollars(run.usd)} (rehearsal)" if run.rehearsal else dollars(run.usd)
+
+
+def format_stage_cost(stage: "StageStatus") -> str:
+    return "paid before" if stage.reused else dollars(stage.usd)
 
 
 def format_steps(resumed_from: int, last_step: int) -> str:
