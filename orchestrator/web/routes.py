@@ -1,6 +1,5 @@
 """What the dashboard shows at each address. Nothing here changes a record, or starts a controller."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from urllib.parse import unquote, urlencode
@@ -13,14 +12,14 @@ from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.filters import read_count
 from orchestrator.reports.home_page import attention_page, home_page
 from orchestrator.reports.lists import Address, pager
-from orchestrator.reports.page import Block, Cell, Links, Log, Page, Text
+from orchestrator.reports.log_pages import log_page
+from orchestrator.reports.page import Block, Cell, Links, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.pipeline_pages import pipeline_page
 from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page
-from orchestrator.results.logs import log_lines
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
@@ -42,7 +41,6 @@ SECTIONS = ("Runs", "Sweeps", "Pipelines", "Schedules", "Costs")
 NAVIGATION = (Cell("Now", link="/"), *(Cell(name, link=f"/{name.lower()}") for name in SECTIONS))
 MOST_RUNS_WITH_COSTS = 20
 NIGHTS_ON_A_PAGE = 50
-MOST_LOG_LINES = 2000
 MOST_TAGS = 8
 DEFAULT_SINCE = "30d"
 NO_DOUBTS = Oversight()
@@ -91,7 +89,7 @@ def _route(database: Database, parts: list[str], query: Query) -> Page:
         case ["runs", reference]:
             return _whatever_is_named(database, reference, now)
         case ["runs", reference, "logs"]:
-            return _logs(database.find(reference))
+            return log_page(database.find(reference), query.get("q", ""), query.get("line", ""))
         case ["compare"]:
             return compare_page(database, query, now)
         case ["sweeps"]:
@@ -137,13 +135,6 @@ def _run(run: Run, now: datetime) -> Page:
         links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
     page.blocks.insert(0, Links(links))
     return page
-
-
-def _logs(run: Run) -> Page:
-    lines = deque(log_lines([run], run.store_url, tail=MOST_LOG_LINES), MOST_LOG_LINES)
-    text = "\n".join(f"#{line.attempt}  {line.text}" for line in lines) or "Nothing has been printed yet."
-    back = Links([Cell("The run", link=f"/runs/{run.id}")])
-    return Page(f"Logs of {run.id}: {run.name}", f"The last {MOST_LOG_LINES:,} lines.", [back, Log(text)])
 
 
 def _schedules(schedules: Schedules, now: datetime) -> Page:
