@@ -67,6 +67,8 @@ def main(folder: Path | None) -> None:
         morning.prepare(office, patch)
         morning.past_weeks(office, days=20 if folder else 2, runs_a_day=12 if folder else 2)
         ids = morning.morning(office)
+        for run in office.database.all():  # The scratch folder is nothing to show.
+            office.database.add(run.but(job_file=Path(run.job_file).name))
         with orchestrator.dashboard(0) as served, browser_page() as page:
             page.goto(served.url)  # The cookie admits the other pages.
             if folder:

@@ -64,7 +64,7 @@ def home_page(database: Database, oversight: Oversight, now: datetime) -> Page:
     if items:
         page.blocks.extend((Heading("Needs attention"), Cards([item.describe() for item in items[:MOST_CARDS]])))
     if len(items) > MOST_CARDS:
-        page.blocks.append(Links([Cell(f"{len(items) - MOST_CARDS:,} more that need attention", link="/attention")]))
+        page.blocks.append(Links([Cell(f"{len(items) - MOST_CARDS:,} more need attention", link="/attention")]))
     page.blocks.extend(_running_blocks(running))
     page.blocks.extend(_last_night_blocks(database, recent, now))
     page.blocks.append(Text(f"As of {format_time(now)}.", "dim"))
@@ -114,7 +114,7 @@ def _billing(unsettled: Sequence[Run], recent: Sequence[RecentRun], oversight: O
 
 def _running(running: Sequence[RunStatus], queued: int, *, is_known: bool) -> Figure:
     if not (running or queued):
-        return Figure("Running", "Nothing is running." if is_known else "No run is known to be going.")
+        return Figure("Running", "Nothing is running." if is_known else "Nothing is known to be running.")
     names = Counter(run.name for run in running)
     parts = []
     for run in {run.name: run for run in reversed(running)}.values():
@@ -124,7 +124,7 @@ def _running(running: Sequence[RunStatus], queued: int, *, is_known: bool) -> Fi
         parts.append(f"{_cut(run.name)} ({'rehearsal, ' if run.rehearsal else ''}{progress})")
     hints = (_name_some(parts), f"{queued:,} more {_is(queued)} queued." if queued else "")
     verb = _is(len(running)) if is_known else "may be"
-    return Figure("Running", f"{counted(len(running), 'run')} {verb} going.", " ".join(filter(None, hints)))
+    return Figure("Running", f"{counted(len(running), 'run')} {verb} running.", " ".join(filter(None, hints)))
 
 
 def _attention(items: Sequence[Item]) -> Figure:
@@ -156,7 +156,7 @@ def _running_blocks(running: Sequence[RunStatus]) -> Iterator[Block]:
     rows = [_running_row(run) for run in running[::-1][:MOST_ROWS]]
     yield _without_empty_columns(Table((*header, "machine"), rows, right=range(3, len(header))))
     if len(running) > MOST_ROWS:
-        yield Links([Cell(f"{len(running) - MOST_ROWS:,} more that are going", link="/runs?state=pending,running")])
+        yield Links([Cell(f"{len(running) - MOST_ROWS:,} more are running", link="/runs?state=pending,running")])
 
 
 def _running_row(run: RunStatus) -> Row:

@@ -4,6 +4,8 @@ import random
 from datetime import timedelta
 from typing import NamedTuple
 
+import yaml
+
 import orchestrator
 from orchestrator.control.local_client import LocalClient
 from orchestrator.store.records import utc_now
@@ -53,15 +55,21 @@ def keep_a_controller(monkeypatch):
 
 
 def prepare(office, monkeypatch):
-    """A job fails as its `env.FATE` says, and its loss depends on its learning rate."""
+    """A job's loss depends on its learning rate, and it fails if `launch` has given it a fate."""
     keep_a_controller(monkeypatch)
     office.evidence, office.tokens_a_step, office.steps_a_minute = EVIDENCE, 41_000, 2
     office.fate_of = lambda job: job.env.get("FATE")
     office.loss_of = lambda job: 1 + abs((job.train.learning_rate or 2e-4) - 2e-4) * 900
 
 
-def launch(office, name, *settings, **options):
-    return orchestrator.launch(office.job, [f"name={name}", f"output.dir=out/{name}", *settings], **options).id
+def job_file(office, name, fate=None):
+    job = yaml.safe_load(office.job.read_text()) | {"name": name, "env": {"FATE": fate} if fate else {}}
+    (path := office.folder / f"{name}.yaml").write_text(yaml.safe_dump(job))
+    return path
+
+
+def launch(office, name, *settings, fate=None):
+    return orchestrator.launch(job_file(office, name, fate), settings).id
 
 
 def past_weeks(office, days, runs_a_day):
@@ -75,8 +83,8 @@ def past_weeks(office, days, runs_a_day):
             name = JOBS[number % len(JOBS)]
             settings = [f"tags.team={chance.choice(('search', 'support'))}", f"train.seed={100 * day + number}"]
             settings.append(f"resources.providers={chance.choice(('aws', 'aws', 'runpod', 'machine.dev'))}")
-            fate = [f"env.FATE={chance.choice(list(EVIDENCE))}"] if chance.random() < 0.1 else []
-            launched.append((launch(office, name, *settings, *fate), name, settings, fate))
+            fate = chance.choice(list(EVIDENCE)) if chance.random() < 0.1 else None
+            launched.append((launch(office, name, *settings, fate=fate), name, settings, fate))
         office.pass_time(minutes=chance.randint(15, 45))
         if chance.random() < 0.4:
             office.preempt()
@@ -97,9 +105,9 @@ def morning(office):
     (staged := office.folder / "stages.yaml").write_text(office.job.read_text() + stages)
     pipeline = orchestrator.pipeline(staged, ["name=assistant", "output.dir=out/assistant"])
     office.pass_time(until=office.now.replace(hour=3))
-    launch(office, "sql-helper", "env.FATE=diverged", "train.learning_rate=2e-3")
+    launch(office, "sql-helper", "train.learning_rate=2e-3", fate="diverged")
     office.pass_time(until=office.now.replace(hour=4))
-    failed = launch(office, "math-grpo", "env.FATE=user_error")
+    failed = launch(office, "math-grpo", fate="user_error")
     office.pass_time(until=office.now.replace(hour=6))
     live = launch(office, "tickets", "limits.budget=2", "tags.team=support")
     office.pass_time(minutes=24)
