@@ -41,7 +41,7 @@ def pager(found: Found[Any], noun: str, address: Address) -> Links:
     if found.pages == 1 and found.page == 1:
         return Links([Cell(counted(found.total, noun), "dim")])
     where = f"{found.skipped + 1:,} to {found.skipped + len(found.items):,}" if found.items else "None"
-    steps = {}
+    steps: dict[str, int] = {}
     if found.page > 1:
         steps |= {"First": 1, "Previous": min(found.page - 1, found.pages)}
     if found.page < found.pages:

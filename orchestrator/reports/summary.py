@@ -198,10 +198,13 @@ def _add_up(key: str, charges: Sequence[Charge]) -> Group:
 
 def _compare_elsewhere(attempts: Sequence[AttemptCosts]) -> tuple[Elsewhere, ...]:
     """Compare what was paid with on demand, and then with each provider."""
-    places = {place for attempt in attempts for place in attempt.elsewhere_usd}
+    priced_at: dict[str, list[AttemptCosts]] = defaultdict(list)
+    for attempt in attempts:
+        for place in attempt.elsewhere_usd:
+            priced_at[place].append(attempt)
     comparisons = []
-    for place in sorted(places, key=lambda place: (place != ON_DEMAND, place)):
-        priced = [attempt for attempt in attempts if place in attempt.elsewhere_usd]
+    for place in sorted(priced_at, key=lambda place: (place != ON_DEMAND, place)):
+        priced = priced_at[place]
         usd = _sum(attempt.elsewhere_usd[place] for attempt in priced)
         paid_usd = _sum(attempt.usd for attempt in priced)
         comparisons.append(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from orchestrator.base.wording import counted, dollars, span
-from orchestrator.reports.page import Block, Cell, Heading, Page, Table, Text, run_cell, state_cell
+from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_interval, format_score, format_time
 from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
 from orchestrator.workflows.sweeps.workflow import SweepStatus
@@ -58,7 +58,9 @@ def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     names = list(dict.fromkeys(name for run in runs for name in run.scores))
     if set(names) - {comparison.metric}:
         yield Heading("All scores")
-        scores = [(run_cell(run.id), *(format_score(run.scores.get(name)) for name in names)) for run in runs]
+        scores: list[Row] = [
+            [run_cell(run.id), *(format_score(run.scores.get(name)) for name in names)] for run in runs
+        ]
         yield Table(("run", *names), scores, right=range(1, len(names) + 1))
     if comparison.over_seeds:
         yield Heading("Over seeds")

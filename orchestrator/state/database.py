@@ -181,14 +181,19 @@ class Database:
 
     def costs(self, since: float, until: float, now: datetime) -> list[RunCosts]:
         """List the costs of every run that may have cost something between those two times, oldest first."""
-        query = (
-            "SELECT id, costs.document FROM runs LEFT JOIN costs ON run = id "
-            "WHERE run IS NULL OR (until >= ? AND since < ?) ORDER BY number"
-        )
         return [
             RunCosts.model_validate_json(document) if document else costs_of(self.get(run_id), now)
-            for run_id, document in self.query(query, since, until)
+            for run_id, document in self.stored_costs(since, until)
         ]
+
+    def stored_costs(self, since: float, until: float) -> list[tuple[str, str | None]]:
+        """Pair the ids of those same runs with their costs as JSON, or with None if they still grow."""
+        is_within = "until >= ? AND since < ?"
+        # One join would do, but over the views of two databases SQLite would copy every run's record for it.
+        documents = dict(self.query(f"SELECT run, document FROM costs WHERE {is_within}", since, until))
+        # The plus has SQLite read the index of ids, and not the table with its large records.
+        query = f"SELECT id FROM runs WHERE id NOT IN (SELECT run FROM costs WHERE NOT ({is_within})) ORDER BY +number"
+        return [(run_id, documents.get(run_id)) for (run_id,) in self.query(query, since, until)]
 
     def awaiting_bills(self, since: datetime) -> list[Run]:
         return self.where("id IN (SELECT run FROM costs WHERE awaits_bill AND until > ?)", since.timestamp())

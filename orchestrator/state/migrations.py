@@ -61,7 +61,8 @@ def _from_version_1(connection: sqlite3.Connection) -> None:
 
 
 def _from_version_2(connection: sqlite3.Connection) -> None:
-    """Add the pipelines."""
+    """Add the pipelines, and an index of the runs' names."""
+    connection.execute("CREATE INDEX run_names ON runs (name)")
     connection.execute(
         "CREATE TABLE pipelines (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, "
         "is_open INTEGER NOT NULL, document TEXT NOT NULL)"

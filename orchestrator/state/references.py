@@ -22,7 +22,8 @@ SELECT run FROM (
 )
 """
 _STAGES = """
-SELECT json_extract(value, '$.run') FROM pipelines AS p, json_each(p.document, '$.stages') WHERE ? IN (p.id, p.name)
+SELECT DISTINCT json_extract(value, '$.run')
+FROM pipelines AS p, json_each(p.document, '$.stages') WHERE ? IN (p.id, p.name)
 """
 
 
@@ -52,8 +53,8 @@ def find_run(database: "Database", reference: str, *, only_one_active: bool = Fa
     if database.has(reference):
         return database.get(reference)
     reference = complete_workflow_id(database, "pipeline", reference) or reference
-    stages = _STAGE_MEANT.format(field="result" if for_a_result else "current")
-    named = [run_id for (run_id,) in database.query(_ids_where(f"name = ? OR id IN ({stages})"), reference, reference)]
+    stages = _column(database, _STAGE_MEANT.format(field="result" if for_a_result else "current"), reference)
+    named = _column(database, _ids_where(f"name = ? OR id IN ({_marks(stages)})"), reference, *stages)
     if not named:
         run_id = complete_id(database, "run", reference)
         if run_id is None:
@@ -85,7 +86,7 @@ def find_run(database: "Database", reference: str, *, only_one_active: bool = Fa
 def complete_id(database: "Database", kind: Kind, start: str) -> str | None:
     """Find the only id that starts like this, in any letter case. Raises `Ambiguous` if several do."""
     query = f"SELECT id FROM {kind}s WHERE instr(id, ?) = 1 ORDER BY number"
-    ids = [found for (found,) in database.query(query, storable(start).lower())] if start else []
+    ids = _column(database, query, storable(start).lower()) if start else []
     if start.lower() in ids:
         return start.lower()
     if len(ids) > 1:
@@ -108,12 +109,22 @@ def complete_workflow_id(database: "Database", kind: Kind, reference: str) -> st
 def stages_of(database: "Database", reference: str) -> list[Run]:
     """List the runs of all pipelines with this name, or of the one with this id."""
     reference = complete_workflow_id(database, "pipeline", reference) or reference
-    return database.where(f"id IN ({_STAGES})", storable(reference))
+    stages = _column(database, _STAGES, storable(reference))
+    return database.where(f"id IN ({_marks(stages)})", *stages) if stages else []
 
 
 def storable(typed: str) -> str:
     """Replace the bytes of a command line that are no text, which SQLite refuses."""
     return typed.encode(errors="replace").decode()
+
+
+def _column(database: "Database", query: str, *values: str) -> list[str]:
+    return [value for (value,) in database.query(query, *values)]
+
+
+def _marks(values: Sequence[str]) -> str:
+    """Over the views of two databases, SQLite uses an index for a list of values, and none for a subquery."""
+    return ", ".join("?" * len(values))
 
 
 def _ids_where(condition: str) -> str:
@@ -124,6 +135,6 @@ def _no_such_run(database: "Database", reference: str) -> BadInput:
     if stages_of(database, reference):
         fix = f"name the run of a stage; `orchestrate status {shlex.quote(reference)}` lists them"
         return BadInput(Mistake(f"the pipeline {quoted(reference)} has not succeeded, so it has no result", fix))
-    guess = closest(reference, (name for (name,) in database.query("SELECT DISTINCT name FROM runs")))
+    guess = closest(reference, _column(database, "SELECT DISTINCT name FROM runs"))
     fix = f"did you mean {guess}?" if guess else "`orchestrate status` lists the runs"
     return Unknown(Mistake(f"no run has the id or name {quoted(reference)}", fix))

@@ -13,15 +13,17 @@ from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 
 # A run that has been taken over is on both sides, and the higher term holds.
-_LEFT_BEHIND = """
-SELECT id FROM {side}.runs AS ours JOIN {other}.runs AS theirs USING (id)
-WHERE json_extract(ours.document, '$.term') < json_extract(theirs.document, '$.term')
-"""
+_IS_LEFT_BEHIND = """EXISTS (
+    SELECT 1 FROM {other}.runs AS theirs CROSS JOIN {side}.runs AS ours USING (id)
+    WHERE theirs.id = listed.{id} AND json_extract(ours.document, '$.term') < json_extract(theirs.document, '$.term')
+)"""
 _BY_TIME = "json_extract(document, '$.created_at')"
+# A run's costs have the same time, in a document that is a small part of the size.
+_RUNS_BY_TIME = f"coalesce((SELECT {_BY_TIME} FROM {{side}}.costs WHERE run = id), {_BY_TIME})"
 _VIEWS = {
-    "runs": f"SELECT {_BY_TIME} AS number, id, name, settled, revision, document FROM {{side}}.runs "
-    f"WHERE id NOT IN ({_LEFT_BEHIND})",
-    "costs": f"SELECT * FROM {{side}}.costs WHERE run NOT IN ({_LEFT_BEHIND})",
+    "runs": f"SELECT {_RUNS_BY_TIME} AS number, id, name, settled, revision, document FROM {{side}}.runs AS listed "
+    f"WHERE NOT {_IS_LEFT_BEHIND.replace('{id}', 'id')}",
+    "costs": f"SELECT * FROM {{side}}.costs AS listed WHERE NOT {_IS_LEFT_BEHIND.replace('{id}', 'run')}",
     "sweeps": f"SELECT {_BY_TIME} AS number, id, is_open, document FROM {{side}}.sweeps",
     "pipelines": f"SELECT {_BY_TIME} AS number, id, name, is_open, document FROM {{side}}.pipelines",
     "schedules": f"SELECT {_BY_TIME} AS rowid, * FROM {{side}}.schedules",

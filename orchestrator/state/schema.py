@@ -15,6 +15,7 @@ CREATE TABLE runs (
     document TEXT NOT NULL
 );
 CREATE INDEX unsettled_runs ON runs (number) WHERE NOT settled;
+CREATE INDEX run_names ON runs (name);
 CREATE TABLE charges (
     run TEXT NOT NULL,
     attempt INTEGER NOT NULL,

@@ -1,23 +1,16 @@
 """Finds runs among many. Only those that are going and those that are asked for are opened."""
 
-import json
+import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from orchestrator.run.run import Run
 from orchestrator.run.status import standing_of
 from orchestrator.state.database import Database
 from orchestrator.state.query import Entry, Found, Query
-
-# A settled run's costs have all that it can be found by, in a small part of the size of its record.
-_SETTLED = """
-SELECT id,
-json_extract(costs.document, '$.name', '$.state', '$.standing', '$.created_at', '$.usd', '$.model', '$.tags'), (
-    SELECT json_group_array(json_extract(value, '$.provider', '$.usd')) FROM json_each(costs.document, '$.attempts')
-)
-FROM runs LEFT JOIN costs ON run = id WHERE run IS NULL OR until >= ? ORDER BY number
-"""
 
 
 class Group(NamedTuple):
@@ -37,16 +30,10 @@ def search_runs(database: Database, query: Query, now: datetime) -> Found[Run]:
 
 def run_entries(database: Database, now: datetime, since: datetime | None = None) -> list[Entry]:
     """List what each run can be found by, oldest first. `since` leaves out those that were over before it."""
-    entries = []
-    for run_id, fields, attempts in database.query(_SETTLED, since.timestamp() if since else 0):
-        if fields is None:
-            entries.append(_entry_of(database.get(run_id), now))
-            continue
-        name, state, standing, created_at, usd, model, tags = json.loads(fields)
-        began = datetime.fromisoformat(created_at)
-        providers = _providers(json.loads(attempts))
-        entries.append(Entry(run_id, name, state, standing or state, began, usd, [model], providers, [*tags.items()]))
-    return entries
+    return [
+        _entry_in_costs(from_json(document)) if document else _entry_of(database.get(run_id), now)
+        for run_id, document in database.stored_costs(since.timestamp() if since else 0, math.inf)
+    ]
 
 
 def group_entries(database: Database, groups: Iterable[Group], now: datetime) -> list[Entry]:
@@ -60,6 +47,21 @@ def group_entries(database: Database, groups: Iterable[Group], now: datetime) ->
         tags = [tag for run in members for tag in run.tags]
         entries.append(Entry(group_id, name, state, state, created_at, 0, models, providers, tags))
     return entries
+
+
+def _entry_in_costs(costs: dict[str, Any]) -> Entry:
+    """A settled run's costs have all that it can be found by, in a small part of the size of its record."""
+    return Entry(
+        id=costs["id"],
+        name=costs["name"],
+        state=costs["state"],
+        standing=costs.get("standing") or costs["state"],
+        created_at=datetime.fromisoformat(costs["created_at"]),
+        usd=costs["usd"],
+        models=[costs["model"]],
+        providers=_providers([(attempt["provider"], attempt["usd"]) for attempt in costs["attempts"]]),
+        tags=[*costs["tags"].items()],
+    )
 
 
 def _entry_of(run: Run, now: datetime) -> Entry:

@@ -40,7 +40,7 @@ def show_page(screen: Console, page: Page) -> None:
                 print_table(screen, [(figure.label, figure.value, figure.hint) for figure in figures], right=[1])
             case Table(header, rows, right) if rows:
                 one_line_rows = [[" ".join(str(cell).split()) for cell in row] for row in rows]
-                print_table(screen, one_line_rows, header, right=right)
+                print_table(screen, one_line_rows, list(map(str, header)), right=right)
         previous = block
 
 
