@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import ClassVar, NamedTuple
 
 from orchestrator.control.requests import Request
@@ -40,6 +41,31 @@ class Needs(NamedTuple):
 NO_NEEDS = Needs()
 
 
+class Doubt(NamedTuple):
+    """A reason why what is stored may not be how things are, or may not go on as planned."""
+
+    title: str
+    text: str
+    command: str
+    hides_machines: bool = True
+    """False if it is still known what is rented."""
+
+    @classmethod
+    def unreadable(cls, text: str) -> "Doubt":
+        return cls("The team's state can't be read", text, "orchestrate doctor")
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text} See to it with `{self.command}`."
+
+
+class Oversight(NamedTuple):
+    """How far the controllers can be relied on at this moment."""
+
+    doubts: tuple[Doubt, ...] = ()
+    has_own_machine: bool = False
+    """Whether a hosted controller is up, and so is billed."""
+
+
 class ControllerClient(ABC):
     """The one way to a controller, and to the database that it keeps."""
 
@@ -75,8 +101,8 @@ class ControllerClient(ABC):
         """Return the database once it is up to date, and start a controller if one is needed."""
 
     @abstractmethod
-    def absence(self) -> str | None:
-        """Give a warning if runs need the controller, and it is not there."""
+    def oversight(self) -> Oversight:
+        """Catch up, and say how far its state can be relied on. This starts no controller."""
 
     @abstractmethod
     def pause(self, seconds: float = POLL_S) -> None:
@@ -107,6 +133,10 @@ class ControllerClient(ABC):
     def monthly_budget(self, accounts: Accounts) -> float | None:
         """Give the budget that the controller keeps all its runs within."""
         return accounts.settings.monthly_budget
+
+    def keep_for(self, accounts: Accounts) -> timedelta | None:
+        """Give the time after which the controller lets checkpoints and data expire."""
+        return accounts.settings.keep_for
 
     def why_not(self, provider: str) -> str | None:
         """Say why the controller could not use a provider that is set up here."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from orchestrator.base.wording import dollars
+from orchestrator.base.wording import counted, dollars
+from orchestrator.job.evaluations import split_source
 from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
 
@@ -19,8 +20,29 @@ def format_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
+def format_age(moment: datetime, now: datetime) -> str:
+    """Write how long ago something was, such as `3 hours ago`."""
+    seconds = (now - moment).total_seconds()
+    for unit, unit_s, least in (("day", 86400, 2), ("hour", 3600, 2), ("minute", 60, 1)):
+        if seconds >= least * unit_s:
+            return f"{counted(int(seconds // unit_s), unit)} ago"
+    return "just now"
+
+
 def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.4g}"
+
+
+def score_label(name: str, pair: ScorePair | None) -> str:
+    """Name a score for a reader, with what it is measured on."""
+    source, metric = split_source(name)
+    if source:
+        return f"{score_label(metric, None)} on {source}"
+    if pair and pair.is_benchmark:
+        return f"Benchmark {name}"
+    if name == "regression_loss":
+        return "Regression loss"
+    return name if "/" in name else f"Held-out {name.replace('_', ' ')}"
 
 
 def format_interval(interval: tuple[float, float] | None) -> str:

@@ -11,6 +11,7 @@ from orchestrator.market.accounts import owner
 from orchestrator.run.run import Parent, Run
 from orchestrator.state.database import Database
 from orchestrator.state.query import Entry
+from orchestrator.state.recent import OPEN_OR_ENDED_SINCE
 from orchestrator.state.references import Unknown, complete_id, complete_workflow_id, stages_of, storable
 from orchestrator.state.search import Group, group_entries
 from orchestrator.store.records import EndReason
@@ -134,6 +135,10 @@ class Sweeps:
     def open(self) -> list[Sweep]:
         """List the sweeps that have not ended, oldest first."""
         return self._select("is_open")
+
+    def since(self, moment: datetime) -> list[Sweep]:
+        """List the sweeps that are open or have ended since then, oldest first."""
+        return self._select(OPEN_OR_ENDED_SINCE, moment.isoformat())
 
     def newest(self, count: int) -> list[Sweep]:
         """List the newest `count` sweeps, oldest first."""
