@@ -173,7 +173,7 @@ def measure(folder: Path) -> bool:
     database, own = Database(), Database(folder / "own.db")
 
     def joined_request(path: str) -> tuple[float, float]:
-        with mock.patch.object(Clients, "view", lambda *_, **__: JoinedDatabase(database.path, own.path)):
+        with mock.patch.object(Clients, "view", side_effect=lambda **_: JoinedDatabase(database.path, own.path)):
             return first_request(path)
 
     print(f"{database.count():,} runs in {database.path.stat().st_size / 2**20:.0f} MiB; load {os.getloadavg()[0]:.1f}")
