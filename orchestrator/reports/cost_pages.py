@@ -36,12 +36,13 @@ _LONG_PART_NAMES = (
     "Failed attempts",
     "Storage and transfer",
 )
+_ALL_LISTS_THEM = Text("`orchestrate report --all` lists them all.", "dim")
 
 BarUnit = Literal["day", "week", "month"]
 
 
-def cost_page(report: Report, most_runs: int) -> Page:
-    """Lay out a report, with a table of the newest `most_runs` of its runs."""
+def cost_page(report: Report, most_runs: int, to_the_others: Block = _ALL_LISTS_THEM) -> Page:
+    """Lay out a report, with a table of the newest `most_runs` of its runs, and the way to any others."""
     page = Page("Cost report", f"{_describe_period(report)}. Made on {format_time(report.made_at)}.")
     page.blocks.extend(Text(warning, "bad") for warning in report.undeleted)
     if any(run.rehearsal for run in report.runs):
@@ -53,6 +54,8 @@ def cost_page(report: Report, most_runs: int) -> Page:
         page.blocks.extend(_elsewhere_blocks(report))
         page.blocks.extend(_group_blocks(report))
         page.blocks.extend(_run_list_blocks(report.runs, most_runs))
+        if len(report.runs) > most_runs:
+            page.blocks.append(to_the_others)
     else:
         page.blocks.append(Text("There are no runs in this period."))
     page.blocks.extend(Text(note, "dim") for note in report.notes)

@@ -16,7 +16,7 @@ from orchestrator.job.values import option, pick
 from orchestrator.planning.placement.plan import Plan
 from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.markdown import as_markdown
-from orchestrator.reports.page import Block, Heading, Page
+from orchestrator.reports.page import Block, Heading, Page, Text
 from orchestrator.reports.plan_pages import plan_page
 from orchestrator.reports.run_pages import Metrics, RunMetrics, run_blocks
 from orchestrator.reports.spreadsheets import plan_csv, report_csv
@@ -116,6 +116,9 @@ def _newest_runs(report: Report, count: int) -> Iterator[Block]:
     for run, metrics in zip(runs, read_metrics(runs), strict=True):
         yield Heading(f"Run {run.id}: {run.name}")
         yield from run_blocks(run, metrics, report.made_at)
+    others = sum(bool(run.attempts) for run in report.runs) - len(runs)
+    if others and len(runs) == count:
+        yield Text(f"{others:,} more are not drawn. `orchestrate report RUN --format html` draws any one.", "dim")
 
 
 def _page(document: Report | Plan, everything: bool) -> Page:

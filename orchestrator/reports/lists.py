@@ -88,13 +88,13 @@ def filter_fields(
         return Field(name, value, choices={**choices, value: choices.get(value, value)} if value else choices)
 
     return [
-        text("name", "or the start of an id", _distinct(entry.name for entry in newest)),
+        text("name", "or id", _distinct(entry.name for entry in newest)),
         choice("state", {"": "any"} | {state: state for state in states}),
         *(Field("tag", tag, "key=value", tag_texts) for tag in (*address.every("tag"), "")),
-        text("model", "a part of its name", _distinct(model for entry in newest for model in entry.models)),
+        text("model", "any part", _distinct(model for entry in newest for model in entry.models)),
         choice("provider", {"": "any"} | {provider: provider for provider in providers}),
-        text("since", "7d or 2026-11-01"),
-        text("until", "yesterday or 2026-11"),
+        text("since", "7d, 2026-11-01"),
+        text("until", "yesterday"),
         choice("sort", orders),
     ]
 

@@ -118,5 +118,15 @@ async function refresh() {
   setTimeout(refresh, Math.max(3000, 10 * (performance.now() - began)));
 }
 
+// The links to a list's other pages and orders take the ticked runs along, as its form does.
+main.addEventListener("click", ({ target }) => {
+  const link = target.closest(".links a, th a");
+  if (!link || link.pathname !== location.pathname || !main.querySelector("[name=run]")) return;
+  const address = new URL(link.href);
+  address.searchParams.delete("run");
+  for (const box of main.querySelectorAll("[name=run]:checked")) address.searchParams.append("run", box.value);
+  link.href = address;
+});
+
 openLog();
 if (!main.hasAttribute("data-still")) setTimeout(refresh, 3000);

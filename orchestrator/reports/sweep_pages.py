@@ -6,6 +6,7 @@ from orchestrator.base.wording import counted, dollars, span
 from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_interval, format_score, format_time
 from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
+from orchestrator.workflows.sweeps.record import Sweep
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
 MOST_SETTINGS_BESIDE_SCORES = 3
@@ -35,14 +36,12 @@ def sweep_page(sweep: SweepStatus) -> Page:
     return page
 
 
-def sweeps_table(sweeps: Sequence[SweepStatus]) -> Table:
-    """Make a table of sweeps."""
+def sweeps_table(sweeps: Sequence[Sweep], summaries: Sequence[str]) -> Table:
+    """Make a table of sweeps, each with the summary of its trials."""
     rows = []
-    for sweep in sweeps:
-        summary = sweep.summary
-        if sweep.rehearsal:
-            summary += " It is a rehearsal."
-        rows.append((run_cell(sweep.id), sweep.name, state_cell(sweep.state), format_time(sweep.created_at), summary))
+    for sweep, summary in zip(sweeps, summaries, strict=True):
+        trials = f"{summary} It is a rehearsal." if sweep.rehearsal else summary
+        rows.append((run_cell(sweep.id), sweep.name, state_cell(sweep.state), format_time(sweep.created_at), trials))
     return Table(("sweep", "name", "state", "started", "trials"), rows)
 
 

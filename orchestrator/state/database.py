@@ -186,6 +186,14 @@ class Database:
             for run_id, document in self.stored_costs(since, until)
         ]
 
+    def costs_of_run(self, run_id: str, now: datetime) -> RunCosts:
+        """Give a run's costs. It is opened only if they still grow, or if an earlier release has stored them."""
+        for (document,) in self.query("SELECT document FROM costs WHERE run = ?", run_id):
+            costs = RunCosts.model_validate_json(document)
+            if costs.standing:
+                return costs
+        return costs_of(self.get(run_id), now)
+
     def stored_costs(self, since: float, until: float) -> list[tuple[str, str | None]]:
         """Pair the ids of those same runs with their costs as JSON, or with None if they still grow."""
         is_within = "until >= ? AND since < ?"

@@ -48,8 +48,8 @@ def _runs_table(database: Database, ids: Sequence[str], now: datetime) -> Table:
 
 
 def _sweeps_table(database: Database, ids: Sequence[str], now: datetime) -> Table:
-    sweeps = map(Sweeps(database).get, ids)
-    return sweeps_table([SweepWorkflow(database, sweep).status(now) for sweep in sweeps])
+    sweeps = [Sweeps(database).get(sweep_id) for sweep_id in ids]
+    return sweeps_table(sweeps, [SweepWorkflow(database, sweep).summary(now) for sweep in sweeps])
 
 
 def _pipelines_table(database: Database, ids: Sequence[str], now: datetime) -> Table:

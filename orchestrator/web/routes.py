@@ -34,7 +34,7 @@ from orchestrator.workflows.schedules.advice import warn_if_no_controller
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.status import describe_schedule
 from orchestrator.workflows.schedules.workflow import NightWorkflow
-from orchestrator.workflows.sweeps.record import Sweeps
+from orchestrator.workflows.sweeps.record import Sweep, Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
 SECTIONS = ("Runs", "Sweeps", "Pipelines", "Schedules", "Costs")
@@ -95,7 +95,7 @@ def _route(database: Database, parts: list[str], query: Query) -> Page:
         case ["sweeps"]:
             return list_page(database, "sweep", query, now)
         case ["sweeps", reference]:
-            return sweep_page(SweepWorkflow(database, Sweeps(database).require(reference)).status(now))
+            return _sweep(database, Sweeps(database).require(reference), now)
         case ["pipelines"]:
             return list_page(database, "pipeline", query, now)
         case ["pipelines", reference]:
@@ -109,7 +109,9 @@ def _route(database: Database, parts: list[str], query: Query) -> Page:
 
 def _costs(database: Database, query: Query) -> Page:
     report = report_at(database, query)
-    page = cost_page(report, MOST_RUNS_WITH_COSTS)
+    since = query.get("since", DEFAULT_SINCE)
+    all_runs = Address("/runs", {}).link(since="" if since == "all" else since, until=query.get("until", ""))
+    page = cost_page(report, MOST_RUNS_WITH_COSTS, Links([Cell("All runs that began in this period", link=all_runs)]))
     page.blocks[:0] = _report_links(report, query)
     return page
 
@@ -118,7 +120,7 @@ def _whatever_is_named(database: Database, reference: str, now: datetime) -> Pag
     """Show what `orchestrate status` shows for a name or an id: a sweep, a pipeline or a run."""
     sweep = Sweeps(database).find(reference)
     if sweep:
-        return sweep_page(SweepWorkflow(database, sweep).status(now))
+        return _sweep(database, sweep, now)
     pipeline = Pipelines(database).find(reference)
     if pipeline:
         return pipeline_page(PipelineWorkflow(database, pipeline).status(now))
@@ -134,6 +136,12 @@ def _run(run: Run, now: datetime) -> Page:
     if run.pipeline:
         links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
     page.blocks.insert(0, Links(links))
+    return page
+
+
+def _sweep(database: Database, sweep: Sweep, now: datetime) -> Page:
+    page = sweep_page(SweepWorkflow(database, sweep).status(now))
+    page.blocks.insert(0, Links([Cell("Its trials' curves", link=f"/compare?run={sweep.id}")]))
     return page
 
 
@@ -179,6 +187,9 @@ def _report_links(report: Report, query: Query) -> Iterator[Block]:
     csv_link = Cell("CSV", link=f"/report.csv?{urlencode(query)}")
     yield Links([Cell("Period", "dim"), *period_links, rehearsals_link, csv_link])
 
-    tags = sorted({key for run in report.runs for key in run.tags})[:MOST_TAGS]
-    groupings = ("provider", "gpu", "job", "day", *(f"tag:{key}" for key in tags))
-    yield Links([Cell("By", "dim"), *(choice(grouping, "by", grouping, "provider") for grouping in groupings)])
+    tags = sorted({key for run in report.runs for key in run.tags})
+    groupings = ("provider", "gpu", "job", "day", *(f"tag:{key}" for key in tags[:MOST_TAGS]))
+    links = [choice(grouping, "by", grouping, "provider") for grouping in groupings]
+    if len(tags) > MOST_TAGS:
+        links.append(Cell(f"and {len(tags) - MOST_TAGS:,} more tags, with by=tag:KEY in the address", "dim"))
+    yield Links([Cell("By", "dim"), *links])

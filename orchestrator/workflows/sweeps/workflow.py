@@ -1,5 +1,6 @@
 """A sweep as a workflow, and as the API and `--json` show it."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from orchestrator.base.wording import counted, dollars, first_line
@@ -32,10 +33,7 @@ class SweepStatus(Comparison):
     @property
     def summary(self) -> str:
         """Its trials' outcomes and their cost, in one line."""
-        outcomes = [run.standing for run in self.runs]
-        tally = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
-        of_the_budget = f" of {dollars(self.budget)}" if self.budget else ""
-        return f"{counted(len(outcomes), 'trial')}: {tally}. They cost {dollars(self.usd)}{of_the_budget}."
+        return _summarize([run.standing for run in self.runs], self.usd, self.budget)
 
 
 class SweepWorkflow(Workflow[SweepStatus]):
@@ -75,10 +73,19 @@ class SweepWorkflow(Workflow[SweepStatus]):
             **dict(compare_runs(runs, sweep.metric, now)),
             **{key: getattr(sweep, key) for key in copied},
             state=sweep.state,
-            usd=self._own_usd(runs, now),
+            usd=self._own_usd(
+                [[(attempt.started_at, attempt.usd(now)) for attempt in run.attempts] for run in runs], now
+            ),
             budget=self.budget(now),
             reused=tuple(trial.run for trial in sweep.trials if trial.reused),
         )
+
+    def summary(self, now: datetime) -> str:
+        """Give its status's summary from its trials' costs, since a list of sweeps can't open thousands of runs."""
+        trials = [self.database.costs_of_run(trial.run, now) for trial in self._sweep.trials]
+        usd = self._own_usd([[(attempt.started_at, attempt.usd) for attempt in run.attempts] for run in trials], now)
+        standings = sorted((run.standing or run.state for run in trials), key=lambda standing: standing != "succeeded")
+        return _summarize(standings, usd, self._sweep.budget)
 
     def cancel(self, *, now: bool = False) -> None:
         with self.database.transaction():
@@ -89,13 +96,19 @@ class SweepWorkflow(Workflow[SweepStatus]):
                 if run.parent == self._sweep.as_parent:
                     self.database.update(run.id, lambda stored: stored.cancelling(now=now))
 
-    def _own_usd(self, runs: list[Run], now: datetime) -> float:
-        """Leave out what earlier sweeps paid for its trials, and what later ones did."""
+    def _own_usd(self, charges: Sequence[Sequence[tuple[datetime, float]]], now: datetime) -> float:
+        """Add up each trial's attempts, by their starts and dollars, without those that other sweeps paid for."""
         until = self._sweep.ended_at or now
         return sum(
-            attempt.usd(now)
-            for trial, run in zip(self._sweep.trials, runs, strict=True)
+            usd
+            for trial, attempts in zip(self._sweep.trials, charges, strict=True)
             if not trial.reused
-            for attempt in run.attempts[trial.attempts_before :]
-            if attempt.started_at < until
+            for started_at, usd in attempts[trial.attempts_before :]
+            if started_at < until
         )
+
+
+def _summarize(standings: list[str], usd: float, budget: float | None) -> str:
+    tally = ", ".join(f"{standings.count(standing)} {standing}" for standing in dict.fromkeys(standings))
+    of_the_budget = f" of {dollars(budget)}" if budget else ""
+    return f"{counted(len(standings), 'trial')}: {tally}. They cost {dollars(usd)}{of_the_budget}."

@@ -112,6 +112,8 @@ def test_runs_here_and_remote_ones_are_listed_compared_and_reported_together(tea
         (last.id, "remote", "succeeded"),
     ]
     assert "you, here" in run("status").stdout
+    by_name = orchestrator.search_runs(state="succeeded", provider="aws", sort="name", limit=2)
+    assert ([status.id for status in by_name.runs], by_name.total) == ([last.id, own.id], 3)
     assert len(orchestrator.compare().runs) == len(orchestrator.report().runs) == 3
     with orchestrator.dashboard(0) as dashboard:
         page = urlopen(dashboard.url.replace("/?", "/runs?")).read().decode()
