@@ -213,7 +213,7 @@ def _draw_usage(chart: Usage, width: int) -> Drawing:
     legend = {0: chart.label}
     if chart.limits:
         graph.add("limit", _curve_lines(chart.limits))
-        legend[1] = "all there is"
+        legend[1] = "total"
     return Drawing(_render(graph), legend, "usage")
 
 

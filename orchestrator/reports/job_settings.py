@@ -25,7 +25,7 @@ def settings_blocks(job: Job) -> Iterator[Block]:
     settings = {key: mask.setting(key, text) for key, text in _settings_of(job).items()}
     usual = _settings_of(Job.model_construct())
     yield Heading("Settings")
-    yield Table((), [(key, text) for key, text in settings.items() if text != usual.get(key)])
+    yield Table((), [(key, text) for key, text in settings.items() if text not in {usual.get(key), "[]"}])
     yield Folded(f"All {len(settings)} settings", "\n".join(f"{key}: {text}" for key, text in settings.items()))
 
 

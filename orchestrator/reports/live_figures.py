@@ -47,7 +47,9 @@ def outlook_figures(run: RunStatus, now: datetime) -> Iterator[Figure]:
     if run.seconds_left:
         hint = "once it has a machine"
         if run.usd_to_finish is not None:
-            hint = f"until about {format_time(now + timedelta(seconds=run.seconds_left))}"
+            ends_at = (now + timedelta(seconds=run.seconds_left)).astimezone()
+            day = "" if ends_at.date() == now.astimezone().date() else f" on {ends_at:%Y-%m-%d}"
+            hint = f"until about {ends_at:%H:%M}{day}"
         yield Figure("Time left", span(run.seconds_left), hint)
     if run.usd_to_finish:
         yield Figure(
@@ -99,8 +101,9 @@ def _reading_figure(series: Series, readings: Readings) -> Figure:
     if series.latest is None:
         return Figure(series.label, "unknown", "the latest reading failed", "dim")
     if series.kind == "gpu_use":
-        each = ", ".join("?" if gpu.percent is None else f"{gpu.percent:.0f}" for gpu in gpus)
-        return Figure(series.label, f"{series.latest:.0f}%", f"by GPU: {each}" if len(gpus) > 1 else "of the time")
+        by_gpu = ", ".join("?" if gpu.percent is None else f"{gpu.percent:.0f}" for gpu in gpus)
+        hint = f"by GPU: {by_gpu}" if len(gpus) > 1 else "of the last half minute"
+        return Figure(series.label, f"{series.latest:.0f}%", hint)
     hint = f"of {series.limit:.1f} GiB" if series.limit else ""
     tone: Tone = ""
     if series.kind == "gpu_memory" and len(gpus) > 1:

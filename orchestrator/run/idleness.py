@@ -87,7 +87,7 @@ def _find_cause(activity: Activity, gpu_total_gib: float | None, job: Job, assig
     if assignment.sharded or assignment.nodes > 1:
         return "communication"
     has_room = activity.gpu_gib is not None and gpu_total_gib is not None and activity.gpu_gib < gpu_total_gib / 2
-    return "small_micro_batch" if has_room and activity.stepping_s else "cpu_bound"
+    return "small_micro_batch" if has_room and activity.between_steps_s is not None else "cpu_bound"
 
 
 def _timed_causes(activity: Activity, job: Job) -> dict[IdleCause, float]:
@@ -97,17 +97,18 @@ def _timed_causes(activity: Activity, job: Job) -> dict[IdleCause, float]:
         "evaluating": activity.evaluating_s,
         "rewards": activity.rewards_s,
     }
-    if activity.stepping_s:
-        between_s = activity.seconds - activity.stepping_s - activity.saving_s - activity.evaluating_s
+    if activity.between_steps_s:
         # A command does not say when it saves or evaluates.
-        timed["between_steps" if job.command else "data_loading"] = between_s
+        timed["between_steps" if job.command else "data_loading"] = activity.between_steps_s
     return timed
 
 
 def _explain(cause: IdleCause, activity: Activity, job: Job) -> str:
     share = f"{min(_timed_causes(activity, job).get(cause, 0) / activity.seconds, 1):.0%} of that time"
     cores = f"{activity.busy_cores:.1f} CPU cores"
-    batch = "its batch size for each device" if job.command else "train.micro_batch and train.batch_size"
+    batch = "its batch size for each device" if job.command else "train.batch_size"
+    if not job.command and job.train.micro_batch != "auto":
+        batch = "train.micro_batch"
     texts: dict[IdleCause, str] = {
         "not_on_gpu": "the command has put nothing on the GPU. Check that it trains there, with a CUDA build.",
         "unused_gpus": (
@@ -122,7 +123,7 @@ def _explain(cause: IdleCause, activity: Activity, job: Job) -> str:
             f"{share} passed between steps, on {cores}, where the command loads data, evaluates and saves. "
             "Give its data loader more workers, or do the rest less often."
         ),
-        "generation": "completions are generated token by token without vLLM. Try grpo.vllm: true.",
+        "generation": "completions are generated token by token without vLLM. Try grpo.vllm=true.",
         "communication": "the GPUs wait for each other. Fewer and larger ones would exchange less.",
         "small_micro_batch": f"micro-batches are too small for this GPU. Raise {batch}, or take a cheaper GPU.",
         "cpu_bound": f"the work is bound by {cores}, as when data is loaded or tokenized during training.",

@@ -67,10 +67,9 @@ class Activity(Frozen):
     """The most memory that any of them has held."""
     saving_s: float = 0
     evaluating_s: float = 0
-    stepping_s: float | None = None
-    """Within optimizer steps, which begin once their rows are loaded. Null if a command reports no steps."""
+    between_steps_s: float | None = None
+    """The rest of the time outside steps, in which their rows are loaded. Null if a command reports no steps."""
     rewards_s: float = 0
-    """The part of `stepping_s` in reward functions."""
     busy_cores: float = 0
     """How many cores the work has kept busy on the first node."""
 

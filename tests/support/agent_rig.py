@@ -18,7 +18,7 @@ AGENT = '''
 import contextlib, os, sys; from pathlib import Path
 from orchestrator.store import saving
 from orchestrator.store.base import StoreUnavailable
-from orchestrator_training.agent import retry, stall_watchdog, uploads
+from orchestrator_training.agent import gauges, retry, sampler, stall_watchdog, uploads
 from orchestrator_training.agent.notices import Notices
 from orchestrator.store.opening import open_store
 from orchestrator_training.agent.supervisor import Agent
@@ -26,6 +26,8 @@ url, attempt, folder, script = sys.argv[1:]
 notices = Notices(os.environ.get("METADATA"))
 saving.SHORTEST_S = float(os.environ.get("SHORTEST_S", saving.SHORTEST_S))
 stall_watchdog.LEASE /= float(os.environ.get("SHORTER_LEASE", 1))
+sampler.SAMPLE_EVERY_S = float(os.environ.get("SAMPLE_EVERY_S", sampler.SAMPLE_EVERY_S))
+gauges.QUERY_TIMEOUT_S = float(os.environ.get("QUERY_TIMEOUT_S", gauges.QUERY_TIMEOUT_S))
 store, gate = open_store(url), Path(os.environ.get("GATE", "/absent"))
 
 def gated(operation):

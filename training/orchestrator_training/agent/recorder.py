@@ -48,7 +48,7 @@ class _Totals:
     training_s: float = 0
     saving_s: float = 0
     evaluating_s: float = 0
-    stepping_s: float = 0
+    between_steps_s: float = 0
     rewards_s: float = 0
     cpu_s: float = 0
 
@@ -73,21 +73,28 @@ class Recorder:
         self._totals = _Totals()
         self._sampled_at_s = 0.0
         self._step: int | None = None
+        self._unpaused_s = 0.0
+        """The time of the latest step, less all saves and evaluations until then."""
         self._has_saved = False
         self._is_finished = False
 
-    def add_step(self, event: Stepped, *, is_last: bool) -> None:
+    def add_step(self, at_s: float, event: Stepped, *, is_last: bool) -> None:
         """Count a step. A command's callback reports one twice if it is logged."""
         if event.step == self._step:
             return
+        totals = self._totals
+        unpaused_s = at_s - totals.saving_s - totals.evaluating_s
         if self._step is None:
             self._window.clear()
+        else:
+            self._totals = replace(
+                totals,
+                between_steps_s=totals.between_steps_s + unpaused_s - self._unpaused_s - event.seconds,
+                rewards_s=totals.rewards_s + event.rewards_s,
+            )
+        self._unpaused_s = unpaused_s
         self._step = event.step
         self._is_finished = is_last
-        totals = self._totals
-        self._totals = replace(
-            totals, stepping_s=totals.stepping_s + event.seconds, rewards_s=totals.rewards_s + event.rewards_s
-        )
 
     def add_checkpoint(self) -> None:
         self._has_saved = True
@@ -160,13 +167,14 @@ class Recorder:
         seconds = window[-1].at_s - window[0].at_s
         percents = [_percents_of(place, window) for place in range(len(window[-1].reading.gpus))]
         is_known = all(2 * len(of_gpu) > len(window) for of_gpu in percents)
+        between_steps_s = max(last.between_steps_s - first.between_steps_s, 0)
         return Activity(
             seconds=round(seconds, 1),
             gpu_percents=tuple(round(fmean(of_gpu), 1) for of_gpu in percents) if is_known else (),
             gpu_gib=_most(sample.reading.fullest_gpu.used_gib for sample in window),
             saving_s=round(last.saving_s - first.saving_s, 1),
             evaluating_s=round(last.evaluating_s - first.evaluating_s, 1),
-            stepping_s=None if self._step is None else round(last.stepping_s - first.stepping_s, 1),
+            between_steps_s=None if self._step is None else round(between_steps_s, 1),
             rewards_s=round(last.rewards_s - first.rewards_s, 1),
             busy_cores=round((last.cpu_s - first.cpu_s) / seconds, 2) if seconds else 0,
         )

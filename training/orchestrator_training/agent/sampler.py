@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from orchestrator.store.readings import GpuReading, MachineReading
 from orchestrator.store.records import utc_now
 from orchestrator_training.agent.gauges import CpuGauge, GpuGauge, read_host_memory
 from orchestrator_training.agent.host import visible_devices
+from orchestrator_training.agent.own_io import OwnIo
 from orchestrator_training.agent.recorder import Recorder, TokenRate
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.channel import AttemptSpec, Event, Saved, Stepped
@@ -29,8 +29,7 @@ class Sampler:
 
     def __init__(self, spec: AttemptSpec, reporter: Reporter) -> None:
         self.other_nodes: Callable[[], Sequence[MachineReading | None]] = tuple
-        self.own_io_bytes = 0
-        """What the readings have added to the agent's count of I/O, where it would pass for a sign of progress."""
+        self.own_io = OwnIo()
         assignment = spec.assignment
         job = spec.task.job
         self._total_steps = spec.task.total_steps
@@ -64,15 +63,17 @@ class Sampler:
             if isinstance(event, Saved):
                 self._recorder.add_checkpoint()
             elif isinstance(event, Stepped):
-                self._recorder.add_step(event, is_last=event.step == (event.total_steps or self._total_steps))
-                rate = self._token_rate.add(time.monotonic(), event.seconds, event.metrics)
+                at_s = time.monotonic() - self._began_at
+                self._recorder.add_step(at_s, event, is_last=event.step == (event.total_steps or self._total_steps))
+                rate = self._token_rate.add(at_s, event.seconds, event.metrics)
                 self._reporter.update(tokens_per_second=rate)
 
     def _keep_sampling(self) -> None:
         has_failed = False
         while not self._closed.is_set():
             try:
-                self._sample()
+                with self.own_io.paused():
+                    self._sample()
             except Exception as error:
                 if not has_failed:
                     self._reporter.log(f"The machine's readings are incomplete, and training goes on: {error!r}")
@@ -81,9 +82,7 @@ class Sampler:
             self._closed.wait(SAMPLE_EVERY_S * random.uniform(0.8, 1.2))
 
     def _sample(self) -> None:
-        io_bytes_before = count_own_io_bytes()
         gpus = self._gpus.read()
-        self.own_io_bytes += count_own_io_bytes() - io_bytes_before
         memory = read_host_memory()
         host_gib, host_total_gib = (round(count / 2**30, 2) for count in memory)
         own = MachineReading(gpus=gpus, host_gib=host_gib, host_total_gib=host_total_gib)
@@ -102,16 +101,3 @@ def merge_nodes(first: MachineReading, others: Sequence[MachineReading | None]) 
     nodes = [first, *(other or unknown for other in others)]
     fullest = max(nodes, key=lambda node: (node.host_gib or 0) / (node.host_total_gib or 1))
     return fullest.but(gpus=tuple(gpu for node in nodes for gpu in node.gpus))
-
-
-def count_own_io_bytes() -> int:
-    """Count the agent's I/O, to which Linux adds that of each child once it has ended."""
-    if sys.platform == "linux":
-        with suppress(psutil.Error, OSError, ValueError, AttributeError):
-            return count_io_bytes(psutil.Process())
-    return 0
-
-
-def count_io_bytes(process: psutil.Process) -> int:
-    counters = process.io_counters()
-    return int(counters.read_chars + counters.write_chars + counters.read_bytes)

@@ -16,8 +16,9 @@ import psutil
 
 from orchestrator.base.wording import span
 from orchestrator.store.records import LEASE, OUTCOME_GRACE, EndReason, Phase, utc_now
+from orchestrator_training.agent.own_io import count_io_bytes
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.agent.sampler import Sampler, count_io_bytes
+from orchestrator_training.agent.sampler import Sampler
 from orchestrator_training.channel import AttemptSpec, Ended
 
 STEP_LIMIT_S = 900.0
@@ -193,8 +194,4 @@ def _bytes_moved(sampler: Sampler) -> int:
     if sys.platform != "linux":
         network = psutil.net_io_counters()
         return network.bytes_recv + network.bytes_sent if network else 0
-    total = 0
-    for process in (psutil.Process(), *_living_children(sampler)):
-        with suppress(psutil.Error, OSError, ValueError):
-            total += count_io_bytes(process)
-    return total - sampler.own_io_bytes
+    return sampler.own_io.count_bytes() + sum(map(count_io_bytes, _living_children(sampler)))

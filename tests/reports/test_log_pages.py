@@ -1,0 +1,61 @@
+import tracemalloc
+
+import pytest
+
+import orchestrator
+from orchestrator.reports.log_pages import LINES_AROUND, MOST_LINES, MOST_MATCHES, log_page
+from orchestrator.reports.page import Log
+from tests.support.jobs import mistakes_of
+
+
+@pytest.fixture
+def logged(office):
+    """Gives a function that has a run's machine print lines, and returns the run."""
+    run_id = orchestrator.launch(office.job).id
+    office.steps_a_minute = 0
+    office.pass_time(minutes=6)
+    (machine,) = office.machines.values()
+
+    def log(lines):
+        for line in lines:
+            machine.streams["logs"].add(line)
+        office.pass_time(minutes=1)
+        return office.database.get(run_id)
+
+    return log
+
+
+def log_on(page):
+    return next(block for block in page.blocks if isinstance(block, Log))
+
+
+def test_a_search_finds_a_line_long_before_the_tail_and_leads_to_what_is_around_it(logged):
+    run = logged("CUDA (error) 7*" if number == 300 else f"line {number}" for number in range(1, 3 * MOST_LINES + 1))
+    end = log_page(run)
+    assert [row.text for row in log_on(end).rows[:: MOST_LINES - 1]] == ["line 4001", "line 6000"]
+    found = log_page(run, "cuda (ERROR")
+    (row,) = log_on(found).rows
+    assert log_on(found).pieces(row) == ["", "CUDA (error", ") 7*"]
+    assert row.place.link == f"/runs/{run.id}/logs?q=cuda+%28ERROR&line=300"
+    assert found.subtitle.startswith("Found in 1 of 6,000 lines")
+    around = log_on(log_page(run, "cuda", "300"))
+    assert (around.rows[around.marked].text, len(around.rows)) == (row.text, 2 * LINES_AROUND + 1)
+    assert (end.refreshes, found.refreshes) == (True, False)
+
+
+def test_a_search_of_a_large_log_counts_all_matches_in_bounded_memory(logged):
+    for _ in range(30):
+        run = logged(["loss " + "x" * 995] * 1000)
+    tracemalloc.start()
+    page = log_page(run, "loss")
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 10e6
+    assert "30,000 of 30,000 lines" in page.subtitle
+    assert (len(log_on(page).rows), log_on(page).rows[-1].place.text) == (MOST_MATCHES, "30000 #1")
+
+
+@pytest.mark.parametrize(("line", "problem"), [("3", "has no line 3"), ("0", "no line's"), ("x", "no line's")])
+def test_a_line_that_is_not_there_is_named(logged, line, problem):
+    (mistake,) = mistakes_of(log_page, logged(["one", "two"]), "", line)
+    assert problem in str(mistake)
