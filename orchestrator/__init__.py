@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from orchestrator.api.results import publish as publish
     from orchestrator.api.results import write_tensorboard as write_tensorboard
     from orchestrator.api.runs import cancel as cancel
+    from orchestrator.api.runs import execute as execute
     from orchestrator.api.runs import logs as logs
     from orchestrator.api.runs import runs as runs
     from orchestrator.api.runs import status as status
@@ -66,6 +67,8 @@ if TYPE_CHECKING:
     from orchestrator.base.errors import OrchestrateError as OrchestrateError
     from orchestrator.catalog.offer import Offer as Offer
     from orchestrator.catalog.offer import Offers as Offers
+    from orchestrator.control.execution import Executed as Executed
+    from orchestrator.control.execution import NotExecuted as NotExecuted
     from orchestrator.control.process.service import Service as Service
     from orchestrator.convert.converted import Converted as Converted
     from orchestrator.convert.importing import init_from as init_from

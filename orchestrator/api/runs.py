@@ -1,11 +1,12 @@
 """Looking at runs, and ending them. Each of these starts the controller if a run needs one and none is there."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.control.clients import Clients
+from orchestrator.control.execution import Executed, OnOutput, execute_on
 from orchestrator.control.requests import CancelRun
 from orchestrator.market.accounts import owner
 from orchestrator.results.delivery import collect_result
@@ -54,11 +55,26 @@ def wait(run: str, timeout_s: float | None = None) -> RunStatus:
 
 
 def cancel(run: str, *, now: bool = False) -> RunStatus:
-    """Have the run save and stop, or with `now` delete its machine at once. This does not wait for either."""
+    """Have the run save and stop, or with `now` delete its machine at once. This does not wait for either.
+
+    Of a run that has failed, it deletes the machine that limits.hold_on_failure keeps.
+    """
     client, found = Clients().find_to_change(run, refreshed=False, only_one_active=True)
-    if not found.at_rest:
+    if not found.at_rest or found.attempt_on_hold(utc_now()):
         client.submit(CancelRun.of(found, now=now))
     return status_of(client.database.get(found.id), utc_now())
+
+
+def execute(
+    run: str, command: Sequence[str], *, node: int = 0, timeout_s: float = 600, on_output: OnOutput | None = None
+) -> Executed:
+    """Run a program with its arguments on the run's machine, in the trainer's environment and folder, and wait for it.
+
+    `on_output` is given `stdout` or `stderr` and the text as it comes. An exit code other than 0 raises nothing.
+    `NotExecuted` is raised if the command was not started, or its end is unknown.
+    """
+    client, found = Clients().find_to_change(run, only_one_active=True)
+    return execute_on(client, found, command, node, timeout_s, on_output)
 
 
 def logs(run: str, *, attempt: int | None = None, follow: bool = False, tail: int | None = None) -> Iterator[LogLine]:

@@ -11,6 +11,8 @@ from urllib.parse import quote, quote_plus, unquote
 
 MASK = "***"
 BLOCK_BYTES = 2**22
+SHORTEST_START = 4
+"""Fewer of a secret's first letters say nothing, and would be found by chance."""
 
 _LOOKS_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
@@ -102,6 +104,16 @@ class Masker:
         for masker in (*_LATER, self):
             for spelling in masker._masked:
                 text = text.replace(spelling, MASK)
+        return text
+
+    def cut_off(self, text: str) -> str:
+        """Mask a text that was cut off, and so may end in the start of a secret."""
+        text = self(text)
+        spellings = [spelling for masker in (*_LATER, self) for spelling in masker._masked]
+        longest = min(max(map(len, spellings), default=0), len(text))
+        for length in range(longest, SHORTEST_START - 1, -1):
+            if any(spelling.startswith(text[-length:]) for spelling in spellings):
+                return text[:-length] + MASK
         return text
 
     def finds_a_secret(self, text: str) -> bool:

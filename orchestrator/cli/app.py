@@ -39,6 +39,7 @@ COMMANDS: dict[str, str | _Group] = {
     "cancel": "runs",
     "resume": "runs",
     "why": "runs",
+    "exec": "machines",
     "try": "judging",
     "chat": "judging",
     "eval": "judging",

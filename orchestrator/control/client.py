@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import ClassVar, NamedTuple
 
 from orchestrator.control.requests import Request
@@ -115,7 +116,8 @@ class ControllerClient(ABC):
     def follow(self, run_id: str) -> Iterator[Run]:
         """Yield a run a few times a second while it is going, and once more when it is over."""
         run = self.database.get(run_id)
-        while not _is_over(run):
+        began_at = utc_now()
+        while not _is_over(run, began_at):
             if not run.at_rest:
                 yield run
             self.pause()
@@ -123,7 +125,12 @@ class ControllerClient(ABC):
         yield run
 
 
-def _is_over(run: Run) -> bool:
-    if run.settled:
+def _is_over(run: Run, followed_since: datetime) -> bool:
+    now = utc_now()
+    if run.settled or run.attempt_on_hold(now):
         return True
-    return run.ended_at is not None and (utc_now() - run.ended_at).total_seconds() > CLEANUP_WAIT_S
+    if run.ended_at is None:
+        return False
+    was_just_released = run.latest is not None and run.latest.rental.hold == "released"
+    waited = now - (followed_since if was_just_released else run.ended_at)
+    return waited.total_seconds() > CLEANUP_WAIT_S

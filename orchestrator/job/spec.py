@@ -356,6 +356,10 @@ class Limits(Section):
     hold_on_failure: Duration | None = Field(None, exclude_if=lambda duration: duration is None)
     """How long a failed run's machine is kept for `orchestrate exec`, within the budget. Default: not at all."""
 
+    @property
+    def hold_s(self) -> float:
+        return self.hold_on_failure.total_seconds() if self.hold_on_failure else 0
+
     def due(self, launched_at: datetime) -> datetime | None:
         """Return the deadline as a point in time, for a run that was first launched at `launched_at`."""
         return launched_at + self.deadline if isinstance(self.deadline, timedelta) else self.deadline

@@ -244,7 +244,8 @@ class Attempt(Frozen):
         rental = self.rental
         if rental.hold in {None, "released"} or rental.cleanup != "pending":
             return False
-        assert rental.kept_until and self.idles_until, "a hold has an end"
+        if not (rental.kept_until and self.idles_until):
+            return False
         # A clock that is set back must not keep a machine.
         earliest = rental.kept_until - timedelta(seconds=self.assignment.hold_s) - OUTCOME_GRACE
         return earliest <= now < min(rental.kept_until, self.idles_until)

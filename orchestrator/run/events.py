@@ -316,6 +316,21 @@ class Waiting(_Event):
         return self.reason.text
 
 
+class HeldMachine(Frozen):
+    """The machine of a run that has ended, which limits.hold_on_failure keeps."""
+
+    run: str
+    until: datetime
+    usd_per_hour: float
+
+    def __str__(self) -> str:
+        price = f", at {rate(self.usd_per_hour)}" if self.usd_per_hour else ""
+        return (
+            f"Its machine is held until {self.until:%Y-%m-%d %H:%M} UTC{price}. "
+            f"`orchestrate exec {self.run} -- COMMAND` looks inside, and `orchestrate cancel {self.run}` ends it."
+        )
+
+
 class RunEnded(_Event):
     """The run has come to rest, other than by a cancel."""
 
@@ -324,6 +339,7 @@ class RunEnded(_Event):
     step: int
     usd: float
     why: str
+    hold: HeldMachine | None = Field(None, exclude_if=lambda hold: hold is None)
 
     @property
     def alert(self) -> AlertKind:
@@ -332,7 +348,8 @@ class RunEnded(_Event):
     def __str__(self) -> str:
         where = f" at step {self.step}" if self.step or self.state != "succeeded" else ""
         text = f"The run {self.state}{where}, for {dollars(self.usd)}"
-        return f"{text}: {self.why}" if self.why else f"{text}."
+        text += f": {self.why}" if self.why else "."
+        return f"{text}\n{self.hold}" if self.hold else text
 
 
 class BaseReplaced(_Event):

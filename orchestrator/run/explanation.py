@@ -12,8 +12,9 @@ from orchestrator.job.defaults import learning_rate
 from orchestrator.market.provider import Fault
 from orchestrator.planning.memory.host import disk_gib
 from orchestrator.planning.memory.remedies import memory_savers, setting
+from orchestrator.run.out_of_memory import OutOfMemory, last_out_of_memory
 from orchestrator.run.run import Cause, Run, State
-from orchestrator.run.status import AttemptStatus, status_of
+from orchestrator.run.status import AttemptStatus, HoldStatus, status_of
 from orchestrator.store.records import EndReason
 
 _SUMMARIES: dict[Cause, str] = {
@@ -63,6 +64,11 @@ class Explanation(Frozen):
     file: str | None = None
     """With `line`, where in the user's own code the error was raised."""
     line: int | None = None
+    hold: HoldStatus | None = None
+    """Set while limits.hold_on_failure keeps its machine."""
+    hold_usd: float = 0
+    out_of_memory: OutOfMemory | None = None
+    """Set if its latest attempt that did not succeed ran out of GPU memory."""
 
 
 class _Remedy(NamedTuple):
@@ -107,6 +113,9 @@ def explain(run: Run, now: datetime) -> Explanation:
         undeleted=status.undeleted,
         file=failed_at.file if failed_at else None,
         line=failed_at.line if failed_at else None,
+        hold=status.hold,
+        hold_usd=status.hold_usd,
+        out_of_memory=last_out_of_memory(run),
     )
 
 

@@ -431,7 +431,8 @@ def _write_costs(connection: sqlite3.Connection, run: Run) -> None:
 def _write_news(connection: sqlite3.Connection, before: Run, after: Run) -> None:
     for number, event in enumerate(after.events[len(before.events) :], len(before.events)):
         # A sweep or a digest speaks for its runs, but trouble with a machine can't wait for that.
-        if event.alert in {"unconfirmed", "waiting"} or (event.alert and not after.held_back):
+        is_urgent = event.alert in {"unconfirmed", "waiting"} or (event.kind == "run_ended" and event.hold)
+        if is_urgent or (event.alert and not after.held_back):
             _add_alert(connection, Alert.of(after, number, event))
     for old, new in zip(before.attempts, after.attempts, strict=False):
         if new.given_up_at and not old.given_up_at:

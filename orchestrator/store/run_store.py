@@ -5,7 +5,9 @@ bundle/user-HASH.zip             a resume with new code: what user.zip held unti
 control/TERM/NNNNNN.json         the controller of that term, like its run.json and its claim
 control/TERM/next-NNNN.json      the same: the trial that the machine of attempt NNNN is to run next
 control/TERM/token-NNNN.json     the same: the newest token of attempt NNNN, sealed
-announced                        any controller, after each control record: random text, of which only a change counts
+control/TERM/release-NNNN        the same: the held machine of attempt NNNN, which can't be deleted, is to end itself
+control/exec/NNNN-K-ID.json      one `orchestrate exec`, which also deletes it: a command for node K of attempt NNNN
+announced                        any of those, after a write for a machine: random text, of which only a change counts
 attempts/NNNN/heartbeat.json     attempt NNNN, like everything under that prefix
 attempts/NNNN/logs/, metrics/    lines, in numbered chunks
 attempts/NNNN/checkpoints/STEP/  files/ and manifest.json
@@ -15,6 +17,7 @@ attempts/NNNN/best/              the same, for the weights that scored best, unl
 attempts/NNNN/unfinished/        the same, for the output of a command that did not succeed
 attempts/NNNN/outcome.json
 attempts/NNNN/nodes/K.json       node K of a cluster, whose first node writes all the rest
+attempts/NNNN/exec/ID/           the node that runs that command: its output, in numbered parts
 """
 
 import json
@@ -126,9 +129,13 @@ class RunStore:
             raise StoreUnavailable(f"{self.store.url} holds no run")
         return task
 
-    def control(self) -> Control | None:
-        """Read the newest control record."""
-        newest = max(_numbered(self._control_keys()), default=None)
+    def list_control(self) -> list[str]:
+        """List all that controllers and commands have written for the run's machines."""
+        return list(self.store.list("control/"))
+
+    def control(self, listing: Iterable[str] | None = None) -> Control | None:
+        """Read the newest control record. A `listing` from `list_control` saves a request."""
+        newest = max(_numbered(self._control_keys(listing)), default=None)
         if newest and not self._controls.get(newest):
             self._controls = {newest: read_record(self.store, newest, Control)}
         return self._controls.get(newest or "")
@@ -172,9 +179,10 @@ class RunStore:
         """Find the highest term's key of that name."""
         return max((key for key in self._control_keys() if key.endswith(f"/{name}")), default=None)
 
-    def _control_keys(self) -> list[str]:
+    def _control_keys(self, listing: Iterable[str] | None = None) -> list[str]:
         """A user's own policy for `*/attempts/` would also let machines write such keys under `control/`."""
-        return [key for key in self.store.list("control/") if _CONTROL_KEY.fullmatch(key)]
+        keys = self.list_control() if listing is None else listing
+        return [key for key in keys if _CONTROL_KEY.fullmatch(key)]
 
     def next_order(self, attempt: int) -> SealedOrder | None:
         """Read what the machine of an ended attempt is to run next, if it has been told."""
@@ -183,6 +191,12 @@ class RunStore:
 
     def write_next_order(self, attempt: int, order: SealedOrder, term: str) -> None:
         write_record(self.store, f"control/{term}/next-{attempt:04d}.json", order)
+
+    def release(self, attempt: int, term: str) -> None:
+        """Tell the machine that is held after an attempt to end itself."""
+        self.store.put_many(
+            {f"control/{term}/release-{attempt:04d}": b"released", ANNOUNCED: uuid.uuid4().hex.encode()}
+        )
 
     def renewal(self, attempt: int) -> Renewal | None:
         key = self._newest_key(f"token-{attempt:04d}.json")
@@ -212,6 +226,11 @@ class RunStore:
 
     def write_node(self, attempt: int, node: int, report: NodeReport) -> None:
         write_record(self.store, f"{attempt_prefix(attempt)}nodes/{node}.json", report)
+
+
+def is_released(listing: Iterable[str], attempt: int) -> bool:
+    """Whether a listing of `control/` tells the machine that is held after an attempt to end itself."""
+    return any(re.fullmatch(rf"control/[^/]+/release-{attempt:04d}", key) for key in listing)
 
 
 def _numbered(keys: Iterable[str]) -> list[str]:

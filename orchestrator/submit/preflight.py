@@ -166,6 +166,9 @@ def find_resume_mistakes(run: Run, source: JobFile, *, adopting: bool = False) -
     if run.awaits_weights and (run.at_rest or adopting):
         problem = f"run {run.id} starts from an earlier stage, and has not got its weights"
         yield Mistake(problem, f"launch its pipeline again with `{relaunch(run)}`")
+    if source.job.limits.hold_on_failure and not run.takes_commands:
+        problem = f"run {run.id} was launched by an earlier release, whose agent holds no machine"
+        yield source.mistake("limits.hold_on_failure", problem, "leave it out, or launch the job again")
     if run.at_rest:
         yield from find_fixed_keys(run, source)
         return

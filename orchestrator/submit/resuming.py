@@ -137,7 +137,8 @@ def _plan_the_rest(
     store_choice = choose_store(source, accounts, client, rehearsal=run.rehearsal, pinned_url=run.store_url)
     saved = checkpoints(accounts.store(run.store_url))
     saved_step = saved[0].step if saved else 0
-    done = run.progress(saved_step, utc_now())
+    now = utc_now()
+    done = run.without_hold(now).progress(saved_step, now)
     plan = plan_launch(
         workload, store_choice, accounts, client, done, rehearsal=run.rehearsal, takes_renewals=run.takes_renewals
     )

@@ -15,6 +15,7 @@ from orchestrator.market.accounts import Accounts
 from orchestrator.market.provider import Provider
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.run import Run
+from orchestrator.run.status import hold_of
 from orchestrator.store.records import utc_now
 
 TIME_LIMIT_S = 120
@@ -105,6 +106,9 @@ def _classify(provider: str, name: str, record: tuple[Run, Attempt] | None, *, o
     detail = "no run is known for it"
     if record:
         run, attempt = record
+        if attempt.is_on_hold(utc_now()):
+            detail = f"run {run.id} has failed, and its machine is {hold_of(run, utc_now()) or 'held'}"
+            return FoundMachine(provider=provider, name=name, verdict="in_use", detail=detail)
         if attempt.ended_at is None or attempt.is_kept(utc_now()) or attempt.rental.cleanup == "passed_on":
             return FoundMachine(provider=provider, name=name, verdict="in_use", detail=f"run {run.id} is using it")
         detail = f"run {run.id} has given it up"

@@ -98,6 +98,7 @@ class World:
                 fingerprint="job",
                 providers=("cloud",),
                 created_at=self.now,
+                takes_renewals="hold_on_failure" in job_keys.get("limits", {}),
             )
         )
         self.restart(environment)

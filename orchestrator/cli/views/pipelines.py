@@ -9,6 +9,7 @@ from rich.console import Console
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.runs import show_hold
 from orchestrator.cli.views.tables import print_notes, print_table, print_text, print_warnings
 from orchestrator.reports.wording import SCORE_HEADER, format_progress, format_time, score_rows
 
@@ -64,6 +65,8 @@ def show_pipeline(screen: Console, pipeline: "PipelineStatus") -> None:
     else:
         print_text(screen, f"\nIt has cost {cost}.")
     print_text(screen, "\n".join(_next_steps(pipeline)))
+    for stage in pipeline.stages:
+        show_hold(screen, stage.id, stage.hold, rehearsal=stage.rehearsal)
 
 
 def _stage_row(stage: "StageStatus") -> tuple[str, ...]:

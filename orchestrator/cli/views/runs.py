@@ -10,11 +10,12 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.judging import show_answers
+from orchestrator.cli.views.memory import show_out_of_memory
 from orchestrator.cli.views.tables import Fact, print_table, print_text
 from orchestrator.job.evaluations import split_source
 from orchestrator.reports.wording import format_cost, format_interval, format_progress, format_steps, format_time
 from orchestrator.run.explanation import Explanation
-from orchestrator.run.status import AttemptStatus, RunStatus
+from orchestrator.run.status import AttemptStatus, HoldStatus, RunStatus
 from orchestrator.store.records import ScorePair
 
 ATTEMPTS_EXPLAINED = 20
@@ -29,6 +30,7 @@ def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
         return
     for run in runs:
         _warn_of_machines(screen, run)
+        show_hold(screen, run.id, run.hold, rehearsal=run.rehearsal)
     rows = [
         (run.id, run.name, run.phase or run.state, format_progress(run), format_cost(run), format_time(run.created_at))
         for run in runs
@@ -57,6 +59,7 @@ def show_run(screen: Console, run: RunStatus) -> None:
     print_table(screen, _run_facts(run))
     show_answers(screen, run.answers)
     _show_next_step(screen, run)
+    show_hold(screen, run.id, run.hold, rehearsal=run.rehearsal)
     is_deleting = any(attempt.cleanup == "terminating" for attempt in run.attempts)
     if is_deleting and run.cause != "adopted" and not run.undeleted:
         print_text(screen, "Its machine is being deleted.", "yellow")
@@ -102,15 +105,28 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
         screen.print()
         rows = map(_evidence_row, ended[-ATTEMPTS_EXPLAINED:])
         print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
+    if explanation.out_of_memory:
+        show_out_of_memory(screen, explanation.out_of_memory)
     screen.print()
     facts = [Fact("Cost", _describe_cost(explanation))]
     if explanation.lost_usd:
         facts.append(Fact("Lost", f"{dollars(explanation.lost_usd)} on attempts that saved nothing"))
     facts.append(Fact("Saved", f"step {explanation.saved_step}" if explanation.saved_step else "nothing"))
     print_table(screen, facts)
+    if explanation.hold:
+        screen.print()
+        show_hold(screen, explanation.id, explanation.hold, rehearsal=explanation.rehearsal)
     print_text(screen, f"\n{explanation.advice}")
     if explanation.command:
         screen.print(printable(f"  {explanation.command}"), soft_wrap=True)
+
+
+def show_hold(screen: Console, run_id: str, hold: HoldStatus | None, *, rehearsal: bool) -> None:
+    """Say that a failed run's machine is still there, if it is, and how to use it or end it."""
+    if hold:
+        price = " in this rehearsal" if rehearsal and hold.usd_per_hour else ""
+        print_text(screen, f"The machine of run {run_id} is {hold}{price}.", "bold yellow")
+        screen.print(f"  orchestrate exec {run_id} -- COMMAND\n  orchestrate cancel {run_id}")
 
 
 def _run_facts(run: RunStatus) -> list[Fact]:
@@ -196,6 +212,8 @@ def _describe_cost(run: RunStatus | Explanation) -> str:
     text = dollars(run.usd)
     if run.overrun_usd:
         text += f", of which {dollars(run.overrun_usd)} is overrun: a machine could not be deleted in time"
+    if run.hold_usd:
+        text += f", with {dollars(run.hold_usd)} for holding a failed machine"
     return text
 
 

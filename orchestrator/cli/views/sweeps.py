@@ -9,6 +9,7 @@ from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.pages import show_page
+from orchestrator.cli.views.runs import show_hold
 from orchestrator.cli.views.tables import print_notes, print_table, print_text, print_warnings
 from orchestrator.reports.sweep_pages import comparison_page, sweep_page
 from orchestrator.workflows.sweeps.comparison import Comparison
@@ -51,6 +52,8 @@ def show_comparison(screen: Console, comparison: Comparison) -> None:
 def show_sweep(screen: Console, sweep: SweepStatus) -> None:
     """Show a sweep's trials, and how to follow or cancel it if it goes on."""
     show_page(screen, sweep_page(sweep))
+    for run_id, hold in sweep.holds.items():
+        show_hold(screen, run_id, hold, rehearsal=sweep.rehearsal)
     if not sweep.ended_at:
         screen.print(f"\nIt goes on.\n  orchestrate status {sweep.id} -f\n  orchestrate cancel {sweep.id}")
 

@@ -129,6 +129,7 @@ def _assignment(
         terms=terms,
         tariff=tariff,
         started_at=now,
+        hold_s=job.limits.hold_s if run.takes_commands else 0,
         usd_before=run.usd(now),
         predicted_peak_gib=round(fitted.as_step(job, shape).peak() / GIB, 3) if shape else None,
         required_gib=fitted.required_gib,

@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.base.wording import first_line
 from orchestrator.catalog.offer import CPU
-from orchestrator.control.decisions import allowances, reuse
+from orchestrator.control.decisions import allowances, holds, reuse
 from orchestrator.control.decisions.actions import EndAttempt, EndRun, Reprice, Warn
 from orchestrator.control.decisions.vllm import may_blame_vllm
 from orchestrator.control.decisions.watchdog import Observation
@@ -144,7 +144,7 @@ def ended(run: Run, end: EndAttempt, now: datetime) -> Run:
     if run.sweep and attempt.heartbeat and attempt.waits_until and not end.gone:
         kept_until = min(attempt.waits_until, now + KEEP_LIMIT) - ORDER_READ_WITHIN
         attempt = attempt.with_rental(kept_until=kept_until if kept_until > now else None)
-    attempt = attempt.but(
+    attempt = holds.awaiting_the_verdict(run, attempt, end, now).but(
         ended_at=max(end.at, attempt.started_at),
         given_up_at=now,
         end_reason=end.reason,
@@ -181,6 +181,8 @@ def deleting(run: Run, attempt: Attempt, seen: Observation, now: datetime) -> Ru
     if attempt.rental.cleanup == "passed_on":
         return run
     attempt = attempt.with_rental(cleanup="terminating", delete_sent_at=now)
+    if attempt.hold and attempt.rental.kept_until:
+        attempt = attempt.with_rental(kept_until=min(attempt.rental.kept_until, now))
     if seen.is_billed:
         # Also one that was taken for gone, or for never made.
         attempt = attempt.with_rental(billed_until=None, held_until=None, delete_accepted=False)
@@ -216,12 +218,17 @@ def warned(run: Run, warn: Warn) -> Run:
 
 def rested(run: Run, end: EndRun, now: datetime) -> Run:
     """Bring a run to rest."""
+    run = holds.after_the_verdict(run, end, now)
     run = run.but(state=end.state, cause=end.cause, verdict=end.message, ended_at=now)
     run = run.but(usd_to_finish=end.usd_to_finish, queued=False, offered=None, waiting=None, waiting_since=None)
     if end.state not in ("succeeded", "failed", "stopped"):
         return run
-    why = first_line(end.message)
-    return run.with_events(events.RunEnded(at=now, state=end.state, step=run.last_step, usd=run.usd(now), why=why))
+    event = events.RunEnded(at=now, state=end.state, step=run.last_step, usd=run.usd(now), why=first_line(end.message))
+    held = run.attempt_on_hold(now)
+    if held and held.rental.kept_until:
+        hold = events.HeldMachine(run=run.id, until=held.rental.kept_until, usd_per_hour=held.rental.usd_per_hour)
+        event = event.but(hold=hold)
+    return run.with_events(event)
 
 
 def handed_over(run: Run, now: datetime) -> Run:

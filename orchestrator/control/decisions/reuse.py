@@ -78,7 +78,7 @@ def choose_warm_start(run: Run, earlier: Run, market: MarketView, now: datetime)
         longest_s = min(longest_s, (kept.last_timer_at - OUTCOME_GRACE - now).total_seconds())
     allowance = allowance_for(funded, warm, market.month, now, longest_s)
     lacks_time = allowance.ends_at is not None and allowance.ends_at < now + timedelta(hours=warm.hours_high)
-    lacks_money = allowance.usd is not None and allowance.usd < warm.usd_high + warm.reserve_usd
+    lacks_money = allowance.usd is not None and allowance.usd < warm.usd_high - warm.hold_usd + warm.reserve_usd
     if lacks_time or lacks_money:
         return None
     try:

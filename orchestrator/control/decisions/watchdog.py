@@ -22,6 +22,7 @@ from orchestrator.control.decisions.actions import (
     Wait,
     Warn,
 )
+from orchestrator.control.decisions.holds import awaits_verdict
 from orchestrator.control.decisions.tokens import needs_a_new_token
 from orchestrator.control.decisions.vllm import may_blame_vllm
 from orchestrator.market.provider import BOOT_FAILED, Fault, Machine
@@ -30,7 +31,15 @@ from orchestrator.run.events import BudgetNearlySpent, DeleteUnconfirmed
 from orchestrator.run.month import NEARLY_SPENT
 from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
-from orchestrator.store.records import LEASE, MACHINES_FAULT, OUTCOME_GRACE, STANDBY_LIMIT, EndReason, Outcome
+from orchestrator.store.records import (
+    JOBS_FAULT,
+    LEASE,
+    MACHINES_FAULT,
+    OUTCOME_GRACE,
+    STANDBY_LIMIT,
+    EndReason,
+    Outcome,
+)
 
 SEND_LIMIT = timedelta(minutes=2)
 """An attempt that has not been launched by then has a stale price and allowance."""
@@ -105,8 +114,11 @@ def next_action(run: Run, seen: Observation, now: datetime) -> Action:
         return Inherit() if run.offered else Wait()
     # The old machine counts against the quota, so it goes first. A delete that is stuck does not hold up the run.
     for attempt in run.attempts:
+        if attempt is run.latest and awaits_verdict(run):
+            continue
         is_going = attempt.rental.billed_until or attempt.rental.delete_accepted or attempt.spared_until
-        if not is_going and now - (attempt.given_up_at or now) < DELETE_AGAIN_AFTER:
+        given_up_at = attempt.delete_due_at if attempt.hold else attempt.given_up_at
+        if not is_going and now - (given_up_at or now) < DELETE_AGAIN_AFTER:
             return Wait(soon=True)
     return Place()
 
@@ -142,6 +154,8 @@ def next_cleanup(run: Run, attempt: Attempt, seen: Observation, now: datetime) -
         return Wait()
     if attempt.is_kept(now) and not seen.is_gone(rental):
         return Wait(soon=True)
+    if attempt.is_on_hold(now) and not seen.is_gone(rental):
+        return Wait(soon=rental.hold == "awaits_verdict")
     if _delete_is_due(rental, now):
         return Delete(attempt)
     if now - (attempt.delete_due_at or now) < UNCONFIRMED_AFTER:
@@ -320,7 +334,7 @@ def _verdict(run: Run) -> EndRun | None:
     # An inherited machine's time limit was another trial's.
     if reason is EndReason.TIME_LIMIT and not last.rental.inherited:
         return EndRun("stopped", reason, last.evidence)
-    if reason in {EndReason.USER_ERROR, EndReason.DIVERGED, EndReason.DISK_FULL} and not may_blame_vllm(run, last):
+    if reason in JOBS_FAULT and not may_blame_vllm(run, last):
         return EndRun("failed", reason, last.evidence)
     last_two = [attempt.end_reason for attempt in run.served_attempts[-2:]]
     if last_two == [EndReason.HUNG, EndReason.HUNG] and not last.has_saved:

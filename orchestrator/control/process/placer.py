@@ -10,6 +10,7 @@ from orchestrator.control.decisions import changes
 from orchestrator.control.decisions.actions import EndRun
 from orchestrator.control.decisions.allowances import needs_renewal, renewed
 from orchestrator.control.decisions.assignment import MarketView
+from orchestrator.control.decisions.holds import awaits_verdict
 from orchestrator.control.decisions.moves import Stay, may_move, next_move
 from orchestrator.control.decisions.next_attempt import choose_next_attempt
 from orchestrator.control.decisions.quotes import with_quotes
@@ -55,7 +56,7 @@ class Placer:
     def place(self, run: Run, accounts: Accounts) -> Attempt | EndRun | None:
         """Store the run's next attempt, or say why the run ends. Raises `Blocked` if it has to wait.
 
-        Returns None while the providers have yet to answer.
+        Returns None while the providers have yet to answer, or a failed machine has yet to go.
         """
         market = self._market(run, accounts)
         if market is None:
@@ -63,8 +64,11 @@ class Placer:
         market = replace(market, resume=checkpoints(accounts.store(run.store_url)))
         with self._placing:
             now = self._clock()
-            informed = self._informed(run)
+            informed = self._informed(run.without_hold(now))
             choice = choose_next_attempt(informed, replace(market, month=self._month(run, accounts)), now)
+            if awaits_verdict(run) and not isinstance(choice, EndRun):
+                self._database.update(run.id, lambda stored: stored.without_hold(now))
+                return None
             if isinstance(choice, WaitReason):
                 raise Blocked(choice)
             if isinstance(choice, EndRun):

@@ -123,7 +123,7 @@ class Reconciler:
             return None
         seen = as_listed(attempt.rental, listing)
         action = next_cleanup(run, attempt, seen, self._clock())
-        if isinstance(action, actions.Wait) and attempt.is_kept(self._clock()):
+        if isinstance(action, actions.Wait) and (attempt.is_kept(self._clock()) or attempt.is_on_hold(self._clock())):
             return Pause(KEPT_CHECK_S, action.soon)
         if isinstance(action, actions.Wait):
             return Pause(RETRY_S / 2, action.soon, troubled=not attempt.rental.delete_accepted)
@@ -330,6 +330,10 @@ class Reconciler:
             access.provider_of(rental).terminate(rental.name)
         except Exception as error:
             log.error("deleting %s: %s", rental.name, access.mask(str(error)))
+            if attempt.hold and attempt.hold.until > self._clock():
+                with suppress(Blocked, StoreUnavailable):
+                    access.require(run, variables_of_store(run.store_url))
+                    RunStore(access.accounts.store(run.store_url)).release(attempt.number, run.term)
         else:
             self._poller.touch(rental.name)
             self._set_rental(run, attempt, delete_accepted=True)

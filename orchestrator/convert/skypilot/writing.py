@@ -43,6 +43,7 @@ _S3_VARIABLES = {"endpoint": "AWS_ENDPOINT_URL_S3", "region": "AWS_REGION"}
 _WHY_LEFT_OUT = {
     "limits.budget": "nothing ends the task when it is spent",
     "limits.deadline": "SkyPilot keeps no deadline",
+    "limits.hold_on_failure": "SkyPilot decides when its machine ends",
     "limits.max_wait": "SkyPilot does not wait for spot",
     "resources.objective": "SkyPilot takes the lowest hourly price",
     "resources.community": "SkyPilot chooses RunPod's tier",

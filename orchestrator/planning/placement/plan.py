@@ -100,6 +100,7 @@ def make_plan(workload: Workload, offers: Offers, done: Progress | None = None) 
         notes += ledger.notes
     notes += ranking.notes
     notes += _notes_on_offers(workload, ranking.candidates)
+    notes += _notes_on_holds(job, ranking.candidates)
     notes += _notes_on_lifetimes(workload, ranking.candidates, ranking.rejected)
     notes += _notes_on_job(workload)
     notes += offers.notes
@@ -177,6 +178,12 @@ def _notes_on_offers(workload: Workload, candidates: Sequence[Candidate]) -> Ite
         yield "The first offer generates with vLLM, which should cost less. If that fails, the run goes on without."
     if best.nodes > 1:
         yield _note_on_network(workload, step.shape, best)
+
+
+def _notes_on_holds(job: Job, candidates: Sequence[Candidate]) -> Iterator[str]:
+    if job.limits.hold_s and candidates and candidates[0].rented:
+        most = f"up to {span(job.limits.hold_s)}, which adds up to {dollars(candidates[0].hold_usd)} on the first offer"
+        yield f"If the run fails, its machine is held for {most}. A budget or a deadline cuts that short."
 
 
 def _notes_on_lifetimes(

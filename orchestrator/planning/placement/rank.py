@@ -61,6 +61,8 @@ class Candidate(Offer):
     """The machine's address, and the controller's requests to the store."""
     reserve_usd: float = 0
     """What a budget must hold beyond `usd_to_finish`, so that the run could still save if it had to stop."""
+    hold_usd: float = 0
+    """The most that limits.hold_on_failure adds if the run fails. It is a part of `usd_high` alone."""
     estimate: Literal["predicted", "measured"] = "predicted"
     """Measured if this job has had its steps timed on this hardware."""
     hours_low: float = 0
@@ -87,7 +89,7 @@ class Candidate(Offer):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def usd_high(self) -> float:
-        return self.usd_to_finish * self.hours_high / self.hours
+        return self.usd_to_finish * self.hours_high / self.hours + self.hold_usd
 
     @property
     def needed_usd(self) -> float:
@@ -249,6 +251,7 @@ class _Assessor:
     def __init__(self, workload: Workload, done: Progress) -> None:
         job = workload.job
         self._workload = workload
+        self._hold_hours = workload.job.limits.hold_s / 3600
         self._is_command = workload.shape is None
         self._spent_usd = done.usd
         self._left_s = done.left_s(job.limits)
@@ -321,6 +324,7 @@ class _Assessor:
         candidate["transfer_usd"] = transfer_usd
         candidate["fees_usd"] = hours * fees_rate
         candidate["reserve_usd"] = reserve_usd
+        candidate["hold_usd"] = held_usd_per_hour * self._hold_hours
         return candidate
 
     def _price_traffic(self, offer: Offer) -> _TrafficPrices:
@@ -373,6 +377,7 @@ class _Assessor:
             "transfer_usd": 0.0,
             "fees_usd": 0.0,
             "reserve_usd": 0.0,
+            "hold_usd": 0.0,
             "estimate": "measured" if forecast.is_measured else "predicted",
             "hours_low": forecast.hours_low,
             "hours_high": forecast.hours_high,

@@ -80,7 +80,8 @@ def plan_pipeline(source: JobFile, stages: Sequence[CheckedStage], price: PriceS
         stages=tuple(_planned(stage, plans.get(stage.name)) for stage in stages),
         total_usd=sum(offer.usd_to_finish for offer in best),
         usd_low=sum(offer.usd_low for offer in best),
-        usd_high=sum(offer.usd_high for offer in best),
+        # Only one stage can fail, and be held.
+        usd_high=sum(offer.usd_high for offer in best) - sum(sorted(offer.hold_usd for offer in best)[:-1]),
         hours=sum(offer.hours for offer in best),
         budget=limits.budget,
         deadline=due,

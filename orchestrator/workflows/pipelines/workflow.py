@@ -103,6 +103,9 @@ class PipelineWorkflow(Workflow[PipelineStatus]):
         with self.database.transaction():
             # The runs of one that has ended may be going again, for a later launch.
             if pipelines.get(self._pipeline.id).ended_at:
+                for run in self.runs():
+                    if run.at_rest and run.pipeline == self._pipeline.id:
+                        self.database.update(run.id, Run.without_hold)
                 return
             pipelines.update(self._pipeline.id, lambda stored: stored.but(cancelled=True))
             for stage in self._pipeline.stages:

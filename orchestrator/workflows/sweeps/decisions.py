@@ -247,7 +247,8 @@ def _needs_another_share(trial: Trial, run: Run, now: datetime) -> bool:
 def _committed_usd(trial: Trial, run: Run, now: datetime) -> float:
     """Work out what a trial has spent of the sweep's budget, may yet spend, or will need beyond its share."""
     spent_usd = _spent_usd(trial, run, now)
-    if run.settled or run.queued:
+    # What a held machine has spent includes the rest of its hold.
+    if run.settled or run.queued or run.attempt_on_hold(now):
         return spent_usd
     return spent_usd + max(_share_left_usd(run, now), _rest_usd(run, now))
 

@@ -3,8 +3,11 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import Field
+
 from orchestrator.base.wording import counted, dollars, first_line
 from orchestrator.run.run import Run
+from orchestrator.run.status import HoldStatus, hold_of
 from orchestrator.state.database import Database
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs
 from orchestrator.workflows.sweeps.record import Sweep, Sweeps
@@ -31,6 +34,8 @@ class SweepStatus(Comparison):
     ended_at: datetime | None
     output_dir: str | None
     delivered: bool
+    holds: dict[str, HoldStatus] = Field(default_factory=dict)
+    """By run, the machines of failed trials that limits.hold_on_failure keeps."""
 
     @property
     def summary(self) -> str:
@@ -80,6 +85,7 @@ class SweepWorkflow(Workflow[SweepStatus]):
             state=self._state(),
             usd=self._own_usd(runs, now),
             budget=self.budget(now),
+            holds={run.id: hold for run in runs if (hold := hold_of(run, now))},
             reused=tuple(trial.run for trial in sweep.trials if trial.reused),
         )
 

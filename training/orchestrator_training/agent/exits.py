@@ -33,6 +33,15 @@ def explain_exit(
     return Ended(reason=classify_error(evidence), evidence=evidence)
 
 
+def last_words(output: str, shown: str) -> str:
+    """Add a GPU's out-of-memory error to the lines that are `shown`, if torchrun's summary has pushed it out."""
+    before_the_summary, summary, _ = output.rpartition("ChildFailedError")
+    errors = [line for line in before_the_summary.splitlines() if "OutOfMemoryError: CUDA out of memory" in line]
+    if summary and errors and errors[-1] not in shown:
+        return f"{errors[-1]}\n{shown}"
+    return shown
+
+
 def describe_exit(status: int) -> str:
     """Put an exit status in words, such as "exited with status 1"."""
     if status < 0:

@@ -12,12 +12,12 @@ from orchestrator.store.base import Store, StoreUnavailable
 from orchestrator.store.manifests import download_folder
 from orchestrator.store.records import LEASE, Control, EndReason, NodeReport, utc_now
 from orchestrator.store.run_store import RunStore
-from orchestrator_training.agent.exits import explain_exit
+from orchestrator_training.agent.exits import explain_exit, last_words
 from orchestrator_training.agent.host import count_oom_kills
 from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.peers import reclassify_lost_contact
 from orchestrator_training.agent.preparation import PreparedMachine, prepare
-from orchestrator_training.agent.processes import AttemptStopped, CommandRunner
+from orchestrator_training.agent.processes import AttemptStopped, CommandRunner, ShareEnvironment
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.script_process import ScriptProcess
@@ -77,15 +77,18 @@ class FollowerReporter(Reporter):
 class Follower:
     """Runs this node's share of an attempt, from when the first node starts until it ends."""
 
-    def __init__(self, run: RunStore, spec: AttemptSpec, reporter: FollowerReporter) -> None:
+    def __init__(
+        self, run: RunStore, spec: AttemptSpec, reporter: FollowerReporter, share_environment: ShareEnvironment
+    ) -> None:
         self._run = run
+        self._share_environment = share_environment
         self._spec = spec
         self._reporter = reporter
 
     def run(self, trainer_command: Sequence[str] | None, *, rented: bool) -> Ended:
         """Train, and return how this node ended. `trainer_command` replaces the command of our trainer."""
         store = self._run.store
-        commands = CommandRunner(self._reporter.log, self._reason_to_stop)
+        commands = CommandRunner(self._reporter.log, self._reason_to_stop, self._share_environment)
         try:
             prepared = prepare(store, self._spec, self._reporter, commands, rented=rented)
             start = self._wait_for_start()
@@ -143,7 +146,7 @@ class Follower:
             status,
             said=reported_end,
             stop=stop,
-            last_lines=reporter.tail(),
+            last_lines=last_words(reporter.recent_output(), reporter.tail()),
             oom_killed=count_oom_kills() > oom_kills_before,
         )
         script_output = reporter.recent_output() if spec.task.job.command else ""

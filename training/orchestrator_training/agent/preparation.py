@@ -109,7 +109,8 @@ def _install(
         pythons = training_pythons(spec, commands, rented=rented)
     except InstallFailed as error:
         raise AttemptStopped(Ended(reason=EndReason.NEVER_STARTED, evidence=f"{error}\n{reporter.tail()}")) from None
-    environment = _make_environment(spec, pythons)
+    environment = make_environment(spec, pythons)
+    commands.share_environment(environment)
     if spec.task.has_user_code:
         archive = spec.folder / "user.zip"
         _fetch(store, USER_CODE, archive)
@@ -157,7 +158,7 @@ def _mend_compiler(spec: AttemptSpec, commands: CommandRunner, rented: bool) -> 
     """Say what keeps Triton from compiling, after trying to install it. The user's own computer is left as it is."""
     if spec.assignment.on_cpu or spec.task.job.command:
         return None
-    environment = _make_environment(spec, [])
+    environment = make_environment(spec, [])
     fault = find_compiler_fault(spec.folder, environment)
     if not (fault and rented):
         return fault
@@ -180,7 +181,7 @@ def _start_download(spec: AttemptSpec, reporter: Reporter) -> ChildProcess | Non
     command = [sys.executable, "-P", "-m", "orchestrator_training.agent.download", task.model]
     if task.revision:
         command.append(task.revision)
-    return ChildProcess(command, spec.folder, _make_environment(spec, []), reporter.log)
+    return ChildProcess(command, spec.folder, make_environment(spec, []), reporter.log)
 
 
 def _try_the_gpu(prepared: PreparedMachine, commands: CommandRunner) -> None:
@@ -256,7 +257,7 @@ def _unpack(path: Path, folder: Path) -> None:
             extracted.chmod(0o755 if stored_mode & stat.S_IXUSR else 0o644)
 
 
-def _make_environment(spec: AttemptSpec, pythons: list[str]) -> dict[str, str]:
+def make_environment(spec: AttemptSpec, pythons: list[str]) -> dict[str, str]:
     """Our defaults, then the machine's variables, then the job's, and last those that no job may change."""
     task = spec.task
     assignment = spec.assignment

@@ -25,6 +25,7 @@ MAX_READ_CHARS = 2**16
 """How much of one line is read. The log keeps less, and the rest is passed over."""
 
 Log = Callable[[str], None]
+ShareEnvironment = Callable[[dict[str, str]], None]
 
 
 class AttemptStopped(Exception):
@@ -118,6 +119,8 @@ class CommandRunner:
 
     log: Log
     reason_to_stop: Callable[[], Ended | None]
+    share_environment: ShareEnvironment = lambda environment: None
+    """It is told the trainer's variables as soon as they are known, which is before the set-up can fail."""
 
     def run(self, command: Sequence[str], folder: Path, environment: Mapping[str, str] = os.environ) -> int:
         """Run a command, and return its exit status. Raises `AttemptStopped` once there is a reason to stop."""

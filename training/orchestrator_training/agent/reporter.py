@@ -41,6 +41,7 @@ class Reporter:
         self, store: Store, traffic: TrafficMeter, assignment: Assignment, control: Control, mask: Masker
     ) -> None:
         self.control = control
+        self.control_keys: list[str] = []
         self.heartbeat = Heartbeat(at=utc_now())
         self.lines_logged = 0
         self._store = store
@@ -193,16 +194,16 @@ class Reporter:
             reported_at = time.monotonic()
             with suppress(StoreUnavailable):
                 self.flush()
-            self._read_control()
+            self.read_control()
             due_at = reported_at + self._store.report_s(reported_at - began_at)
             while not self._closed.wait(self._store.poll_s) and time.monotonic() < due_at:
                 # In a move, two machines are paid for until each has read the controller's next record.
                 if self._urgent_state() != reported_state or self.control.standby or self._has_unreported_cost():
                     break
-                self._read_control()
+                self.read_control()
                 self._poll()
 
-    def _read_control(self) -> None:
+    def read_control(self) -> None:
         """Bring `control` up to date. On S3 a listing costs twelve reads, so a read tells whether one is needed."""
         with suppress(StoreUnavailable):
             mark = None
@@ -210,7 +211,8 @@ class Reporter:
                 mark = self._run.announcement_mark()
                 if mark == self._announcement_mark and time.monotonic() - self._listed_at < LIST_EVERY_S:
                     return
-            self.control = self._run.control() or self.control
+            self.control_keys = self._run.list_control()
+            self.control = self._run.control(self.control_keys) or self.control
             self._announcement_mark = mark
             self._listed_at = time.monotonic()
 

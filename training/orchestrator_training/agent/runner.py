@@ -15,12 +15,12 @@ from orchestrator.job.times import Interval
 from orchestrator.store.records import STANDBY_LIMIT, Allowance, Answer, Assignment, Drill, EndReason, Scores, utc_now
 from orchestrator.store.run_store import RunStore
 from orchestrator_training.agent.checkpoints import Checkpoints
-from orchestrator_training.agent.exits import explain_exit
+from orchestrator_training.agent.exits import explain_exit, last_words
 from orchestrator_training.agent.host import count_oom_kills
 from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.peers import Peers
 from orchestrator_training.agent.preparation import PreparedMachine, prepare
-from orchestrator_training.agent.processes import STOP_GRACE_S, AttemptStopped, CommandRunner
+from orchestrator_training.agent.processes import STOP_GRACE_S, AttemptStopped, CommandRunner, ShareEnvironment
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.results import ResultPublisher
 from orchestrator_training.agent.retry import with_retries
@@ -65,6 +65,7 @@ class AttemptRunner:
         notices: Notices,
         watchdog: StallWatchdog,
         token: StoreToken,
+        share_environment: ShareEnvironment,
     ) -> None:
         self._run = run
         self._spec = spec
@@ -76,7 +77,7 @@ class AttemptRunner:
         self._uploader = Uploader(run.store, spec.task.fingerprint, reporter, self._reason_to_give_up)
         self._checkpoints = Checkpoints(run, spec, reporter, self._uploader)
         self._peers = Peers(run, spec)
-        self._commands = CommandRunner(reporter.log, self._reason_to_stop)
+        self._commands = CommandRunner(reporter.log, self._reason_to_stop, share_environment)
         self._script: ScriptProcess | None = None
         self._drill: Drill | None = None
         self._began_at = time.monotonic()
@@ -191,7 +192,7 @@ class AttemptRunner:
             status,
             said=self._reported_end,
             stop=self._watchdog.hang or self._requested_stop or self._preemption(),
-            last_lines=self._reporter.tail(),
+            last_lines=last_words(self._reporter.recent_output(), self._reporter.tail()),
             oom_killed=count_oom_kills() > oom_kills_before,
         )
         script_output = self._reporter.recent_output() if self._script else ""

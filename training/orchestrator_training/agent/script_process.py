@@ -36,8 +36,7 @@ class ScriptProcess:
         self._obstacle = ""
         self._watcher_error: Exception | None = None
         variables = {
-            "ORCHESTRATE_CHECKPOINT_DIR": str(spec.restored),
-            "ORCHESTRATE_OUTPUT_DIR": str(spec.result),
+            **folder_variables(spec),
             "ORCHESTRATE_CHANNEL": str(self._channel),
             "ORCHESTRATE_SAVE_STEPS": str(spec.assignment.every.steps or 0),
             "ORCHESTRATE_PAUSE_AT": str(spec.pause_at or 0),
@@ -127,3 +126,8 @@ class ScriptProcess:
             lines = [line for line in file if line.endswith(b"\n")]
         self._event_bytes_read += sum(map(len, lines))
         return lines
+
+
+def folder_variables(spec: AttemptSpec) -> dict[str, str]:
+    """Name the folders in which a user's own command saves."""
+    return {"ORCHESTRATE_CHECKPOINT_DIR": str(spec.restored), "ORCHESTRATE_OUTPUT_DIR": str(spec.result)}

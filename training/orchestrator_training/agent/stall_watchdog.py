@@ -16,6 +16,7 @@ import psutil
 
 from orchestrator.base.wording import span
 from orchestrator.store.records import LEASE, OUTCOME_GRACE, EndReason, Phase, utc_now
+from orchestrator_training.agent.exec_process import ExecProcess, bytes_moved_by
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.channel import AttemptSpec, Ended
 
@@ -162,10 +163,11 @@ def _main_thread_stack() -> str:
 
 
 def _living_children() -> list[psutil.Process]:
+    """List the processes of the attempt's work. What `orchestrate exec` runs is neither its progress nor its hang."""
     living = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            if process.status() != psutil.STATUS_ZOMBIE and not ExecProcess.owns(process):
                 living.append(process)
     return living
 
@@ -190,9 +192,4 @@ def _bytes_moved() -> int:
     if sys.platform != "linux":
         network = psutil.net_io_counters()
         return network.bytes_recv + network.bytes_sent if network else 0
-    total = 0
-    for process in (psutil.Process(), *_living_children()):
-        with suppress(psutil.Error, OSError, ValueError):
-            counters = process.io_counters()
-            total += counters.read_chars + counters.write_chars + counters.read_bytes
-    return total
+    return ExecProcess.agents_own_bytes() + sum(map(bytes_moved_by, _living_children()))

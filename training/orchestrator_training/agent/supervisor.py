@@ -5,7 +5,7 @@ import os
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,9 @@ from orchestrator.store.base import Store
 from orchestrator.store.orders import MachineKey, Order
 from orchestrator.store.records import KEEP_LIMIT, RECLAIMED_WITHIN, Control, EndReason, utc_now
 from orchestrator.store.run_store import RunStore
+from orchestrator_training.agent.executor import Executor
 from orchestrator_training.agent.follower import Follower, FollowerReporter
+from orchestrator_training.agent.hold import choose_hold, hold_of_the_first_node, wait_out
 from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
@@ -79,27 +81,33 @@ class Agent:
         boot_note = os.environ.get("ORCHESTRATE_BOOT_NOTE")
         if boot_note:
             reporter.note(boot_note.strip())
-        try:
-            ended = self._run_attempt(spec, reporter, traffic)
-        except Exception as error:
-            for line in traceback.format_exc().splitlines():
-                reporter.log(line)
-            ended = _explain_crash(error)
-        self._let_aws_reclaim(spec, reporter)
-        if is_worth_keeping(ended, reporter, self._notices):
-            return self._finish_and_wait(reporter, ended)
-        reporter.finish(ended)
-        return None
+        with closing(Executor(self._store, spec, reporter, mask)) as executor:
+            try:
+                ended = self._run_attempt(spec, reporter, traffic, executor)
+            except Exception as error:
+                for line in traceback.format_exc().splitlines():
+                    reporter.log(line)
+                ended = _explain_crash(error)
+            self._let_aws_reclaim(spec, reporter)
+            key = self._finish(ended, spec, reporter)
+            hold = hold_of_the_first_node(self._run, reporter, self._notices) if node else reporter.heartbeat.hold
+            if hold:
+                wait_out(hold, self._run, reporter, self._notices, traffic)
+        if key is None:
+            return None
+        left_s = (reporter.heartbeat.at + KEEP_LIMIT - utc_now()).total_seconds()
+        return wait_for_order(self._run, self._attempt, key, self._notices, left_s)
 
-    def _finish_and_wait(self, reporter: Reporter, ended: Ended) -> Order | None:
-        key = MachineKey()
+    def _finish(self, ended: Ended, spec: AttemptSpec, reporter: Reporter) -> MachineKey | None:
+        """Write the outcome, which says whether the machine is held. Returns its key if it waits for a next trial."""
         reporter.close()
-        reporter.update(machine_key=key.public)
+        hold = None if spec.node else choose_hold(ended, spec, reporter, self._notices, self._token)
+        key = MachineKey() if not hold and is_worth_keeping(ended, reporter, self._notices) else None
+        reporter.update(hold=hold, machine_key=key.public if key else "")
         reporter.finish(ended)
         if self._watchdog:
             self._watchdog.stop()
-        left_s = (reporter.heartbeat.at + KEEP_LIMIT - utc_now()).total_seconds()
-        return wait_for_order(self._run, self._attempt, key, self._notices, left_s)
+        return key
 
     def _wait_for_announcement(self) -> Control | None:
         """Read the control record, and wait a while if it has not come to this attempt yet.
@@ -116,11 +124,15 @@ class Agent:
                 return control
             time.sleep(self._store.poll_s)
 
-    def _run_attempt(self, spec: AttemptSpec, reporter: Reporter, traffic: TrafficMeter) -> Ended:
+    def _run_attempt(self, spec: AttemptSpec, reporter: Reporter, traffic: TrafficMeter, executor: Executor) -> Ended:
         if isinstance(reporter, FollowerReporter):
-            return Follower(self._run, spec, reporter).run(self._trainer_command, rented=self._rented)
+            return Follower(self._run, spec, reporter, executor.use_environment).run(
+                self._trainer_command, rented=self._rented
+            )
         self._watchdog = StallWatchdog(spec, reporter, partial(_finish_and_exit, reporter), rented=self._rented)
-        runner = AttemptRunner(self._run, spec, reporter, traffic, self._notices, self._watchdog, self._token)
+        runner = AttemptRunner(
+            self._run, spec, reporter, traffic, self._notices, self._watchdog, self._token, executor.use_environment
+        )
         return runner.run(self._trainer_command, rented=self._rented)
 
     def _let_aws_reclaim(self, spec: AttemptSpec, reporter: Reporter) -> None:

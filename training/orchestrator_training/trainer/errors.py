@@ -20,9 +20,14 @@ class BadHost(Exception):
 
 def explain_error(error: Exception) -> Ended:
     """Make the last event of a trainer that has raised `error`."""
+    reason = reason_for(error)
+    lines = traceback.format_exception_only(error)
+    # A library's own error for it would leave out PyTorch's figures, which `why` reads.
+    if reason is EndReason.CUDA_OUT_OF_MEMORY and error.__context__:
+        lines += traceback.format_exception_only(error.__context__)
     return Ended(
-        reason=reason_for(error),
-        evidence="".join(traceback.format_exception_only(error)).strip(),
+        reason=reason,
+        evidence="".join(lines).strip(),
         had_nothing_to_learn=isinstance(error, Diverged) and error.had_nothing_to_learn,
     )
 
