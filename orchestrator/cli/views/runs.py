@@ -12,6 +12,7 @@ from orchestrator.base.wording import counted, dollars, first_line, printable, r
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.figures import machine_facts, outlook_facts, training_facts
 from orchestrator.cli.views.judging import show_answers
+from orchestrator.cli.views.memory import show_out_of_memory
 from orchestrator.cli.views.tables import Fact, print_table, print_text
 from orchestrator.reports.wording import (
     format_cost,
@@ -22,7 +23,7 @@ from orchestrator.reports.wording import (
     score_label,
 )
 from orchestrator.run.explanation import Explanation
-from orchestrator.run.status import AttemptStatus, RunStatus
+from orchestrator.run.status import AttemptStatus, HoldStatus, RunStatus
 from orchestrator.store.records import ScorePair
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ def show_runs(screen: Console, found: "RunList", *, has_filters: bool) -> None:
     """Show a page of runs, and how to see the others."""
     for warning in found.undeleted:
         print_text(screen, warning, "bold red")
+    for run in found.runs:
+        show_hold(screen, run.id, run.hold, rehearsal=run.rehearsal)
     if found.runs:
         _print_runs(screen, found.runs)
     if not found.total:
@@ -82,6 +85,7 @@ def show_run(screen: Console, run: RunStatus) -> None:
     print_table(screen, _run_facts(screen, run))
     show_answers(screen, run.answers)
     _show_next_step(screen, run)
+    show_hold(screen, run.id, run.hold, rehearsal=run.rehearsal)
     is_deleting = any(attempt.cleanup == "terminating" for attempt in run.attempts)
     if is_deleting and run.cause != "adopted" and not run.undeleted:
         print_text(screen, "Its machine is being deleted.", "yellow")
@@ -129,15 +133,28 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
         print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
     if len(ended) > ATTEMPTS_EXPLAINED:
         print_text(screen, f"--json lists {counted(len(ended) - ATTEMPTS_EXPLAINED, 'earlier attempt')} too.", "dim")
+    if explanation.out_of_memory:
+        show_out_of_memory(screen, explanation.out_of_memory)
     screen.print()
     facts = [Fact("Cost", _describe_cost(explanation))]
     if explanation.lost_usd:
         facts.append(Fact("Lost", f"{dollars(explanation.lost_usd)} on attempts that saved nothing"))
     facts.append(Fact("Saved", f"step {explanation.saved_step}" if explanation.saved_step else "nothing"))
     print_table(screen, facts)
+    if explanation.hold:
+        screen.print()
+        show_hold(screen, explanation.id, explanation.hold, rehearsal=explanation.rehearsal)
     print_text(screen, f"\n{explanation.advice}")
     if explanation.command:
         screen.print(printable(f"  {explanation.command}"), soft_wrap=True)
+
+
+def show_hold(screen: Console, run_id: str, hold: HoldStatus | None, *, rehearsal: bool) -> None:
+    """Say that a failed run's machine is still there, if it is, and how to use it or end it."""
+    if hold:
+        price = " in this rehearsal" if rehearsal and hold.usd_per_hour else ""
+        print_text(screen, f"The machine of run {run_id} is {hold}{price}.", "bold yellow")
+        screen.print(f"  orchestrate exec {run_id} -- COMMAND\n  orchestrate cancel {run_id}")
 
 
 def _run_facts(screen: Console, run: RunStatus) -> list[Fact]:
@@ -215,6 +232,8 @@ def _describe_cost(run: RunStatus | Explanation) -> str:
     text = dollars(run.usd)
     if run.overrun_usd:
         text += f", of which {dollars(run.overrun_usd)} is overrun: a machine could not be deleted in time"
+    if run.hold_usd:
+        text += f", with {dollars(run.hold_usd)} for holding a failed machine"
     return text
 
 

@@ -1,4 +1,4 @@
-"""Counts the agent's I/O, which is a sign of progress, without the I/O of measuring the machine, which is none."""
+"""Counts the agent's I/O, which is a sign of progress, without that of readings and of `exec`, which is none."""
 
 import sys
 import threading
@@ -19,6 +19,7 @@ class OwnIo:
         self._lock = threading.Lock()
         self._uncounted_bytes = 0
         self._bytes_at_pause = 0
+        self._pauses = 0
         self._paused_until = 0.0
 
     def count_bytes(self) -> int:
@@ -28,16 +29,23 @@ class OwnIo:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave out all that is read and written meanwhile. One thread at a time may do so."""
+        """Leave out all that is read and written meanwhile."""
         with self._lock:
-            self._bytes_at_pause = count_io_bytes(psutil.Process())
-            self._paused_until = time.monotonic() + LONGEST_PAUSE_S
+            self._pauses += 1
+            if self._pauses == 1:
+                self._bytes_at_pause = count_io_bytes(psutil.Process())
+                self._paused_until = time.monotonic() + LONGEST_PAUSE_S
         try:
             yield
         finally:
             with self._lock:
-                self._uncounted_bytes += count_io_bytes(psutil.Process()) - self._bytes_at_pause
-                self._paused_until = 0
+                self._pauses -= 1
+                if not self._pauses:
+                    self._uncounted_bytes += count_io_bytes(psutil.Process()) - self._bytes_at_pause
+                    self._paused_until = 0
+
+
+OWN_IO = OwnIo()
 
 
 def count_io_bytes(process: psutil.Process) -> int:

@@ -13,7 +13,7 @@ from orchestrator.store.readings import GpuReading, MachineReading
 from orchestrator.store.records import utc_now
 from orchestrator_training.agent.gauges import CpuGauge, GpuGauge, read_host_memory
 from orchestrator_training.agent.host import visible_devices
-from orchestrator_training.agent.own_io import OwnIo
+from orchestrator_training.agent.own_io import OWN_IO
 from orchestrator_training.agent.recorder import Recorder, TokenRate
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.channel import AttemptSpec, Event, Saved, Stepped
@@ -29,7 +29,6 @@ class Sampler:
 
     def __init__(self, spec: AttemptSpec, reporter: Reporter) -> None:
         self.other_nodes: Callable[[], Sequence[MachineReading | None]] = tuple
-        self.own_io = OwnIo()
         assignment = spec.assignment
         job = spec.task.job
         self._total_steps = spec.task.total_steps
@@ -72,7 +71,7 @@ class Sampler:
         has_failed = False
         while not self._closed.is_set():
             try:
-                with self.own_io.paused():
+                with OWN_IO.paused():
                     self._sample()
             except Exception as error:
                 if not has_failed:
