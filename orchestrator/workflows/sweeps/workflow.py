@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from pydantic import Field
+
 from orchestrator.base.wording import counted, dollars, first_line
 from orchestrator.run.run import Run
+from orchestrator.run.status import HoldStatus, hold_of
 from orchestrator.state.database import Database
 from orchestrator.workflows.sweeps.comparison import Comparison, compare_runs
 from orchestrator.workflows.sweeps.record import Sweep, Sweeps, SweepState
@@ -29,6 +32,8 @@ class SweepStatus(Comparison):
     ended_at: datetime | None
     output_dir: str | None
     delivered: bool
+    holds: dict[str, HoldStatus] = Field(default_factory=dict)
+    """By run, the machines of failed trials that limits.hold_on_failure keeps."""
 
     @property
     def summary(self) -> str:
@@ -77,6 +82,7 @@ class SweepWorkflow(Workflow[SweepStatus]):
                 [[(attempt.started_at, attempt.usd(now)) for attempt in run.attempts] for run in runs], now
             ),
             budget=self.budget(now),
+            holds={run.id: hold for run in runs if (hold := hold_of(run, now))},
             reused=tuple(trial.run for trial in sweep.trials if trial.reused),
         )
 
