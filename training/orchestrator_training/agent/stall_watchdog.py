@@ -16,8 +16,10 @@ import psutil
 
 from orchestrator.base.wording import span
 from orchestrator.store.records import LEASE, OUTCOME_GRACE, EndReason, Phase, utc_now
+from orchestrator_training.agent.exec_process import ExecProcess
+from orchestrator_training.agent.own_io import OWN_IO, count_io_bytes
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.agent.sampler import Sampler, count_io_bytes
+from orchestrator_training.agent.sampler import Sampler
 from orchestrator_training.channel import AttemptSpec, Ended
 
 STEP_LIMIT_S = 900.0
@@ -164,11 +166,12 @@ def _main_thread_stack() -> str:
 
 
 def _living_children(sampler: Sampler) -> list[psutil.Process]:
-    """List the processes of the work."""
+    """List the processes of the attempt's work. A reading or an `exec` is neither its progress nor its hang."""
     living = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE and not sampler.has_started(process):
+            is_aside = sampler.has_started(process) or ExecProcess.owns(process)
+            if process.status() != psutil.STATUS_ZOMBIE and not is_aside:
                 living.append(process)
     return living
 
@@ -193,8 +196,4 @@ def _bytes_moved(sampler: Sampler) -> int:
     if sys.platform != "linux":
         network = psutil.net_io_counters()
         return network.bytes_recv + network.bytes_sent if network else 0
-    total = 0
-    for process in (psutil.Process(), *_living_children(sampler)):
-        with suppress(psutil.Error, OSError, ValueError):
-            total += count_io_bytes(process)
-    return total - sampler.own_io_bytes
+    return OWN_IO.count_bytes() + sum(map(count_io_bytes, _living_children(sampler)))
