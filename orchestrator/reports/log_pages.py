@@ -22,6 +22,10 @@ def log_page(run: Run, sought: str = "", line: str = "") -> Page:
     """
     path = f"/runs/{run.id}/logs"
     links = [Cell("The run", link=f"/runs/{run.id}")]
+    if run.removed:
+        return Page(
+            f"Logs of {run.id}: {run.name}", f"It was removed {run.removed.when}, with its log.", [Links(links)]
+        )
     if line or sought:
         links.append(Cell("The end of the log", link=path))
     if line and sought:
@@ -39,7 +43,7 @@ def log_page(run: Run, sought: str = "", line: str = "") -> Page:
 def _end(run: Run) -> tuple[str, Block]:
     lines = deque(log_lines([run], run.store_url, tail=MOST_LINES + 1), MOST_LINES + 1)
     if not lines:
-        return "", Text("Its files were removed." if run.removed else "Nothing has been printed yet.")
+        return "", Text("Nothing has been printed yet.")
     subtitle = "The whole log."
     if len(lines) > MOST_LINES:
         lines.popleft()

@@ -62,6 +62,10 @@ def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
     if run.rehearsal:
         notice = "REHEARSAL: nothing was rented. Dollars are this computer's time at cloud prices."
         page.blocks.append(Text(notice, "warning"))
+    if run.removed:
+        page.blocks.append(Text(f"It was removed {run.removed.when}. Only its record and costs are kept.", "warning"))
+    elif run.expired:
+        page.blocks.append(Text(f"Its checkpoints and data expired {run.expired.when}. Its result is kept.", "dim"))
     if run.message:
         page.blocks.append(Text(run.message, state_cell(status.standing).tone))
     if status.idle_gpu:

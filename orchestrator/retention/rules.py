@@ -47,8 +47,7 @@ def expires_at(run: Run, keep_for: timedelta | None) -> datetime | None:
     """Tell from when a run's checkpoints and data may go by themselves. None if they don't, or have."""
     if keep_for is None or run.state != "succeeded" or not run.settled or run.removed or run.expired:
         return None
-    heartbeat = run.latest.heartbeat if run.latest else None
-    if heartbeat and not heartbeat.has_result and not run.workload.evaluates:
+    if not (run.has_result or run.workload.evaluates):
         # Its checkpoints are all that it has made.
         return None
     return run.kept_since + keep_for if run.kept_since else None

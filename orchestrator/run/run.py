@@ -237,6 +237,11 @@ class Run(Versioned):
         return self.latest.saved_step if self.latest else 0
 
     @property
+    def has_result(self) -> bool:
+        """False if a user's own command has ended, and written none."""
+        return not (self.latest and self.latest.heartbeat) or self.latest.heartbeat.has_result
+
+    @property
     def hosts(self) -> tuple[str, ...]:
         """The providers that really run its machines."""
         return (LOCAL,) if self.rehearsal else self.providers

@@ -172,6 +172,8 @@ class RunStatus(Frozen):
     """Set if its latest attempt has kept its GPUs mostly idle in its latest minutes of training."""
     removed_at: datetime | None = None
     """When `orchestrate rm` took its files from the store."""
+    kept_since: datetime | None = None
+    """When `keep_for` began to count."""
     expired_at: datetime | None = None
     """When `keep_for` took its checkpoints and data."""
 
@@ -241,6 +243,7 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         starts_from=run.starts_from,
         pipeline=run.pipeline,
         removed_at=run.removed.at if run.removed else None,
+        kept_since=run.kept_since,
         expired_at=run.expired.at if run.expired else None,
         undeleted=warnings_of_machines([run], now),
         hold=hold_of(run, now),

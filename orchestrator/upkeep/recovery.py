@@ -5,10 +5,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.frozen import Frozen
@@ -47,6 +49,8 @@ class Recovery(Frozen):
     """Where the damaged file is now."""
     runs: tuple[str, ...]
     """The ids of those that were brought back."""
+    removed: dict[str, datetime] = Field(default_factory=dict)
+    """Those of them that have only a record and costs, with the time of their `rm`."""
     schedules: tuple[str, ...]
     relaunches: tuple[str, ...] = ()
     """For each pipeline that was cut off, the command that goes on with it."""
@@ -91,6 +95,7 @@ def recover(stores: Iterable[str] = (), *, everyones: bool = False) -> Recovery:
     return Recovery(
         kept=kept,
         runs=tuple(run.id for run in added),
+        removed={run.id: run.removed.at for run in added if run.removed},
         schedules=tuple(schedule.name for schedule in schedules),
         relaunches=tuple(dict.fromkeys(relaunch(run) for run in added if _was_cut_off(run))),
         unread=unread,

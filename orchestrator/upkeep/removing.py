@@ -202,6 +202,9 @@ def _has_a_result(run: Run, store: Store, contents: Contents) -> bool:
 
 
 def _only_copy(run: Run, faults: list[str]) -> Mistake:
+    if not run.has_result:
+        fix = f"get one with `orchestrate fetch {run.id} --step {run.saved_step}`, and then pass --force"
+        return Mistake(f"run {run.id} has left no result, so its checkpoints are all that it has made", fix)
     folder = "" if run_id_in(Path(run.output_dir)) == run.id else f" --to {run.id}"
     problem = f"the result of run {run.id} exists only in the store: {', and '.join(faults)}"
     return Mistake(problem, f"get it with `orchestrate fetch {run.id}{folder}`, or pass --force to lose it")

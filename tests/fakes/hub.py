@@ -26,6 +26,7 @@ METHODS = (
     "create_repo",
     "repo_info",
     "upload_folder",
+    "list_repo_commits",
 )
 # HTTP requests that the library makes for each: a write and a download also fetch a transfer token.
 REQUESTS = {"batch_bucket_files": 2, "download_bucket_files": 2}
@@ -87,6 +88,14 @@ class FakeHub:
         for name in filter_repo_objects(names, ignore_patterns=list(ignore_patterns)):
             (repo / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(Path(folder_path, name), repo / name)
+        with Path(f"{repo}.commits").open("a") as commits:
+            print(commit_message, file=commits)
+
+    def list_repo_commits(self, repo_id):
+        self.repo_info(repo_id)
+        commits = self.folder / "models" / f"{repo_id}.commits"
+        titles = commits.read_text().splitlines() if commits.exists() else []
+        return [SimpleNamespace(title=title) for title in reversed(["initial commit", *titles])]
 
     def create_bucket(self, bucket_id, private=None, exist_ok=False):
         if not (exist_ok and (self.folder / bucket_id).exists()):

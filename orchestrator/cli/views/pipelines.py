@@ -74,6 +74,8 @@ def _stage_row(stage: "StageStatus") -> tuple[str, ...]:
 def _next_steps(pipeline: "PipelineStatus") -> Iterator[str]:
     if not pipeline.ended_at:
         yield f"It goes on.\n  orchestrate status {pipeline.id} -f\n  orchestrate cancel {pipeline.id}"
+    elif pipeline.stages[-1].removed_at:
+        yield f"Its last stage was removed on {pipeline.stages[-1].removed_at.astimezone():%Y-%m-%d at %H:%M}."
     elif pipeline.delivered:
         yield f"The result is in {pipeline.output_dir}"
     elif pipeline.result:

@@ -12,6 +12,7 @@ from orchestrator.base.wording import counted, dollars, first_line, printable, r
 from orchestrator.cli.output import console, print_json
 from orchestrator.cli.views.figures import machine_facts, outlook_facts, training_facts
 from orchestrator.cli.views.judging import show_answers
+from orchestrator.cli.views.storage import expiry_facts
 from orchestrator.cli.views.tables import Fact, print_table, print_text
 from orchestrator.reports.wording import (
     format_cost,
@@ -163,7 +164,8 @@ def _run_facts(screen: Console, run: RunStatus) -> list[Fact]:
         facts.append(Fact("Stage of", run.pipeline))
     if run.launched_by:
         facts.append(Fact("Launched by", f"{run.launched_by}, through the remote controller"))
-    if not run.delivered:
+    facts += expiry_facts(run)
+    if not (run.delivered or run.removed_at):
         facts.append(Fact("Store", run.store))
     return facts
 
@@ -182,9 +184,9 @@ def _score_facts(run: RunStatus) -> Iterator[Fact]:
         if pair.base_interval and pair.tuned_interval:
             text += f" (95% intervals: {format_interval(pair.base_interval)}, {format_interval(pair.tuned_interval)})"
         yield Fact(_score_label(name, pair), text)
-    if run.best_step and run.best_step != run.result_step:
+    if run.best_step and run.best_step != run.result_step and not run.removed_at:
         yield Fact("Best step", f"{run.best_step}, and not the last: `orchestrate fetch {run.id} --best` gets it")
-    elif run.best_step and run.best_step != run.step:
+    elif run.best_step == run.result_step and run.best_step not in {None, run.step}:
         yield Fact("Best step", f"{run.best_step}, and not the last: the result has its weights")
 
 
@@ -220,7 +222,11 @@ def _describe_cost(run: RunStatus | Explanation) -> str:
 
 def _show_next_step(screen: Console, run: RunStatus) -> None:
     """Say where the result is, or which command gets it, continues the run or explains its end."""
-    if run.evaluates and (run.state == "succeeded" or not run.at_rest):
+    if run.removed_at:
+        print_text(screen, f"\nIt was removed on {run.removed_at.astimezone():%Y-%m-%d at %H:%M}.")
+        if run.delivered and run.has_result:
+            print_text(screen, f"Its result was put in {run.output_dir}")
+    elif run.evaluates and (run.state == "succeeded" or not run.at_rest):
         print_text(screen, f"\n`orchestrate eval {run.id}` adds its scores to run {run.evaluates}.")
     elif run.delivered and run.has_result:
         print_text(screen, f"\nThe result is in {run.output_dir}")

@@ -9,10 +9,11 @@ from rich.console import Console
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.wording import counted, dollars, in_bytes, listed
-from orchestrator.cli.views.tables import print_table, print_text
+from orchestrator.cli.views.tables import Fact, print_table, print_text
+from orchestrator.market.settings import load_settings
 
 if TYPE_CHECKING:
-    from orchestrator import Inventory, Removed, RunToRemove, StoreUsage
+    from orchestrator import Inventory, Removed, RunStatus, RunToRemove, StoreUsage
 
 
 def review_removal(screen: Console, runs: "Sequence[RunToRemove]", *, ask: bool) -> None:
@@ -52,6 +53,24 @@ def show_removed(screen: Console, removed: "Removed") -> None:
     print_text(screen, f"Removed {count}, and freed {in_bytes(removed.freed_bytes)}. Their costs stay in reports.")
 
 
+def expiry_facts(run: "RunStatus") -> list[Fact]:
+    """Say until when a run's checkpoints and data are kept. Only `gc` knows a remote controller's `keep_for`."""
+    if run.removed_at or run.evaluates or not run.has_result:
+        return []
+    if run.expired_at:
+        return [Fact("Checkpoints", f"expired on {run.expired_at.astimezone():%Y-%m-%d}, with the data")]
+    if run.kept_since is None or run.controller == "remote":
+        return []
+    try:
+        keep_for = load_settings().keep_for
+    except BadInput:
+        return []
+    if keep_for is None:
+        return []
+    until = (run.kept_since + keep_for).astimezone()
+    return [Fact("Checkpoints", f"kept with the data until {until:%Y-%m-%d}, by keep_for in config.yaml")]
+
+
 def confirm_freeing(due_bytes: int) -> bool:
     """Ask whether to delete what is due. Without a terminal to ask on, the answer is no."""
     question = f"{in_bytes(due_bytes)} in the store has expired or was removed. Delete it now?"
@@ -79,12 +98,10 @@ def _show_store(screen: Console, store: "StoreUsage") -> None:
         print_text(screen, f"{holds}." if store.url.startswith("file:") else f"{holds}. No price is known for it.")
     if store.bytes:
         print_table(screen, [(kind, in_bytes(size)) for kind, size in store.by_kind.items()], right=[1])
-    rows = [
-        (run.id, run.name, run.state, in_bytes(run.bytes), f"{run.expires_at.astimezone():%Y-%m-%d}")
-        if run.expires_at
-        else (run.id, run.name, run.state, in_bytes(run.bytes), "")
-        for run in store.largest
-    ]
+    rows = []
+    for run in store.largest:
+        expires = f"{run.expires_at.astimezone():%Y-%m-%d}" if run.expires_at else ""
+        rows.append((run.id, run.name, run.state, in_bytes(run.bytes), expires))
     if rows:
         screen.print()
         print_table(screen, rows, ("largest runs", "name", "state", "size", "checkpoints and data expire"), right=[3])

@@ -74,6 +74,10 @@ def show_recovery(screen: Console, recovery: "Recovery") -> None:
     if recovery.kept:
         summary += f" The damaged file is now {recovery.kept}."
     print_text(screen, summary)
+    for run_id, removed_at in recovery.removed.items():
+        print_text(
+            screen, f"Run {run_id} was removed on {removed_at.astimezone():%Y-%m-%d}, so only its costs are back."
+        )
     for command in recovery.relaunches:
         print_text(screen, f"A pipeline was cut off. Once no stage is training, `{command}` goes on with it.", "yellow")
     for url, reason in recovery.unread.items():
