@@ -63,11 +63,18 @@ def read_own_contents(run: Run, store: Store) -> Contents:
         stored = handover.stored_run(store)
         if stored is None or stored.id != run.id:
             raise OrchestrateError(f"{run.store_url} does not hold run {run.id}, so nothing there is deleted.")
+    if is_taken_over(run, store):
+        raise BadInput(taken_over(run))
+    return contents
+
+
+def is_taken_over(run: Run, store: Store) -> bool:
+    """Ask the store, since no controller notices that of a run which is at rest."""
     try:
         RunStore(store).require_term(run.term)
     except Superseded:
-        raise BadInput(taken_over(run)) from None
-    return contents
+        return True
+    return False
 
 
 def has_its_own_folder(run: Run) -> bool:

@@ -101,6 +101,8 @@ class Expiry:
                 self._database.secure()
                 delete_files(run, store)
                 self._apply(completion_of(run), run)
+        except BadInput:
+            log.info("The files of run %s are left to the computer that has taken it over.", run.id)
         except OrchestrateError as error:
             log.warning("The files of run %s stay for now: %s", run.id, Masker(environment)(str(error)))
         return True

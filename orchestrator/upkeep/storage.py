@@ -21,6 +21,7 @@ from orchestrator.retention.deleting import (
     completion_of,
     delete_files,
     has_its_own_folder,
+    is_taken_over,
     keys_to_delete,
     read_contents,
     read_own_contents,
@@ -201,7 +202,8 @@ def _due_bytes(entry: _Owned, sizes: Counter[str], accounts: Accounts) -> int:
         return 0
     is_new = is_due(run, entry.dependants, entry.keep_for, utc_now())
     keys = keys_to_expire(run, sizes) if is_new else keys_to_delete(run, sizes)
-    if keys and not run.removed and not can_spare_checkpoints(run, accounts.store(run.store_url)):
+    store = accounts.store(run.store_url)
+    if not keys or is_taken_over(run, store) or not (run.removed or can_spare_checkpoints(run, store)):
         return 0
     return sum(sizes[key] for key in keys)
 

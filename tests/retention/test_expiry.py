@@ -134,8 +134,8 @@ def test_checkpoints_stay_if_they_may_be_the_only_weights(office):
     come_back_after(office, days=100)
     assert run_json("gc", "--yes")["due_bytes"] == 0
     assert (has_expired(office, damaged), has_expired(office, without_result)) == (False, False)
+    shutil.rmtree(orchestrator.status(without_result).output_dir)
     with pytest.raises(BadInput, match="its checkpoints are all that it has made"):
-        shutil.rmtree(orchestrator.status(without_result).output_dir)
         orchestrator.rm(without_result)
 
 
@@ -143,7 +143,8 @@ def test_a_run_that_another_computer_has_taken_over_is_left_to_that(office):
     run_id = succeeded(office)
     RunStore(store_of(office, run_id)).claim("theirs")
     come_back_after(office, days=100)
-    assert run_json("gc", "--yes")["freed_bytes"] == 0
+    inventory = orchestrator.gc(free=True)
+    assert (inventory.freed_bytes, inventory.due_bytes, inventory.unread) == (0, 0, {})
     assert (has_expired(office, run_id), orchestrator.status(run_id).expired_at) == (False, None)
 
 

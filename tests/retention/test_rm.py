@@ -316,9 +316,7 @@ def test_a_store_that_cannot_be_read_is_an_error_and_a_folder_deleted_by_hand_is
 
 
 @pytest.mark.parametrize("finisher", ["rm", "gc", "controller"])
-def test_cut_off_at_any_write_it_leaves_no_manifest_without_its_files_and_is_finished_later(
-    office, monkeypatch, finisher
-):
+def test_cut_off_at_any_write_it_leaves_no_broken_manifest_and_is_finished_later(office, monkeypatch, finisher):
     for writes in range({"rm": 0, "gc": 1, "controller": 2}[finisher], 100, 3):
         run_id = succeeded(office)
         store, fingerprint = store_of(office, run_id), office.database.get(run_id).fingerprint
@@ -348,10 +346,13 @@ def die_after(writes, monkeypatch):
         if next(left, None) is None:
             raise Crash
 
+    def one_by_one(store, keys):
+        for key in keys:
+            survive()
+            delete_many(store, [key])
+
     monkeypatch.setattr(FolderStore, "_write", lambda *call: (survive(), write(*call)))
-    monkeypatch.setattr(
-        FolderStore, "delete_many", lambda store, keys: [(survive(), delete_many(store, [key])) for key in keys]
-    )
+    monkeypatch.setattr(FolderStore, "delete_many", one_by_one)
 
 
 def test_a_store_that_fails_midway_is_reported_and_the_other_runs_still_go(office, monkeypatch):

@@ -23,7 +23,13 @@ def moved_to(office, run_id, root):
     store.create()
     store.copy_from(source, {key: key for key in source.list("")})
     office.database.update(run_id, lambda stored: stored.but(store_url=store.url))
+    tick(office)
     return run_id
+
+
+def tick(office):
+    """moto tells a key's newest version by its time, and the office's clock stands still."""
+    office.set_clock(office.now + timedelta(seconds=1))
 
 
 def begin_upload(s3, key):
@@ -74,6 +80,7 @@ def test_on_s3_earlier_versions_and_unfinished_uploads_go_too_and_only_the_runs_
     store.put("attempts/0001/heartbeat.json", store.get("attempts/0001/heartbeat.json"))
     pruned = f"runs/{run_id}/attempts/0001/checkpoints/0000000020/files/optimizer.pt"
     s3.put_object(Bucket="a-bucket", Key=pruned, Body=PART)
+    tick(office)
     s3.delete_object(Bucket="a-bucket", Key=pruned)
     begin_upload(s3, f"runs/{run_id}/attempts/0001/checkpoints/0000000120/files/optimizer.pt")
     neighbour = f"runs/{run_id}x/attempts/0001/result/files/weights"
