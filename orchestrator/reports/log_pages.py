@@ -32,7 +32,7 @@ def log_page(run: Run, sought: str = "", line: str = "") -> Page:
         subtitle, content = _matches(run, sought, path)
     else:
         subtitle, content = _end(run)
-    blocks = [Links(links), LogSearch(path, sought), content]
+    blocks: list[Block] = [Links(links), LogSearch(path, sought), content]
     return Page(f"Logs of {run.id}: {run.name}", subtitle, blocks, refreshes=not (line or sought))
 
 

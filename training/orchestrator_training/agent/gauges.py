@@ -137,7 +137,7 @@ def read_host_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
     """Read the memory under the tightest limit: that of a container or a Slurm job, or else the computer's own."""
     computer = psutil.virtual_memory()
     found = [HostMemory(computer.total - computer.available, computer.total)]
-    groups = {}
+    groups: dict[str, str] = {}
     with suppress(OSError, ValueError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
