@@ -12,6 +12,7 @@ from orchestrator.reports.page import Bars, Chart, Curves, Point, StretchKind, T
 
 WIDE_PX = 1000
 NARROW_PX = 400
+LETTER_PX = 7.5
 MOST_LANES = 6
 """A timeline has a lane for each attempt. Any more attempts take turns in these."""
 
@@ -104,8 +105,8 @@ def _draw_trade_off(chart: TradeOff, width: int) -> Drawing:
         return math.log(3600 * point.x), math.log(max(point.y, least_usd))
 
     xs, ys = zip(*map(position, points), strict=True)
-    x_range = (min(xs) - _margin(xs), max(xs) + 2 * _margin(xs))
-    y_range = (min(ys) - _margin(ys), max(ys) + _margin(ys))
+    x_range = (min(xs) - 2 * _margin(xs), max(xs) + _margin(xs))
+    y_range = (min(ys) - 1.5 * _margin(ys), max(ys) + _margin(ys))
     graph = _new_graph(
         pygal.XY,
         width,
@@ -288,7 +289,10 @@ def _label_dots(graph: Any, root: Any, labels_by_tooltip: dict[str, str], chosen
         if group.findtext("title") == chosen and not taken:
             graph.svg.node(group, "circle", cx=x, cy=y, r=9, class_="chosen")
         if all(abs(x - other_x) > 90 or abs(y - other_y) > 14 for other_x, other_y in taken):
-            graph.svg.node(group, "text", x=x - 6, y=y + 22, class_="name").text = printable(label)
+            # No offer lies below and to the left of one on the frontier.
+            has_room = x > LETTER_PX * len(label)
+            place = {"x": x - 4, "class_": "name before"} if has_room else {"x": 0, "class_": "name"}
+            graph.svg.node(group, "text", y=y + 20, **place).text = printable(label)
             taken.append((x, y))
     return root
 

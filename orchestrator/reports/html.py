@@ -13,9 +13,9 @@ from orchestrator.base.wording import printable
 from orchestrator.reports.charts import NARROW_PX, WIDE_PX, draw
 from orchestrator.reports.page import Cell, Page, Table
 
-LONG_CELL = 40
+LONG_CELL = 28
 """A cell of more characters wraps."""
-WRAPPED_CELL = 26
+WRAPPED_CELL = 16
 """And takes the room of this many."""
 CHARACTER_PX = 7.8
 CELL_PADDING_PX = 20

@@ -129,7 +129,7 @@ def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
         for (attempt, times), costs in zip(timed, costs_of(run, now).attempts, strict=True)
     ]
     if rows:
-        header = ("#", "offer", "price", "steps", "kept", "time", "cost", "ended")
+        header = ("#", "offer", "price", "steps", "steps kept", "time", "cost", "outcome")
         yield from _last_rows(len(rows))
         yield Table(header, rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6))
     status = status_of(run, now)

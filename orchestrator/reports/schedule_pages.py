@@ -48,7 +48,7 @@ def history_page(schedule: ScheduleStatus, nights: Sequence[NightStatus]) -> Pag
     page = schedule_page(schedule)
     if nights:
         rows = [_night_row(night) for night in nights]
-        page.blocks.append(Table(("due", "outcome", "run", "score", "cost", "why"), rows, right=(3, 4)))
+        page.blocks.append(Table(("due", "outcome", "id", "score", "cost", "why"), rows, right=(3, 4)))
     else:
         page.blocks.append(Text("It has not been due yet."))
     return page

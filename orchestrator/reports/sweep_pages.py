@@ -42,7 +42,7 @@ def sweeps_table(sweeps: Sequence[Sweep], summaries: Sequence[str]) -> Table:
     for sweep, summary in zip(sweeps, summaries, strict=True):
         trials = f"{summary} It is a rehearsal." if sweep.rehearsal else summary
         rows.append((run_cell(sweep.id), sweep.name, state_cell(sweep.state), format_time(sweep.created_at), trials))
-    return Table(("sweep", "name", "state", "started", "trials"), rows)
+    return Table(("sweep", "name", "state", "started", "summary"), rows)
 
 
 def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:

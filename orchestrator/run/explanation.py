@@ -37,6 +37,7 @@ _SUMMARIES: dict[Cause, str] = {
     "max_wait": "No spot machine came within its limits.max_wait.",
     "adopted": "Another computer has taken it over.",
 }
+_GIVEN_UP = {"stopped early": "Its sweep gave it up.", "not started": "Its turn never came."}
 
 
 class Explanation(Frozen):
@@ -44,6 +45,8 @@ class Explanation(Frozen):
 
     id: str
     state: State
+    standing: str
+    """As in a run's status."""
     cause: Cause | None
     """Null while the run is going."""
     summary: str
@@ -87,7 +90,7 @@ def explain(run: Run, now: datetime) -> Explanation:
     """Say why a run ended or is held up, what it has cost, and which command mends it."""
     status = status_of(run, now)
     if run.cause:
-        summary, remedy = _SUMMARIES[run.cause], _at_rest(run, now)
+        summary, remedy = _GIVEN_UP.get(status.standing, _SUMMARIES[run.cause]), _at_rest(run, now)
     else:
         summary = "It is held up." if run.waiting else f"It is {status.phase}."
         remedy = _while_going(run)
@@ -99,6 +102,7 @@ def explain(run: Run, now: datetime) -> Explanation:
     return Explanation(
         id=run.id,
         state=run.state,
+        standing=status.standing,
         cause=run.cause,
         summary=summary,
         evidence=run.message,

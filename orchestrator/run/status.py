@@ -311,7 +311,8 @@ def standing_of(run: Run) -> str:
     """Give the one word that is shown for where a run is. What a sweep or a pipeline gave up, no user has cancelled."""
     if run.state == "cancelled" and run.stopped_early:
         return "stopped early"
-    if run.state == "cancelled" and run.pipeline and not run.attempts:
+    was_dropped = run.pipeline or run.state == "stopped"
+    if run.cause is EndReason.CANCELLED and was_dropped and not run.attempts:
         return "not started"
     return _phase(run) or run.state
 

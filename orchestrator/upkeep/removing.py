@@ -21,6 +21,7 @@ from orchestrator.retention.dependants import Dependant, dependants_of
 from orchestrator.retention.requests import RemoveRuns
 from orchestrator.retention.rules import find_obstacles, taken_over
 from orchestrator.run.run import Run, State
+from orchestrator.run.status import standing_of
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
 from orchestrator.store.records import utc_now
@@ -40,6 +41,8 @@ class RunToRemove(Frozen):
     id: str
     name: str
     state: State
+    standing: str
+    """As in a run's status."""
     bytes: int
     result_at: str | None
     """Where a whole copy of its result was found."""
@@ -81,6 +84,7 @@ class _Target(NamedTuple):
             id=run.id,
             name=run.name,
             state=run.state,
+            standing=standing_of(run),
             bytes=sum(sizes[key] for key in keys_to_remove(run, sizes)),
             result_at=self.result_at,
             overridden=tuple(obstacle.problem for obstacle in self.obstacles),

@@ -30,6 +30,7 @@ from orchestrator.retention.dependants import Dependant, find_dependants
 from orchestrator.retention.requests import ExpireRun
 from orchestrator.retention.rules import expires_at, is_due
 from orchestrator.run.run import Run, State
+from orchestrator.run.status import standing_of
 from orchestrator.store.opening import above
 from orchestrator.store.records import utc_now
 
@@ -43,6 +44,8 @@ class StoredRun(Frozen):
     id: str
     name: str
     state: State
+    standing: str
+    """As in a run's status."""
     bytes: int
     expires_at: datetime | None
     """From when its checkpoints and data may go by themselves."""
@@ -178,6 +181,7 @@ def _describe(url: str, entries: list[_Owned], listing: _Listing) -> StoreUsage:
             id=run.id,
             name=run.name,
             state=run.state,
+            standing=standing_of(run),
             bytes=listing.sizes(run.id).total(),
             expires_at=None if any(other.is_unfinished for other in dependants) else expires_at(run, keep_for),
         )

@@ -13,13 +13,14 @@ from orchestrator.reports.filters import read_count
 from orchestrator.reports.home_page import attention_page, home_page
 from orchestrator.reports.lists import Address, pager
 from orchestrator.reports.log_pages import log_page
-from orchestrator.reports.page import Block, Cell, Links, Page, Text
+from orchestrator.reports.page import Block, Card, Cards, Cell, Links, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.pipeline_pages import pipeline_page
 from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page
+from orchestrator.run.explanation import explain
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
@@ -135,6 +136,9 @@ def _run(run: Run, now: datetime) -> Page:
         links.append(Cell("Its sweep", link=f"/sweeps/{run.sweep}"))
     if run.pipeline:
         links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
+    if run.state in {"failed", "stopped"} and not run.removed:
+        why = explain(run, now)
+        page.blocks.insert(0, Cards([Card([Cell(why.summary)], advice=why.advice, command=why.command or "")]))
     page.blocks.insert(0, Links(links))
     return page
 

@@ -51,8 +51,38 @@ def test_a_plan_has_every_provider_gpu_and_market_in_each_format(tmp_path):
             all(word in line for word in (f"| {offer.provider}", offer.gpu_variant, offer.market.replace("_", "-")))
             for line in markdown.splitlines()
         )
-    assert f"| required | {plan.ledger.required_gib:.2f} GiB |" in markdown
+    assert f"| required | {plan.candidates[0].required_gib:.2f} GiB |" in markdown
     assert json.loads(run("plan", job, "--format", "json").stdout)["candidates"][0]["id"] == plan.candidates[0].id
+
+
+@pytest.mark.parametrize("settings", [[], ["tuning=qlora"], ["tuning=full"], ["resources.providers=local"]])
+def test_a_plans_page_marks_the_chosen_offer_and_gives_the_memory_on_that_one(tmp_path, settings):
+    model = {} if "resources.providers=local" in settings else {"model": "meta-llama/Llama-3.1-8B"}
+    plan = orchestrator.plan(write_job(tmp_path, **model), ["train.batch_size=32", *settings])
+    chosen = plan.candidates[0]
+    markdown = orchestrator.render(plan, "markdown")
+    assert markdown.count("(chosen)") == markdown.count(f"| {chosen.hardware} (chosen) |") == 1
+    assert f"## Memory on {chosen.label}" in markdown
+    assert f"emory: **{chosen.required_gib:.1f} GiB**" in markdown
+    assert plan.chosen_ledger.required_gib == chosen.required_gib
+
+
+def test_the_chosen_offer_is_the_one_that_a_launch_takes(office):
+    aws = office.clouds["aws"]
+    aws.missing = lambda: "log in"
+    plan = orchestrator.plan(office.job)
+    launched = orchestrator.launch(office.job)
+    office.pass_time(minutes=1)
+    assert (plan.candidates[0].provider, plan.chosen) == ("aws", orchestrator.status(launched.id).attempts[0].id)
+    assert "| machine.dev |" in next(line for line in orchestrator.render(plan, "md").split("\n") if "(chosen)" in line)
+
+
+def test_an_offer_over_the_budget_is_listed_though_another_of_its_gpu_fits(office):
+    dearest = orchestrator.plan(office.job).candidates[-1]
+    budget = f"limits.budget={0.99 * dearest.usd_to_finish}"
+    listed = run("plan", office.job, "--set", budget, "--format", "md").stdout.partition("Ruled out by your limits")[2]
+    assert "| aws | L4 | north | on-demand | $0.90/h | the run would" in listed
+    assert "L4  other offers are ruled out by limits.budget" in run("plan", office.job, "--set", budget).stdout
 
 
 @pytest.mark.parametrize(

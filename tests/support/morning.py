@@ -95,15 +95,26 @@ def past_weeks(office, days, runs_a_day):
         office.finish()
 
 
+def staged_job(office):
+    write_rows(office.folder / "pairs.jsonl", PAIRS)
+    stages = "stages:\n  - {name: sft}\n  - {name: dpo, data: {train: pairs.jsonl}}\n"
+    (path := office.folder / "stages.yaml").write_text(office.job.read_text() + stages)
+    return path
+
+
+def sweep_with_a_loser(office):
+    """Returns the sweep's id, and that of a trial which it has stopped early."""
+    grid = ["train.learning_rate=1e-4,2e-4,3e-4,1.2e-3", "lora.rank=8,32"]
+    sweep = orchestrator.sweep(office.job, ["name=rates", "output.dir=out/rates", "evaluation.every=10"], grid=grid)
+    office.finish()
+    return sweep.id, next(run.id for run in orchestrator.sweep_status(sweep.id).runs if run.outcome == "stopped early")
+
+
 def morning(office):
     """It is about seven when this returns, with two runs going."""
     office.pass_time(until=(office.now + timedelta(days=1)).replace(hour=0, minute=0))
-    grid = ["train.learning_rate=1e-4,2e-4,3e-4,1.2e-3", "lora.rank=8,32"]
-    sweep = orchestrator.sweep(office.job, ["name=rates", "output.dir=out/rates", "evaluation.every=10"], grid=grid)
-    write_rows(office.folder / "pairs.jsonl", PAIRS)
-    stages = "stages:\n  - {name: sft}\n  - {name: dpo, data: {train: pairs.jsonl}}\n"
-    (staged := office.folder / "stages.yaml").write_text(office.job.read_text() + stages)
-    pipeline = orchestrator.pipeline(staged, ["name=assistant", "output.dir=out/assistant"])
+    pipeline = orchestrator.pipeline(staged_job(office), ["name=assistant", "output.dir=out/assistant"])
+    sweep, losing = sweep_with_a_loser(office)
     office.pass_time(until=office.now.replace(hour=3))
     launch(office, "sql-helper", "train.learning_rate=2e-3", fate="diverged")
     office.pass_time(until=office.now.replace(hour=4))
@@ -114,5 +125,4 @@ def morning(office):
     office.preempt()
     launch(office, "ranker", "resources.providers=runpod", "limits.budget=5")
     office.pass_time(minutes=22)
-    losing = next(run.id for run in orchestrator.sweep_status(sweep.id).runs if run.outcome == "stopped early")
-    return Morning(live, failed, sweep.id, losing, pipeline.id)
+    return Morning(live, failed, sweep, losing, pipeline.id)

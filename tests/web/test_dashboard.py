@@ -54,7 +54,17 @@ def test_it_only_reads(nasty, ask, home, office):
 
     going = orchestrator.launch(office.job)
     before = dump()
-    paths = ("/", "/runs", f"/runs/{going.id}", f"/runs/{nasty[0]}/logs", "/sweeps", "/schedules", "/report.json")
+    paths = (
+        "/",
+        "/attention",
+        "/costs",
+        "/runs",
+        f"/runs/{going.id}",
+        f"/runs/{nasty[0]}/logs",
+        "/sweeps",
+        "/schedules",
+        "/report.json",
+    )
     assert {ask(path)[0] for path in paths} == {200}
     assert {ask("/", method)[0] for method in ("POST", "PUT", "DELETE")} == {405}
     assert "No controller is running" in ask()[1]
@@ -62,7 +72,8 @@ def test_it_only_reads(nasty, ask, home, office):
 
 
 @pytest.mark.parametrize(
-    ("path", "status"), [("/runs/none", 404), ("/../config.yaml", 404), ("/?since=<b>", 400), ("/?by=tag:", 400)]
+    ("path", "status"),
+    [("/runs/none", 404), ("/../config.yaml", 404), ("/costs?since=<b>", 400), ("/costs?by=tag:", 400)],
 )
 def test_a_wrong_address_is_answered(ask, path, status):
     answer = ask(path)
@@ -76,7 +87,7 @@ def test_a_port_that_is_taken_is_named(ask):
 def test_a_machine_that_could_not_be_deleted_comes_first_everywhere_until_it_is_gone(office, monkeypatch):
     def first_lines():
         shown = [run(*command).stdout for command in (["status"], ["status", launched.id], ["why", launched.id])]
-        pages = [page_at(office.database, path, {}) for path in ("/", "/runs", f"/runs/{launched.id}", "/sweeps")]
+        pages = [page_at(office.database, path, {}) for path in ("/costs", "/runs", f"/runs/{launched.id}", "/sweeps")]
         return [*(text.splitlines()[0] for text in shown), *(str(page.blocks[0]) for page in pages)]
 
     launched = orchestrator.launch(office.job)

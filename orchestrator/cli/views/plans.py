@@ -110,7 +110,7 @@ def show_offers(screen: Console, found: Offers, *, everything: bool) -> None:
     shown = found.offers if everything else best_of_each_kind(found.offers)
     if shown:
         sources = price_source_column(shown)
-        header = [*OFFER_HEADER, "usable", sources.title]
+        header = [*OFFER_HEADER, "usable memory", sources.title]
         if everything:
             header.append("instance")
         rows = []

@@ -80,7 +80,7 @@ def show_run(screen: Console, run: RunStatus) -> None:
         print_text(screen, run.idle_gpu.text, "yellow")
     if run.attempts:
         screen.print()
-        header = ("#", "offer", "price", "steps", "time", "cost", "ended")
+        header = ("#", "offer", "price", "steps", "time", "cost", "outcome")
         print_table(screen, map(_attempt_row, run.attempts), header, right=[2, 3, 4, 5])
     screen.print()
     print_table(screen, _run_facts(screen, run))
@@ -131,7 +131,7 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
     if ended:
         screen.print()
         rows = map(_evidence_row, ended[-ATTEMPTS_EXPLAINED:])
-        print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
+        print_table(screen, rows, ("#", "offer", "cost", "outcome", "evidence"), right=[2])
     if len(ended) > ATTEMPTS_EXPLAINED:
         print_text(screen, f"--json lists {counted(len(ended) - ATTEMPTS_EXPLAINED, 'earlier attempt')} too.", "dim")
     if explanation.out_of_memory:
@@ -273,8 +273,8 @@ def _show_next_step(screen: Console, run: RunStatus) -> None:
 def _verdict(explanation: Explanation) -> str:
     if not explanation.cause:
         return "is going"
-    if explanation.cause == explanation.state:
-        return explanation.state
+    if explanation.cause in {"succeeded", "cancelled"}:
+        return explanation.standing
     return f"{explanation.state} ({explanation.cause.replace('_', ' ')})"
 
 
@@ -295,7 +295,7 @@ def _evidence_row(attempt: AttemptStatus) -> tuple[str, ...]:
 
 
 def _end_reason(attempt: AttemptStatus) -> str:
-    return (attempt.end_reason or "").replace("_", " ")
+    return (attempt.end_reason or "running").replace("_", " ")
 
 
 def _duration(started_at: datetime, ended_at: datetime | None) -> str:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 def review_removal(screen: Console, runs: "Sequence[RunToRemove]", *, ask: bool) -> None:
     """Show what is about to go. With `ask`, this raises unless the user agrees."""
-    rows = [(run.id, run.name, run.state, in_bytes(run.bytes), _what_remains(run)) for run in runs]
-    print_table(screen, rows, ("run", "name", "state", "size", ""), right=[3])
+    rows = [(run.id, run.name, run.standing, in_bytes(run.bytes), _what_remains(run)) for run in runs]
+    print_table(screen, rows, ("run", "name", "state", "size", "note"), right=[3])
     for run in runs:
         for problem in run.overridden:
             print_text(screen, f"Forced, though {problem}.", "yellow")
@@ -101,7 +101,7 @@ def _show_store(screen: Console, store: "StoreUsage") -> None:
     rows = []
     for run in store.largest:
         expires = f"{run.expires_at.astimezone():%Y-%m-%d}" if run.expires_at else ""
-        rows.append((run.id, run.name, run.state, in_bytes(run.bytes), expires))
+        rows.append((run.id, run.name, run.standing, in_bytes(run.bytes), expires))
     if rows:
         screen.print()
         print_table(screen, rows, ("largest runs", "name", "state", "size", "checkpoints and data expire"), right=[3])

@@ -176,7 +176,7 @@ class RemoteClient(ControllerClient):
             return Oversight((self._unreadable,))
         if head is None:
             return Oversight()
-        is_hosted = self._host is not None
+        is_hosted = self.mailbox.host() is not None
         silence = utc_now() - head.at
         absence = self.absence()
         if absence is None and not head.has_left and silence >= IDLE_HEAD_EVERY + SILENT_AFTER:
