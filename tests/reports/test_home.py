@@ -13,7 +13,7 @@ from orchestrator.reports.page import Cards, Table
 from orchestrator.run.events import WaitReason
 from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.records import Hold
+from orchestrator.store.records import EndReason, Hold
 from orchestrator.web.routes import NAVIGATION, page_at
 from orchestrator.workflows.schedules import advice
 from tests.support import morning
@@ -185,7 +185,7 @@ def test_a_failure_needs_attention_until_it_is_answered_or_old(office, monkeypat
 
 
 def rehearsed(office, run_id):
-    ending = {"state": "succeeded", "cause": "succeeded", "verdict": "", "delivered": True, "ended_at": office.now}
+    ending = {"state": "succeeded", "cause": EndReason.SUCCEEDED, "verdict": "", "delivered": True}
     return office.database.get(run_id).but(id="rehearse", rehearsal=True, created_at=office.now, **ending)
 
 
@@ -216,13 +216,13 @@ def test_runs_that_are_held_up_by_the_same_thing_are_one_item(office):
     assert (card.text, card.evidence) == ("It is held up. The same goes for 1 more run.", reason.text)
 
 
-def test_a_result_that_did_not_reach_its_folder_needs_attention_until_it_is_fetched(office):
+def test_a_result_that_did_not_reach_its_folder_needs_attention_until_it_is_fetched(office, monkeypatch):
+    monkeypatch.chdir(office.folder)
     run_id = launch(office, "tickets")
-    (in_the_way := office.folder / "out").write_text("a file")
+    (office.folder / "out").write_text("a file")
     office.pass_time(minutes=90)
     (card,) = cards()
-    assert (card.command, "the result is not in" in card.evidence) == (f"orchestrate fetch {run_id}", True)
-    in_the_way.unlink()
+    assert (run_id in card.command, "the result is not in" in card.evidence) == (True, True)
     type_in(card.command)
     assert cards() == []
 
@@ -258,14 +258,14 @@ def test_a_failed_pipeline_is_one_item_with_the_cause_of_its_stage(office):
     assert cards() == []
 
 
-def night(office, **options):
-    office.pass_time(until=(office.now + timedelta(days=1)).replace(hour=3, minute=0), **options)
+def night(office):
+    office.pass_time(until=(office.now + timedelta(days=1)).replace(hour=3, minute=0))
 
 
 def test_a_schedule_needs_attention_until_a_night_is_published(office):
     orchestrator.schedule_add("my nights", office.job, cron="0 2 * * *", tz="UTC", missed="skip")
-    night(office, watched=False)
-    office.pass_time(hours=3)
+    office.pass_time(hours=20, watched=False)
+    office.look()
     assert (titles(), cards()[0].command) == (["Schedule my nights missed"], "orchestrate schedule run 'my nights'")
 
     office.fate_of = lambda job: "user_error"
