@@ -1,7 +1,8 @@
 """Plays seeded histories of faults against the real controller: python benchmarks/fault_histories.py [COUNT [FIRST]]
 
 With --sweeps, each history also has a sweep, whose trials pass machines on. With --team, two people work through a
-remote controller. --guest=NAME puts that provider beside AWS, in RunPod's place.
+remote controller. --guest=NAME puts that provider beside AWS, in RunPod's place. With --holds, more runs fail, and
+their machines are held.
 """
 
 import logging
@@ -24,7 +25,9 @@ def outcome(seed: int) -> Counter[str]:
     guest = next((word.removeprefix("--guest=") for word in sys.argv if word.startswith("--guest=")), "runpod")
     kind = TeamHistory if "--team" in sys.argv else History
     try:
-        return Counter(play(seed, with_a_sweep="--sweeps" in sys.argv, kind=kind, guest=guest))
+        return Counter(
+            play(seed, with_a_sweep="--sweeps" in sys.argv, kind=kind, guest=guest, with_holds="--holds" in sys.argv)
+        )
     except AssertionError as violation:
         print(violation, flush=True)
         return Counter(VIOLATIONS=1)

@@ -140,7 +140,7 @@ class Laptop:
 
 
 class History:
-    def __init__(self, seed, folder, *, with_a_sweep=False, guest="runpod"):
+    def __init__(self, seed, folder, *, with_a_sweep=False, guest="runpod", with_holds=False):
         self.folder, self.chance = folder, (chance := random.Random(seed))
         self.now_s, self.machines, self.stores, self.counts = 0.0, [], {}, Counter()
         self.faults = {name: share for name, share in FAULTS.items() if chance.random() < 0.55}
@@ -161,10 +161,14 @@ class History:
             self.step_s, budgets, deadlines = 120, (None, 2, 2.4, 4), (None, "170m", "4h")
             spot = (offer.id for offer in offers if offer.market == "spot")
             self.outages |= {name: (0, chance.uniform(100, 1500)) for name in spot}
+        self.hold, self.given_up_holds = None, set()
+        if with_holds:
+            self.hold, self.largest_micro_batch = chance.choice(("10m", "40m", "2h")), chance.choice((16, 16, 4, 0))
+            self.error_at_step = chance.choice((STEPS + 1, 5, 25))
         self.referee, self.laptops = Referee(self), [self._first_computer()]
         self.run_ids = [f"run{number}" for number in range(chance.choice((1, 1, 1, 2, 3)))]
         for run_id in self.run_ids:
-            self._add_run(run_id, _workload(chance.choice(budgets), chance.choice(deadlines)))
+            self._add_run(run_id, _workload(chance.choice(budgets), chance.choice(deadlines), self.hold))
         self.trial_ids, self.sweep_budget = [], None
         if with_a_sweep:
             self._add_sweep()
@@ -202,7 +206,7 @@ class History:
             output_dir=None,
             created_at=START,
         )
-        workload = _workload(self.sweep_budget, chance.choice((None, None, None, "2h")))
+        workload = _workload(self.sweep_budget, chance.choice((None, None, None, "2h")), self.hold)
         for run_id in self.trial_ids:
             self._add_run(run_id, workload, parent=sweep.as_parent, queued=True)
         self.run_ids += self.trial_ids
@@ -216,6 +220,7 @@ class History:
         while not self._is_settled() and self.now_s < FAULTS_FOR_S + CALM_FOR_S:
             self.controllers_look()
             self.users_act(None)
+            self._give_holds_up()
             self.let_pass(self.chance.uniform(10, 30))
         self._check_the_end()
         self.referee.finish(runs := [self.holder.stored(run_id) for run_id in self.run_ids])
@@ -228,6 +233,8 @@ class History:
             each.assignment.allowance.usd > each.slices.usd for each in attempts if each.slices
         )
         self.counts.update(f"machine on {machine.host}" for machine in self.machines)
+        self.counts.update(f"hold after {each.end_reason}" for each in attempts if each.rental.hold)
+        self.counts["holds declined"] += sum(bool(each.hold and not each.rental.hold) for each in attempts)
         self.counts["free first hours"] += sum(machine.was_free for machine in self.machines)
         return self.counts
 
@@ -274,6 +281,16 @@ class History:
                 handover.announce(run, store)
                 laptop.database.add(run)
 
+    def _give_holds_up(self):
+        """Someone has seen enough of a held machine, and cancels its run or resumes it."""
+        for run in self.holder.database.unsettled() if self.hold and self.has_faults else ():
+            if run.attempt_on_hold(now := self.time()) and self.chance.random() < 0.01:
+                resumes = not run.sweep and self.chance.random() < 0.5
+                self.counts["holds resumed" if resumes else "holds cancelled"] += 1
+                self.given_up_holds.add(run.id)
+                changed = run.resumed(run.workload, run.output_dir, run.providers, now) if resumes else run.cancelling()
+                self.holder.database.update(run.id, lambda _, changed=changed: changed)
+
     @property
     def holder(self):
         return self.laptops[-1]
@@ -302,5 +319,7 @@ class History:
 
 
 @cache
-def _workload(budget, deadline):
-    return workload_of(steps=STEPS, limits={"budget": budget, "deadline": deadline, "max_attempts": 20})
+def _workload(budget, deadline, hold):
+    return workload_of(
+        steps=STEPS, limits={"budget": budget, "deadline": deadline, "max_attempts": 20, "hold_on_failure": hold}
+    )

@@ -24,7 +24,9 @@ from orchestrator.store.records import (
     Outcome,
 )
 from orchestrator.store.run_store import RunStore, result_prefix, write_record
+from orchestrator_training.agent.hold import choose_hold, end_of
 from tests.simulation.bill import AWS, Bill, Fees
+from tests.support.jobs import job_with
 
 STEPS, SAVE_EVERY = 60, 10
 LONGEST_BOOT_S = 3500
@@ -93,6 +95,7 @@ class SimulatedMachine:
 
     def _forget_the_work(self):
         self.key, self.waits_until_s = None, math.inf
+        self.hold, self.holds_until_s = None, 0
         self.sent_gib = self.received_gib = self.delivered_gib = 0.0
         self.ended_s = self.restored_s = self.assignment = self.heartbeat = self.saved = None
         self.is_done = self.boot_failed = self.was_taken = False
@@ -124,9 +127,13 @@ class SimulatedMachine:
         return (
             self.ended_s is None
             and self.heartbeat
-            and not (self.is_done or self.key)
+            and not (self.is_done or self.key or self.hold)
             and self.history.now_s < self.frozen_s
         )
+
+    @property
+    def is_holding(self):
+        return bool(self.hold) and self.ended_s is None and not self.is_done and self.history.now_s < self.frozen_s
 
     def as_listed(self):
         if self.is_stopped:
@@ -182,6 +189,8 @@ class SimulatedMachine:
     def _work(self, now_s):
         if self.key:
             return self._wait_for_an_order(now_s)
+        if self.hold:
+            return self._wait_out_the_hold(now_s)
         if self.boot_fails:
             self.boot_failed = True
             return self._leave(now_s) if now_s > self.agent_s + 120 else None
@@ -306,14 +315,30 @@ class SimulatedMachine:
     def _report(self, reason, now_s, *, saving=False):
         if saving:
             self._save()
-        if self._is_worth_keeping(reason, now_s):
+        if now_s < self.notice_s:
+            job, heartbeat = job_with(), self.heartbeat.but(**self._traffic(now_s))
+            token_left_s, now = self._token_stop_s() - now_s, self.history.time(now_s)
+            self.hold = choose_hold(reason, self.number, job, self.store.control(), heartbeat, token_left_s, now)
+        if self.hold:
+            self.heartbeat = self.heartbeat.but(hold=self.hold)
+            self.holds_until_s = self.history.seconds(self.hold.unconfirmed_until)
+        elif self._is_worth_keeping(reason, now_s):
             self.key, self.waits_until_s = MachineKey(), now_s + KEEP_LIMIT.total_seconds()
         self.heartbeat = self.heartbeat.but(is_last=True, machine_key=self.key.public if self.key else "")
         self._beat(now_s)
         outcome = Outcome(at=self.heartbeat.at, reason=reason, evidence=str(reason), heartbeat=self.heartbeat)
         self.store.write_outcome(self.number, outcome)
-        if not self.key:
+        if not (self.key or self.hold):
             self._leave(now_s)
+
+    def _wait_out_the_hold(self, now_s):
+        is_cut_off = self.cut_off[0] <= now_s < self.cut_off[1] or self.history.is_down("store")
+        if now_s < self.holds_until_s and not is_cut_off:
+            until = end_of(self.hold, self.number, self.store.control(), self.store.list_control())
+            self.holds_until_s = self.history.seconds(until) if until else now_s
+        if now_s >= min(self.holds_until_s, self.notice_s):
+            self.history.counts["holds that the machine ended"] += 1
+            self._leave(min(self.holds_until_s, now_s))
 
     def _is_worth_keeping(self, reason, now_s):
         if not (self.assignment and self.assignment.awaits_next_trial) or now_s >= self.notice_s:

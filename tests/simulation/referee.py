@@ -46,6 +46,10 @@ class Referee:
         run = laptop.stored(machine.run_id)
         wanted = run.standby or run.current
         require(wanted and wanted.rental.name == machine.name, "leaked machine", f"{machine.name} has no record")
+        for earlier in self.history.machines:
+            if earlier.url == machine.url and earlier.is_holding and len(self.history.laptops) == 1:
+                is_kept = run.attempt(earlier.number).is_on_hold(self.history.time())
+                require(not is_kept, "held for nothing", f"{earlier.name} is kept beside {machine.name}")
 
     def asked_for(self, request):
         secrets = {name: value for name, value in request.secrets.items() if name == "WHOSE"}
@@ -97,12 +101,23 @@ class Referee:
         if machine.is_working and attempt.rental.inherited and len(self.history.laptops) == 1:
             is_asked_for = attempt.rental.delete_sent_at is not None
             require(is_asked_for, "wrong verdict", f"{machine.name} was deleted for its earlier holder")
+        if machine.is_holding and self._is_plain(machine) and machine.run_id not in self.history.given_up_holds:
+            run = laptop.stored(machine.run_id)
+            is_owed = attempt.end_reason is EndReason.USER_ERROR and attempt is run.latest and not run.cancel
+            left_s = machine.holds_until_s - self.history.now_s
+            was_last = not run.attempts[machine.number :]
+            require(not (is_owed and was_last and left_s > 60), "hold cut short", f"{machine.name}, by {left_s:.0f} s")
         if machine.waits_for_aws and machine.ended_s is None and attempt.heartbeat and attempt.heartbeat.is_last:
             is_overdue = self.history.now_s > machine.due_s - 60
             require(is_overdue, "free hour forfeited", f"{machine.name} was deleted after its notice")
         if machine.is_working and attempt.end_reason in {EndReason.PREEMPTED, EndReason.HOST_FAULT}:
             was_unheard = machine.cut_off[0] < self.history.now_s or attempt.refusal
             require(was_unheard, "wrong verdict", f"{machine.name} was healthy, and {attempt.evidence}")
+
+    def _is_plain(self, machine):
+        """Whether one controller with a true clock has the machine, and its price is the quote."""
+        history = self.history
+        return len(history.laptops) == 1 and "clock jump" not in history.faults and machine.rate == machine.quote
 
     def passing(self, seconds):
         """Money is excused only while a machine that can't stop itself can't be deleted either."""
@@ -120,11 +135,17 @@ class Referee:
                 # One whose agent never starts can't hear of it.
                 paid_for_s = machine.started_s + (machine.due_s - machine.started_s) * machine.quote / machine.rate
                 is_dead |= paid_for_s < later_s < machine.agent_s
-                if is_dead or later_s > machine.due_s or history.is_given_up(machine):
+                # A hold is the machine's own doing, so only one that was ended early may cost more than is counted.
+                is_given_up = history.is_given_up(machine) and not self._is_owed_its_hold(machine)
+                if is_dead or later_s > machine.due_s or is_given_up:
                     rate = machine.whole_rate
                 machine.excused_usd += rate * seconds / 3600
             elif is_cut_off:
                 machine.excused_usd += rate * seconds / 3600
+
+    def _is_owed_its_hold(self, machine):
+        attempt = self.history.holder.stored(machine.run_id).attempt(machine.number)
+        return machine.is_holding and attempt.is_on_hold(self.history.time())
 
     def finish(self, runs):
         history = self.history
@@ -177,6 +198,10 @@ class Referee:
         require(not errors or errors == [run.latest.number], "wrong verdict", "an error was relaunched")
         for attempt in run.attempts:
             machine = self._machine_of(attempt)
+            if machine and attempt.hold and machine.ends_itself and machine.frozen_s > self.history.now_s:
+                unbilled_s = machine.ended_s - self.history.seconds(attempt.rental.billed_until)
+                is_counted = unbilled_s < 60 or not self._is_plain(machine)
+                require(is_counted, "hold miscounted", f"{machine.name} stayed {unbilled_s:.0f} s at nobody's cost")
             is_last_holder = attempt.rental.cleanup != "passed_on"
             if (times := self._refused.get(machine)) and is_last_holder and len(self.history.laptops) == 1:
                 least = attempt.offer.usd_per_hour * (times[-1] - times[0] - 60) / 3600

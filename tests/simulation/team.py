@@ -110,11 +110,11 @@ class PostedStore(MemoryStore):
 
 
 class TeamHistory(History):
-    def __init__(self, seed, folder, *, with_a_sweep=False, guest="runpod"):
+    def __init__(self, seed, folder, *, with_a_sweep=False, guest="runpod", with_holds=False):
         self.servers_made, self.term = 0, ""
         self.to_launch, self.in_the_post, self.told, self.cancelled = [], [], {}, {}
         self._trials, self.was_at_work = [], {}
-        super().__init__(seed, folder, with_a_sweep=with_a_sweep, guest=guest)
+        super().__init__(seed, folder, with_a_sweep=with_a_sweep, guest=guest, with_holds=with_holds)
         self.faults |= {name: share for name, share in TEAM_FAULTS.items() if self.chance.random() < 0.6}
         self.stores[MAILBOX] = {}
         self.people = [Person(self, "ada"), Person(self, "bo")]
@@ -194,10 +194,14 @@ class TeamHistory(History):
         run_id = self.chance.choice(self.run_ids)
         try:
             if person.latest().has(run_id):
+                self.given_up_holds.add(run_id)
                 person.submit(CancelRun.of(person.database.get(run_id), now=self.chance.random() < 0.5))
                 self.cancelled[run_id] = self.now_s
         except OrchestrateError:
             self.counts["cancel unanswered"] += 1
+
+    def _give_holds_up(self):
+        """The cancels of its people end holds too."""
 
     def can_delete(self, machine):
         return self.holder in self.servers and not self._has_a_rival() and super().can_delete(machine)

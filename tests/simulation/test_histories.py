@@ -10,8 +10,9 @@ from orchestrator.control.decisions import allowances, reuse
 from orchestrator.control.decisions.actions import ConfirmDeleted
 from orchestrator.control.process import placer, reconciler
 from orchestrator.control.process.publisher import Publisher
-from orchestrator.store.records import Assignment
+from orchestrator.store.records import Allowance, Assignment
 from orchestrator.store.run_store import RunStore
+from tests.simulation import machine
 from tests.simulation.history import FAULTS, History
 from tests.simulation.referee import Violation
 from tests.simulation.services import GUESTS
@@ -21,10 +22,10 @@ from tests.simulation.team import TEAM_FAULTS, TeamHistory
 SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
-def play(seed, *, with_a_sweep=False, kind=History, guest="runpod"):
+def play(seed, *, with_a_sweep=False, kind=History, guest="runpod", with_holds=False):
     with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
         try:
-            return kind(seed, Path(folder), with_a_sweep=with_a_sweep, guest=guest).play()
+            return kind(seed, Path(folder), with_a_sweep=with_a_sweep, guest=guest, with_holds=with_holds).play()
         except Violation as violation:
             raise AssertionError(f"{violation} (seed {seed})") from None
 
@@ -53,6 +54,59 @@ def test_no_sweep_that_passes_machines_on_leaks_one_miscounts_a_second_or_passes
     assert counts["warm starts"] > 30
     assert min(counts[name] for name in ("orders lost", "waited in vain", "budgets reached")) > 0
     assert [each.message for each in caplog.records if not each.message.startswith("deleting ")] == []
+
+
+def play_with_holds(count):
+    kinds = (History, History, History, TeamHistory)
+    histories = (
+        play(seed, with_holds=True, with_a_sweep=seed % 5 == 4, kind=kinds[seed % len(kinds)]) for seed in range(count)
+    )
+    return sum(histories, Counter())
+
+
+def test_no_hold_leaks_a_machine_passes_a_budget_or_goes_uncounted(caplog):
+    counts = play_with_holds(30)
+    endings = ("holds cancelled", "holds resumed", "holds declined", "holds that the machine ended", "budgets reached")
+    assert min(counts[name] for name in (*endings, "hold after user_error", "hold after cuda_out_of_memory")) > 0
+    assert [each.message for each in caplog.records if not each.message.startswith("deleting ")] == []
+
+
+def holding_beyond_the_allowance(monkeypatch):
+    choose_hold = machine.choose_hold
+
+    def unlimited(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(Assignment, "allowance_after", lambda assignment, usd: Allowance())
+            return choose_hold(*arguments)
+
+    monkeypatch.setattr(machine, "choose_hold", unlimited)
+
+
+def deleting_a_held_machine(monkeypatch):
+    monkeypatch.setattr(allowances.Attempt, "is_on_hold", lambda attempt, now: False)
+
+
+def billing_no_hold(monkeypatch):
+    monkeypatch.setattr(allowances.Attempt, "idles_until", property(lambda attempt: attempt.waits_until))
+
+
+def holding_through_a_retry(monkeypatch):
+    monkeypatch.setattr(placer, "awaits_verdict", lambda run: False)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "caught_as"),
+    [
+        (holding_beyond_the_allowance, "budget passed"),
+        (deleting_a_held_machine, "hold cut short"),
+        (billing_no_hold, "hold miscounted"),
+        (holding_through_a_retry, "held for nothing"),
+    ],
+)
+def test_a_hold_that_is_broken_on_purpose_is_caught(monkeypatch, sabotage, caught_as):
+    sabotage(monkeypatch)
+    with pytest.raises(AssertionError, match=caught_as):
+        play_with_holds(300)
 
 
 def test_a_delete_under_a_clock_that_is_behind_does_not_make_the_machine_free():

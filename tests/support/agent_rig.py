@@ -18,7 +18,7 @@ AGENT = '''
 import contextlib, os, sys; from pathlib import Path
 from orchestrator.store import saving
 from orchestrator.store.base import StoreUnavailable
-from orchestrator_training.agent import retry, stall_watchdog, uploads
+from orchestrator_training.agent import hold, retry, stall_watchdog, uploads
 from orchestrator_training.agent.notices import Notices
 from orchestrator.store.opening import open_store
 from orchestrator_training.agent.supervisor import Agent
@@ -26,6 +26,7 @@ url, attempt, folder, script = sys.argv[1:]
 notices = Notices(os.environ.get("METADATA"))
 saving.SHORTEST_S = float(os.environ.get("SHORTEST_S", saving.SHORTEST_S))
 stall_watchdog.LEASE /= float(os.environ.get("SHORTER_LEASE", 1))
+hold.KEEP_LIMIT *= float(os.environ.get("KEEP_S", 120)) / 120
 store, gate = open_store(url), Path(os.environ.get("GATE", "/absent"))
 
 def gated(operation):

@@ -2,44 +2,64 @@
 
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from orchestrator.job.spec import Job
 from orchestrator.store.base import StoreUnavailable
-from orchestrator.store.records import JOBS_FAULT, KEEP_LIMIT, WORTH_A_HOLD, Hold, utc_now
+from orchestrator.store.records import (
+    JOBS_FAULT,
+    KEEP_LIMIT,
+    WORTH_A_HOLD,
+    Control,
+    EndReason,
+    Heartbeat,
+    Hold,
+    utc_now,
+)
 from orchestrator.store.run_store import RunStore, is_released
 from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.peers import SILENCE_S
 from orchestrator_training.agent.reporter import Reporter
-from orchestrator_training.agent.store_token import StoreToken
 from orchestrator_training.agent.traffic import TrafficMeter
-from orchestrator_training.channel import AttemptSpec, Ended
 
 CHECK_EVERY_S = 0.2
 
 
 def choose_hold(
-    ended: Ended, spec: AttemptSpec, reporter: Reporter, notices: Notices, token: StoreToken
+    reason: EndReason,
+    attempt: int,
+    job: Job,
+    control: Control,
+    heartbeat: Heartbeat,
+    token_left_s: float,
+    now: datetime,
 ) -> Hold | None:
-    """Decide until when the first node stays after an attempt that has ended so, if it does."""
-    assignment = reporter.assignment
-    control = reporter.control
-    if not assignment.hold_s or ended.reason not in WORTH_A_HOLD or notices.notice:
+    """Decide until when the first node stays after its attempt, if it does. No I/O."""
+    assignment = control.current_assignment(attempt)
+    if not (assignment and assignment.hold_s and reason in WORTH_A_HOLD) or control.cancel or control.standby:
         return None
-    if not control.current_assignment(assignment.attempt) or control.cancel or control.standby:
-        return None
-    now = utc_now()
-    until = now + timedelta(seconds=min(assignment.hold_s, token.left_s))
+    until = now + timedelta(seconds=min(assignment.hold_s, token_left_s))
     # The reserve was for a last save, and now pays for the output of commands.
-    heartbeat = reporter.heartbeat
     allowance = assignment.allowance_after(assignment.traffic_usd(heartbeat) + assignment.reserve_usd(heartbeat))
     until = min(until, allowance.ends_at or until)
     if until <= now:
         return None
-    may_be_vllms_fault = assignment.vllm and not spec.task.job.uses_vllm
-    if ended.reason in JOBS_FAULT and not may_be_vllms_fault:
+    may_be_vllms_fault = assignment.vllm and not job.uses_vllm
+    if reason in JOBS_FAULT and not may_be_vllms_fault:
         return Hold(until=until, unconfirmed_until=until)
     return Hold(until=until, unconfirmed_until=min(until, now + KEEP_LIMIT))
+
+
+def end_of(hold: Hold, attempt: int, control: Control, control_keys: Iterable[str]) -> datetime | None:
+    """Tell when a hold ends, by the controller's last word. Returns None if it has been given up. No I/O."""
+    if is_released(control_keys, attempt):
+        return None
+    # The control record names no attempt once the run is at rest.
+    if control.current is None:
+        return hold.until
+    return hold.unconfirmed_until if control.current.attempt == attempt else None
 
 
 def hold_of_the_first_node(run: RunStore, reporter: Reporter, notices: Notices) -> Hold | None:
@@ -66,13 +86,9 @@ def wait_out(hold: Hold, run: RunStore, reporter: Reporter, notices: Notices, tr
     began_s = time.monotonic()
 
     def is_over() -> bool:
-        current = reporter.control.current
-        if notices.notice or is_released(reporter.control_keys, attempt):
+        until = end_of(hold, attempt, reporter.control, reporter.control_keys)
+        if notices.notice or until is None:
             return True
-        if current and current.attempt != attempt:
-            return True
-        # The control record names no attempt once the run is at rest.
-        until = hold.unconfirmed_until if current else hold.until
         assignment = reporter.assignment
         until = min(until, assignment.allowance_after(traffic.total_usd(assignment)).ends_at or until)
         return time.monotonic() - began_s >= (until - began_at).total_seconds()

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,9 @@ class StrayFiles:
                 continue
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(self._folder / name, target / name)
+            # Whoever looks into a held machine expects it where the command has put it.
+            with suppress(OSError):
+                os.link(target / name, self._folder / name)
             files.moved.append(name)
             room_bytes -= listing[name].size
         return files

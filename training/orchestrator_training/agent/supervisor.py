@@ -101,7 +101,12 @@ class Agent:
     def _finish(self, ended: Ended, spec: AttemptSpec, reporter: Reporter) -> MachineKey | None:
         """Write the outcome, which says whether the machine is held. Returns its key if it waits for a next trial."""
         reporter.close()
-        hold = None if spec.node else choose_hold(ended, spec, reporter, self._notices, self._token)
+        hold = None
+        if spec.node == 0 and not self._notices.notice:
+            job = spec.task.job
+            hold = choose_hold(
+                ended.reason, self._attempt, job, reporter.control, reporter.heartbeat, self._token.left_s, utc_now()
+            )
         key = MachineKey() if not hold and is_worth_keeping(ended, reporter, self._notices) else None
         reporter.update(hold=hold, machine_key=key.public if key else "")
         reporter.finish(ended)
