@@ -38,6 +38,7 @@ ACCOUNTS = {
 ONLY_PARSED = {
     "controller": "it stays, or installs a service",
     "dashboard": "it stays",
+    "exec": "a simulated machine runs no command",
     "try": "a simulated machine leaves no weights",
     "chat": "the same",
     "export gguf": "it needs a trained model",
@@ -45,7 +46,7 @@ ONLY_PARSED = {
     "setup skypilot": "it installs half a gigabyte",
 }
 # A simulated machine does not train, so it is told how an attempt ends if its command has one of these words.
-PROVOKED = {"--kill-at": "preempted", "train.learning_rate=1e30": "diverged"}
+PROVOKED = {"--kill-at": "preempted", "train.learning_rate=1e30": "diverged", "script.yaml": "user_error"}
 
 # A container is a file that holds its state. It runs its command at once, with a Python that can't boot.
 DOCKER = """\

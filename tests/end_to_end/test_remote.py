@@ -82,6 +82,8 @@ def test_a_colleague_fetches_the_weights_after_the_laptop_is_wiped_and_the_machi
         return [(each.last_step, each.saved_step) for each in attempts] == [(step, saved_step)]
 
     until(lambda: is_at(1, 5, saved_step=4))
+    looking = ("exec", orchestrator.status("tiny").id, "--", "sh", "-c", "echo $ORCHESTRATE_ATTEMPT $MY_SECRET")
+    assert orchestrate(*looking).stdout == "1 ***\n"
     hook(aws, HOLD_AT="11")
     aws.take_away()
     until(lambda: is_at(2, 11, saved_step=8))

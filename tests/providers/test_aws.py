@@ -10,6 +10,7 @@ from orchestrator.market.provider import Fault, ProviderError
 from orchestrator.market.settings import save_provider_settings
 from orchestrator.planning.placement.fees import disk_usd_per_hour
 from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.commands import CommandAddress
 from orchestrator.store.opening import open_store
 from orchestrator_providers.aws.policies import user_policy
 from orchestrator_providers.aws.root_volume import NVME_GB, RAISED_MIB_S
@@ -139,6 +140,7 @@ def test_a_machine_reaches_only_its_own_run_also_after_renewing_its_keys(aws, tm
         (other.put, "attempts/0001/outcome.json", b"{}"),
         (open_store(runs).list, ""),
         (own.put, "bundle/code.zip", b""),
+        (other.put, CommandAddress.new(1, 0).key, b"{}"),
         (own.put, "control/9999/attempts/000001.json", b"{}"),
     ):
         with pytest.raises(StoreUnavailable, match="AccessDenied"):

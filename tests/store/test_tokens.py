@@ -8,6 +8,7 @@ import pytest
 
 import orchestrator
 from orchestrator.store.base import TOKEN_EXPIRES_AT, NoStoreAccess, StoreUnavailable
+from orchestrator.store.commands import CommandAddress
 from orchestrator.store.opening import open_store
 from orchestrator.store.records import utc_now
 from orchestrator.store.s3_tokens import ISSUER, issuer_parameter
@@ -60,6 +61,8 @@ def test_a_token_reads_its_run_writes_its_attempt_and_prunes_old_checkpoints(aws
         (open_store(RUNS, machine).list, ""),
         (own.put, "bundle/code.zip", b""),
         (own.put, "announced", b""),
+        (own.put, CommandAddress.new(3, 0).key, b"{}"),
+        (other.put, CommandAddress.new(1, 0).key, b"{}"),
         (own.put, "control/0001/token-0002.json", b"{}"),
         (own.put, OLD_CHECKPOINT, b"forged"),
         (own.put, "attempts/0003/outcome.json", b"{}"),

@@ -1,6 +1,7 @@
 """The real API, controller, sweeper and scheduler on a virtual clock, with clouds whose machines train alone."""
 
 import json
+import math
 from datetime import UTC, datetime, timedelta
 
 from orchestrator.catalog.offer import Offers
@@ -25,6 +26,7 @@ from orchestrator.workflows.pipelines.runner import PipelineRunner
 from orchestrator.workflows.schedules import nights
 from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.runner import SweepRunner
+from orchestrator_training.agent.hold import choose_hold, end_of
 from tests.support.jobs import offer_of, write_job
 
 BOOT = timedelta(minutes=5)
@@ -90,6 +92,8 @@ class Trainee:
             return False
         if self.key:
             return self._wait_for_an_order()
+        if self.beat and self.beat.hold:
+            return now >= (end_of(self.beat.hold, self.number, control, ()) or now)
         if not (assignment := control.current_assignment(self.number)):
             self.run.write_heartbeat(self.number, Heartbeat(at=now, phase="waiting"))
             return not control.assignment_for(self.number)
@@ -112,11 +116,14 @@ class Trainee:
         if is_over and assignment.awaits_next_trial and self.office.machines_wait:
             self.key = MachineKey()
         self.beat = self.beat.but(at=now, is_last=bool(reason), machine_key=self.key.public if self.key else "")
+        if reason:
+            hold = choose_hold(reason, self.number, self.task.job, control, self.beat, math.inf, now)
+            self.beat = self.beat.but(hold=hold)
         with self.streams["logs"].unsent() as logs, self.streams["metrics"].unsent() as metrics:
             self.run.write_heartbeat(self.number, self.beat, logs | metrics)
         if reason:
             self.run.write_outcome(self.number, Outcome(at=now, reason=reason, evidence=reason, heartbeat=self.beat))
-        return bool(reason) and not self.key
+        return bool(reason) and not (self.key or self.beat.hold)
 
     def _wait_for_an_order(self):
         if not (sealed := self.run.next_order(self.number)):
