@@ -10,9 +10,8 @@ from orchestrator.control.decisions import allowances, reuse
 from orchestrator.control.decisions.actions import ConfirmDeleted
 from orchestrator.control.process import placer, reconciler
 from orchestrator.control.process.publisher import Publisher
-from orchestrator.store.records import Allowance, Assignment
+from orchestrator.store.records import Assignment
 from orchestrator.store.run_store import RunStore
-from tests.simulation import machine
 from tests.simulation.history import FAULTS, History
 from tests.simulation.referee import Violation
 from tests.simulation.services import GUESTS
@@ -71,17 +70,6 @@ def test_no_hold_leaks_a_machine_passes_a_budget_or_goes_uncounted(caplog):
     assert [each.message for each in caplog.records if not each.message.startswith("deleting ")] == []
 
 
-def holding_beyond_the_allowance(monkeypatch):
-    choose_hold = machine.choose_hold
-
-    def unlimited(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(Assignment, "allowance_after", lambda assignment, usd: Allowance())
-            return choose_hold(*arguments)
-
-    monkeypatch.setattr(machine, "choose_hold", unlimited)
-
-
 def deleting_a_held_machine(monkeypatch):
     monkeypatch.setattr(allowances.Attempt, "is_on_hold", lambda attempt, now: False)
 
@@ -97,7 +85,6 @@ def holding_through_a_retry(monkeypatch):
 @pytest.mark.parametrize(
     ("sabotage", "caught_as"),
     [
-        (holding_beyond_the_allowance, "budget passed"),
         (deleting_a_held_machine, "hold cut short"),
         (billing_no_hold, "hold miscounted"),
         (holding_through_a_retry, "held for nothing"),

@@ -105,7 +105,7 @@ class Trainee:
             for _ in range(min(self.office.steps_a_minute, self.task.total_steps - self.beat.step)):
                 self._step()
         reason, ends_at = self.office.fate_of(self.task.job), assignment.allowance.ends_at
-        if self.beat.step == self.task.total_steps:
+        if self.beat.step == self.task.total_steps and not (reason and self.task.job.command):
             reason, scores = EndReason.SUCCEEDED, self._scores(self._loss(), self.office.score_of(self.task.job))
             self._upload(result_prefix(self.number))
             self.beat = self.beat.but(scores_after=scores, summary=Summary(step=self.beat.step, versions={}))

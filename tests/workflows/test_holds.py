@@ -1,4 +1,6 @@
-"""Held machines under a sweep, a pipeline and a remote controller."""
+"""Held machines under a sweep and a pipeline."""
+
+import pytest
 
 import orchestrator
 from orchestrator.store.records import EndReason
@@ -16,19 +18,34 @@ def until_held(office):
     raise AssertionError("no machine was held")
 
 
-def test_a_sweep_goes_on_beside_a_held_trial_and_keeps_to_its_budget(office):
+def sweep_with_a_failure(office, hold, times_the_cost):
     office.fate_of = lambda job: EndReason.DIVERGED if job.train.seed == 0 else None
     grid = {"train.seed": [0, 1, 2]}
-    budget = 4 * orchestrator.sweep_plan(office.job, grid=grid).total_usd
-    sweep = orchestrator.sweep(office.job, [HOLD, "sweep.parallel=1", f"sweep.budget={budget}"], grid=grid)
+    budget = times_the_cost * orchestrator.sweep_plan(office.job, grid=grid).total_usd
+    settings = [f"limits.hold_on_failure={hold}", "sweep.parallel=1", f"sweep.budget={budget}"]
+    return orchestrator.sweep(office.job, settings, grid=grid)
+
+
+def finished(office, sweep):
+    office.finish()
+    done = orchestrator.sweep_status(sweep.id)
+    assert sorted(trial.state for trial in done.runs) == ["failed", "succeeded", "succeeded"]
+    assert done.usd <= done.budget
+    return done
+
+
+def test_a_sweep_goes_on_beside_a_held_trial(office):
+    sweep = sweep_with_a_failure(office, "15m", 10)
     held = until_held(office)
     office.pass_time(minutes=1)
     assert len(office.machines) == 2
     assert f"The machine of run {held.id} is held" in run("status", sweep.id).stdout
-    office.finish()
-    done = orchestrator.sweep_status(sweep.id)
-    assert sorted(trial.state for trial in done.runs) == ["failed", "succeeded", "succeeded"]
-    assert budget / 4 < orchestrator.status(held.id).hold_usd < done.usd <= budget
+    finished(office, sweep)
+    assert orchestrator.status(held.id).hold_usd == pytest.approx(held.hold.usd_per_hour / 4)
+
+
+def test_a_hold_does_not_use_up_what_the_other_trials_need(office):
+    finished(office, sweep_with_a_failure(office, "8h", 4))
 
 
 def test_cancelling_a_pipeline_that_has_failed_ends_its_hold(office):
@@ -38,16 +55,5 @@ def test_cancelling_a_pipeline_that_has_failed_ends_its_hold(office):
     held = until_held(office)
     assert f"The machine of run {held.id} is held" in run("status", pipeline.id).stdout
     orchestrator.pipeline_cancel(pipeline.id)
-    office.look()
+    office.pass_time(minutes=1)
     assert (orchestrator.pipeline_status(pipeline.id).state, office.machines) == ("failed", {})
-
-
-def test_a_colleague_ends_a_hold_through_the_remote_controller(team, office):
-    office.fate_of = lambda job: EndReason.USER_ERROR
-    orchestrator.launch(team.job, [HOLD])
-    held = until_held(office)
-    team.serve()
-    team.be("bo")
-    office.pass_time(minutes=10)
-    assert len(office.machines) == 1
-    assert (run("cancel", held.id).exit_code, office.machines) == (0, {})

@@ -48,9 +48,9 @@ def passed_on(run: Run, number: int, to_run: str, now: datetime) -> Run:
 
 
 def released(run: Run, now: datetime) -> Run:
-    """Stop keeping a machine for a next trial, so that it is deleted."""
+    """Stop keeping a machine for a next trial or for `exec`, so that it is deleted."""
     kept = run.kept_attempt(now)
-    return run.with_rental(kept.number, kept_until=now) if kept else run
+    return run.with_rental(kept.number, kept_until=now) if kept else run.without_hold(now)
 
 
 def moving(run: Run, standby: Attempt, allowance: Allowance, now: datetime) -> Run:

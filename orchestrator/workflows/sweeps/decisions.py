@@ -12,6 +12,7 @@ from operator import attrgetter, itemgetter
 
 from orchestrator.base.wording import dollars
 from orchestrator.control.decisions.reuse import can_inherit
+from orchestrator.run.rental import BILLING_UNIT
 from orchestrator.run.run import Run, WarmMachine
 from orchestrator.store.records import EndReason
 from orchestrator.workflows.sweeps.early_stopping import reason_to_stop_early
@@ -72,7 +73,7 @@ class OfferMachine:
 
 @dataclass(frozen=True)
 class ReleaseMachine:
-    """Have the machine of an ended trial deleted, since no queued one is to take it."""
+    """Have the machine of an ended trial deleted, since no queued one is to take it, or its hold is too dear."""
 
     run: Run
 
@@ -99,6 +100,10 @@ def next_steps(sweep: Sweep, trials: Trials, now: datetime) -> list[Step]:
     all_runs = [run for _, run in trials]
     running = [run for _, run in own if not run.at_rest and not run.queued]
     queued = [run for _, run in own if run.queued and not run.cancel]
+    free_slots = max(sweep.parallel - len(running) - len(keeping), 0)
+    in_the_way = _holds_in_the_way(sweep, own, free_slots, now)
+    if in_the_way:
+        return in_the_way
     stops = _stop_losers(running, all_runs, sweep.metric) if sweep.early_stop else []
     if not stops and sweep.budget is not None:
         set_aside = _set_aside(sweep.budget, own, now)
@@ -109,7 +114,6 @@ def next_steps(sweep: Sweep, trials: Trials, now: datetime) -> list[Step]:
     if causes.count(EndReason.USER_ERROR) >= ERRORS_BEFORE_GIVING_UP and EndReason.SUCCEEDED not in causes:
         why = f"it was not started, since {ERRORS_BEFORE_GIVING_UP} trials failed with an error and none succeeded"
         return [*stops, *(Drop(run, EndReason.CANCELLED, why) for run in queued)]
-    free_slots = max(sweep.parallel - len(running) - len(keeping), 0)
     starts = _choose_starts(sweep, own, free_slots, now)
     if starts or sweep.budget is None or not _none_is_spending(own):
         return [*stops, *starts]
@@ -155,6 +159,25 @@ def _set_aside(budget: float, own: Trials, now: datetime) -> list[Step]:
         else:
             left_usd -= HEADROOM * rest_usd
     return steps
+
+
+def _holds_in_the_way(sweep: Sweep, own: Trials, free_slots: int, now: datetime) -> list[Step]:
+    """Release the longest hold of a failed trial's machine, if the holds' dollars would let more trials train."""
+    held = {run.id: attempt for _, run in own if (attempt := run.attempt_on_hold(now))}
+    if not held or sweep.budget is None:
+        return []
+    without = [
+        (trial, run.with_rental(held[run.id].number, kept_until=now + BILLING_UNIT) if run.id in held else run)
+        for trial, run in own
+    ]
+    starts_more = len(_choose_starts(sweep, without, free_slots, now)) > len(
+        _choose_starts(sweep, own, free_slots, now)
+    )
+    stops_fewer = len(_set_aside(sweep.budget, without, now)) < len(_set_aside(sweep.budget, own, now))
+    if not (starts_more or stops_fewer):
+        return []
+    holders = [run for _, run in own if run.id in held]
+    return [ReleaseMachine(max(holders, key=lambda run: held[run.id].delete_due_at or now))]
 
 
 def _pass_machines_on(sweep: Sweep, own: Trials, keeping: Sequence[Run], now: datetime) -> list[Step]:

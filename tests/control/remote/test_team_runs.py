@@ -214,3 +214,14 @@ def test_a_state_that_cannot_be_read_keeps_nobody_from_their_own_runs(team, offi
     assert (list(inventory.unknown), "aws" in inventory.set_up) == (["the team's controller"], True)
     with orchestrator.dashboard(0) as served, urlopen(served.url.replace("/?", "/runs?")) as page:
         assert own.id in page.read().decode()
+
+
+def test_a_colleague_ends_a_hold_through_the_remote_controller(team, office):
+    office.fate_of = lambda job: EndReason.USER_ERROR
+    held = orchestrator.launch(team.job, ["limits.hold_on_failure=8h"])
+    office.pass_time(minutes=10)
+    team.serve()
+    team.be("bo")
+    office.pass_time(minutes=10)
+    assert len(office.machines) == 1
+    assert (run("cancel", held.id).exit_code, office.machines) == (0, {})
