@@ -36,10 +36,12 @@ if TYPE_CHECKING:
     from orchestrator.api.results import metrics as metrics
     from orchestrator.api.results import publish as publish
     from orchestrator.api.results import write_tensorboard as write_tensorboard
+    from orchestrator.api.runs import RunList as RunList
     from orchestrator.api.runs import cancel as cancel
     from orchestrator.api.runs import execute as execute
     from orchestrator.api.runs import logs as logs
     from orchestrator.api.runs import runs as runs
+    from orchestrator.api.runs import search_runs as search_runs
     from orchestrator.api.runs import status as status
     from orchestrator.api.runs import wait as wait
     from orchestrator.api.runs import watch as watch
@@ -110,6 +112,10 @@ if TYPE_CHECKING:
     from orchestrator.upkeep.leaks import gc as gc
     from orchestrator.upkeep.recovery import Recovery as Recovery
     from orchestrator.upkeep.recovery import recover as recover
+    from orchestrator.upkeep.removing import Removed as Removed
+    from orchestrator.upkeep.removing import RunToRemove as RunToRemove
+    from orchestrator.upkeep.removing import rm as rm
+    from orchestrator.upkeep.storage import StoreUsage as StoreUsage
     from orchestrator.web.server import Dashboard as Dashboard
     from orchestrator.web.server import dashboard as dashboard
     from orchestrator.workflows.pipelines.plan import PipelinePlan as PipelinePlan

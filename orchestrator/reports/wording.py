@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from orchestrator.base.wording import dollars
+from orchestrator.base.wording import counted, dollars
+from orchestrator.job.evaluations import split_source
 from orchestrator.run.status import RunStatus
 from orchestrator.store.records import ScorePair
 
 if TYPE_CHECKING:
-    from orchestrator.workflows.pipelines.workflow import PipelineStatus
+    from orchestrator.workflows.pipelines.workflow import PipelineStatus, StageStatus
 
 SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 
@@ -19,8 +20,29 @@ def format_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
+def format_age(moment: datetime, now: datetime) -> str:
+    """Write how long ago something was, such as `3 hours ago`."""
+    seconds = (now - moment).total_seconds()
+    for unit, unit_s, least in (("day", 86400, 2), ("hour", 3600, 2), ("minute", 60, 1)):
+        if seconds >= least * unit_s:
+            return f"{counted(int(seconds // unit_s), unit)} ago"
+    return "just now"
+
+
 def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.4g}"
+
+
+def score_label(name: str, pair: ScorePair | None) -> str:
+    """Name a score for a reader, with what it is measured on."""
+    source, metric = split_source(name)
+    if source:
+        return f"{score_label(metric, None)} on {source}"
+    if pair and pair.is_benchmark:
+        return f"Benchmark {name}"
+    if name == "regression_loss":
+        return "Regression loss"
+    return name if "/" in name else f"Held-out {name.replace('_', ' ')}"
 
 
 def format_interval(interval: tuple[float, float] | None) -> str:
@@ -49,6 +71,10 @@ def format_progress(run: RunStatus) -> str:
 def format_cost(run: "RunStatus | PipelineStatus") -> str:
     """Write a run's or a pipeline's dollars, with a mark if they were only rehearsed."""
     return f"{dollars(run.usd)} (rehearsal)" if run.rehearsal else dollars(run.usd)
+
+
+def format_stage_cost(stage: "StageStatus") -> str:
+    return "paid before" if stage.reused else dollars(stage.usd)
 
 
 def format_steps(resumed_from: int, last_step: int) -> str:

@@ -13,9 +13,12 @@ from orchestrator.data.contamination import Contamination
 from orchestrator.job.spec import Precision
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.events import AlertKind
+from orchestrator.run.idleness import IdleGpu, find_idle_gpu
+from orchestrator.run.measurements import measured_step_s
 from orchestrator.run.rental import Cleanup
 from orchestrator.run.run import Cause, Run, State
 from orchestrator.run.scores import paired_scores, scores_of
+from orchestrator.store.readings import MachineReading, Readings
 from orchestrator.store.records import Answer, EndReason, Publication, ResumeReceipt, ScorePair, Scores
 
 
@@ -63,6 +66,8 @@ class AttemptStatus(Offer):
     """The seconds of each phase before its first step, in their order, from `booting` on."""
     machine_of: str | None = None
     """The run whose machine it took over, warm."""
+    readings: Readings | None = None
+    """Its machine's GPU use, GPU memory and host memory: the latest, and over time."""
 
 
 class HoldStatus(Frozen):
@@ -89,6 +94,8 @@ class RunStatus(Frozen):
     state: State
     phase: str | None
     """What the machine is doing; null once the run is at rest."""
+    standing: str
+    """The word for it on every page and in the terminal: its phase, its state, `stopped early` or `not started`."""
     message: str
     step: int
     total_steps: int
@@ -97,7 +104,7 @@ class RunStatus(Frozen):
     eval_loss_before: float | None
     eval_loss_after: float | None
     seconds_left: float | None
-    """From the measured time of recent steps."""
+    """From the measured time of a step: after ten minutes of training, with the saves and evaluations between them."""
     usd: float
     """The offers' prices and disks times the time that each machine was held. In a rehearsal none of it is spent."""
     rehearsal: bool
@@ -148,6 +155,25 @@ class RunStatus(Frozen):
     starts_from: str | None = None
     """The run whose weights it goes on from."""
     pipeline: str | None = None
+    tokens_per_second: float | None = None
+    """Over the latest steps and the time between them, on all GPUs together."""
+    usd_to_finish: float | None = None
+    """What `seconds_left` and the result's delivery will cost on the present machine. Null while it has none."""
+    budget: float | None = None
+    budget_left_usd: float | None = None
+    gpu_percent: float | None = None
+    """The mean over its GPUs. This and the four below are of the present machine, and null while it has none."""
+    gpu_gib: float | None = None
+    """The memory in use on its fullest GPU."""
+    gpu_total_gib: float | None = None
+    host_gib: float | None = None
+    host_total_gib: float | None = None
+    idle_gpu: IdleGpu | None = None
+    """Set if its latest attempt has kept its GPUs mostly idle in its latest minutes of training."""
+    removed_at: datetime | None = None
+    """When `orchestrate rm` took its files from the store."""
+    expired_at: datetime | None = None
+    """When `keep_for` took its checkpoints and data."""
 
     @property
     def at_rest(self) -> bool:
@@ -163,6 +189,11 @@ def status_of(run: Run, now: datetime) -> RunStatus:
 
     total_steps = run.workload.total_steps or latest("total_steps") or 0
     step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
+    if step_s is not None and run.current:
+        step_s = measured_step_s(run.current) or step_s
+    seconds_left = None if step_s is None else step_s * max(total_steps - run.last_step, 0)
+    budget = run.job.limits.budget
+    machine = _latest_reading(run.current)
     summary = latest("summary")
     scored = scores_of(run) if run.later_scores else None
     return RunStatus(
@@ -172,13 +203,14 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         model=run.workload.subject,
         state=run.state,
         phase=_phase(run),
+        standing=standing_of(run),
         message=run.message,
         step=run.last_step,
         total_steps=total_steps,
         loss=latest("loss"),
         eval_loss_before=latest("eval_loss_before"),
         eval_loss_after=latest("eval_loss_after"),
-        seconds_left=None if step_s is None else step_s * (total_steps - run.last_step),
+        seconds_left=seconds_left,
         usd=run.usd(now),
         rehearsal=run.rehearsal,
         created_at=run.created_at,
@@ -208,12 +240,44 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         launched_by=run.launched_by,
         starts_from=run.starts_from,
         pipeline=run.pipeline,
+        removed_at=run.removed.at if run.removed else None,
+        expired_at=run.expired.at if run.expired else None,
         undeleted=warnings_of_machines([run], now),
         hold=hold_of(run, now),
         hold_usd=sum(attempt.hold_usd(now) for attempt in run.attempts),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
+        tokens_per_second=latest("tokens_per_second"),
+        usd_to_finish=_usd_to_finish(run.current, seconds_left),
+        budget=budget,
+        budget_left_usd=None if budget is None else max(budget - run.held_usd(now), 0),
+        gpu_percent=machine.gpu_percent,
+        gpu_gib=machine.fullest_gpu.used_gib,
+        gpu_total_gib=machine.fullest_gpu.total_gib,
+        host_gib=machine.host_gib,
+        host_total_gib=machine.host_total_gib,
+        idle_gpu=_idle_gpu(run),
     )
+
+
+def _readings(attempt: Attempt | None) -> Readings | None:
+    return attempt.heartbeat.readings if attempt and attempt.heartbeat else None
+
+
+def _latest_reading(attempt: Attempt | None) -> MachineReading:
+    readings = _readings(attempt)
+    return readings.latest if readings else MachineReading()
+
+
+def _idle_gpu(run: Run) -> IdleGpu | None:
+    attempt = run.latest
+    return find_idle_gpu(_readings(attempt), run.job, attempt.assignment) if attempt else None
+
+
+def _usd_to_finish(attempt: Attempt | None, seconds_left: float | None) -> float | None:
+    if attempt is None or seconds_left is None:
+        return None
+    return attempt.rental.usd_per_hour * seconds_left / 3600 + attempt.assignment.tariff.result_usd
 
 
 def hold_of(run: Run, now: datetime) -> HoldStatus | None:
@@ -238,6 +302,15 @@ def warnings_of_machines(runs: Iterable[Run], now: datetime) -> tuple[str, ...]:
         for run in runs
         for rental in run.undeleted(now)
     )
+
+
+def standing_of(run: Run) -> str:
+    """Give the one word that is shown for where a run is. What a sweep or a pipeline gave up, no user has cancelled."""
+    if run.state == "cancelled" and run.stopped_early:
+        return "stopped early"
+    if run.state == "cancelled" and run.pipeline and not run.attempts:
+        return "not started"
+    return _phase(run) or run.state
 
 
 def _phase(run: Run) -> str | None:
@@ -284,4 +357,5 @@ def _attempt_status(attempt: Attempt, now: datetime) -> AttemptStatus:
         peak_gib=attempt.heartbeat.peak_gib if attempt.heartbeat else None,
         peak_of="process" if attempt.assignment.on_cpu else "tensors",
         receipt=attempt.heartbeat.receipt if attempt.heartbeat else None,
+        readings=_readings(attempt),
     )

@@ -2,21 +2,32 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
 
 from orchestrator.base.errors import OrchestrateError
-from orchestrator.base.wording import dollars, first_line, printable, rate, span
+from orchestrator.base.wording import counted, dollars, first_line, printable, rate, span
 from orchestrator.cli.output import console, print_json
+from orchestrator.cli.views.figures import machine_facts, outlook_facts, training_facts
 from orchestrator.cli.views.judging import show_answers
 from orchestrator.cli.views.memory import show_out_of_memory
 from orchestrator.cli.views.tables import Fact, print_table, print_text
-from orchestrator.job.evaluations import split_source
-from orchestrator.reports.wording import format_cost, format_interval, format_progress, format_steps, format_time
+from orchestrator.reports.wording import (
+    format_cost,
+    format_interval,
+    format_progress,
+    format_steps,
+    format_time,
+    score_label,
+)
 from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import AttemptStatus, HoldStatus, RunStatus
 from orchestrator.store.records import ScorePair
+
+if TYPE_CHECKING:
+    from orchestrator import RunList
 
 ATTEMPTS_EXPLAINED = 20
 STARTUPS_SHOWN = 3
@@ -24,15 +35,28 @@ STARTUPS_SHOWN = 3
 _STATE_STYLES = {"succeeded": "bold green", "failed": "bold red", "stopped": "bold yellow"}
 
 
-def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
-    if not runs:
-        print_text(screen, "No runs yet. `orchestrate init` writes a job to start from.")
-        return
-    for run in runs:
-        _warn_of_machines(screen, run)
+def show_runs(screen: Console, found: "RunList", *, has_filters: bool) -> None:
+    """Show a page of runs, and how to see the others."""
+    for warning in found.undeleted:
+        print_text(screen, warning, "bold red")
+    for run in found.runs:
         show_hold(screen, run.id, run.hold, rehearsal=run.rehearsal)
+    if found.runs:
+        _print_runs(screen, found.runs)
+    if not found.total:
+        no_runs = "No runs yet. `orchestrate init` writes a job to start from."
+        print_text(screen, "No run passes these filters." if has_filters else no_runs)
+    elif not found.runs:
+        print_text(screen, f"The last page of the {counted(found.total, 'run')} is --page {found.pages}.")
+    elif found.pages > 1:
+        shown = f"{len(found.runs):,} of {counted(found.total, 'run')}, page {found.page:,} of {found.pages:,}."
+        following = f"--page {found.page + 1} shows the next, and " if found.page < found.pages else ""
+        print_text(screen, f"\n{shown} {following}--all shows all.", "dim")
+
+
+def _print_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
     rows = [
-        (run.id, run.name, run.phase or run.state, format_progress(run), format_cost(run), format_time(run.created_at))
+        (run.id, run.name, run.standing, format_progress(run), format_cost(run), format_time(run.created_at))
         for run in runs
     ]
     header = ("run", "name", "state", "step", "cost", "started")
@@ -46,17 +70,19 @@ def show_runs(screen: Console, runs: Sequence[RunStatus]) -> None:
 def show_run(screen: Console, run: RunStatus) -> None:
     """Show a run's state, attempts, scores and cost, and what to type next."""
     _warn_of_machines(screen, run)
-    state = run.state if run.at_rest else f"is {run.phase}"
+    state = run.standing if run.at_rest else f"is {run.standing}"
     took = _duration(run.created_at, run.ended_at)
     print_text(screen, f"Run {run.id} ({run.name}) {state} at step {format_progress(run)}, after {took}", _style(run))
     if run.message:
         print_text(screen, run.message)
+    if run.idle_gpu:
+        print_text(screen, run.idle_gpu.text, "yellow")
     if run.attempts:
         screen.print()
         header = ("#", "offer", "price", "steps", "time", "cost", "ended")
         print_table(screen, map(_attempt_row, run.attempts), header, right=[2, 3, 4, 5])
     screen.print()
-    print_table(screen, _run_facts(run))
+    print_table(screen, _run_facts(screen, run))
     show_answers(screen, run.answers)
     _show_next_step(screen, run)
     show_hold(screen, run.id, run.hold, rehearsal=run.rehearsal)
@@ -105,6 +131,8 @@ def show_explanation(screen: Console, explanation: Explanation) -> None:
         screen.print()
         rows = map(_evidence_row, ended[-ATTEMPTS_EXPLAINED:])
         print_table(screen, rows, ("#", "offer", "cost", "ended", "evidence"), right=[2])
+    if len(ended) > ATTEMPTS_EXPLAINED:
+        print_text(screen, f"--json lists {counted(len(ended) - ATTEMPTS_EXPLAINED, 'earlier attempt')} too.", "dim")
     if explanation.out_of_memory:
         show_out_of_memory(screen, explanation.out_of_memory)
     screen.print()
@@ -129,14 +157,12 @@ def show_hold(screen: Console, run_id: str, hold: HoldStatus | None, *, rehearsa
         screen.print(f"  orchestrate exec {run_id} -- COMMAND\n  orchestrate cancel {run_id}")
 
 
-def _run_facts(run: RunStatus) -> list[Fact]:
+def _run_facts(screen: Console, run: RunStatus) -> list[Fact]:
     facts = list(_score_facts(run))
     if facts:
         facts += [Fact(f"Overlap with {overlap.name}", str(overlap)) for overlap in run.contamination]
-    if run.reward is not None:
-        facts.append(Fact("Training reward", f"{run.reward:.3f} in the latest step"))
-    elif run.loss is not None:
-        facts.append(Fact("Training loss", f"{run.loss:.3f} in the latest step"))
+    facts += training_facts(run)
+    facts += machine_facts(screen, run)
     measured = [attempt for attempt in run.attempts if attempt.peak_gib]
     if measured:
         facts.append(Fact("Peak memory", _describe_peak(measured[-1])))
@@ -144,8 +170,9 @@ def _run_facts(run: RunStatus) -> list[Fact]:
     for attempt in timed[-STARTUPS_SHOWN:]:
         label = "Start-up" if len(run.attempts) == 1 else f"Start-up of #{attempt.number}"
         facts.append(Fact(label, _describe_startup(attempt)))
-    if run.seconds_left:
-        facts.append(Fact("Time left", f"about {span(run.seconds_left)}"))
+    if len(timed) > STARTUPS_SHOWN:
+        facts.append(Fact("Earlier start-ups", f"--json has {len(timed) - STARTUPS_SHOWN:,} more"))
+    facts += outlook_facts(run)
     facts.append(Fact("Cost", _describe_cost(run)))
     if run.starts_from:
         facts.append(Fact("Starts from", f"run {run.starts_from}"))
@@ -171,23 +198,16 @@ def _score_facts(run: RunStatus) -> Iterator[Fact]:
             text += f", {after:.3f} after"
         if pair.base_interval and pair.tuned_interval:
             text += f" (95% intervals: {format_interval(pair.base_interval)}, {format_interval(pair.tuned_interval)})"
-        yield Fact(_score_label(name), text)
+        yield Fact(_score_label(name, pair), text)
     if run.best_step and run.best_step != run.result_step:
         yield Fact("Best step", f"{run.best_step}, and not the last: `orchestrate fetch {run.id} --best` gets it")
     elif run.best_step and run.best_step != run.step:
         yield Fact("Best step", f"{run.best_step}, and not the last: the result has its weights")
 
 
-def _score_label(name: str) -> str:
-    source, metric = split_source(name)
-    if source:
-        return f"{_score_label(metric)} on {source}"
+def _score_label(name: str, pair: ScorePair) -> str:
     kind, _, reward = name.partition("/")
-    if reward:
-        return f"  {reward}" if kind == "reward" else name
-    if kind == "regression_loss":
-        return "Regression loss"
-    return f"Held-out {kind.replace('_', ' ')}"
+    return f"  {reward}" if kind == "reward" and reward else score_label(name, pair)
 
 
 def _describe_peak(attempt: AttemptStatus) -> str:

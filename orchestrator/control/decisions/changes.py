@@ -221,6 +221,8 @@ def rested(run: Run, end: EndRun, now: datetime) -> Run:
     run = holds.after_the_verdict(run, end, now)
     run = run.but(state=end.state, cause=end.cause, verdict=end.message, ended_at=now)
     run = run.but(usd_to_finish=end.usd_to_finish, queued=False, offered=None, waiting=None, waiting_since=None)
+    if end.state == "succeeded":
+        run = run.but(kept_since=now)
     if end.state not in ("succeeded", "failed", "stopped"):
         return run
     event = events.RunEnded(at=now, state=end.state, step=run.last_step, usd=run.usd(now), why=first_line(end.message))

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ import psutil
 from orchestrator.base.masking import Masker
 from orchestrator.base.wording import printable
 from orchestrator.store.commands import MOST_OUTPUT_BYTES
+from orchestrator_training.agent.own_io import OWN_IO
 from orchestrator_training.agent.processes import SHELL_SIGNAL_OFFSET
 
 MARKER = "ORCHESTRATE_EXEC_ID"
@@ -31,8 +31,6 @@ class ExecProcess:
     """Runs a program without a shell, and collects its output up to a limit. Raises `OSError` if it can't start."""
 
     _sessions: ClassVar[set[int]] = set()
-    _reaped_bytes: ClassVar[int] = 0
-    _reaping: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(
         self, command_id: str, arguments: Sequence[str], folder: Path, environment: Mapping[str, str], mask: Masker
@@ -71,20 +69,12 @@ class ExecProcess:
             return os.getsid(process.pid) in cls._sessions or MARKER in process.environ()
         return False
 
-    @classmethod
-    def agents_own_bytes(cls) -> int:
-        """Count the agent's I/O without that of commands, which Linux adds to it when they are waited for."""
-        with cls._reaping:
-            return bytes_moved_by(psutil.Process()) - cls._reaped_bytes
-
     def exit_code(self) -> int | None:
         """Give its exit code as a shell would, or None while it runs."""
-        with self._reaping:
-            before = bytes_moved_by(psutil.Process())
+        with OWN_IO.paused():
             status = self._process.poll()
-            if status is None:
-                return None
-            ExecProcess._reaped_bytes += bytes_moved_by(psutil.Process()) - before
+        if status is None:
+            return None
         return status if status >= 0 else SHELL_SIGNAL_OFFSET - status
 
     def end(self) -> None:
@@ -132,12 +122,3 @@ class ExecProcess:
                 is_outside_the_group = os.getpgid(process.pid) != self._process.pid
                 if is_outside_the_group and process.environ().get(MARKER) == self._id:
                     process.send_signal(number)
-
-
-def bytes_moved_by(process: psutil.Process) -> int:
-    """Count a process's I/O. macOS has no such count."""
-    if sys.platform == "linux":
-        with suppress(psutil.Error, OSError, ValueError):
-            counters = process.io_counters()
-            return int(counters.read_chars + counters.write_chars + counters.read_bytes)
-    return 0

@@ -23,6 +23,7 @@ from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.retry import with_retries
 from orchestrator_training.agent.reuse import is_worth_keeping, wait_for_order
 from orchestrator_training.agent.runner import AttemptRunner
+from orchestrator_training.agent.sampler import Sampler
 from orchestrator_training.agent.stall_watchdog import StallWatchdog
 from orchestrator_training.agent.store_token import StoreToken
 from orchestrator_training.agent.traffic import MeteredStore, TrafficMeter
@@ -130,15 +131,16 @@ class Agent:
             time.sleep(self._store.poll_s)
 
     def _run_attempt(self, spec: AttemptSpec, reporter: Reporter, traffic: TrafficMeter, executor: Executor) -> Ended:
-        if isinstance(reporter, FollowerReporter):
-            return Follower(self._run, spec, reporter, executor.use_environment).run(
-                self._trainer_command, rented=self._rented
+        share = executor.use_environment
+        with Sampler(spec, reporter) as sampler:
+            if isinstance(reporter, FollowerReporter):
+                return Follower(self._run, spec, reporter, share).run(self._trainer_command, rented=self._rented)
+            give_up = partial(_finish_and_exit, reporter)
+            self._watchdog = StallWatchdog(spec, reporter, sampler, give_up, rented=self._rented)
+            runner = AttemptRunner(
+                self._run, spec, reporter, traffic, self._notices, self._watchdog, self._token, share, sampler
             )
-        self._watchdog = StallWatchdog(spec, reporter, partial(_finish_and_exit, reporter), rented=self._rented)
-        runner = AttemptRunner(
-            self._run, spec, reporter, traffic, self._notices, self._watchdog, self._token, executor.use_environment
-        )
-        return runner.run(self._trainer_command, rented=self._rented)
+            return runner.run(self._trainer_command, rented=self._rented)
 
     def _let_aws_reclaim(self, spec: AttemptSpec, reporter: Reporter) -> None:
         """After a notice in an instance's first hour, leave its end to AWS, because that hour is then free."""
