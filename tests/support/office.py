@@ -1,6 +1,7 @@
 """The real API, controller, sweeper and scheduler on a virtual clock, with clouds whose machines train alone."""
 
 import json
+import math
 from datetime import UTC, datetime, timedelta
 
 from orchestrator.catalog.offer import Offers
@@ -26,6 +27,7 @@ from orchestrator.workflows.pipelines.runner import PipelineRunner
 from orchestrator.workflows.schedules import nights
 from orchestrator.workflows.schedules.scheduler import Scheduler
 from orchestrator.workflows.sweeps.runner import SweepRunner
+from orchestrator_training.agent.hold import choose_hold, end_of
 from tests.support.jobs import offer_of, write_job
 
 BOOT = timedelta(minutes=5)
@@ -91,6 +93,8 @@ class Trainee:
             return False
         if self.key:
             return self._wait_for_an_order()
+        if self.beat and self.beat.hold:
+            return now >= (end_of(self.beat.hold, self.number, control, ()) or now)
         if not (assignment := control.current_assignment(self.number)):
             self.run.write_heartbeat(self.number, Heartbeat(at=now, phase="waiting"))
             return not control.assignment_for(self.number)
@@ -102,7 +106,7 @@ class Trainee:
             for _ in range(min(self.office.steps_a_minute, self.task.total_steps - self.beat.step)):
                 self._step()
         reason, ends_at = self.office.fate_of(self.task.job), assignment.allowance.ends_at
-        if self.beat.step == self.task.total_steps:
+        if self.beat.step == self.task.total_steps and not (reason and self.task.job.command):
             reason, scores = EndReason.SUCCEEDED, self._scores(self._loss(), self.office.score_of(self.task.job))
             self._upload(result_prefix(self.number))
             self.beat = self.beat.but(scores_after=scores, summary=Summary(step=self.beat.step, versions={}))
@@ -113,12 +117,15 @@ class Trainee:
         if is_over and assignment.awaits_next_trial and self.office.machines_wait:
             self.key = MachineKey()
         self.beat = self.beat.but(at=now, is_last=bool(reason), machine_key=self.key.public if self.key else "")
+        if reason:
+            hold = choose_hold(reason, self.number, self.task.job, control, self.beat, math.inf, now)
+            self.beat = self.beat.but(hold=hold)
         with self.streams["logs"].unsent() as logs, self.streams["metrics"].unsent() as metrics:
             self.run.write_heartbeat(self.number, self.beat, logs | metrics)
         if reason:
             evidence = self.office.evidence.get(reason, reason)
             self.run.write_outcome(self.number, Outcome(at=now, reason=reason, evidence=evidence, heartbeat=self.beat))
-        return bool(reason) and not self.key
+        return bool(reason) and not (self.key or self.beat.hold)
 
     def _wait_for_an_order(self):
         if not (sealed := self.run.next_order(self.number)):
