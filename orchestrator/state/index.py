@@ -1,4 +1,4 @@
-"""Plain files beside the database, for when it is lost: the runs' stores and accounts, and the schedules."""
+"""Plain files beside the database, for when it is lost: the runs' stores and accounts, pipelines and schedules."""
 
 import hashlib
 from collections.abc import Iterable
@@ -25,10 +25,13 @@ class Index:
         return list(dict.fromkeys(line for line in lines if "://" in line))
 
     def put_schedule(self, name: str, document: str) -> None:
-        self.folder.mkdir(exist_ok=True)
-        partial = self._schedule(name).with_suffix(".partial")
-        partial.write_text(document, "utf-8")
-        partial.replace(self._schedule(name))
+        self._replace(self._schedule(name), document)
+
+    def put_pipeline(self, pipeline_id: str, document: str) -> None:
+        self._replace(self.folder / f"{pipeline_id}.json", document)
+
+    def pipelines(self) -> list[bytes]:
+        return [path.read_bytes() for path in self.folder.glob("pipeline-*.json")]
 
     def remove_schedule(self, name: str) -> None:
         for suffix in (".json", ".nights"):
@@ -56,6 +59,12 @@ class Index:
 
     def schedules(self) -> list[bytes]:
         return [path.read_bytes() for path in sorted(self.folder.glob("schedule-*.json"))]
+
+    def _replace(self, path: Path, document: str) -> None:
+        self.folder.mkdir(exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(document, "utf-8")
+        partial.replace(path)
 
     def _append(self, path: Path, lines: Iterable[str]) -> None:
         self.folder.mkdir(exist_ok=True)

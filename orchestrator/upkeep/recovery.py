@@ -36,6 +36,7 @@ from orchestrator.store.run_store import FIRST_TERM, is_handover_key
 from orchestrator.submit.prepare import bind_accounts
 from orchestrator.submit.store_choice import default_stores
 from orchestrator.upkeep.leaks import Inventory, find_leaks
+from orchestrator.workflows.pipelines.record import Pipeline, Pipelines
 from orchestrator.workflows.schedules.record import Night, Schedule, Schedules
 
 CONTROLLER_LEAVES_WITHIN_S = 60
@@ -52,8 +53,9 @@ class Recovery(Frozen):
     removed: dict[str, datetime] = Field(default_factory=dict)
     """Those of them that have only a record and costs, with the time of their `rm`."""
     schedules: tuple[str, ...]
+    pipelines: tuple[str, ...] = ()
     relaunches: tuple[str, ...] = ()
-    """For each pipeline that was cut off, the command that goes on with it."""
+    """For each pipeline that was cut off and could not be rebuilt, the command that goes on with it."""
     unread: dict[str, str]
     """The stores that could not be read, and why. Another recovery adds their runs."""
     inventory: Inventory
@@ -70,6 +72,7 @@ def recover(stores: Iterable[str] = (), *, everyones: bool = False) -> Recovery:
     accounts = Accounts()
     unread: dict[str, str] = {}
     schedules: list[Schedule] = []
+    pipelines: list[Pipeline] = []
     kept = None
     if is_whole(path):
         database = LocalClient().database
@@ -87,7 +90,11 @@ def recover(stores: Iterable[str] = (), *, everyones: bool = False) -> Recovery:
         newer = {run.id: run for run in found.values() if not _salvaged_is_newer(salvaged.get(run.id), run)}
         added = sorted((salvaged | newer).values(), key=lambda run: run.created_at)
         schedules = _salvage_schedules(path)
-        kept = _rebuild(path, [_as_recovered(run, accounts) for run in added], schedules)
+        pipelines = _salvage_pipelines(path, {run.id for run in added})
+        owners = {stage.run: pipeline for pipeline in pipelines for stage in pipeline.stages if not stage.reused}
+        runs = [_as_recovered(run, accounts, owners.get(run.id)) for run in added]
+        kept = _rebuild(path, runs, pipelines, schedules)
+    rebuilt = {stage.run for pipeline in pipelines for stage in pipeline.stages}
     # A new client, since the file may be a new one.
     client = LocalClient()
     if client.database.needs_controller():
@@ -97,7 +104,8 @@ def recover(stores: Iterable[str] = (), *, everyones: bool = False) -> Recovery:
         runs=tuple(run.id for run in added),
         removed={run.id: run.removed.at for run in added if run.removed},
         schedules=tuple(schedule.name for schedule in schedules),
-        relaunches=tuple(dict.fromkeys(relaunch(run) for run in added if _was_cut_off(run))),
+        pipelines=tuple(pipeline.id for pipeline in pipelines),
+        relaunches=tuple(dict.fromkeys(relaunch(run) for run in added if _was_cut_off(run) and run.id not in rebuilt)),
         unread=unread,
         inventory=find_leaks(),
     )
@@ -183,21 +191,28 @@ def _bring_up_to_date(run: Run, accounts: Accounts) -> Run:
     return run.but(delivered=run.state == "succeeded" and run_id_in(Path(run.output_dir)) == run.id)
 
 
-def _as_recovered(run: Run, accounts: Accounts) -> Run:
-    """Make a run fit for the new database.
+def _as_recovered(run: Run, accounts: Accounts, pipeline: Pipeline | None = None) -> Run:
+    """Make a run fit for the new database. `pipeline` is the one that it is a stage of, if that is rebuilt.
 
-    Sweeps and pipelines are not brought back, and nothing is rented that may never have been meant to start.
+    Sweeps are not brought back, and nothing is rented that may never have been meant to start.
     """
+    # A keep_for of never may have been lost with the database.
+    run = run.but(kept_since=None)
     was_a_trial = run.sweep is not None
-    if was_a_trial or run.pipeline:
-        run = run.but(parent=None)
+    if was_a_trial or run.pipeline or pipeline:
+        run = run.but(parent=pipeline.as_parent if pipeline else None)
     if run.settled:
         return run
-    if not (run.attempts or run.at_rest):
+    is_queued = False
+    if pipeline and not pipeline.ended_at:
+        # Its store has it as it was before its pipeline took it, unless it has had a machine since.
+        is_queued = not run.at_rest and (run.queued or not run.attempts)
+        run = run.cancelling() if pipeline.cancelled else run
+    elif not (run.attempts or run.at_rest):
         run = changes.rested(run, EndRun("cancelled", EndReason.CANCELLED, "it had not started"), utc_now())
     elif was_a_trial:
         run = run.cancelling().but(stopped_early="its sweep was lost with the database")
-    run = run.but(queued=False).with_events(Intervention(at=utc_now(), kind="recovered"))
+    run = run.but(queued=is_queued).with_events(Intervention(at=utc_now(), kind="recovered"))
     with suppress(ValueError):
         return run.but(binding=Binding.model_validate_json(Index(database_path()).binding(run.id)))
     if run.binding:
@@ -208,6 +223,17 @@ def _as_recovered(run: Run, accounts: Accounts) -> Run:
 def _was_cut_off(run: Run) -> bool:
     """Tell whether a run is a stage that its pipeline was waiting for. A schedule launches its own."""
     return bool(run.stage and run.held_back) and not run.at_rest and "schedule" not in run.job.tags
+
+
+def _salvage_pipelines(path: Path, run_ids: set[str]) -> list[Pipeline]:
+    """List the pipelines of which every stage is back, oldest first. A schedule launches its own anew."""
+    found = {pipeline.id: pipeline for pipeline in readable_records(path, "pipelines", Pipeline.model_validate)}
+    for document in Index(path).pipelines():
+        with suppress(ValueError):
+            pipeline = Pipeline.model_validate_json(document)
+            found[pipeline.id] = pipeline
+    whole = [pipeline for pipeline in found.values() if all(stage.run in run_ids for stage in pipeline.stages)]
+    return sorted((pipeline for pipeline in whole if pipeline.output_dir), key=lambda pipeline: pipeline.created_at)
 
 
 def _salvage_schedules(path: Path) -> list[Schedule]:
@@ -234,7 +260,7 @@ def _salvage_nights(path: Path, schedules: list[Schedule]) -> Iterator[Night]:
         yield alone
 
 
-def _rebuild(path: Path, runs: list[Run], schedules: list[Schedule]) -> str | None:
+def _rebuild(path: Path, runs: list[Run], pipelines: list[Pipeline], schedules: list[Schedule]) -> str | None:
     """Put a new database at `path`, and return where the damaged file is kept, if there was one.
 
     The new one is whole before the damaged one is moved.
@@ -246,6 +272,8 @@ def _rebuild(path: Path, runs: list[Run], schedules: list[Schedule]) -> str | No
         with draft.transaction():
             for run in runs:
                 draft.add(run)
+            for pipeline in pipelines:
+                Pipelines(draft).put(pipeline)
             for schedule in schedules:
                 records.put(schedule)
             for night in _salvage_nights(path, schedules):
@@ -269,6 +297,8 @@ def _rebuild(path: Path, runs: list[Run], schedules: list[Schedule]) -> str | No
             ) from None
         rebuilt.replace(path)
     Index(path).add_store_urls(run.store_url for run in runs)
+    for pipeline in pipelines:
+        Index(path).put_pipeline(pipeline.id, pipeline.model_dump_json())
     for schedule in schedules:
         Index(path).put_schedule(schedule.name, schedule.model_dump_json())
     return kept if had_file else None

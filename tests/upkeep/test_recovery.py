@@ -135,12 +135,51 @@ def test_a_run_keeps_its_accounts_and_a_schedule_its_gate(office, monkeypatch):
     assert [night.state for night in orchestrator.schedule_history("nightly")] == ["passed", "held"]
 
 
-@pytest.mark.parametrize(("damage", "minutes"), [("deleted", 0), ("garbled", 12), ("deleted", 40)])
-def test_a_pipeline_that_was_cut_off_bills_nothing_more_and_a_launch_goes_on_with_it(office, damage, minutes):
+def pipeline_after(office, minutes):
     office.job.write_text(office.job.read_text() + "stages: [{name: first}, {name: second}]")
-    orchestrator.pipeline(office.job, ["limits.budget=1"])
+    started = orchestrator.pipeline(office.job, ["limits.budget=1"])
     office.pass_time(minutes=minutes, watched=bool(minutes))
+    return started
+
+
+def recovered_and_finished(office, pipeline):
+    recovery = run_json("recover")
+    assert (recovery["pipelines"], recovery["relaunches"]) == ([pipeline.id], [])
+    office.database = Database()
+    office.restart()
+    office.finish()
+    return orchestrator.pipeline_status(pipeline.id)
+
+
+@pytest.mark.parametrize(
+    ("damage", "minutes"), [("deleted", 0), ("garbled", 12), ("deleted", 12), ("deleted", 40), ("deleted", 90)]
+)
+def test_a_pipeline_is_rebuilt_and_goes_on_without_paying_for_a_stage_twice(office, damage, minutes):
+    started = pipeline_after(office, minutes)
     DAMAGES[damage]()
+    ended = recovered_and_finished(office, started)
+    assert (ended.state, ended.delivered, len(office.launched), office.machines) == ("succeeded", True, 2, {})
+    assert [(stage.id, stage.pipeline) for stage in ended.stages] == [
+        (stage.id, started.id) for stage in started.stages
+    ]
+    assert 0 < ended.usd < ended.budget == 1
+
+
+@pytest.mark.parametrize("minutes", [0, 12])
+def test_a_pipeline_that_was_being_cancelled_rents_nothing_after_a_recovery(office, minutes):
+    started = pipeline_after(office, minutes)
+    launched = len(office.launched)
+    orchestrator.pipeline_cancel(started.id)
+    DAMAGES["deleted"]()
+    ended = recovered_and_finished(office, started)
+    assert (ended.state, len(office.launched), office.machines) == ("cancelled", launched, {})
+
+
+@pytest.mark.parametrize("minutes", [0, 12, 40])
+def test_a_pipeline_whose_record_is_lost_too_bills_nothing_more_and_a_launch_goes_on_with_it(office, minutes):
+    started = pipeline_after(office, minutes)
+    DAMAGES["deleted"]()
+    (office.database.index.folder / f"{started.id}.json").unlink()
     assert run_json("recover")["relaunches"] == [f"orchestrate launch {office.job} --set limits.budget=1"]
     office.database = Database()
     office.restart()

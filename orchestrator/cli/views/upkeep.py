@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import typer
 from rich.console import Console
 
-from orchestrator.base.wording import counted, printable
+from orchestrator.base.wording import counted, listed, printable
 from orchestrator.catalog.offer import LOCAL
 from orchestrator.cli.output import print_line
 from orchestrator.cli.views.tables import print_table, print_text
@@ -70,7 +70,10 @@ def show_inventory(screen: Console, inventory: "Inventory") -> None:
 
 def show_recovery(screen: Console, recovery: "Recovery") -> None:
     """Show what was recovered, what could not be read, and which machines exist."""
-    summary = f"Recovered {counted(len(recovery.runs), 'run')} and {counted(len(recovery.schedules), 'schedule')}."
+    counts = [counted(len(recovery.runs), "run"), counted(len(recovery.schedules), "schedule")]
+    if recovery.pipelines:
+        counts.insert(1, counted(len(recovery.pipelines), "pipeline"))
+    summary = f"Recovered {listed(counts, 'and')}."
     if recovery.kept:
         summary += f" The damaged file is now {recovery.kept}."
     print_text(screen, summary)

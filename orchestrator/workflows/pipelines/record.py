@@ -79,12 +79,14 @@ class Pipelines:
         self.database = database
 
     def put(self, pipeline: Pipeline) -> None:
+        """Store a pipeline, with a copy in the index that a recovery reads."""
         with self.database.transaction() as connection:
             connection.execute(
                 "INSERT INTO pipelines (id, name, is_open, document) VALUES (?, ?, ?, ?) ON CONFLICT (id) "
                 "DO UPDATE SET is_open = excluded.is_open, document = excluded.document",
                 (pipeline.id, pipeline.name, pipeline.ended_at is None, pipeline.model_dump_json()),
             )
+            self.database.index.put_pipeline(pipeline.id, pipeline.model_dump_json())
 
     def update(self, pipeline_id: str, change: Callable[[Pipeline], Pipeline]) -> Pipeline:
         """Apply `change` to the pipeline as it is stored now, in one transaction."""
