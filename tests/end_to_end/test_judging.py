@@ -5,6 +5,7 @@ import json
 import pytest
 
 import orchestrator
+from orchestrator.market.settings import save_settings
 from tests.support.harness import needs_harness, use_harness, write_tasks
 from tests.support.jobs import ROWS, write_job, write_rows
 from tests.support.processes import orchestrate, orchestrate_json
@@ -89,3 +90,10 @@ def test_a_fully_tuned_model_holds_a_conversation_with_the_system_prompt_of_its_
     assert json.loads(orchestrate("eval", "tiny", "--scorer", "exact_match", "--rehearse", "--json").stdout)[
         "measured_by"
     ]
+
+    # It is asked in the same way once its rows have expired.
+    save_settings({"keep_for": "1s"})
+    orchestrate("gc", "--yes")
+    assert orchestrator.status("tiny").expired_at
+    with orchestrator.chat("tiny", max_tokens=6) as model:
+        assert [model.say(text) for text in ("what follows 3 ?", "then ?")] == replies
