@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import ClassVar, NamedTuple
 
 from orchestrator.control.requests import Request
@@ -41,6 +41,31 @@ class Needs(NamedTuple):
 NO_NEEDS = Needs()
 
 
+class Doubt(NamedTuple):
+    """A reason why what is stored may not be how things are, or may not go on as planned."""
+
+    title: str
+    text: str
+    command: str
+    hides_machines: bool = True
+    """False if it is still known what is rented."""
+
+    @classmethod
+    def unreadable(cls, text: str) -> "Doubt":
+        return cls("The team's state can't be read", text, "orchestrate doctor")
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text} See to it with `{self.command}`."
+
+
+class Oversight(NamedTuple):
+    """How far the controllers can be relied on at this moment."""
+
+    doubts: tuple[Doubt, ...] = ()
+    has_own_machine: bool = False
+    """Whether a hosted controller is up, and so is billed."""
+
+
 class ControllerClient(ABC):
     """The one way to a controller, and to the database that it keeps."""
 
@@ -76,8 +101,8 @@ class ControllerClient(ABC):
         """Return the database once it is up to date, and start a controller if one is needed."""
 
     @abstractmethod
-    def absence(self) -> str | None:
-        """Give a warning if runs need the controller, and it is not there."""
+    def oversight(self) -> Oversight:
+        """Catch up, and say how far its state can be relied on. This starts no controller."""
 
     @abstractmethod
     def pause(self, seconds: float = POLL_S) -> None:
@@ -120,7 +145,8 @@ class ControllerClient(ABC):
     def follow(self, run_id: str) -> Iterator[Run]:
         """Yield a run a few times a second while it is going, and once more when it is over."""
         run = self.database.get(run_id)
-        while not _is_over(run):
+        began_at = utc_now()
+        while not _is_over(run, began_at):
             if not run.at_rest:
                 yield run
             self.pause()
@@ -128,7 +154,12 @@ class ControllerClient(ABC):
         yield run
 
 
-def _is_over(run: Run) -> bool:
-    if run.settled:
+def _is_over(run: Run, followed_since: datetime) -> bool:
+    now = utc_now()
+    if run.settled or run.attempt_on_hold(now):
         return True
-    return run.ended_at is not None and (utc_now() - run.ended_at).total_seconds() > CLEANUP_WAIT_S
+    if run.ended_at is None:
+        return False
+    was_just_released = run.latest is not None and run.latest.rental.hold == "released"
+    waited = now - (followed_since if was_just_released else run.ended_at)
+    return waited.total_seconds() > CLEANUP_WAIT_S

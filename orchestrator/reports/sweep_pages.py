@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from orchestrator.base.wording import counted, dollars, span
-from orchestrator.reports.page import Block, Cell, Heading, Page, Table, Text, run_cell, state_cell
+from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_interval, format_score, format_time
 from orchestrator.workflows.sweeps.comparison import Averaged, ComparedRun, Comparison
+from orchestrator.workflows.sweeps.record import Sweep
 from orchestrator.workflows.sweeps.workflow import SweepStatus
 
 MOST_SETTINGS_BESIDE_SCORES = 3
@@ -35,15 +36,13 @@ def sweep_page(sweep: SweepStatus) -> Page:
     return page
 
 
-def sweeps_table(sweeps: Sequence[SweepStatus]) -> Table:
-    """Make a table of sweeps."""
+def sweeps_table(sweeps: Sequence[Sweep], summaries: Sequence[str]) -> Table:
+    """Make a table of sweeps, each with the summary of its trials."""
     rows = []
-    for sweep in sweeps:
-        summary = sweep.summary
-        if sweep.rehearsal:
-            summary += " It is a rehearsal."
-        rows.append((run_cell(sweep.id), sweep.name, state_cell(sweep.state), format_time(sweep.created_at), summary))
-    return Table(("sweep", "name", "state", "started", "trials"), rows)
+    for sweep, summary in zip(sweeps, summaries, strict=True):
+        trials = f"{summary} It is a rehearsal." if sweep.rehearsal else summary
+        rows.append((run_cell(sweep.id), sweep.name, state_cell(sweep.state), format_time(sweep.created_at), trials))
+    return Table(("sweep", "name", "state", "started", "summary"), rows)
 
 
 def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
@@ -58,7 +57,9 @@ def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     names = list(dict.fromkeys(name for run in runs for name in run.scores))
     if set(names) - {comparison.metric}:
         yield Heading("All scores")
-        scores = [(run_cell(run.id), *(format_score(run.scores.get(name)) for name in names)) for run in runs]
+        scores: list[Row] = [
+            [run_cell(run.id), *(format_score(run.scores.get(name)) for name in names)] for run in runs
+        ]
         yield Table(("run", *names), scores, right=range(1, len(names) + 1))
     if comparison.over_seeds:
         yield Heading("Over seeds")

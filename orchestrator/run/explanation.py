@@ -12,8 +12,9 @@ from orchestrator.job.defaults import learning_rate
 from orchestrator.market.provider import Fault
 from orchestrator.planning.memory.host import disk_gib
 from orchestrator.planning.memory.remedies import memory_savers, setting
+from orchestrator.run.out_of_memory import OutOfMemory, last_out_of_memory
 from orchestrator.run.run import Cause, Run, State
-from orchestrator.run.status import AttemptStatus, status_of
+from orchestrator.run.status import AttemptStatus, HoldStatus, status_of
 from orchestrator.store.records import EndReason
 
 _SUMMARIES: dict[Cause, str] = {
@@ -36,6 +37,7 @@ _SUMMARIES: dict[Cause, str] = {
     "max_wait": "No spot machine came within its limits.max_wait.",
     "adopted": "Another computer has taken it over.",
 }
+_GIVEN_UP = {"stopped early": "Its sweep gave it up.", "not started": "Its turn never came."}
 
 
 class Explanation(Frozen):
@@ -43,6 +45,8 @@ class Explanation(Frozen):
 
     id: str
     state: State
+    standing: str
+    """As in a run's status."""
     cause: Cause | None
     """Null while the run is going."""
     summary: str
@@ -63,6 +67,11 @@ class Explanation(Frozen):
     file: str | None = None
     """With `line`, where in the user's own code the error was raised."""
     line: int | None = None
+    hold: HoldStatus | None = None
+    """Set while limits.hold_on_failure keeps its machine."""
+    hold_usd: float = 0
+    out_of_memory: OutOfMemory | None = None
+    """Set if its latest attempt that did not succeed ran out of GPU memory."""
 
 
 class _Remedy(NamedTuple):
@@ -81,7 +90,7 @@ def explain(run: Run, now: datetime) -> Explanation:
     """Say why a run ended or is held up, what it has cost, and which command mends it."""
     status = status_of(run, now)
     if run.cause:
-        summary, remedy = _SUMMARIES[run.cause], _at_rest(run, now)
+        summary, remedy = _GIVEN_UP.get(status.standing, _SUMMARIES[run.cause]), _at_rest(run, now)
     else:
         summary = "It is held up." if run.waiting else f"It is {status.phase}."
         remedy = _while_going(run)
@@ -93,6 +102,7 @@ def explain(run: Run, now: datetime) -> Explanation:
     return Explanation(
         id=run.id,
         state=run.state,
+        standing=status.standing,
         cause=run.cause,
         summary=summary,
         evidence=run.message,
@@ -107,6 +117,9 @@ def explain(run: Run, now: datetime) -> Explanation:
         undeleted=status.undeleted,
         file=failed_at.file if failed_at else None,
         line=failed_at.line if failed_at else None,
+        hold=status.hold,
+        hold_usd=status.hold_usd,
+        out_of_memory=last_out_of_memory(run),
     )
 
 

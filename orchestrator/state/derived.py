@@ -30,7 +30,9 @@ def write_costs(connection: sqlite3.Connection, run: Run) -> None:
         costs = costs_of(run, run.ended_at or run.created_at)
         since = min((run.created_at, *(attempt.started_at for attempt in costs.attempts)))
         awaits_bill = any(attempt.rental.awaits_bill for attempt in run.attempts)
-        row = (run.id, since.timestamp(), costs.until.timestamp(), awaits_bill, costs.model_dump_json())
+        # A run may end long after its last machine, and the home page finds it by this time.
+        until = max(costs.until, run.ended_at or costs.until)
+        row = (run.id, since.timestamp(), until.timestamp(), awaits_bill, costs.model_dump_json())
         connection.execute("INSERT INTO costs VALUES (?, ?, ?, ?, ?)", row)
 
 
@@ -38,7 +40,8 @@ def write_news(connection: sqlite3.Connection, before: Run, after: Run) -> None:
     """Store the notifications, measurements and shortfalls that a change has brought."""
     for number, event in enumerate(after.events[len(before.events) :], len(before.events)):
         # A sweep or a digest speaks for its runs, but trouble with a machine can't wait for that.
-        if event.alert in {"unconfirmed", "waiting"} or (event.alert and not after.held_back):
+        is_urgent = event.alert in {"unconfirmed", "waiting"} or (event.kind == "run_ended" and event.hold)
+        if is_urgent or (event.alert and not after.held_back):
             insert_alert(connection, Alert.of(after, number, event))
     for old, new in zip(before.attempts, after.attempts, strict=False):
         if new.given_up_at and not old.given_up_at:

@@ -1,24 +1,26 @@
 """What the dashboard shows at each address. Nothing here changes a record, or starts a controller."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from urllib.parse import unquote, urlencode
 
 from orchestrator.base.errors import Mistake
+from orchestrator.control.client import Oversight
 from orchestrator.job.values import option
 from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.documents import load_report, read_metrics
 from orchestrator.reports.filters import read_count
+from orchestrator.reports.home_page import attention_page, home_page
 from orchestrator.reports.lists import Address, pager
 from orchestrator.reports.log_pages import log_page
-from orchestrator.reports.page import Block, Cell, Heading, Links, Page, Text
+from orchestrator.reports.page import Block, Card, Cards, Cell, Links, Page, Text
 from orchestrator.reports.period import read_period
 from orchestrator.reports.pipeline_pages import pipeline_page
-from orchestrator.reports.run_lists import runs_table
 from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page
+from orchestrator.run.explanation import explain
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
@@ -33,15 +35,16 @@ from orchestrator.workflows.schedules.advice import warn_if_no_controller
 from orchestrator.workflows.schedules.record import Schedules
 from orchestrator.workflows.schedules.status import describe_schedule
 from orchestrator.workflows.schedules.workflow import NightWorkflow
-from orchestrator.workflows.sweeps.record import Sweeps
+from orchestrator.workflows.sweeps.record import Sweep, Sweeps
 from orchestrator.workflows.sweeps.workflow import SweepWorkflow
 
-SECTIONS = ("Costs", "Runs", "Sweeps", "Pipelines", "Schedules")
-NAVIGATION = tuple(Cell(name, link=f"/{name.lower()}") for name in SECTIONS)
+SECTIONS = ("Runs", "Sweeps", "Pipelines", "Schedules", "Costs")
+NAVIGATION = (Cell("Now", link="/"), *(Cell(name, link=f"/{name.lower()}") for name in SECTIONS))
 MOST_RUNS_WITH_COSTS = 20
 NIGHTS_ON_A_PAGE = 50
 MOST_TAGS = 8
 DEFAULT_SINCE = "30d"
+NO_DOUBTS = Oversight()
 
 Query = Mapping[str, str]
 """An address's parameters. One that is repeated has a value on each line."""
@@ -54,15 +57,17 @@ class NotFound(Unknown):
         super().__init__(Mistake("there is nothing at this address", "follow a link at the top"))
 
 
-def page_at(database: Database, path: str, query: Query, absences: Sequence[str] = ()) -> Page:
+def page_at(database: Database, path: str, query: Query, oversight: Oversight = NO_DOUBTS) -> Page:
     """Make the page at an address. Warnings of undeleted machines and of a missing controller come first."""
-    unsettled = database.unsettled()
+    own_page = {"": home_page, "attention": attention_page}.get(path.strip("/"))
+    if own_page:
+        return own_page(database, oversight, utc_now())
     try:
-        page = _route(database, [unquote(part) for part in path.strip("/").split("/")], query, unsettled)
+        page = _route(database, [unquote(part) for part in path.strip("/").split("/")], query)
     except Ambiguous as error:
         page = choices_page(database, error, Address(path, query), utc_now())
-    warnings = [Text(warning, "bad") for warning in warnings_of_machines(unsettled, utc_now())]
-    warnings += [Text(absence, "warning") for absence in absences]
+    warnings = [Text(warning, "bad") for warning in warnings_of_machines(database.unsettled(), utc_now())]
+    warnings += [Text(str(doubt), "warning") for doubt in oversight.doubts if doubt.hides_machines]
     page.blocks[:0] = warnings
     return page
 
@@ -75,11 +80,11 @@ def report_at(database: Database, query: Query) -> Report:
     return load_report(database, (), since, until, by, query.get("rehearsals") == "1")
 
 
-def _route(database: Database, parts: list[str], query: Query, unsettled: Sequence[Run]) -> Page:
+def _route(database: Database, parts: list[str], query: Query) -> Page:
     now = utc_now()
     match parts:
-        case [""] | ["costs"]:
-            return _costs(database, query, unsettled, now)
+        case ["costs"]:
+            return _costs(database, query)
         case ["runs"]:
             return list_page(database, "run", query, now)
         case ["runs", reference]:
@@ -91,7 +96,7 @@ def _route(database: Database, parts: list[str], query: Query, unsettled: Sequen
         case ["sweeps"]:
             return list_page(database, "sweep", query, now)
         case ["sweeps", reference]:
-            return sweep_page(SweepWorkflow(database, Sweeps(database).require(reference)).status(now))
+            return _sweep(database, Sweeps(database).require(reference), now)
         case ["pipelines"]:
             return list_page(database, "pipeline", query, now)
         case ["pipelines", reference]:
@@ -103,13 +108,12 @@ def _route(database: Database, parts: list[str], query: Query, unsettled: Sequen
     raise NotFound
 
 
-def _costs(database: Database, query: Query, unsettled: Sequence[Run], now: datetime) -> Page:
+def _costs(database: Database, query: Query) -> Page:
     report = report_at(database, query)
-    page = cost_page(report, MOST_RUNS_WITH_COSTS)
+    since = query.get("since", DEFAULT_SINCE)
+    all_runs = Address("/runs", {}).link(since="" if since == "all" else since, until=query.get("until", ""))
+    page = cost_page(report, MOST_RUNS_WITH_COSTS, Links([Cell("All runs that began in this period", link=all_runs)]))
     page.blocks[:0] = _report_links(report, query)
-    going = [run for run in unsettled if not run.at_rest]
-    if going:
-        page.blocks.extend((Heading("Going now"), runs_table(going[::-1], now)))
     return page
 
 
@@ -117,7 +121,7 @@ def _whatever_is_named(database: Database, reference: str, now: datetime) -> Pag
     """Show what `orchestrate status` shows for a name or an id: a sweep, a pipeline or a run."""
     sweep = Sweeps(database).find(reference)
     if sweep:
-        return sweep_page(SweepWorkflow(database, sweep).status(now))
+        return _sweep(database, sweep, now)
     pipeline = Pipelines(database).find(reference)
     if pipeline:
         return pipeline_page(PipelineWorkflow(database, pipeline).status(now))
@@ -132,7 +136,16 @@ def _run(run: Run, now: datetime) -> Page:
         links.append(Cell("Its sweep", link=f"/sweeps/{run.sweep}"))
     if run.pipeline:
         links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
+    if run.state in {"failed", "stopped"} and not run.removed:
+        why = explain(run, now)
+        page.blocks.insert(0, Cards([Card([Cell(why.summary)], advice=why.advice, command=why.command or "")]))
     page.blocks.insert(0, Links(links))
+    return page
+
+
+def _sweep(database: Database, sweep: Sweep, now: datetime) -> Page:
+    page = sweep_page(SweepWorkflow(database, sweep).status(now))
+    page.blocks.insert(0, Links([Cell("Its trials' curves", link=f"/compare?run={sweep.id}")]))
     return page
 
 
@@ -178,6 +191,9 @@ def _report_links(report: Report, query: Query) -> Iterator[Block]:
     csv_link = Cell("CSV", link=f"/report.csv?{urlencode(query)}")
     yield Links([Cell("Period", "dim"), *period_links, rehearsals_link, csv_link])
 
-    tags = sorted({key for run in report.runs for key in run.tags})[:MOST_TAGS]
-    groupings = ("provider", "gpu", "job", "day", *(f"tag:{key}" for key in tags))
-    yield Links([Cell("By", "dim"), *(choice(grouping, "by", grouping, "provider") for grouping in groupings)])
+    tags = sorted({key for run in report.runs for key in run.tags})
+    groupings = ("provider", "gpu", "job", "day", *(f"tag:{key}" for key in tags[:MOST_TAGS]))
+    links = [choice(grouping, "by", grouping, "provider") for grouping in groupings]
+    if len(tags) > MOST_TAGS:
+        links.append(Cell(f"and {len(tags) - MOST_TAGS:,} more tags, with by=tag:KEY in the address", "dim"))
+    yield Links([Cell("By", "dim"), *links])
