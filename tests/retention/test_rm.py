@@ -411,3 +411,18 @@ def test_with_a_remote_controller_the_whole_team_sees_who_removed_it(office, mon
     assert "by bob" in run("logs", going, expect=2).output
     assert (office.machines, kinds_of(office, done), kinds_of(office, going)) == ({}, {"records"}, {"records"})
     assert all(office.database.get(run_id).removed.is_done for run_id in (done, going))
+
+
+def test_a_machine_that_has_been_passed_on_is_left_to_the_trial_that_has_it(office):
+    office.machines_wait = True
+    sweep = orchestrator.sweep(office.job, ["sweep.parallel=1"], grid=RATES)
+    while not any(run.current and run.current.rental.inherited for run in office.database.all()):
+        office.pass_time(minutes=1)
+    first, second = (run.id for run in orchestrator.runs())
+    assert f"run {second} is taking over its machine" in refusal(first)
+    office.pass_time(minutes=3)
+    orchestrator.rm(first, force=True)
+    assert len(office.machines) == 1
+    office.finish()
+    assert (orchestrator.status(second).state, len(office.launched), office.machines) == ("succeeded", 1, {})
+    assert orchestrator.sweep_status(sweep.id).delivered
