@@ -12,7 +12,7 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from orchestrator.base.wording import counted, first_line, rate
+from orchestrator.base.wording import counted, rate
 from orchestrator.control.client import Doubt
 from orchestrator.reports.page import Card, Cell, Tone, run_cell, schedule_cell, state_cell
 from orchestrator.reports.wording import format_age
@@ -30,7 +30,7 @@ from orchestrator.workflows.sweeps.record import Sweep, Sweeps
 
 KEPT_FOR = timedelta(days=7)
 """After this, only a machine that may still be billed needs attention."""
-MOST_EVIDENCE = 600
+LONGEST_LINE = 400
 
 
 class Urgency(IntEnum):
@@ -383,8 +383,10 @@ def _words(cause: str | None) -> str:
 
 
 def _shorten(text: str) -> str:
-    line = first_line(text.strip())
-    return line if len(line) <= MOST_EVIDENCE else f"{line[:MOST_EVIDENCE]}…"
+    """Keep the first line, which says what happened, and the last, where a traceback names its error."""
+    first, *others = [line.strip() for line in text.strip().split("\n")]
+    kept = [first, *(line for line in others[-1:] if line not in first)]
+    return "\n".join(line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE]}…" for line in kept)
 
 
 def _as_it_is(card: Card) -> Card:

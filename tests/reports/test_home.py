@@ -162,6 +162,12 @@ def test_a_failure_has_the_cause_and_the_command_of_why(office):
     assert (card.title[0].link, home().blocks[0].lines[2].hint) == (f"/runs/{run_id}", "tickets (diverged).")
 
 
+def test_of_a_traceback_the_error_is_shown(office):
+    office.evidence = {"user_error": "the command exited with status 1\nTraceback:\n  File t.py\nKeyError: 'answer'\n"}
+    fail(office, "tickets")
+    assert cards()[0].evidence == "the command exited with status 1\nKeyError: 'answer'"
+
+
 @pytest.mark.parametrize(
     ("answer", "stays"),
     [

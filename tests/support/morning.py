@@ -13,7 +13,7 @@ from orchestrator.workflows.schedules import advice
 from tests.support.jobs import ROWS, write_rows
 
 EVIDENCE = {
-    "user_error": "KeyError: 'answer' in the reward is_correct",
+    "user_error": "KeyError: 'answer'",
     "diverged": "the loss has been nan since step 12",
     "disk_full": "OSError: [Errno 28] No space left on device",
 }
