@@ -239,14 +239,15 @@ def _broken_sweep_card(
 
 def _pipelines(database: Database, now: datetime) -> Iterator[Item]:
     store = Pipelines(database)
-    pipelines = [pipeline for pipeline in store.since(now - KEPT_FOR) if pipeline.output_dir and not pipeline.cancelled]
+    pipelines = [pipeline for pipeline in store.since(now - KEPT_FOR) if pipeline.output_dir]
     launches = _Launches()
     for pipeline in pipelines:
         launches.add((pipeline.name, pipeline.launched_on), pipeline.rehearsal, pipeline.created_at)
     for pipeline in pipelines:
         at = pipeline.ended_at or now
         job = pipeline.name, pipeline.launched_on
-        if not pipeline.message or launches.has_one_after(job, pipeline.rehearsal, at):
+        is_given_up = pipeline.cancelled or pipeline.state == "cancelled"
+        if is_given_up or not pipeline.message or launches.has_one_after(job, pipeline.rehearsal, at):
             continue
         stage = database.get(pipeline.current)
         card = None if stage.removed else _pipeline_card(pipeline, stage, now)
