@@ -9,12 +9,14 @@ from pathlib import Path
 
 from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.home import home
+from orchestrator.base.wording import counted
 from orchestrator.control.local_client import LocalClient
 from orchestrator.control.process.credentials import Credentials
 from orchestrator.daemon import server
 from orchestrator.market.accounts import owner
 from orchestrator.market.settings import settings_path
 from orchestrator.reports.markdown import as_markdown
+from orchestrator.reports.page import Text
 from orchestrator.reports.schedule_pages import history_page
 from orchestrator.store.opening import below, open_store
 from orchestrator.store.records import utc_now
@@ -67,8 +69,12 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
 def _summarise(schedules: Schedules, schedule: Schedule, path: Path) -> None:
     now = utc_now()
     nights = night_history(schedules, schedule, NIGHTS_IN_A_SUMMARY, now)[::-1]
+    page = history_page(describe_schedule(schedules, schedule, now), nights)
+    older = sum(1 for _ in schedules.nights(schedule.name)) - len(nights)
+    if older:
+        page.blocks.append(Text(f"This leaves out {counted(older, 'older night')}, which earlier summaries show."))
     with path.open("a", encoding="utf-8") as file:
-        file.write(as_markdown(history_page(describe_schedule(schedules, schedule, now), nights)))
+        file.write(as_markdown(page))
 
 
 def _read_definition() -> Exported:
