@@ -1,9 +1,9 @@
 """Runs a command on a run's machine. It goes through the store, so it needs no controller, and none can delay it."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Literal
 
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
@@ -26,6 +26,8 @@ STATE_EVERY_POLLS = 3
 """A remote controller's state takes several requests to read."""
 TIMED_OUT = 124
 """As `timeout` exits."""
+
+log = logging.getLogger(__name__)
 
 OnOutput = Callable[[Literal["stdout", "stderr"], str], None]
 
@@ -82,8 +84,7 @@ def execute_on(
     except StoreUnavailable as error:
         raise NotExecuted(f"It is not known what has become of the command: {error}") from error
     finally:
-        with suppress(StoreUnavailable):
-            commands.withdraw_command(store, address, may_be_running=end is None)
+        _withdraw(store, address, may_be_running=end is None)
     assert end, "the last part has the end"
     if end.ending == "not_started":
         raise NotExecuted(f"The command was not started: {end.why}.")
@@ -98,6 +99,14 @@ def execute_on(
         exit_code=NotExecuted.exit_code if exit_code is None else exit_code,
         ending=end.ending,
     )
+
+
+def _withdraw(store: Store, address: CommandAddress, *, may_be_running: bool) -> None:
+    try:
+        commands.withdraw_command(store, address, may_be_running=may_be_running)
+    except StoreUnavailable as error:
+        if may_be_running:
+            log.warning("The command could not be withdrawn, so it may run until its time limit: %s", error)
 
 
 def _check_command(arguments: Sequence[str], timeout_s: float, mask: Masker) -> None:

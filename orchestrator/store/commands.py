@@ -21,7 +21,7 @@ STARTED_WITHIN = timedelta(minutes=15)
 
 Ending = Literal["exited", "time_limit", "output_limit", "withdrawn", "machine_ended", "not_started"]
 
-_KEY = re.compile(r"control/exec/(\d{4})-(\d+)-([0-9a-f]{32})\.json")
+_KEY = re.compile(r"control/exec-(\d{4})-(\d+)-([0-9a-f]{32})\.json")
 
 
 class Command(Record):
@@ -66,7 +66,7 @@ class CommandAddress(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"control/exec/{self.attempt:04d}-{self.node}-{self.id}.json"
+        return f"control/exec-{self.attempt:04d}-{self.node}-{self.id}.json"
 
     def part_key(self, number: int) -> str:
         return f"{attempt_prefix(self.attempt)}exec/{self.id}/{number:06d}.json"

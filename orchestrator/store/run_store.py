@@ -7,7 +7,7 @@ control/TERM/NNNNNN.json         the controller of that term, like its run.json 
 control/TERM/next-NNNN.json      the same: the trial that the machine of attempt NNNN is to run next
 control/TERM/token-NNNN.json     the same: the newest token of attempt NNNN, sealed
 control/TERM/release-NNNN        the same: the held machine of attempt NNNN, which can't be deleted, is to end itself
-control/exec/NNNN-K-ID.json      one `orchestrate exec`, which also deletes it: a command for node K of attempt NNNN
+control/exec-NNNN-K-ID.json      one `orchestrate exec`, which also deletes it: a command for node K of attempt NNNN
 announced                        any of those, after a write for a machine: random text, of which only a change counts
 attempts/NNNN/heartbeat.json     attempt NNNN, like everything under that prefix
 attempts/NNNN/logs/, metrics/    lines, in numbered chunks

@@ -69,4 +69,5 @@ def test_a_machine_that_is_lost_ends_the_wait_and_the_next_is_sent_nothing(world
     world.meanwhile = lose_it
     done = execute(world)
     assert (done.attempt, done.ending, done.exit_code, done.stdout) == (1, "machine_ended", 125, "so far\n")
-    assert (world.run.current.number, world.store.store.list("control/exec/")) == (2, {})
+    assert world.run.current.number == 2
+    assert [key for key in world.store.list_control() if "exec" in key] == []

@@ -170,9 +170,8 @@ def _holds_in_the_way(sweep: Sweep, own: Trials, free_slots: int, now: datetime)
         (trial, run.with_rental(held[run.id].number, kept_until=now + BILLING_UNIT) if run.id in held else run)
         for trial, run in own
     ]
-    starts_more = len(_choose_starts(sweep, without, free_slots, now)) > len(
-        _choose_starts(sweep, own, free_slots, now)
-    )
+    starts = _choose_starts(sweep, own, free_slots, now)
+    starts_more = len(_choose_starts(sweep, without, free_slots, now)) > len(starts)
     stops_fewer = len(_set_aside(sweep.budget, without, now)) < len(_set_aside(sweep.budget, own, now))
     if not (starts_more or stops_fewer):
         return []
