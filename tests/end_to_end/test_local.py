@@ -56,6 +56,9 @@ def test_with_notice_no_step_is_lost_and_the_adapter_is_bit_for_bit_the_same(job
     assert re.search(r"Held-out loss .*\n +Overlap with the holdout +0 of 3 ", done.stderr)
     assert "\x1b" not in done.stderr
     assert run["eval_loss_after"] < run["eval_loss_before"]
+    assert run["tokens_per_second"] > 0
+    measured = run["attempts"][0]["readings"]["history"]
+    assert (measured["gpu_percent"], measured["host_gib"][0] > 0) == ([], True)
     assert [entry["step"] for entry in orchestrator.metrics("tiny")] == list(range(16))
     assert {each["cleanup"] for each in run["attempts"]} == {"confirmed"}
     assert until(lambda: not controller_of(home))
