@@ -62,6 +62,10 @@ def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
     if run.rehearsal:
         notice = "REHEARSAL: nothing was rented. Dollars are this computer's time at cloud prices."
         page.blocks.append(Text(notice, "warning"))
+    if run.removed:
+        page.blocks.append(Text(f"It was removed {run.removed.when}. Only its record and costs are kept.", "warning"))
+    elif run.expired:
+        page.blocks.append(Text(f"Its checkpoints and data expired {run.expired.when}. Its result is kept.", "dim"))
     if run.message:
         page.blocks.append(Text(run.message, state_cell(status.standing).tone))
     if status.idle_gpu:
@@ -125,7 +129,7 @@ def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
         for (attempt, times), costs in zip(timed, costs_of(run, now).attempts, strict=True)
     ]
     if rows:
-        header = ("#", "offer", "price", "steps", "kept", "time", "cost", "ended")
+        header = ("#", "offer", "price", "steps", "steps kept", "time", "cost", "outcome")
         yield from _last_rows(len(rows))
         yield Table(header, rows[-MOST_ROWS:], right=(2, 3, 4, 5, 6))
     status = status_of(run, now)

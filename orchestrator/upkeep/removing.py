@@ -21,6 +21,7 @@ from orchestrator.retention.dependants import Dependant, dependants_of
 from orchestrator.retention.requests import RemoveRuns
 from orchestrator.retention.rules import find_obstacles, taken_over
 from orchestrator.run.run import Run, State
+from orchestrator.run.status import standing_of
 from orchestrator.state.database import Database
 from orchestrator.store.base import Store
 from orchestrator.store.records import utc_now
@@ -40,6 +41,8 @@ class RunToRemove(Frozen):
     id: str
     name: str
     state: State
+    standing: str
+    """As in a run's status."""
     bytes: int
     result_at: str | None
     """Where a whole copy of its result was found."""
@@ -81,6 +84,7 @@ class _Target(NamedTuple):
             id=run.id,
             name=run.name,
             state=run.state,
+            standing=standing_of(run),
             bytes=sum(sizes[key] for key in keys_to_remove(run, sizes)),
             result_at=self.result_at,
             overridden=tuple(obstacle.problem for obstacle in self.obstacles),
@@ -202,6 +206,9 @@ def _has_a_result(run: Run, store: Store, contents: Contents) -> bool:
 
 
 def _only_copy(run: Run, faults: list[str]) -> Mistake:
+    if not run.has_result:
+        fix = f"get one with `orchestrate fetch {run.id} --step {run.saved_step}`, and then pass --force"
+        return Mistake(f"run {run.id} has left no result, so its checkpoints are all that it has made", fix)
     folder = "" if run_id_in(Path(run.output_dir)) == run.id else f" --to {run.id}"
     problem = f"the result of run {run.id} exists only in the store: {', and '.join(faults)}"
     return Mistake(problem, f"get it with `orchestrate fetch {run.id}{folder}`, or pass --force to lose it")

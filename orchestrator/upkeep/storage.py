@@ -21,6 +21,7 @@ from orchestrator.retention.deleting import (
     completion_of,
     delete_files,
     has_its_own_folder,
+    is_taken_over,
     keys_to_delete,
     read_contents,
     read_own_contents,
@@ -29,6 +30,7 @@ from orchestrator.retention.dependants import Dependant, find_dependants
 from orchestrator.retention.requests import ExpireRun
 from orchestrator.retention.rules import expires_at, is_due
 from orchestrator.run.run import Run, State
+from orchestrator.run.status import standing_of
 from orchestrator.store.opening import above
 from orchestrator.store.records import utc_now
 
@@ -42,6 +44,8 @@ class StoredRun(Frozen):
     id: str
     name: str
     state: State
+    standing: str
+    """As in a run's status."""
     bytes: int
     expires_at: datetime | None
     """From when its checkpoints and data may go by themselves."""
@@ -177,6 +181,7 @@ def _describe(url: str, entries: list[_Owned], listing: _Listing) -> StoreUsage:
             id=run.id,
             name=run.name,
             state=run.state,
+            standing=standing_of(run),
             bytes=listing.sizes(run.id).total(),
             expires_at=None if any(other.is_unfinished for other in dependants) else expires_at(run, keep_for),
         )
@@ -201,7 +206,8 @@ def _due_bytes(entry: _Owned, sizes: Counter[str], accounts: Accounts) -> int:
         return 0
     is_new = is_due(run, entry.dependants, entry.keep_for, utc_now())
     keys = keys_to_expire(run, sizes) if is_new else keys_to_delete(run, sizes)
-    if keys and not run.removed and not can_spare_checkpoints(run, accounts.store(run.store_url)):
+    store = accounts.store(run.store_url)
+    if not keys or is_taken_over(run, store) or not (run.removed or can_spare_checkpoints(run, store)):
         return 0
     return sum(sizes[key] for key in keys)
 

@@ -4,6 +4,8 @@ import random
 from datetime import timedelta
 from typing import NamedTuple
 
+import yaml
+
 import orchestrator
 from orchestrator.control.local_client import LocalClient
 from orchestrator.store.records import utc_now
@@ -11,7 +13,7 @@ from orchestrator.workflows.schedules import advice
 from tests.support.jobs import ROWS, write_rows
 
 EVIDENCE = {
-    "user_error": "KeyError: 'answer' in the reward is_correct",
+    "user_error": "KeyError: 'answer'",
     "diverged": "the loss has been nan since step 12",
     "disk_full": "OSError: [Errno 28] No space left on device",
 }
@@ -53,15 +55,21 @@ def keep_a_controller(monkeypatch):
 
 
 def prepare(office, monkeypatch):
-    """A job fails as its `env.FATE` says, and its loss depends on its learning rate."""
+    """A job's loss depends on its learning rate, and it fails if `launch` has given it a fate."""
     keep_a_controller(monkeypatch)
     office.evidence, office.tokens_a_step, office.steps_a_minute = EVIDENCE, 41_000, 2
     office.fate_of = lambda job: job.env.get("FATE")
     office.loss_of = lambda job: 1 + abs((job.train.learning_rate or 2e-4) - 2e-4) * 900
 
 
-def launch(office, name, *settings, **options):
-    return orchestrator.launch(office.job, [f"name={name}", f"output.dir=out/{name}", *settings], **options).id
+def job_file(office, name, fate=None):
+    job = yaml.safe_load(office.job.read_text()) | {"name": name, "env": {"FATE": fate} if fate else {}}
+    (path := office.folder / f"{name}.yaml").write_text(yaml.safe_dump(job))
+    return path
+
+
+def launch(office, name, *settings, fate=None):
+    return orchestrator.launch(job_file(office, name, fate), settings).id
 
 
 def past_weeks(office, days, runs_a_day):
@@ -75,8 +83,8 @@ def past_weeks(office, days, runs_a_day):
             name = JOBS[number % len(JOBS)]
             settings = [f"tags.team={chance.choice(('search', 'support'))}", f"train.seed={100 * day + number}"]
             settings.append(f"resources.providers={chance.choice(('aws', 'aws', 'runpod', 'machine.dev'))}")
-            fate = [f"env.FATE={chance.choice(list(EVIDENCE))}"] if chance.random() < 0.1 else []
-            launched.append((launch(office, name, *settings, *fate), name, settings, fate))
+            fate = chance.choice(list(EVIDENCE)) if chance.random() < 0.1 else None
+            launched.append((launch(office, name, *settings, fate=fate), name, settings, fate))
         office.pass_time(minutes=chance.randint(15, 45))
         if chance.random() < 0.4:
             office.preempt()
@@ -87,24 +95,34 @@ def past_weeks(office, days, runs_a_day):
         office.finish()
 
 
+def staged_job(office):
+    write_rows(office.folder / "pairs.jsonl", PAIRS)
+    stages = "stages:\n  - {name: sft}\n  - {name: dpo, data: {train: pairs.jsonl}}\n"
+    (path := office.folder / "stages.yaml").write_text(office.job.read_text() + stages)
+    return path
+
+
+def sweep_with_a_loser(office):
+    """Returns the sweep's id, and that of a trial which it has stopped early."""
+    grid = ["train.learning_rate=1e-4,2e-4,3e-4,1.2e-3", "lora.rank=8,32"]
+    sweep = orchestrator.sweep(office.job, ["name=rates", "output.dir=out/rates", "evaluation.every=10"], grid=grid)
+    office.finish()
+    return sweep.id, next(run.id for run in orchestrator.sweep_status(sweep.id).runs if run.outcome == "stopped early")
+
+
 def morning(office):
     """It is about seven when this returns, with two runs going."""
     office.pass_time(until=(office.now + timedelta(days=1)).replace(hour=0, minute=0))
-    grid = ["train.learning_rate=1e-4,2e-4,3e-4,1.2e-3", "lora.rank=8,32"]
-    sweep = orchestrator.sweep(office.job, ["name=rates", "output.dir=out/rates", "evaluation.every=10"], grid=grid)
-    write_rows(office.folder / "pairs.jsonl", PAIRS)
-    stages = "stages:\n  - {name: sft}\n  - {name: dpo, data: {train: pairs.jsonl}}\n"
-    (staged := office.folder / "stages.yaml").write_text(office.job.read_text() + stages)
-    pipeline = orchestrator.pipeline(staged, ["name=assistant", "output.dir=out/assistant"])
+    pipeline = orchestrator.pipeline(staged_job(office), ["name=assistant", "output.dir=out/assistant"])
+    sweep, losing = sweep_with_a_loser(office)
     office.pass_time(until=office.now.replace(hour=3))
-    launch(office, "sql-helper", "env.FATE=diverged", "train.learning_rate=2e-3")
+    launch(office, "sql-helper", "train.learning_rate=2e-3", fate="diverged")
     office.pass_time(until=office.now.replace(hour=4))
-    failed = launch(office, "math-grpo", "env.FATE=user_error")
+    failed = launch(office, "math-grpo", fate="user_error")
     office.pass_time(until=office.now.replace(hour=6))
     live = launch(office, "tickets", "limits.budget=2", "tags.team=support")
     office.pass_time(minutes=24)
     office.preempt()
     launch(office, "ranker", "resources.providers=runpod", "limits.budget=5")
     office.pass_time(minutes=22)
-    losing = next(run.id for run in orchestrator.sweep_status(sweep.id).runs if run.outcome == "stopped early")
-    return Morning(live, failed, sweep.id, losing, pipeline.id)
+    return Morning(live, failed, sweep, losing, pipeline.id)

@@ -112,6 +112,8 @@ def test_runs_here_and_remote_ones_are_listed_compared_and_reported_together(tea
         (last.id, "remote", "succeeded"),
     ]
     assert "you, here" in run("status").stdout
+    by_name = orchestrator.search_runs(state="succeeded", provider="aws", sort="name", limit=2)
+    assert ([status.id for status in by_name.runs], by_name.total) == ([last.id, own.id], 3)
     assert len(orchestrator.compare().runs) == len(orchestrator.report().runs) == 3
     with orchestrator.dashboard(0) as dashboard:
         page = urlopen(dashboard.url.replace("/?", "/runs?")).read().decode()
@@ -214,3 +216,14 @@ def test_a_state_that_cannot_be_read_keeps_nobody_from_their_own_runs(team, offi
     assert (list(inventory.unknown), "aws" in inventory.set_up) == (["the team's controller"], True)
     with orchestrator.dashboard(0) as served, urlopen(served.url.replace("/?", "/runs?")) as page:
         assert own.id in page.read().decode()
+
+
+def test_a_colleague_ends_a_hold_through_the_remote_controller(team, office):
+    office.fate_of = lambda job: EndReason.USER_ERROR
+    held = orchestrator.launch(team.job, ["limits.hold_on_failure=8h"])
+    office.pass_time(minutes=10)
+    team.serve()
+    team.be("bo")
+    office.pass_time(minutes=10)
+    assert len(office.machines) == 1
+    assert (run("cancel", held.id).exit_code, office.machines) == (0, {})
