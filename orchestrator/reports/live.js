@@ -7,6 +7,7 @@ const held = document.getElementById("held");
 const SELECTED = "Not up to date where text is selected. Click elsewhere to go on.";
 const SCROLLED = "There are newer lines. Scroll to the end to follow the log.";
 let whyHeld = "";
+let follows = true;
 
 // What makes a node the same one in the next version of the page, wherever it has moved.
 function identity(node) {
@@ -51,7 +52,7 @@ function isAtItsEnd(log) {
 function update(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   const isLog = old.matches("pre.log");
-  if (isLog && (!isAtItsEnd(old) || isSelected(old))) {
+  if (isLog && (!follows || isSelected(old))) {
     whyHeld = isSelected(old) ? SELECTED : SCROLLED;
     return;
   }
@@ -61,7 +62,6 @@ function update(old, fresh) {
     value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
   updateChildren(old, fresh);
-  if (isLog) old.scrollTop = old.scrollHeight;
 }
 
 function updateChildren(old, fresh) {
@@ -83,12 +83,14 @@ function updateChildren(old, fresh) {
 
 function show(page) {
   const focused = document.activeElement;
-  const hadLog = main.querySelector("pre.log");
+  const log = main.querySelector("pre.log");
+  // This is asked first, because a warning that comes in above the log takes some of its room.
+  follows = !log || isAtItsEnd(log);
   whyHeld = "";
   update(main, page.querySelector("main"));
   document.title = page.title;
   if (focused.isConnected && document.activeElement !== focused) focused.focus({ preventScroll: true });
-  if (!hadLog) openLog();
+  if (follows) openLog();
   held.textContent = whyHeld;
   held.hidden = !whyHeld;
 }

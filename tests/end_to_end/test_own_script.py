@@ -188,5 +188,6 @@ def test_one_line_gives_a_trainer_script_progress_and_an_exact_resume(tmp_path, 
     run = orchestrate_json("launch", job, "--preempt-at", 3, "--kill-at", 8)
     assert history(run) == [(0, 4, "preempted"), (4, 8, "preempted"), (6, 12, "succeeded")]
     assert (run["total_steps"], run["reward"] > 0) == (12, True)
+    assert run["tokens_per_second"] > 0
     assert orchestrate("logs", run["id"]).stdout.count("exported") == 1
     assert (tmp_path / "out" / "adapter_model.safetensors").read_bytes() == by_itself(tmp_path, variables)

@@ -17,12 +17,14 @@ from orchestrator.control.remote.records import Sealed
 from orchestrator.control.remote.secrets import unseal
 from orchestrator.job.defaults import with_defaults
 from orchestrator.job.load import override_job
+from orchestrator.reports.html import as_html
 from orchestrator.run.status import status_of
 from orchestrator.state.database import Database
 from orchestrator.state.handover import stored_run
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import checkpoints, download_folder
 from orchestrator.store.run_store import RunStore
+from orchestrator.web.routes import page_at
 from orchestrator.workflows.pipelines.decisions import next_step
 from orchestrator.workflows.pipelines.record import Pipelines
 from orchestrator.workflows.schedules.github_actions import Exported
@@ -74,6 +76,10 @@ def test_sweeps_schedules_and_costs_of_format_1_open(home):
     (sweep,) = Sweeps(Database()).newest(9)
     assert len(orchestrator.sweep_status(sweep.id).runs) == 2
     assert [run.usd for run in orchestrator.report().runs] == [0.151416] * 3
+    for run in orchestrator.runs():
+        assert (run.gpu_percent, run.idle_gpu, run.attempts[0].readings) == (None, None, None)
+        page = as_html(page_at(Database(), f"/runs/{run.id}", {}))
+        assert ("<h2>Settings" in page, "<h2>The machine" in page) == (True, False)
 
 
 def test_a_run_of_format_1_keeps_the_defaults_that_it_began_with(tmp_path):
