@@ -13,11 +13,11 @@ from orchestrator.base.wording import printable
 from orchestrator.reports.charts import NARROW_PX, WIDE_PX, draw
 from orchestrator.reports.page import Cell, Page, Table
 
-LONG_CELL = 28
+LONG_CELL = 20
 """A cell of more characters wraps."""
 WRAPPED_CELL = 16
 """And takes the room of this many."""
-CHARACTER_PX = 7.8
+CHARACTER_PX = 7.5
 CELL_PADDING_PX = 20
 TABLE_WIDTHS_PX = (280, 360, 480, 620, 760, 900, 1040, 1400)
 """page.css has a class for each."""

@@ -13,6 +13,7 @@ from orchestrator.reports.page import Cards, Table
 from orchestrator.run.events import WaitReason
 from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.readings import Activity, History, MachineReading, Readings
 from orchestrator.store.records import EndReason, Hold
 from orchestrator.web.routes import NAVIGATION, page_at
 from orchestrator.workflows.schedules import advice
@@ -220,6 +221,23 @@ def test_runs_that_are_held_up_by_the_same_thing_are_one_item(office):
         office.database.update(launch(office, name), lambda run: run.but(waiting=reason))
     (card,) = cards()
     assert (card.text, card.evidence) == ("It is held up. The same goes for 1 more run.", reason.text)
+
+
+def test_a_live_run_has_its_pace_and_needs_attention_if_it_wastes_its_gpu_or_cannot_save(office):
+    def report(**changes):
+        office.database.update(run_id, lambda run: run.with_attempt(1, heartbeat=run.latest.heartbeat.but(**changes)))
+
+    run_id = launch(office, "tickets", "limits.budget=2")
+    office.pass_time(minutes=7)
+    report(tokens_per_second=4200, loss=1.25)
+    table = next(block for block in home().blocks if isinstance(block, Table))
+    row = dict(zip(table.header, table.rows[0], strict=True))
+    assert (row["tokens/s"], row["loss"], row["budget left"].startswith("$1.9"), cards()) == ("4,200", "1.25", True, [])
+    activity = Activity(seconds=900, gpu_percents=(8,), gpu_gib=9)
+    report(readings=Readings(latest=MachineReading(), history=History(every_s=10), activity=activity))
+    assert cards()[0].text.startswith("The GPU was busy for only 8%")
+    report(unsaved="the store is full")
+    assert home().blocks[0].lines[2].hint == "tickets (not saving)."
 
 
 def test_a_result_that_did_not_reach_its_folder_needs_attention_until_it_is_fetched(office, monkeypatch):
