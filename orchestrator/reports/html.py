@@ -13,11 +13,12 @@ from orchestrator.base.wording import printable
 from orchestrator.reports.charts import NARROW_PX, WIDE_PX, draw
 from orchestrator.reports.page import Cell, Page, Table
 
-LONG_CELL = 20
+LONG_CELL = 16
 """A cell of more characters wraps."""
-WRAPPED_CELL = 16
+WRAPPED_CELL = 14
 """And takes the room of this many."""
-CHARACTER_PX = 7.5
+CHARACTER_PX = 8.0
+"""In DejaVu Sans, which is wide for a system's font."""
 CELL_PADDING_PX = 20
 TABLE_WIDTHS_PX = (280, 360, 480, 620, 760, 900, 1040, 1400)
 """page.css has a class for each."""

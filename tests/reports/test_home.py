@@ -234,7 +234,9 @@ def test_a_live_run_has_its_pace_and_needs_attention_if_it_wastes_its_gpu_or_can
     row = dict(zip(table.header, table.rows[0], strict=True))
     assert (row["tokens/s"], row["loss"], row["budget left"].startswith("$1.9"), cards()) == ("4,200", "1.25", True, [])
     activity = Activity(seconds=900, gpu_percents=(8,), gpu_gib=9)
-    report(readings=Readings(latest=MachineReading(), history=History(every_s=10), activity=activity))
+    report(
+        readings=Readings(latest=MachineReading(), history=History(began_at=office.now, every_s=10), activity=activity)
+    )
     assert cards()[0].text.startswith("The GPU was busy for only 8%")
     report(unsaved="the store is full")
     assert home().blocks[0].lines[2].hint == "tickets (not saving)."
