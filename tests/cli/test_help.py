@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -20,7 +21,7 @@ def paths(command, path=()):
 def test_every_help_has_an_example_of_its_own_command(path):
     example = " ".join(run(*path, "--help").stdout.partition("Example: ")[2].partition("\n\n")[0].split())
     # A line may have been broken after a hyphen.
-    first, *words = shlex.split(example.replace("- ", "-").split(" && ")[0].split(" > ")[0])
+    first, *words = shlex.split(re.sub(r"(?<=\w)- ", "-", example).split(" && ")[0].split(" > ")[0])
     assert (first, tuple(words[: len(path)])) == ("orchestrate", path)
     parse(words)
 

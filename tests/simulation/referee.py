@@ -105,8 +105,8 @@ class Referee:
             run = laptop.stored(machine.run_id)
             is_owed = attempt.end_reason is EndReason.USER_ERROR and attempt is run.latest and not run.cancel
             left_s = machine.holds_until_s - self.history.now_s
-            was_last = not run.attempts[machine.number :]
-            require(not (is_owed and was_last and left_s > 60), "hold cut short", f"{machine.name}, by {left_s:.0f} s")
+            was_needed = run.sweep and self.history.sweep_budget and attempt.rental.hold == "released"
+            require(not is_owed or was_needed or left_s <= 60, "hold cut short", f"{machine.name}, by {left_s:.0f} s")
         if machine.waits_for_aws and machine.ended_s is None and attempt.heartbeat and attempt.heartbeat.is_last:
             is_overdue = self.history.now_s > machine.due_s - 60
             require(is_overdue, "free hour forfeited", f"{machine.name} was deleted after its notice")

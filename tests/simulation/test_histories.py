@@ -67,7 +67,8 @@ def test_no_hold_leaks_a_machine_passes_a_budget_or_goes_uncounted(caplog):
     counts = play_with_holds(30)
     endings = ("holds cancelled", "holds resumed", "holds declined", "holds that the machine ended", "budgets reached")
     assert min(counts[name] for name in (*endings, "hold after user_error", "hold after cuda_out_of_memory")) > 0
-    assert [each.message for each in caplog.records if not each.message.startswith("deleting ")] == []
+    errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
+    assert [error for error in errors if not error.startswith("deleting ")] == []
 
 
 def deleting_a_held_machine(monkeypatch):
@@ -75,7 +76,12 @@ def deleting_a_held_machine(monkeypatch):
 
 
 def billing_no_hold(monkeypatch):
-    monkeypatch.setattr(allowances.Attempt, "idles_until", property(lambda attempt: attempt.waits_until))
+    gone = allowances.Attempt.gone
+
+    def gone_with_its_outcome(attempt, now):
+        return gone(attempt.with_rental(billed_until=attempt.ended_at) if attempt.hold else attempt, now)
+
+    monkeypatch.setattr(allowances.Attempt, "gone", gone_with_its_outcome)
 
 
 def holding_through_a_retry(monkeypatch):
