@@ -1,6 +1,7 @@
 """`orchestrate rm`."""
 
 import shutil
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,10 +12,12 @@ from orchestrator import BadInput, OrchestrateError
 from orchestrator.reports.html import as_html
 from orchestrator.retention import deleting
 from orchestrator.retention.contents import kind_of
+from orchestrator.retention.requests import RemoveRuns
 from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import StoredFolder, is_complete
+from orchestrator.store.records import EndReason, Hold, Outcome
 from orchestrator.store.run_store import RunStore
 from orchestrator.web.routes import page_at
 from tests.support.command import run, run_json
@@ -22,7 +25,7 @@ from tests.support.jobs import write_rows
 from tests.support.stored_runs import cancelled, come_back_after, files_of, kinds_of, store_of, succeeded
 from tests.support.team import Team
 from tests.support.training import PAIRS
-from tests.support.world import Crash
+from tests.support.world import Crash, World
 
 pytestmark = pytest.mark.slow
 
@@ -426,3 +429,16 @@ def test_a_machine_that_has_been_passed_on_is_left_to_the_trial_that_has_it(offi
     office.finish()
     assert (orchestrator.status(second).state, len(office.launched), office.machines) == ("succeeded", 1, {})
     assert orchestrator.sweep_status(sweep.id).delivered
+
+
+def test_a_failed_machine_that_is_held_is_refused_and_forcing_it_ends_the_hold(tmp_path):
+    world = World(tmp_path, limits={"hold_on_failure": "15m"})
+    world.live(1)
+    until = world.now + timedelta(minutes=15)
+    heartbeat = world.beat(is_last=True, hold=Hold(until=until, unconfirmed_until=until))
+    world.store.write_outcome(1, Outcome(at=world.now, reason=EndReason.USER_ERROR, heartbeat=heartbeat))
+    assert (world.live(1).state, len(world.cloud.running)) == ("failed", 1)
+    with pytest.raises(BadInput, match="still has a machine"):
+        RemoveRuns(runs={"run": 0}).apply(world.database, world.now)
+    RemoveRuns(runs={"run": 0}, force=True).apply(world.database, world.now)
+    assert (world.live(1).settled, world.cloud.running) == (True, {})
