@@ -1,6 +1,7 @@
 """Where state lives, and the switches that come from the environment."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,21 @@ def home() -> Path:
         problem = f"can't be used as the state folder: {error.strerror}"
         raise BadInput(Mistake(problem, "set ORCHESTRATE_HOME to a writable folder", str(folder))) from None
     return folder
+
+
+def random_text(name: str, size_bytes: int) -> str:
+    """Read a random text from a private file of the state folder, which is made the first time."""
+    path = home() / name
+    if not path.exists():
+        from filelock import FileLock
+
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                partial = path.with_suffix(".partial")
+                partial.touch(0o600)
+                partial.write_text(secrets.token_hex(size_bytes))
+                partial.replace(path)
+    return path.read_text().strip()
 
 
 def offline(environment: Mapping[str, str] = os.environ) -> bool:

@@ -89,6 +89,10 @@ class ControllerClient(ABC):
         """Where the controller is, in words."""
 
     @abstractmethod
+    def exec_key(self) -> bytes:
+        """Give the key whose commands the controller's machines obey."""
+
+    @abstractmethod
     def greet(self) -> None:
         """Raise `OrchestrateError` if a request could not be taken, before anything is stored for one."""
 

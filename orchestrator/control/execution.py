@@ -69,6 +69,7 @@ def execute_on(
     store = accounts.store(run.store_url)
     address = CommandAddress.new(attempt.number, node)
     command = Command(arguments=tuple(arguments), timeout_s=timeout_s, sent_at=utc_now(), sent_by=person())
+    command = command.signed(client.exec_key(), store, address)
     output = {"stdout": "", "stderr": ""}
     end = None
     try:

@@ -20,6 +20,7 @@ from pathlib import Path
 from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.home import home, is_serving
 from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Doubt, Needs, Oversight
+from orchestrator.control.exec_keys import own_exec_key
 from orchestrator.control.requests import Request
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Environment
@@ -61,6 +62,9 @@ class LocalClient(ControllerClient):
     @property
     def place(self) -> str:
         return "this computer"
+
+    def exec_key(self) -> bytes:
+        return own_exec_key()
 
     def greet(self) -> None:
         """Open the database now, so that one which is damaged is reported, and an older one is migrated."""

@@ -21,6 +21,7 @@ from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.base.home import SERVING, home
 from orchestrator.base.masking import Masker
 from orchestrator.catalog.registry import cloud_names
+from orchestrator.control.exec_keys import team_exec_key
 from orchestrator.control.process.alerts import variables_in
 from orchestrator.control.process.clock import Clock, since_boot
 from orchestrator.control.process.controller import Controller
@@ -98,7 +99,8 @@ class RemoteController:
         self._credentials = credentials = SealedCredentials(database, key, own.environment, lent, clock)
         self._inbox = Inbox(database, self.mailbox, credentials, clock, REQUESTS)
         self.link = Link(database, self.mailbox, self.publisher, self._inbox, clock, pools, Masker(own.environment))
-        self._controller = Controller(database, credentials, clock, pools, accounts, settings)
+        exec_key = team_exec_key(credentials.public_key, own.settings.team_key)
+        self._controller = Controller(database, credentials, clock, pools, accounts, settings, exec_key=exec_key)
         self._chores = [
             self.link.look,
             SweepRunner(database, credentials, clock, pools).look,

@@ -2,13 +2,12 @@
 
 import getpass
 import os
-import secrets
 import socket
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from orchestrator.base.home import home, offline
+from orchestrator.base.home import offline, random_text
 from orchestrator.base.wording import printable
 from orchestrator.catalog.registry import provider_entry_points
 from orchestrator.market.facts import provider_class
@@ -77,16 +76,7 @@ class Accounts:
 
 def owner() -> str:
     """Read this state folder's random mark, or make it. People who share a cloud account each have their own."""
-    path = home() / "owner"
-    if not path.exists():
-        from filelock import FileLock
-
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                partial = path.with_suffix(".partial")
-                partial.write_text(secrets.token_hex(4))
-                partial.replace(path)
-    return path.read_text().strip()
+    return random_text("owner", 4)
 
 
 def person() -> str:

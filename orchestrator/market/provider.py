@@ -105,6 +105,8 @@ class LaunchRequest:
     """Above 1 only for an offer whose `most_nodes` allows it. Each runs the agent, with `--node` and `--first-node`."""
     stack: str = "trl"
     """The set of pinned packages that the attempt trains with, by which a published image is chosen."""
+    exec_signer: str = ""
+    """The public key whose commands of `exec` the machine obeys. It must not reach the machine through the store."""
 
     @property
     def least_driver(self) -> DriverNeed:

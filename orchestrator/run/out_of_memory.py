@@ -16,6 +16,7 @@ from orchestrator.store.records import EndReason
 
 USUAL_OUTSIDE_GIB = 2.0
 """More than this outside PyTorch is not CUDA's context alone. It is what a new machine's check lets pass."""
+NEARLY_FULL = 0.9
 SAVERS_SHOWN = 3
 
 # The wording is that of c10/cuda/CUDACachingAllocator.cpp, of which some releases write "capacty". The units are those
@@ -27,7 +28,9 @@ _MESSAGE = re.compile(
 )
 _UNIT_BYTES = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
-Gap = Literal["one_tensor", "outside_pytorch", "fragmentation", "smaller_gpu", "above_ledger", "full", "unmeasured"]
+Gap = Literal[
+    "one_tensor", "outside_pytorch", "fragmentation", "smaller_gpu", "above_ledger", "full", "sudden", "unmeasured"
+]
 
 
 class MeasuredMemory(Frozen):
@@ -56,6 +59,14 @@ class MeasuredMemory(Frozen):
         return max(self.total_gib - self.free_gib - self.reserved_gib, 0)
 
 
+class SampledMemory(Frozen):
+    """The driver's figures for the fullest GPU, at the highest of the readings that the agent took."""
+
+    peak_gib: float
+    """Of all processes, with what PyTorch holds unused. A peak between two readings is missed."""
+    total_gib: float
+
+
 class PredictedMemory(Frozen):
     """The ledger for one GPU, at the settings of an attempt."""
 
@@ -77,6 +88,8 @@ class OutOfMemory(Frozen):
     """Null for your own command."""
     measured: MeasuredMemory | None
     """Null if the error was not that of PyTorch's allocator, and has no figures."""
+    sampled: SampledMemory | None
+    """Null if the machine took no reading of a GPU."""
     earlier_peak_gib: float | None
     """The most that tensors took in the steps that it finished."""
     gap: Gap
@@ -117,15 +130,28 @@ def last_out_of_memory(run: Run) -> OutOfMemory | None:
     step = _step_of(run, attempt)
     predicted = _predict(step, attempt) if step else None
     measured = read_torch_error(attempt.evidence)
+    sampled = _sampled(attempt)
+    if measured:
+        diagnosis = _diagnose(run, attempt, predicted, measured)
+    else:
+        diagnosis = _diagnose_from_readings(run, predicted, sampled)
     return OutOfMemory(
         attempt=attempt.number,
         gpu=attempt.offer.gpu_variant,
         predicted=predicted,
         measured=measured,
+        sampled=sampled,
         earlier_peak_gib=attempt.heartbeat.peak_gib if attempt.heartbeat else None,
         savings_gib=_savings_gib(step) if step else {},
-        **_diagnose(run, attempt, predicted, measured)._asdict(),
+        **diagnosis._asdict(),
     )
+
+
+def _sampled(attempt: Attempt) -> SampledMemory | None:
+    readings = attempt.heartbeat.readings if attempt.heartbeat else None
+    if not (readings and readings.gpu_peak_gib and readings.gpu_total_gib):
+        return None
+    return SampledMemory(peak_gib=readings.gpu_peak_gib, total_gib=readings.gpu_total_gib)
 
 
 def _step_of(run: Run, attempt: Attempt) -> StepMemory | None:
@@ -166,13 +192,25 @@ def _savings_gib(step: StepMemory) -> dict[str, float]:
     return {name: gib for name, gib in largest if gib >= MIN_SAVING_GIB}
 
 
-def _diagnose(
-    run: Run, attempt: Attempt, predicted: PredictedMemory | None, measured: MeasuredMemory | None
-) -> _Diagnosis:
+def _diagnose_from_readings(run: Run, predicted: PredictedMemory | None, sampled: SampledMemory | None) -> _Diagnosis:
+    """Say what the driver's readings suggest. They can't tell tensors from the rest, so they never blame the ledger."""
+    advice = "Leave more memory free, with a smaller job or a larger GPU."
+    if sampled is None:
+        return _Diagnosis("unmeasured", "The error has no figures, and the machine took no reading of its GPU.", advice)
+    finding = (
+        f"The error has no figures. Readings showed up to {sampled.peak_gib:.1f} of {sampled.total_gib:.1f} GiB in use"
+    )
+    if predicted and sampled.total_gib < predicted.room_gib - CUDA_OVERHEAD_GIB:
+        finding += f", on a GPU that was taken to have {predicted.room_gib:.1f} GiB."
+        return _Diagnosis("smaller_gpu", finding, advice)
+    if sampled.peak_gib >= NEARLY_FULL * sampled.total_gib:
+        return _Diagnosis("full", f"{finding}, so the GPU was nearly full.", advice)
+    advice = f"Look for one large batch, evaluation or load. The traceback in `orchestrate logs {run.id}` shows where."
+    return _Diagnosis("sudden", f"{finding}, so the rest was asked for between two of them.", advice)
+
+
+def _diagnose(run: Run, attempt: Attempt, predicted: PredictedMemory | None, measured: MeasuredMemory) -> _Diagnosis:
     """Name the likeliest cause. The first rule that applies decides."""
-    if measured is None:
-        finding = "The error has no figures. It came from CUDA or from a library, and not from PyTorch's allocator."
-        return _Diagnosis("unmeasured", finding, "Leave more memory free, with a smaller job or a larger GPU.")
     if measured.requested_gib > measured.total_gib:
         finding = f"One tensor of {measured.requested_gib:.1f} GiB is larger than the whole GPU."
         advice = (

@@ -1,9 +1,12 @@
 """The commands that `orchestrate exec` runs on a machine, and their output. `run_store.py` lists the keys.
 
 A command lies under `control/`, which a machine lists anyway and which its token can't write. Its key names the attempt
-and the node, so no other machine takes it. It is wanted for as long as that key exists.
+and the node, so no other machine takes it. It is wanted for as long as that key exists. Others may be able to
+write there, so it is signed, and the machine has the signer's public key from its launch.
 """
 
+import base64
+import json
 import re
 import uuid
 from collections.abc import Iterable
@@ -15,6 +18,8 @@ from orchestrator.store.base import Store
 from orchestrator.store.records import Record
 from orchestrator.store.run_store import ANNOUNCED, attempt_prefix, read_record, write_record
 
+SIGNER = "ORCHESTRATE_EXEC_SIGNER"
+"""The variable in which an agent finds the public key whose commands it obeys."""
 MOST_OUTPUT_BYTES = 4 * 2**20
 STARTED_WITHIN = timedelta(minutes=15)
 """A command whose sender was killed is not started after this. S3 allows two clocks to differ by as much."""
@@ -31,6 +36,30 @@ class Command(Record):
     timeout_s: float
     sent_at: datetime
     sent_by: str
+    signature: str = ""
+
+    def signed(self, key: bytes, store: Store, address: "CommandAddress") -> "Command":
+        """Copy it with a signature, which holds at that address in that run's store and nowhere else."""
+        from nacl.signing import SigningKey
+
+        signature = SigningKey(key).sign(self._statement(store, address)).signature
+        return self.but(signature=base64.b64encode(signature).decode())
+
+    def is_signed_by(self, signer: str, store: Store, address: "CommandAddress") -> bool:
+        from nacl.exceptions import CryptoError
+        from nacl.signing import VerifyKey
+
+        try:
+            key = VerifyKey(base64.b64decode(signer))
+            key.verify(self._statement(store, address), base64.b64decode(self.signature))
+        except (CryptoError, ValueError):
+            return False
+        return True
+
+    def _statement(self, store: Store, address: "CommandAddress") -> bytes:
+        """A run keeps its agent, so these bytes must stay the same in later releases."""
+        fields = [self.arguments, float(self.timeout_s), self.sent_at.isoformat(), self.sent_by]
+        return json.dumps([store.url, address.key, *fields]).encode()
 
 
 class CommandEnd(Frozen):
@@ -70,6 +99,13 @@ class CommandAddress(NamedTuple):
 
     def part_key(self, number: int) -> str:
         return f"{attempt_prefix(self.attempt)}exec/{self.id}/{number:06d}.json"
+
+
+def signer_of(key: bytes) -> str:
+    """Give the public half of an Ed25519 key that signs commands."""
+    from nacl.signing import SigningKey
+
+    return base64.b64encode(bytes(SigningKey(key).verify_key)).decode()
 
 
 def commands_among(control_keys: Iterable[str], attempt: int, node: int) -> list[CommandAddress]:

@@ -123,7 +123,8 @@ def boot_program() -> str:
 def boot_spec(request: LaunchRequest, **more: Any) -> str:
     """Make the boot program's argument. It holds no secret."""
     pins = (_requirements() / "agent.txt").read_text().split()
-    return packed({"store": request.store_url, "attempt": request.attempt, "pins": pins, **more})
+    spec = {"store": request.store_url, "attempt": request.attempt, "pins": pins, "signer": request.exec_signer}
+    return packed(spec | more)
 
 
 def compressed(text: str) -> str:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.control import execution
+from orchestrator.control.exec_keys import own_exec_key
 from orchestrator.control.execution import NotExecuted, execute_on
 from orchestrator.store import commands
 from orchestrator.store.commands import OutputPart
@@ -33,7 +34,7 @@ def world(tmp_path, monkeypatch):
 
 
 def execute(world):
-    client = SimpleNamespace(database=world.database, catch_up=lambda: None)
+    client = SimpleNamespace(database=world.database, catch_up=lambda: None, exec_key=own_exec_key)
     return execute_on(client, world.run, ["ls"], 0, 600, None)
 
 

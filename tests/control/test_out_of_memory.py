@@ -8,7 +8,8 @@ from rich.console import Console
 from orchestrator.cli.views.runs import show_explanation
 from orchestrator.run.explanation import explain
 from orchestrator.run.out_of_memory import read_torch_error
-from orchestrator.store.records import EndReason
+from orchestrator.store.readings import History, MachineReading, Readings
+from orchestrator.store.records import EndReason, utc_now
 from orchestrator_training.agent.exits import last_words
 from orchestrator_training.trainer.errors import explain_error
 from tests.support.world import World
@@ -23,10 +24,10 @@ def torch_error(requested="2.00 GiB", free="1.00 GiB", allocated="13.00 GiB", un
     )
 
 
-def explained(folder, error, peak_gib=None, **keys):
+def explained(folder, error, peak_gib=None, readings=None, **keys):
     world = World(folder, limits={"max_attempts": 1}, **keys)
     world.look()
-    world.beat(step=7, peak_gib=peak_gib)
+    world.beat(step=7, peak_gib=peak_gib, readings=readings)
     world.end(EndReason.CUDA_OUT_OF_MEMORY, error)
     return explain(world.look(), world.now)
 
@@ -79,6 +80,21 @@ def test_the_ledger_is_that_of_the_failed_attempt_and_stands_beside_the_measurem
     show_explanation(screen, why)
     (row,) = (line.split() for line in screen.file.getvalue().splitlines() if line.startswith("  weights"))
     assert row == ["weights", f"{predicted.terms_gib['weights']:.2f}", "allocated", "13.00"]
+
+
+@pytest.mark.parametrize(
+    ("peak_gib", "total_gib", "gap"), [(14.5, 15, "full"), (6, 15, "sudden"), (7.5, 8, "smaller_gpu")]
+)
+def test_the_machines_readings_stand_in_for_an_error_without_figures(tmp_path, peak_gib, total_gib, gap):
+    history = History(began_at=utc_now(), every_s=5)
+    readings = Readings(latest=MachineReading(), history=history, gpu_peak_gib=peak_gib, gpu_total_gib=total_gib)
+    why = explained(tmp_path, "RuntimeError: CUDA error: out of memory", peak_gib=5, readings=readings)
+    screen = Console(file=io.StringIO(), width=120, markup=False)
+    show_explanation(screen, why)
+    shown = " ".join(screen.file.getvalue().split())
+    assert why.out_of_memory.gap == gap
+    assert f"highest reading {peak_gib:.2f}" in shown
+    assert "peak of earlier steps 5.00" in shown
 
 
 def test_steps_that_kept_to_the_ledger_point_to_what_came_later(tmp_path):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from orchestrator.store.commands import SIGNER, signer_of
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import checkpoints, stored_checkpoints
 from orchestrator.store.records import Assignment, Control, Task
@@ -70,6 +71,7 @@ class Rig:
         self.folder, self.store, self.attempt, self.agents = folder, store or FolderStore(folder / "store"), 0, []
         self.run = RunStore(self.store)
         self.store.create()
+        self.exec_key = os.urandom(32)
 
     def start(self, steps=12, environment=None, job=None, **terms):
         task = Task(
@@ -97,9 +99,8 @@ class Rig:
 
     def boot(self, environment=None):
         arguments = [self.store.url, str(self.attempt), self.folder / f"machine-{len(self.agents)}", SCRIPTED]
-        self.agents.append(
-            subprocess.Popen([sys.executable, "-c", AGENT, *arguments], env=os.environ | (environment or {}))
-        )
+        environment = os.environ | {SIGNER: signer_of(self.exec_key)} | (environment or {})
+        self.agents.append(subprocess.Popen([sys.executable, "-c", AGENT, *arguments], env=environment))
         return self.agents[-1]
 
     def finish(self):

@@ -7,9 +7,11 @@ from datetime import timedelta
 import pytest
 
 from orchestrator.store import commands
-from orchestrator.store.commands import MOST_OUTPUT_BYTES, Command, CommandAddress
+from orchestrator.store.commands import MOST_OUTPUT_BYTES, SIGNER, Command, CommandAddress
+from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import Allowance, Control, utc_now
 from orchestrator.store.run_store import FIRST_TERM
+from orchestrator.store.saving import SaveTerms
 from tests.support.agent_rig import ENDLESS, IMPATIENT
 from tests.support.processes import has_ended, until
 
@@ -20,7 +22,7 @@ FAILING = {"SCRIPT": "exit"}
 def send(rig, *arguments, attempt=None, node=0, timeout_s=60, age=timedelta(0)):
     address = CommandAddress.new(attempt or rig.attempt, node)
     command = Command(arguments=arguments, timeout_s=timeout_s, sent_at=utc_now() - age, sent_by="ada")
-    commands.send_command(rig.store, address, command)
+    commands.send_command(rig.store, address, command.signed(rig.exec_key, rig.store, address))
     return address
 
 
@@ -71,6 +73,34 @@ def test_a_command_runs_once_and_only_on_its_own_machine(rig, tmp_path):
     assert [commands.read_part(rig.store, address, 0) for address in strangers] == [None, None]
 
 
+def test_a_machine_runs_only_what_its_signer_has_signed_for_it(rig, tmp_path):
+    rig.start(steps=ENDLESS)
+    mark = tmp_path / "ran"
+    touch = Command(arguments=("touch", str(mark)), timeout_s=60, sent_at=utc_now(), sent_by="ada")
+    harmless = touch.but(arguments=("true",))
+    key, store = rig.exec_key, rig.store
+    variants = {
+        "unsigned": lambda _: touch,
+        "damaged": lambda _: touch.but(signature="é"),
+        "another key": lambda address: touch.signed(bytes(32), store, address),
+        "changed": lambda address: harmless.signed(key, store, address).but(arguments=touch.arguments),
+        "sent before": lambda address: touch.signed(key, store, address._replace(id="0" * 32)),
+        "another attempt": lambda address: touch.signed(key, store, address._replace(attempt=2)),
+        "another run": lambda address: touch.signed(key, FolderStore(tmp_path / "other"), address),
+    }
+    addresses = {name: CommandAddress.new(1, 0) for name in variants}
+    for name, address in addresses.items():
+        commands.send_command(store, address, variants[name](address))
+    refused = [name for name, address in addresses.items() if "signature" in result(rig, address)[1].why]
+    assert (refused, mark.exists()) == (list(variants), False)
+    assert (result(rig, send(rig, *touch.arguments))[1].exit_code, mark.exists()) == (0, True)
+
+
+def test_a_machine_that_was_given_no_signer_runs_nothing(rig):
+    rig.start(steps=ENDLESS, environment={SIGNER: ""})
+    assert "signature" in result(rig, send(rig, "true"))[1].why
+
+
 def test_nothing_of_a_command_outlives_its_withdrawal_or_the_attempt(rig):
     agent = rig.start(steps=ENDLESS)
     program = "import os, signal, time; signal.signal(15, signal.SIG_IGN); os.fork() or os.setsid(); "
@@ -107,6 +137,23 @@ def test_a_hold_ends_with_the_allowance(rig):
     ends_at = utc_now() + timedelta(minutes=5)
     rig.start(environment=FAILING, hold_s=3600, allowance=Allowance(ends_at=ends_at))
     assert until(lambda: rig.run.outcome(1)).heartbeat.hold.until == ends_at
+
+
+def test_a_hold_ends_once_the_output_of_commands_has_used_up_the_budget(rig):
+    now = utc_now()
+    agent = rig.start(
+        environment=FAILING,
+        hold_s=3600,
+        started_at=now,
+        allowance=Allowance(usd=2, usd_per_hour=1, ends_at=now + timedelta(minutes=119)),
+        terms=SaveTerms(transfer_usd_per_gib=1024),
+    )
+    hold = until(lambda: rig.run.outcome(1)).heartbeat.hold
+    assert hold.until > now + timedelta(minutes=59)
+    assert result(rig, send(rig, "true"))[1].exit_code == 0
+    # At a dollar for each MiB.
+    send(rig, *python("print('.' * 2 * 2**20)"))
+    assert agent.wait(30) == 0
 
 
 @pytest.mark.parametrize("how", ["resume", "release", "notice"])

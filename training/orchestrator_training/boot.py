@@ -140,6 +140,8 @@ def main(folder: Path, packed_spec: str, *options: str) -> None:
         code.extractall(folder / "code")
     paths = [str(folder / "code"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(paths)))
+    if "signer" in spec:
+        os.environ["ORCHESTRATE_EXEC_SIGNER"] = spec["signer"]
     print("Starting the agent.", flush=True)
     agent = [sys.executable, "-m", "orchestrator_training.agent"]
     agent += [spec["store"], str(spec["attempt"]), str(folder / "work")]

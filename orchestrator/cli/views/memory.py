@@ -13,13 +13,19 @@ Row = tuple[str, str]
 
 
 def show_out_of_memory(screen: Console, memory: OutOfMemory) -> None:
-    """Show the ledger's terms and PyTorch's figures side by side, what their gap suggests, and what would need less."""
+    """Show the ledger's terms and what was measured side by side, what their gap suggests, and what would need less."""
     print_heading(screen, f"The memory of attempt {memory.attempt}'s {memory.gpu}")
     columns = {}
     if memory.predicted:
         columns["the ledger"] = _predicted_rows(memory.predicted)
+    earlier = {"peak of earlier steps": memory.earlier_peak_gib} if memory.earlier_peak_gib else {}
     if memory.measured:
-        columns["measured at the failure"] = _measured_rows(memory.measured, memory.earlier_peak_gib)
+        columns["measured at the failure"] = _rows(_measured_figures(memory.measured) | earlier)
+    elif memory.sampled:
+        sampled = {"highest reading": memory.sampled.peak_gib, "GPU": memory.sampled.total_gib}
+        columns["measured before the failure"] = _rows(earlier | sampled)
+    elif earlier:
+        columns["measured before the failure"] = _rows(earlier)
     if columns:
         rows = [sum(cells, ()) for cells in zip_longest(*columns.values(), fillvalue=("", ""))]
         print_table(screen, rows, [cell for title in columns for cell in (title, "GiB")], right=[1, 3])
@@ -36,8 +42,8 @@ def _predicted_rows(predicted: PredictedMemory) -> list[Row]:
     return _rows(terms | totals)
 
 
-def _measured_rows(measured: MeasuredMemory, earlier_peak_gib: float | None) -> list[Row]:
-    figures = {
+def _measured_figures(measured: MeasuredMemory) -> dict[str, float]:
+    return {
         "allocated": measured.allocated_gib,
         "requested": measured.requested_gib,
         "= tensors, at least": measured.needed_gib,
@@ -46,9 +52,6 @@ def _measured_rows(measured: MeasuredMemory, earlier_peak_gib: float | None) -> 
         "free": measured.free_gib,
         "GPU": measured.total_gib,
     }
-    if earlier_peak_gib:
-        figures["peak of earlier steps"] = earlier_peak_gib
-    return _rows(figures)
 
 
 def _rows(figures: dict[str, float]) -> list[Row]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.base.masking import Masker
+from orchestrator.control.exec_keys import own_exec_key
 from orchestrator.control.process.alerts import send_alerts, warn_of_the_month
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.credentials import Credentials
@@ -22,6 +23,7 @@ from orchestrator.run.events import WaitReason
 from orchestrator.run.rental import Rental
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
+from orchestrator.store.commands import signer_of
 from orchestrator.store.opening import variables_of_store
 
 UPKEEP_EVERY_S = 60
@@ -69,8 +71,12 @@ class Controller:
         settings: Callable[[], Settings] = load_settings,
         *,
         keeps_machines: bool = True,
+        exec_key: bytes | None = None,
     ) -> None:
-        """Only a controller that stays `keeps_machines` for a sweep's next trials, since it must be there by then."""
+        """Only a controller that stays `keeps_machines` for a sweep's next trials, since it must be there by then.
+
+        Its machines obey the commands that `exec_key` has signed. By default that is this state folder's.
+        """
         self.commands_heard = self.commands_served = 0
         """A command is served once every run has been looked at since."""
         self.is_done = False
@@ -80,7 +86,8 @@ class Controller:
         self._pools = pools or WorkerPools()
         self._make_accounts, self._load_settings = accounts, settings
         self._poller = Poller(self._pools, self._clock)
-        self._reconciler = Reconciler(database, self._poller, self._clock, keeps_machines=keeps_machines)
+        exec_signer = signer_of(exec_key or own_exec_key())
+        self._reconciler = Reconciler(database, self._poller, self._clock, exec_signer, keeps_machines=keeps_machines)
         self._settings: Settings | BadInput | None = None
         self._clients: dict[Any, Any] = {}
         self._access: dict[str, tuple[int, RunAccess]] = {}

@@ -40,7 +40,7 @@ def store_grant(attempt: Attempt, provider: Provider, store: Store, now: datetim
 
 
 def launch_request(
-    run: Run, attempt: Attempt, environment: Mapping[str, str], grant: Mapping[str, str]
+    run: Run, attempt: Attempt, environment: Mapping[str, str], grant: Mapping[str, str], exec_signer: str = ""
 ) -> LaunchRequest:
     """Put together all that a provider needs to start an attempt's machine."""
     return LaunchRequest(
@@ -59,4 +59,5 @@ def launch_request(
         regions=run.job.resources.regions,
         secrets={**{name: environment[name] for name in run.job.secrets}, **grant},
         caller_environment=environment,
+        exec_signer=exec_signer,
     )

@@ -89,7 +89,10 @@ class Reconciler:
     Its steps return a `Pause`, or None if an action was taken, so that another may follow at once.
     """
 
-    def __init__(self, database: Database, poller: Poller, clock: Clock, *, keeps_machines: bool) -> None:
+    def __init__(
+        self, database: Database, poller: Poller, clock: Clock, exec_signer: str, *, keeps_machines: bool
+    ) -> None:
+        self._exec_signer = exec_signer
         self._database, self._poller, self._clock = database, poller, clock
         self._observer = Observer(poller, clock)
         self._placer = Placer(database, poller, clock, keeps_machines=keeps_machines)
@@ -275,7 +278,7 @@ class Reconciler:
             grant = store_grant(attempt, provider, store, self._clock()) | key
             self._set_rental(run, attempt, launch_sent_at=self._clock(), launches=rental.launches + 1)
             self._database.secure()
-            provider.launch(launch_request(run, attempt, access.accounts.environment, grant))
+            provider.launch(launch_request(run, attempt, access.accounts.environment, grant, self._exec_signer))
         except (ProviderError, NoStoreAccess) as error:
             fault = error.fault if isinstance(error, ProviderError) else Fault.CREDENTIALS
             if fault is not Fault.TRANSIENT:

@@ -18,6 +18,7 @@ from orchestrator.base.errors import BadInput, Mistake, OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.base.wording import span
 from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Doubt, Needs, Oversight
+from orchestrator.control.exec_keys import team_exec_key
 from orchestrator.control.remote.mailbox import Mailbox
 from orchestrator.control.remote.records import (
     IDLE_HEAD_EVERY,
@@ -138,6 +139,11 @@ class RemoteClient(ControllerClient):
     def owner(self) -> str | None:
         head = self.head
         return head.owner if head else None
+
+    def exec_key(self) -> bytes:
+        head = self.head
+        assert head, "a run of the remote controller is known only from its head"
+        return team_exec_key(head.public_key, self._accounts.settings.team_key)
 
     def latest(self) -> Replica:
         self._read()

@@ -23,6 +23,7 @@ from orchestrator.base.home import home
 from orchestrator.catalog.offer import Offers
 from orchestrator.convert.skypilot.names import NODE_IPS
 from orchestrator.market.provider import Fault, LaunchRequest, Machine, Provider, ProviderError
+from orchestrator.store.commands import SIGNER
 from orchestrator.store.opening import open_store
 from orchestrator.store.run_store import CODE
 from orchestrator_providers.local.this_machine import local_offer, node_addresses
@@ -110,7 +111,7 @@ def _start_agent(request: LaunchRequest, folder: Path, lock: BinaryIO) -> None:
     zipped = open_store(request.store_url, request.caller_environment).get(CODE) or b""
     with zipfile.ZipFile(io.BytesIO(zipped)) as code:
         code.extractall(folder / "code")
-    environment = {**request.caller_environment, **request.secrets, MARKER: str(folder)}
+    environment = {**request.caller_environment, **request.secrets, MARKER: str(folder), SIGNER: request.exec_signer}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(folder / "code"), environment.get("PYTHONPATH"))))
     # nvidia-smi, which chose the GPU, counts them in this order.
     environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

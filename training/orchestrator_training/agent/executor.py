@@ -1,5 +1,6 @@
 """Runs the commands of `orchestrate exec` that are meant for this machine, each once, and sends their output."""
 
+import os
 import threading
 import time
 from contextlib import suppress
@@ -8,7 +9,7 @@ from functools import partial
 from orchestrator.base.masking import Masker
 from orchestrator.store import commands
 from orchestrator.store.base import Store, StoreUnavailable
-from orchestrator.store.commands import STARTED_WITHIN, Command, CommandAddress, CommandEnd, OutputPart
+from orchestrator.store.commands import SIGNER, STARTED_WITHIN, Command, CommandAddress, CommandEnd, OutputPart
 from orchestrator.store.records import utc_now
 from orchestrator.store.run_store import DamagedRecord
 from orchestrator_training.agent.exec_process import ExecProcess
@@ -24,6 +25,7 @@ LAST_WORDS_S = 5.0
 CHECK_EVERY_S = 0.05
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 """A shell's exit codes."""
+NOT_ENTITLED = "it lacks the signature that the machine was launched for. Run it where the machine was launched"
 
 
 class Executor:
@@ -34,6 +36,7 @@ class Executor:
         self._spec = spec
         self._reporter = reporter
         self._mask = mask
+        self._signer = os.environ.get(SIGNER, "")
         self._environment = make_environment(spec, [])
         self._threads: dict[CommandAddress, threading.Thread] = {}
         self._slots = threading.Semaphore(MOST_AT_ONCE)
@@ -89,6 +92,8 @@ class Executor:
         return None
 
     def _obstacle(self, address: CommandAddress, command: Command) -> str | None:
+        if not command.is_signed_by(self._signer, self._store, address):
+            return NOT_ENTITLED
         if self._closed.is_set():
             return "the machine is ending"
         if address not in self._wanted():
