@@ -81,7 +81,7 @@ def has_a_url_password(text: str) -> bool:
 class Masker:
     """Hides the values of the named variables, and of any others whose names mark them as secret.
 
-    It also knows the password inside a URL or JSON among those values, and each of them URL-encoded or in base64.
+    It also knows the password inside a URL or JSON among those values, and each of them quoted, URL-encoded or in base64.
     """
 
     def __init__(self, environment: Mapping[str, str], names: Iterable[str] = ()) -> None:
@@ -180,9 +180,21 @@ def _secret_fields(value: Any, name: str = "") -> Iterator[str]:
         yield from _URL_PASSWORD.findall(value)
 
 
+def _as_quoted(secret: str) -> Iterator[str]:
+    """Spell a secret as JSON, Python and shells do between quotes, as in `print(os.environ)` or `export -p`."""
+    yield json.dumps(secret)[1:-1]
+    yield json.dumps(secret, ensure_ascii=False)[1:-1]
+    yield repr(secret)[1:-1]
+    # Within a longer text that has both kinds of quote.
+    yield repr(f'"{secret}')[2:-1]
+    yield re.sub(r'(["$`\\])', r"\\\1", secret)
+    yield secret.replace("'", "'\\''")
+    yield secret.replace("'", "'\"'\"'")
+
+
 def _spellings(secret: str) -> set[str]:
     raw = secret.encode(errors="replace")
-    spellings = {secret, quote(raw), quote(raw, safe=""), quote_plus(raw), json.dumps(secret)[1:-1]}
+    spellings = {secret, quote(raw), quote(raw, safe=""), quote_plus(raw), *_as_quoted(secret)}
     if len(raw) < 8:
         return spellings
     # Inside longer text, such as `user:password`, base64 spells it in one of three ways. The letters at the ends vary.

@@ -27,6 +27,8 @@ from orchestrator.workflows.schedules.state_mirror import StateMirror
 from orchestrator.workflows.schedules.status import describe_schedule, night_history
 
 NIGHTS_IN_A_SUMMARY = 30
+NO_HOLD = "limits.hold_on_failure=null"
+"""Nobody could run a command on a held machine, since the key for that goes with the runner."""
 
 
 def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callable[[str], None] = print) -> None:
@@ -47,7 +49,8 @@ def schedule_visit(*, summary: str | os.PathLike[str] | None = None, say: Callab
         schedules = Schedules(database)
         now = utc_now()
         earlier = schedules.get(exported.rules.name)
-        rules = exported.rules.but(job_file=str(Path(exported.rules.job_file).absolute()))
+        overrides = (*exported.rules.overrides, NO_HOLD)
+        rules = exported.rules.but(job_file=str(Path(exported.rules.job_file).absolute()), overrides=overrides)
         claimed_until = earlier.claimed_until if earlier else now - ON_TIME
         schedule = Schedule(
             **dict(rules),

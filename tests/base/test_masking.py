@@ -1,5 +1,7 @@
 import base64
 import json
+import subprocess
+import sys
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -12,6 +14,23 @@ SECRET = 'pl@nted/sec ret+1"?'
 @pytest.mark.parametrize("spell", [str, quote, quote_plus, lambda text: quote(text, safe=""), json.dumps])
 def test_a_secret_is_masked_however_it_is_escaped(spell):
     assert Masker({"MINE": SECRET}, ["MINE"])(f"<{spell(SECRET)}>").replace('"', "") == f"<{MASK}>"
+
+
+@pytest.mark.parametrize("secret", ["planted$1", "planted'1", "planted\\'\"é`1"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["bash", "-c", "export -p; set"],
+        ["sh", "-c", "export -p"],
+        [sys.executable, "-Ic", "import os; print(os.environ, ['\"' + os.environ['MINE']])"],
+        [sys.executable, "-Ic", "import json, os; print(json.dumps(dict(os.environ), ensure_ascii=False))"],
+    ],
+    ids=["bash", "sh", "repr", "json"],
+)
+def test_a_secret_is_masked_in_a_listing_of_the_environment(secret, command):
+    environment = {"MINE": secret, "LC_ALL": "C.UTF-8"}
+    listing = subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL, encoding="utf-8")
+    assert ("planted" in listing, "planted" in Masker(environment, ["MINE"])(listing)) == (True, False)
 
 
 @pytest.mark.parametrize("user", ["", "a:", "ab:", "abc:"])

@@ -18,8 +18,8 @@ def until_held(office):
     raise AssertionError("no machine was held")
 
 
-def sweep_with_a_failure(office, hold, times_the_cost):
-    office.fate_of = lambda job: EndReason.DIVERGED if job.train.seed == 0 else None
+def sweep_with_a_failure(office, hold, times_the_cost, failing_seed=0):
+    office.fate_of = lambda job: EndReason.DIVERGED if job.train.seed == failing_seed else None
     grid = {"train.seed": [0, 1, 2]}
     budget = times_the_cost * orchestrator.sweep_plan(office.job, grid=grid).total_usd
     settings = [f"limits.hold_on_failure={hold}", "sweep.parallel=1", f"sweep.budget={budget}"]
@@ -44,8 +44,9 @@ def test_a_sweep_goes_on_beside_a_held_trial(office):
     assert orchestrator.status(held.id).hold_usd == pytest.approx(held.hold.usd_per_hour / 4)
 
 
-def test_a_hold_does_not_use_up_what_the_other_trials_need(office):
-    finished(office, sweep_with_a_failure(office, "8h", 4))
+@pytest.mark.parametrize(("times_the_cost", "failing_seed"), [(4, 0), (3.4, 1)], ids=["two are left", "just enough"])
+def test_a_hold_does_not_use_up_what_the_other_trials_need(office, times_the_cost, failing_seed):
+    finished(office, sweep_with_a_failure(office, "8h", times_the_cost, failing_seed))
 
 
 def test_cancelling_a_pipeline_that_has_failed_ends_its_hold(office):

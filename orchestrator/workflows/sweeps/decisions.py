@@ -115,7 +115,7 @@ def next_steps(sweep: Sweep, trials: Trials, now: datetime) -> list[Step]:
         why = f"it was not started, since {ERRORS_BEFORE_GIVING_UP} trials failed with an error and none succeeded"
         return [*stops, *(Drop(run, EndReason.CANCELLED, why) for run in queued)]
     starts = _choose_starts(sweep, own, free_slots, now)
-    if starts or sweep.budget is None or not _none_is_spending(own):
+    if starts or sweep.budget is None or not _none_is_spending(own, now):
         return [*stops, *starts]
     why = f"the sweep's budget of {dollars(sweep.budget)} is used up"
     return [Drop(run, EndReason.BUDGET, why) for run in queued]
@@ -232,7 +232,7 @@ def _choose_starts(sweep: Sweep, own: Trials, free_slots: int, now: datetime) ->
     for candidate in waiting:
         if len(chosen) < free_slots and HEADROOM * (candidate.need_usd + _total_need_usd(chosen)) <= free_usd:
             chosen.append(candidate)
-    if not chosen and _none_is_spending(own):
+    if not chosen and _none_is_spending(own, now):
         # The last trial may have what is left, if that is what it is predicted to cost.
         chosen = [candidate for candidate in waiting if candidate.need_usd <= free_usd][:1]
     if not chosen:
@@ -253,8 +253,9 @@ def _total_need_usd(waiting: Sequence[_Waiting]) -> float:
     return sum(candidate.need_usd for candidate in waiting)
 
 
-def _none_is_spending(own: Trials) -> bool:
-    return all(run.settled or run.queued for _, run in own)
+def _none_is_spending(own: Trials, now: datetime) -> bool:
+    """Tell whether it is known what is left of the budget. A hold is counted to its end already."""
+    return all(run.settled or run.queued or run.attempt_on_hold(now) for _, run in own)
 
 
 def _needs_another_share(trial: Trial, run: Run, now: datetime) -> bool:

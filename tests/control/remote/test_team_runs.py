@@ -7,7 +7,10 @@ import pytest
 
 import orchestrator
 from orchestrator.base.errors import NoOffer
+from orchestrator.control.clients import Clients
+from orchestrator.control.exec_keys import own_exec_key, team_exec_key
 from orchestrator.market.accounts import Accounts
+from orchestrator.store.commands import signer_of
 from orchestrator.store.records import EndReason
 from tests.support.command import run, run_json
 from tests.support.jobs import mistakes_of, write_job
@@ -216,6 +219,23 @@ def test_a_state_that_cannot_be_read_keeps_nobody_from_their_own_runs(team, offi
     assert (list(inventory.unknown), "aws" in inventory.set_up) == (["the team's controller"], True)
     with orchestrator.dashboard(0) as served, urlopen(served.url.replace("/?", "/runs?")) as page:
         assert own.id in page.read().decode()
+
+
+def test_colleagues_can_sign_commands_for_the_teams_machines_and_not_for_each_others_own(team, office):
+    def signer(run_id):
+        client, _ = Clients().find(run_id)
+        return signer_of(client.exec_key())
+
+    launched = orchestrator.launch(team.job)
+    office.pass_time(minutes=1)
+    (request,) = team.requests
+    own_keys = []
+    for name in ("ada", "bo"):
+        team.be(name)
+        assert signer(launched.id) == request.exec_signer
+        own_keys.append(own_exec_key())
+    assert len({request.exec_signer, *map(signer_of, own_keys)}) == 3
+    assert team_exec_key("public", "a team key") not in {team_exec_key("public", None), team_exec_key("public", "new")}
 
 
 def test_a_colleague_ends_a_hold_through_the_remote_controller(team, office):

@@ -10,6 +10,7 @@ from orchestrator.state.alerts import Alert
 from orchestrator.state.database import Database
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
+from orchestrator.store.records import EndReason
 from orchestrator.workflows.schedules.github_actions import VARIABLE
 from orchestrator.workflows.schedules.state_mirror import Overtaken, StateMirror
 from tests.support.jobs import mistakes_of
@@ -118,6 +119,16 @@ def test_visits_with_nothing_but_the_store_launch_once_replace_a_lost_machine_an
     assert [name[-2:] for name in office.launched] == ["-1", "-2"]
     assert len(list((office.folder / "state" / "visits").glob("*/state.db.gz"))) == 1
     assert orchestrator.runs() == []
+
+
+@pytest.mark.parametrize("keys", ["{}", "stages: [{{name: one, {}}}, {{name: two}}]"], ids=["a run", "a stage"])
+def test_a_visit_pays_for_no_hold_since_nobody_could_use_it(office, visit, keys):
+    office.fate_of = lambda job: EndReason.USER_ERROR
+    office.job.write_text(f"{office.job.read_text()}\n{keys.format('limits: {hold_on_failure: 8h}')}\n")
+    visit(hours=8)
+    visit(minutes=46)
+    visit(minutes=30)
+    assert (len(office.launched), office.machines) == (1, {})
 
 
 def test_two_repositories_with_one_store_and_one_schedule_name_each_get_their_night(office, visit, monkeypatch):
