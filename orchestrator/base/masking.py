@@ -81,7 +81,7 @@ def has_a_url_password(text: str) -> bool:
 class Masker:
     """Hides the values of the named variables, and of any others whose names mark them as secret.
 
-    It also knows the password inside a URL or JSON among those values, and each of them quoted, URL-encoded or in base64.
+    It also knows the password inside a URL or JSON among those values, and each one quoted, URL-encoded or in base64.
     """
 
     def __init__(self, environment: Mapping[str, str], names: Iterable[str] = ()) -> None:

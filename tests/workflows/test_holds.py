@@ -44,7 +44,7 @@ def test_a_sweep_goes_on_beside_a_held_trial(office):
     assert orchestrator.status(held.id).hold_usd == pytest.approx(held.hold.usd_per_hour / 4)
 
 
-@pytest.mark.parametrize(("times_the_cost", "failing_seed"), [(4, 0), (3.4, 1)], ids=["two are left", "just enough"])
+@pytest.mark.parametrize(("times_the_cost", "failing_seed"), [(4, 0), (3.5, 1)], ids=["two are left", "just enough"])
 def test_a_hold_does_not_use_up_what_the_other_trials_need(office, times_the_cost, failing_seed):
     finished(office, sweep_with_a_failure(office, "8h", times_the_cost, failing_seed))
 
