@@ -16,8 +16,11 @@ SHORTEST_START = 4
 
 _LOOKS_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+_URL_TOKEN = re.compile(r"(?<=://)[\w-]{16,}(?=[:@][^\s/]*(?<=@))")
+"""A token in the place of a user's name."""
 _NAMED_SECRET = re.compile(
-    r"""((?:(?<![\w-])--[\w-]*(?:token|secret|passwd|password|key) +|(?:token|secret|passwd|password|key)=|bearer +))"""
+    r"""((?:(?<![\w-])--[\w-]*(?:token|secret|passwd|password|key) +|"""
+    r"""(?:token|secret|passwd|password|key|signature|[?&]sig)=|bearer +))"""
     r"""(?!["']?\$|--)(?:"[^"]*"|'[^']*'|[^\s"'&]+)""",
     re.IGNORECASE,
 )
@@ -118,6 +121,7 @@ class Masker:
         """
         text = _NAMED_SECRET.sub(rf"\1{MASK}", self(text))
         text = _URL_PASSWORD.sub(lambda url: url[0].removesuffix(f"{url[1]}@") + f"{MASK}@", text)
+        text = _URL_TOKEN.sub(MASK, text)
         return MASK if looks_secret(key) or self.finds_a_secret(text) else text
 
     def cut_off(self, text: str) -> str:

@@ -24,7 +24,7 @@ def curve_blocks(runs: Sequence[Run], metrics: Sequence[RunMetrics]) -> Iterator
             yield Curves(f"{title} of each run, by step", series)
     for run, read in zip(runs, metrics, strict=True):
         if read.error is not None:
-            yield Text(f"The curve of {run.id} is missing: {read.error}", "dim")
+            yield Text(f"The curve of {run.id} is {read.shortfall}: {read.error}", "dim")
         elif not any(read.by_attempt.values()):
             yield Text(f"The store has no curve of {run.id}.", "dim")
 

@@ -1,6 +1,5 @@
 """Gathers what a report shows, and gives reports and plans in the formats that people pass on."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
@@ -9,7 +8,6 @@ from itertools import islice
 from typing import Literal, get_args
 
 from orchestrator.base.concurrency import gather
-from orchestrator.base.errors import OrchestrateError
 from orchestrator.base.masking import Masker
 from orchestrator.control.clients import Clients
 from orchestrator.job.values import option, pick
@@ -18,16 +16,15 @@ from orchestrator.reports.cost_pages import cost_page
 from orchestrator.reports.markdown import as_markdown
 from orchestrator.reports.page import Block, Heading, Page, Text
 from orchestrator.reports.plan_pages import plan_page
-from orchestrator.reports.run_pages import Metrics, RunMetrics, run_blocks
+from orchestrator.reports.run_pages import RunMetrics, run_blocks
 from orchestrator.reports.spreadsheets import plan_csv, report_csv
 from orchestrator.reports.summary import Report, make_report
+from orchestrator.results.kept_streams import kept_run
 from orchestrator.run.costs import costs_of
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
-from orchestrator.store.opening import open_store
 from orchestrator.store.records import utc_now
-from orchestrator.store.streams import StreamReader
 from orchestrator.workflows.sweeps.record import Sweeps, find_runs
 
 Format = Literal["html", "markdown", "csv", "json"]
@@ -84,27 +81,18 @@ def read_format(typed: str) -> str:
 
 
 def read_metrics(runs: Sequence[Run]) -> list[RunMetrics]:
-    """Read the runs' metrics from their stores, all at once. A store that fails or is slow gives an error instead."""
-    answers = gather({run.id: partial(_metrics_in_store, run) for run in runs}, STORE_WAIT_S)
+    """Read the runs' metrics, all at once. A store that fails or is slow gives an error, with what has been read."""
+    kept = {run.id: kept_run(run) for run in runs}
+    reads = {run.id: partial(kept[run.id].read_metrics, run) for run in runs if not run.removed}
+    errors = gather(reads, STORE_WAIT_S)
     mask = Masker(os.environ)
     metrics = []
-    for answer in answers.values():
-        if isinstance(answer, Exception):
-            metrics.append(RunMetrics({}, error=mask(str(answer))))
+    for run in runs:
+        if run.removed:
+            metrics.append(RunMetrics({}, f"the run was removed {run.removed.when}"))
         else:
-            metrics.append(RunMetrics(answer))
-    return metrics
-
-
-def _metrics_in_store(run: Run) -> Metrics:
-    if run.removed:
-        raise OrchestrateError(f"the run was removed {run.removed.when}")
-    store = open_store(run.store_url)
-    metrics = {}
-    for attempt in run.attempts:
-        if attempt.heartbeat:
-            lines = StreamReader(store, attempt.number, "metrics").new_lines()
-            metrics[attempt.number] = [json.loads(line) for line in lines]
+            error = errors[run.id]
+            metrics.append(RunMetrics(kept[run.id].metrics, None if error is None else mask(str(error))))
     return metrics
 
 

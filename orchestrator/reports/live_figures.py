@@ -44,6 +44,8 @@ def outlook_figures(run: RunStatus, now: datetime) -> Iterator[Figure]:
     """Give the time and the dollars that a run still needs, and what its limits leave it."""
     if run.at_rest:
         return
+    if run.no_step_for_s:
+        yield Figure("No step for", span(run.no_step_for_s), "its log may say why", "warning")
     if run.seconds_left:
         hint = "once it has a machine"
         if run.usd_to_finish is not None:

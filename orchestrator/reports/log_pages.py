@@ -7,10 +7,11 @@ from urllib.parse import urlencode
 from orchestrator.base.errors import BadInput, Mistake, quoted
 from orchestrator.base.wording import counted
 from orchestrator.reports.page import Block, Cell, Links, Log, LogRow, LogSearch, Page, Text
+from orchestrator.results.kept_streams import TAIL_LINES, kept_run
 from orchestrator.results.logs import LogLine, log_lines
 from orchestrator.run.run import Run
 
-MOST_LINES = 2000
+MOST_LINES = TAIL_LINES - 1
 MOST_MATCHES = 500
 LINES_AROUND = 200
 
@@ -41,14 +42,13 @@ def log_page(run: Run, sought: str = "", line: str = "") -> Page:
 
 
 def _end(run: Run) -> tuple[str, Block]:
-    lines = deque(log_lines([run], run.store_url, tail=MOST_LINES + 1), MOST_LINES + 1)
+    lines = kept_run(run).read_log_tail(run)
     if not lines:
         return "", Text("Nothing has been printed yet.")
     subtitle = "The whole log."
     if len(lines) > MOST_LINES:
-        lines.popleft()
         subtitle = f"The last {MOST_LINES:,} lines. A search covers them all."
-    return subtitle, Log([LogRow(Cell(f"#{line.attempt}", "dim"), line.text) for line in lines])
+    return subtitle, Log([LogRow(Cell(f"#{line.attempt}", "dim"), line.text) for line in lines[-MOST_LINES:]])
 
 
 def _matches(run: Run, sought: str, path: str) -> tuple[str, Block]:

@@ -44,6 +44,7 @@ MOST_ROWS = 200
 
 Metrics = Mapping[int, Sequence[Mapping[str, float]]]
 """For each attempt's number, an entry for each step that it logged."""
+StepValue = tuple[float, float]
 
 
 class RunMetrics(NamedTuple):
@@ -51,7 +52,11 @@ class RunMetrics(NamedTuple):
 
     by_attempt: Metrics
     error: str | None = None
-    """Why its store could not be read."""
+    """Why its store could not be read to the end."""
+
+    @property
+    def shortfall(self) -> str:
+        return "incomplete" if any(self.by_attempt.values()) else "missing"
 
 
 def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
@@ -114,7 +119,7 @@ def run_blocks(run: Run, metrics: RunMetrics, now: datetime) -> Iterator[Block]:
     if drawn:
         yield _timeline(run, drawn, metrics.by_attempt)
     if metrics.error is not None:
-        yield Text(f"Its curve is missing: {metrics.error}", "dim")
+        yield Text(f"Its curve is {metrics.shortfall}: {metrics.error}", "dim")
     rows = [
         (
             str(attempt.number),
@@ -165,10 +170,12 @@ def _timeline(run: Run, timed: Sequence[tuple[Attempt, Stretches]], metrics: Met
         start_s = (attempt.started_at - run.created_at).total_seconds()
         stretches += _stretches(attempt, times, start_s)
         entries = metrics.get(attempt.number, ())
-        points = _points(attempt, times, start_s, entries, metric)
-        if points:
-            curves.append([_mean(points[index : index + stride]) for index in range(0, len(points), stride)])
-        held_out += _points(attempt, times, start_s, entries, f"eval_{metric}")[::stride]
+        values = _values(entries, metric)
+        means = [_mean(values[index : index + stride]) for index in range(0, len(values), stride)]
+        if means:
+            curves.append(_points(attempt, times, start_s, means))
+        held_out += _points(attempt, times, start_s, _values(entries, f"eval_{metric}"))
+    held_out = held_out[:: -(math.ceil(len(held_out) / MOST_POINTS) or 1)][::-1]
     return Timeline(f"The {metric} of run {run.id}, over its attempts", metric, stretches, curves, held_out)
 
 
@@ -191,21 +198,22 @@ def _stretches(attempt: Attempt, times: Stretches, start_s: float) -> Iterator[S
         at_s += seconds
 
 
-def _points(
-    attempt: Attempt, times: Stretches, start_s: float, entries: Sequence[Mapping[str, float]], metric: str
-) -> list[Point]:
+def _values(entries: Sequence[Mapping[str, float]], metric: str) -> list[StepValue]:
+    return [(entry["step"], entry[metric]) for entry in entries if abs(entry.get(metric, math.nan)) < LARGEST_DRAWN]
+
+
+def _mean(values: Sequence[StepValue]) -> StepValue:
+    last_step, _ = values[-1]
+    return last_step, sum(value for _, value in values) / len(values)
+
+
+def _points(attempt: Attempt, times: Stretches, start_s: float, values: Sequence[StepValue]) -> list[Point]:
     """Place a metric's values in time. Entries carry none, so the steps are spread evenly over the training."""
     steps = max(attempt.last_step - attempt.resumed_from, 1)
     step_s = (times.kept_s + times.lost_s) / steps
     training_from_s = start_s + times.starting_s
     points = []
-    for entry in entries:
-        value = entry.get(metric, math.nan)
-        if abs(value) < LARGEST_DRAWN:
-            at_s = training_from_s + step_s * min(entry["step"] - attempt.resumed_from, steps)
-            points.append(Point(at_s, value, f"Step {entry['step']:.0f}: {value:.4g}"))
+    for step, value in values:
+        at_s = training_from_s + step_s * min(step - attempt.resumed_from, steps)
+        points.append(Point(at_s, value, f"Step {step:.0f}: {value:.4g}"))
     return points
-
-
-def _mean(points: Sequence[Point]) -> Point:
-    return Point(points[-1].x, sum(point.y for point in points) / len(points))

@@ -72,7 +72,7 @@ class _LogReader:
         boot_logs: dict[int, list[str]] = {}
         for attempt in reversed(attempts):
             if attempt.ended_at:
-                boot_logs[attempt.number] = _boot_log(attempt)[-count:] if count else []
+                boot_logs[attempt.number] = boot_log_lines(attempt)[-count:] if count else []
                 count -= len(boot_logs[attempt.number])
             streams[attempt.number] = StreamReader(self._store, attempt.number, "logs")
             count -= streams[attempt.number].skip_to_last_lines(count)
@@ -91,11 +91,11 @@ class _LogReader:
                 yield LogLine(number, text)
             if attempt.ended_at or is_last_read:
                 self._finished.add(number)
-                for text in self._shortened_boot_logs.get(number, _boot_log(attempt)):
+                for text in self._shortened_boot_logs.get(number, boot_log_lines(attempt)):
                     yield LogLine(number, text)
 
 
-def _boot_log(attempt: Attempt) -> list[str]:
+def boot_log_lines(attempt: Attempt) -> list[str]:
     """Give the provider's console output, which is all that there is if the agent never reported."""
     return [] if attempt.heartbeat else attempt.rental.boot_log.splitlines()
 

@@ -52,11 +52,19 @@ def find_idle_gpu(readings: Readings | None, job: Job, assignment: Assignment) -
     percent = fmean(activity.gpu_percents)
     if percent >= IDLE_BELOW_PERCENT and not _count_unused(activity):
         return None
+    if _is_empty(activity) and not job.command:
+        # Our trainer has stepped on a GPU, so nvidia-smi is speaking of another.
+        return None
     cause = _find_cause(activity, readings.gpu_total_gib, job, assignment)
     subject = "The GPU was" if len(activity.gpu_percents) == 1 else "The GPUs were"
     finding = f"{subject} busy for only {percent:.0f}% of the last {activity.seconds / 60:.0f} minutes of training."
     text = f"{finding} Likely cause: {_explain(cause, activity, job)}"
     return IdleGpu(cause=cause, gpu_percent=round(percent, 1), over_s=activity.seconds, text=text)
+
+
+def _is_empty(activity: Activity) -> bool:
+    holds_nothing = activity.gpu_gib is not None and activity.gpu_gib < EMPTY_BELOW_GIB
+    return holds_nothing and max(activity.gpu_percents) < UNUSED_BELOW_PERCENT
 
 
 def _count_unused(activity: Activity) -> int:
@@ -67,8 +75,7 @@ def _count_unused(activity: Activity) -> int:
 
 
 def _find_cause(activity: Activity, gpu_total_gib: float | None, job: Job, assignment: Assignment) -> IdleCause:
-    is_empty = activity.gpu_gib is not None and activity.gpu_gib < EMPTY_BELOW_GIB
-    if job.command and is_empty and max(activity.gpu_percents) < UNUSED_BELOW_PERCENT:
+    if _is_empty(activity):
         return "not_on_gpu"
     if _count_unused(activity):
         return "unused_gpus"

@@ -21,6 +21,10 @@ from orchestrator.run.scores import paired_scores, scores_of
 from orchestrator.store.readings import MachineReading, Readings
 from orchestrator.store.records import Answer, EndReason, Publication, ResumeReceipt, ScorePair, Scores
 
+STALLED_AFTER_S = 300.0
+STALLED_AFTER_STEPS = 10
+"""A run says that its steps have stopped after the longer of these two. The watchdog waits longer still."""
+
 
 class EventStatus(Frozen):
     """One thing that has happened to a run."""
@@ -157,6 +161,8 @@ class RunStatus(Frozen):
     pipeline: str | None = None
     tokens_per_second: float | None = None
     """Over the latest steps and the time between them, on all GPUs together."""
+    no_step_for_s: float | None = None
+    """Set while it should be training, and its next step is long overdue. It has no `tokens_per_second` then."""
     usd_to_finish: float | None = None
     """What `seconds_left` and the result's delivery will cost on the present machine. Null while it has none."""
     budget: float | None = None
@@ -193,7 +199,11 @@ def status_of(run: Run, now: datetime) -> RunStatus:
     step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
     if step_s is not None and run.current:
         step_s = measured_step_s(run.current) or step_s
-    seconds_left = None if step_s is None else step_s * max(total_steps - run.last_step, 0)
+    # After an early stop, the result is there before the last step.
+    is_trained = run.latest and run.latest.heartbeat and run.latest.heartbeat.summary
+    steps_left = 0 if is_trained else max(total_steps - run.last_step, 0)
+    seconds_left = None if step_s is None else step_s * steps_left
+    no_step_for_s = _no_step_for_s(run.current) if steps_left else None
     budget = run.job.limits.budget
     machine = _latest_reading(run.current)
     summary = latest("summary")
@@ -250,7 +260,8 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         hold_usd=sum(attempt.hold_usd(now) for attempt in run.attempts),
         deadline=run.job.limits.due(run.created_at),
         overrun_usd=sum(attempt.overrun_usd(now) for attempt in run.attempts),
-        tokens_per_second=latest("tokens_per_second"),
+        tokens_per_second=None if no_step_for_s else latest("tokens_per_second"),
+        no_step_for_s=no_step_for_s,
         usd_to_finish=_usd_to_finish(run.current, seconds_left),
         budget=budget,
         budget_left_usd=None if budget is None else max(budget - run.held_usd(now), 0),
@@ -270,6 +281,16 @@ def _readings(attempt: Attempt | None) -> Readings | None:
 def _latest_reading(attempt: Attempt | None) -> MachineReading:
     readings = _readings(attempt)
     return readings.latest if readings else MachineReading()
+
+
+def _no_step_for_s(attempt: Attempt | None) -> float | None:
+    """Give the time since the last step if that is unusually long, by the machine's own clock."""
+    beat = attempt.heartbeat if attempt else None
+    if not (attempt and attempt.last_step_at and beat and beat.phase == "training"):
+        return None
+    quiet_s = (beat.at - attempt.last_step_at).total_seconds()
+    usual_s = measured_step_s(attempt) or beat.seconds_per_step or 0
+    return quiet_s if quiet_s > max(STALLED_AFTER_S, STALLED_AFTER_STEPS * usual_s) else None
 
 
 def _idle_gpu(run: Run) -> IdleGpu | None:

@@ -79,12 +79,15 @@ class StreamWriter:
 
 
 class StreamReader:
-    """Follows an attempt's lines in the store, with one chunk in memory at a time."""
+    """Follows an attempt's lines in the store, with one chunk in memory at a time.
 
-    def __init__(self, store: Store, attempt: int, stream: Stream) -> None:
+    It notes in `bytes_read` how far it has come in each chunk, so that another reader can go on from there.
+    """
+
+    def __init__(self, store: Store, attempt: int, stream: Stream, bytes_read: dict[str, int] | None = None) -> None:
         self._store = store
         self._prefix = f"{attempt_prefix(attempt)}{stream}/"
-        self._bytes_read: dict[str, int] = {}
+        self._bytes_read = {} if bytes_read is None else bytes_read
 
     def new_lines(self) -> Iterator[str]:
         """Read the lines that have arrived since the last call."""

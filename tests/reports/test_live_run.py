@@ -1,5 +1,9 @@
 import io
+import json
+import math
 import re
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from rich.console import Console
@@ -10,12 +14,15 @@ from orchestrator.base.masking import Masker
 from orchestrator.cli.views.live import _RunView
 from orchestrator.control.requests import RecordScores
 from orchestrator.reports.html import as_html
-from orchestrator.reports.page import Figures, Usage
+from orchestrator.reports.page import Figures, Timeline, Usage
+from orchestrator.results import kept_streams
 from orchestrator.run.scores import paired_scores
-from orchestrator.store.records import Answer
+from orchestrator.store.base import StoreUnavailable
+from orchestrator.store.folder import FolderStore
+from orchestrator.store.records import Answer, Summary
 from orchestrator.web.routes import NAVIGATION, page_at
 from tests.support.command import run, run_json
-from tests.support.readings import pass_measured_time
+from tests.support.readings import pass_measured_time, record_store_requests
 
 LIMITS = {"limits": {"budget": 5, "deadline": "9h"}}
 
@@ -168,6 +175,16 @@ def test_the_page_has_tags_settings_and_answers_and_no_secret(office, monkeypatc
             "curl -H 'Authorization: Bearer abc' x?token=d&e",
             "curl -H 'Authorization: Bearer ***' x?token=***&e",
         ),
+        (
+            "setup",
+            "wget 'https://x.org/a?X-Amz-Signature=f0&sig=e1'",
+            "wget 'https://x.org/a?X-Amz-Signature=***&sig=***'",
+        ),
+        (
+            "setup",
+            f"git clone https://{'f0' * 10}@x.org/a ssh://git@x.org/b",
+            "git clone https://***@x.org/a ssh://git@x.org/b",
+        ),
         ("command", f"login hf_{'a' * 34}", "***"),
         ("command", "x.py --token $HF_TOKEN --max-tokens 5 --no-key --lr 1", None),
         ("secrets", '["HF_TOKEN"]', None),
@@ -186,3 +203,75 @@ def test_a_benchmarks_score_is_not_called_held_out(office):
     for run_id in (scored, scored_later):
         labels = re.findall(r"(?m)^ +(\S.*?) +\S+ before training", run("status", run_id).stdout)
         assert labels == ["Held-out loss", "Held-out exact match", "Benchmark gsm8k"]
+
+
+def timeline_on(page):
+    return next(block for block in page.blocks if isinstance(block, Timeline))
+
+
+def test_an_open_page_reads_each_step_once_and_nothing_of_a_run_at_rest(office, monkeypatch):
+    run_id = start(office)
+    office.pass_time(minutes=25)
+    office.preempt()
+    office.pass_time(minutes=15)
+    page_of(office, run_id)
+    office.pass_time(minutes=1)
+    requests = record_store_requests(monkeypatch)
+    pages = [page_of(office, run_id) for _ in range(5)]
+    assert requests == ["attempts/0002/metrics/", "attempts/0002/metrics/000000"]
+    steps = [attempt.last_step - attempt.resumed_from for attempt in office.database.get(run_id).attempts]
+    assert [len(curve) for curve in timeline_on(pages[-1]).curves] == steps
+    office.finish()
+    page_of(office, run_id)
+    requests.clear()
+    monkeypatch.setattr(kept_streams, "time", SimpleNamespace(monotonic=lambda: math.inf))
+    page_of(office, run_id)
+    assert requests == []
+
+
+def test_a_store_that_refuses_is_not_asked_at_each_refresh_and_the_curve_stays(office, monkeypatch):
+    run_id = start(office)
+    office.pass_time(minutes=5)
+    curves = timeline_on(page_of(office, run_id)).curves
+    office.pass_time(minutes=1)
+    monkeypatch.setattr(FolderStore, "get", Mock(side_effect=StoreUnavailable("too many requests")))
+    requests = record_store_requests(monkeypatch)
+    *_, page = (page_of(office, run_id) for _ in range(5))
+    assert len(requests) == 2
+    assert "Its curve is incomplete: too many requests" in as_html(page)
+    assert len(timeline_on(page).curves[0]) == len(curves[0])
+
+
+def test_a_long_runs_curve_keeps_every_evaluation(office):
+    run_id = start(office)
+    (machine,) = office.machines.values()
+    for step in range(1, 2001):
+        machine.streams["metrics"].add(json.dumps({"step": step, "loss": 1} | ({} if step % 500 else {"eval_loss": 1})))
+    office.pass_time(minutes=1)
+    timeline = timeline_on(page_of(office, run_id))
+    assert (len(timeline.curves[0]) <= 400, len(timeline.held_out)) == (True, 4)
+
+
+def test_a_run_that_has_stopped_stepping_says_so_in_place_of_its_speed(office):
+    run_id = start(office)
+    pass_measured_time(office, 8, 90)
+    office.steps_a_minute = 0
+    pass_measured_time(office, 3, 0)
+    assert orchestrator.status(run_id).no_step_for_s is None
+    pass_measured_time(office, 9, 0)
+    status = orchestrator.status(run_id)
+    assert (status.no_step_for_s, status.tokens_per_second) == (720, None)
+    assert figures_on(page_of(office, run_id))["No step for"].value == "12m 00s"
+    for text in (run("status", run_id).stdout, followed(run_id, is_terminal=True)):
+        assert re.search("No step for +12m", text)
+
+
+def test_no_time_is_left_after_an_early_stop(office):
+    run_id = start(office)
+    office.pass_time(minutes=8)
+    (machine,) = office.machines.values()
+    office.steps_a_minute = 0
+    machine.beat = machine.beat.but(phase="merging", summary=Summary(step=5, versions={}))
+    office.pass_time(minutes=10)
+    assert orchestrator.status(run_id).seconds_left == 0
+    assert figures_on(page_of(office, run_id)).keys().isdisjoint({"Time left", "No step for"})

@@ -1,11 +1,15 @@
+import time
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
 import orchestrator
 from orchestrator.reports.log_pages import LINES_AROUND, MOST_LINES, MOST_MATCHES, log_page
 from orchestrator.reports.page import Log
+from orchestrator.results import kept_streams
 from tests.support.jobs import mistakes_of
+from tests.support.readings import record_store_requests
 
 
 @pytest.fixture
@@ -59,3 +63,26 @@ def test_a_search_of_a_large_log_counts_all_matches_in_bounded_memory(logged):
 def test_a_line_that_is_not_there_is_named(logged, line, problem):
     (mistake,) = mistakes_of(log_page, logged(["one", "two"]), "", line)
     assert problem in str(mistake)
+
+
+def test_an_open_log_asks_the_store_only_for_what_a_heartbeat_has_brought(logged, monkeypatch):
+    for _ in range(3):
+        run = logged(["x" * 1000] * 100)
+    log_page(run)
+    run = logged(["news"])
+    requests = record_store_requests(monkeypatch)
+    pages = [log_page(run) for _ in range(5)]
+    assert requests == ["attempts/0001/logs/", "attempts/0001/logs/000003"]
+    assert [len(log_on(page).rows) for page in pages] == [301] * 5
+
+
+def test_a_log_goes_on_without_a_controller_and_skips_what_nobody_has_followed(logged, monkeypatch):
+    run = logged(["first"])
+    log_page(run)
+    for _ in range(3):
+        logged(["x" * 100] * MOST_LINES)
+    logged(["last"])
+    monkeypatch.setattr(kept_streams, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+    requests = record_store_requests(monkeypatch)
+    assert log_on(log_page(run)).rows[-1].text == "last"
+    assert "attempts/0001/logs/000000" not in requests

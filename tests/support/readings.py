@@ -3,6 +3,7 @@
 import os
 from itertools import cycle
 
+from orchestrator.store.folder import FolderStore
 from orchestrator.store.readings import GpuReading, MachineReading
 from orchestrator.store.records import utc_now
 from orchestrator_training.agent.recorder import Recorder
@@ -66,3 +67,21 @@ def pass_measured_time(office, minutes, *percents, **options):
         machine.beat = machine.beat.but(readings=machine.recording.readings, loss=0.4321, tokens_per_second=12345.6)
         office.pass_time(minutes=1)
     return machine.recording
+
+
+def record_store_requests(monkeypatch):
+    """Returns a list that gets each key and prefix of logs or metrics which a folder, at S3's pace, is asked for."""
+    requests = []
+
+    def recorded(method):
+        def call(store, key):
+            if "/logs/" in key or "/metrics/" in key:
+                requests.append(key)
+            return method(store, key)
+
+        return call
+
+    monkeypatch.setattr(FolderStore, "slowest_report_s", 30)
+    for name in ("get", "list"):
+        monkeypatch.setattr(FolderStore, name, recorded(getattr(FolderStore, name)))
+    return requests

@@ -3,7 +3,7 @@ import pytest
 from orchestrator.run.idleness import find_idle_gpu
 from orchestrator.store.readings import MOST_POINTS, GpuReading, MachineReading
 from orchestrator.store.records import Assignment, utc_now
-from orchestrator_training.agent.recorder import Recorder, TokenRate
+from orchestrator_training.agent.recorder import Recorder, TokenRate, typical_step_s
 from orchestrator_training.agent.sampler import merge_nodes
 from tests.support.jobs import job_with
 from tests.support.readings import Recording
@@ -58,6 +58,20 @@ def test_a_commands_tokens_a_second_come_from_its_running_total_which_a_resume_c
     assert [rate.add(at_s, 1, metrics) for at_s, metrics in logged] == [None, None, None, 50]
 
 
+def test_a_fast_commands_steps_that_arrive_in_bunches_give_their_true_rate():
+    rate = TokenRate(is_command=True)
+    # A step takes 8 ms, and the agent looks every 200 ms.
+    rates = [rate.add(step // 25 * 0.2 + step * 1e-6, 0.008, {"num_tokens": 8 * step}) for step in range(1, 6000)]
+    assert all(900 < known < 1100 for known in rates if known is not None)
+    assert rates[-1] == pytest.approx(1000, rel=0.01)
+
+
+def test_a_typical_step_has_its_share_of_the_generation_that_opens_a_cycle():
+    assert typical_step_s([50, 2, 2, 2, 2], cycle_steps=1) == 2
+    assert typical_step_s([90, 2, 2, 2, *[34, 2, 2, 2] * 3, 34], cycle_steps=4) == 10
+    assert typical_step_s([34, 2], cycle_steps=4) == 18
+
+
 @pytest.mark.parametrize(
     ("record", "job", "terms", "cause", "words"),
     [
@@ -103,6 +117,11 @@ def test_an_idle_gpu_is_found_with_its_likely_cause(record, job, terms, cause, w
         pytest.param(lambda: Recording().train(900, 90).spend(480, 0, phase="saving"), id="one long save"),
         pytest.param(lambda: Recording().train(900, 5).train(700, 90), id="recovered"),
         pytest.param(lambda: Recording().train(700, 90, is_last=True).spend(1300, 0), id="after the last step"),
+        pytest.param(
+            lambda: Recording().train(700, 90).spend(10, 0, phase="saving").spend(1300, 20, phase="evaluating"),
+            id="the benchmarks after an early stop",
+        ),
+        pytest.param(lambda: Recording(gpu_gib=0.3).train(900, 0), id="our trainer, on a GPU that is not the one read"),
         pytest.param(lambda: Recording().train(300, 0).train(600, None), id="readings that mostly fail"),
         pytest.param(lambda: Recording().train(900, 5, None), id="a node that is not heard"),
         pytest.param(lambda: Recording().train(900), id="no GPU"),

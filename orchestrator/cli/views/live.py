@@ -177,7 +177,7 @@ class _RunView:
             self._shown_phase = run.phase
             self._shown_step = run.step
             self._shown_at = time.monotonic()
-            _print_with_time(self._screen, f"{run.phase:<10}  {_figures(run)}", datetime.now(UTC))
+            _print_with_time(self._screen, f"{run.phase:<10}  {_figures(run, with_time_left=True)}", datetime.now(UTC))
         if run.idle_gpu and not run.at_rest and run.idle_gpu.cause not in self._shown_idle_causes:
             self._shown_idle_causes.add(run.idle_gpu.cause)
             _print_with_time(self._screen, run.idle_gpu.text, datetime.now(UTC))
@@ -202,7 +202,7 @@ class _RunView:
         self._spinner.update(text=Text(f"{run.standing}{where}"))
         bar = ProgressBar(total=run.total_steps or None, completed=run.step, width=20)
         line = Table.grid(padding=(0, 2))
-        line.add_row(bar, Text(_figures(run)))
+        line.add_row(bar, Text(_figures(run, with_time_left=False)))
         facts = Table.grid(padding=(0, 2))
         for fact in self._facts(run):
             facts.add_row(Text(fact.label, "dim"), Text(fact.text))
@@ -239,7 +239,7 @@ def _print_with_time(screen: Console, text: str, at: datetime) -> None:
     print_text(screen, f"{at.astimezone():%H:%M:%S} {text}")
 
 
-def _figures(run: RunStatus) -> str:
+def _figures(run: RunStatus, *, with_time_left: bool) -> str:
     figures = [f"step {format_progress(run)}"]
     if run.reward is not None:
         figures.append(f"reward {run.reward:.3f}")
@@ -247,7 +247,7 @@ def _figures(run: RunStatus) -> str:
         figures.append(f"loss {format_loss(run.loss)}")
     if run.tokens_per_second:
         figures.append(f"{run.tokens_per_second:,.0f} tokens/s")
-    if run.seconds_left:
+    if run.seconds_left and with_time_left:
         figures.append(f"{span(run.seconds_left)} left")
     figures.append(format_cost(run))
     return "  ".join(figures)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple, TypeVar
 
 from orchestrator.store.readings import MOST_POINTS, Activity, History, MachineReading, Readings
@@ -17,6 +17,9 @@ ACTIVITY_S = 1200.0
 SILENT_START_S = 1200.0
 """A command that reports neither steps nor checkpoints is taken to be starting up for this long."""
 RATE_STEPS = 20
+RATE_S = 30.0
+"""Fast steps are timed for at least this long, since a command's events arrive in bunches."""
+TIMED_CYCLES = 10
 TOKEN_TOTALS = ("num_input_tokens_seen", "num_tokens")
 """The running totals that transformers and TRL log."""
 
@@ -77,6 +80,9 @@ class Recorder:
         """The time of the latest step, less all saves and evaluations until then."""
         self._has_saved = False
         self._is_finished = False
+        self._has_paused = False
+        """Whether a save or an evaluation has followed the latest step."""
+        self._activity: Activity | None = None
 
     def add_step(self, at_s: float, event: Stepped, *, is_last: bool) -> None:
         """Count a step. A command's callback reports one twice if it is logged."""
@@ -95,6 +101,7 @@ class Recorder:
         self._unpaused_s = unpaused_s
         self._step = event.step
         self._is_finished = is_last
+        self._has_paused = False
 
     def add_checkpoint(self) -> None:
         self._has_saved = True
@@ -115,6 +122,10 @@ class Recorder:
         _keep(self._latest, sample, LATEST_S)
         if self._is_training(phase):
             _keep(self._window, sample, ACTIVITY_S)
+        # Only the next step shows that a pause was part of the training. After an early stop, none comes.
+        if not self._has_paused:
+            self._activity = self._sum_up_window()
+        self._has_paused |= self._step is not None and phase != "training"
         self._add_to_history(at_s, reading)
         self._peak = max(self._peak, reading.fullest_gpu, key=lambda gpu: -1 if gpu.used_gib is None else gpu.used_gib)
         return Readings(
@@ -122,7 +133,7 @@ class Recorder:
             history=self._history(),
             gpu_peak_gib=self._peak.used_gib,
             gpu_total_gib=self._peak.total_gib,
-            activity=self._activity(),
+            activity=self._activity,
         )
 
     def _is_training(self, phase: Phase) -> bool:
@@ -159,7 +170,7 @@ class Recorder:
         ]
         return reading.but(gpus=tuple(gpus))
 
-    def _activity(self) -> Activity | None:
+    def _sum_up_window(self) -> Activity | None:
         window = self._window
         if len(window) < 2 or not window[-1].reading.gpus:
             return None
@@ -185,7 +196,7 @@ class TokenRate:
 
     def __init__(self, *, is_command: bool) -> None:
         self._is_command = is_command
-        self._totals: deque[tuple[float, float]] = deque(maxlen=RATE_STEPS + 1)
+        self._totals: deque[tuple[float, float]] = deque()
 
     def add(self, at_s: float, step_s: float, metrics: Mapping[str, float]) -> float | None:
         """Take in what a step has logged, and return the rate if it is known."""
@@ -193,17 +204,27 @@ class TokenRate:
         if self._is_command:
             total = next((metrics[name] for name in TOKEN_TOTALS if metrics.get(name)), None)
             if total is not None and not (totals and total == totals[-1][1]):
-                totals.append((at_s, total))
+                # Two events that arrive together were at least a step apart.
+                totals.append((max(at_s, totals[-1][0] + step_s) if totals else at_s, total))
         elif "tokens" in metrics:
             if not totals:
                 totals.append((at_s - step_s, 0))
             totals.append((at_s, totals[-1][1] + metrics["tokens"]))
+        while len(totals) > RATE_STEPS + 1 and at_s - totals[1][0] >= RATE_S:
+            totals.popleft()
         if not totals:
             return None
         (first_s, first_total), (last_s, last_total) = totals[0], totals[-1]
         if last_s <= first_s or last_total <= first_total:
             return None
         return round((last_total - first_total) / (last_s - first_s), 1)
+
+
+def typical_step_s(step_times_s: Sequence[float], cycle_steps: int) -> float:
+    """Give the median time of a step. GRPO generates once in a cycle of steps, so each cycle gives its mean."""
+    newest_first = list(reversed(step_times_s))
+    cycles = max(len(newest_first) // cycle_steps, 1)
+    return median(fmean(newest_first[cycle * cycle_steps : (cycle + 1) * cycle_steps]) for cycle in range(cycles))
 
 
 def _keep(samples: deque[_Sample], newest: _Sample, seconds: float) -> None:

@@ -4,13 +4,13 @@ import math
 import os
 import queue
 import signal
-import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
 from orchestrator.base.wording import span
+from orchestrator.job.batching import Batching
 from orchestrator.job.times import Interval
 from orchestrator.store.records import STANDBY_LIMIT, Allowance, Answer, Assignment, Drill, EndReason, Scores, utc_now
 from orchestrator.store.run_store import RunStore
@@ -21,6 +21,7 @@ from orchestrator_training.agent.notices import Notices
 from orchestrator_training.agent.peers import Peers
 from orchestrator_training.agent.preparation import PreparedMachine, prepare
 from orchestrator_training.agent.processes import STOP_GRACE_S, AttemptStopped, CommandRunner, ShareEnvironment
+from orchestrator_training.agent.recorder import TIMED_CYCLES, typical_step_s
 from orchestrator_training.agent.reporter import Reporter
 from orchestrator_training.agent.results import ResultPublisher
 from orchestrator_training.agent.retry import with_retries
@@ -85,7 +86,8 @@ class AttemptRunner:
         self._script: ScriptProcess | None = None
         self._drill: Drill | None = None
         self._began_at = time.monotonic()
-        self._step_times_s: deque[float] = deque(maxlen=10)
+        self._cycle_steps = Batching.of(spec.task.job).cycle_steps
+        self._step_times_s: deque[float] = deque(maxlen=TIMED_CYCLES * self._cycle_steps)
         self._save_s: float | None = None
         self._saved_at: float | None = None
         """None before training, and while a save that is due has not come."""
@@ -248,7 +250,7 @@ class AttemptRunner:
             phase="training",
             step=event.step,
             total_steps=event.total_steps,
-            seconds_per_step=statistics.median(self._step_times_s),
+            seconds_per_step=typical_step_s(self._step_times_s, self._cycle_steps),
             peak_gib=event.peak_gib,
         )
         if metrics:
