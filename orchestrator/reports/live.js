@@ -117,7 +117,8 @@ async function refresh() {
     stale.textContent = trouble;
     stale.hidden = !trouble;
   }
-  setTimeout(refresh, Math.max(3000, 10 * (performance.now() - began)));
+  // A page that is slow to make is asked for less often, but one slow answer must not stop it for minutes.
+  setTimeout(refresh, Math.min(Math.max(3000, 10 * (performance.now() - began)), 20000));
 }
 
 // The links to a list's other pages and orders take the ticked runs along, as its form does.

@@ -196,9 +196,7 @@ def status_of(run: Run, now: datetime) -> RunStatus:
         return next((getattr(beat, field) for beat in beats if getattr(beat, field) is not None), None)
 
     total_steps = run.workload.total_steps or latest("total_steps") or 0
-    step_s = None if run.at_rest or not total_steps else latest("seconds_per_step")
-    if step_s is not None and run.current:
-        step_s = measured_step_s(run.current) or step_s
+    step_s = None if run.at_rest or not total_steps else _expected_step_s(run)
     # After an early stop, the result is there before the last step.
     is_trained = run.latest and run.latest.heartbeat and run.latest.heartbeat.summary
     steps_left = 0 if is_trained else max(total_steps - run.last_step, 0)
@@ -281,6 +279,17 @@ def _readings(attempt: Attempt | None) -> Readings | None:
 def _latest_reading(attempt: Attempt | None) -> MachineReading:
     readings = _readings(attempt)
     return readings.latest if readings else MachineReading()
+
+
+def _expected_step_s(run: Run) -> float | None:
+    """Give the latest measured time of a step. One of an earlier machine is scaled by their predicted speeds."""
+    for attempt in reversed(run.attempts):
+        if attempt.heartbeat and attempt.heartbeat.seconds_per_step and not attempt.is_standby:
+            step_s = measured_step_s(attempt) or attempt.heartbeat.seconds_per_step
+            if run.current and run.current.prior_step_s and attempt.prior_step_s and not run.rehearsal:
+                return step_s * (run.current.prior_step_s / attempt.prior_step_s)
+            return step_s
+    return None
 
 
 def _no_step_for_s(attempt: Attempt | None) -> float | None:

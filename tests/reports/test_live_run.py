@@ -17,6 +17,7 @@ from orchestrator.reports.html import as_html
 from orchestrator.reports.page import Figures, Timeline, Usage
 from orchestrator.results import kept_streams
 from orchestrator.run.scores import paired_scores
+from orchestrator.run.status import status_of
 from orchestrator.store.base import StoreUnavailable
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.records import Answer, Summary
@@ -275,3 +276,14 @@ def test_no_time_is_left_after_an_early_stop(office):
     office.pass_time(minutes=10)
     assert orchestrator.status(run_id).seconds_left == 0
     assert figures_on(page_of(office, run_id)).keys().isdisjoint({"Time left", "No step for"})
+
+
+def test_a_faster_machine_that_is_still_starting_has_less_time_left(office):
+    run_id = start(office)
+    office.pass_time(minutes=25)
+    office.preempt()
+    office.pass_time(minutes=4)
+    stored = office.database.get(run_id)
+    faster = stored.with_attempt(2, prior_step_s=stored.attempts[0].prior_step_s / 4)
+    assert faster.current.heartbeat is None
+    assert status_of(faster, office.now).seconds_left == pytest.approx(15 * (100 - faster.last_step))
