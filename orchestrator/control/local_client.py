@@ -23,6 +23,7 @@ from orchestrator.control.client import NO_NEEDS, POLL_S, ControllerClient, Doub
 from orchestrator.control.requests import Request
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.binding import Environment
+from orchestrator.market.settings import controller_variables
 from orchestrator.market.store_urls import team_store_url
 from orchestrator.state.database import Database, database_path
 from orchestrator.store.records import utc_now
@@ -162,7 +163,7 @@ def _start_controller() -> "subprocess.Popen[bytes]":
             stdout=log,
             stderr=log,
             cwd=home(),
-            env={**os.environ, "ORCHESTRATE_HOME": str(home())},
+            env=os.environ | controller_variables(),
             start_new_session=True,
         )
     threading.Thread(target=child.wait, daemon=True).start()

@@ -95,7 +95,9 @@ def _visiting(exported: Exported) -> Iterator[None]:
         # GitHub gives a secret that was never set as an empty variable.
         os.environ.clear()
         os.environ.update({name: value for name, value in before.items() if value}, ORCHESTRATE_HOME=folder)
-        settings_path().write_text(json.dumps(exported.settings | {"notify": before.get(NOTIFY, "").split()}), "utf-8")
+        # The first release's export has no keep_for, and its owner's config.yaml may say never.
+        settings = {"keep_for": "never"} | exported.settings | {"notify": before.get(NOTIFY, "").split()}
+        settings_path().write_text(json.dumps(settings), "utf-8")
         try:
             yield
         finally:

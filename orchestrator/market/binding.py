@@ -8,6 +8,7 @@ from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import has_a_url_password, looks_secret
 from orchestrator.market.accounts import Accounts
 from orchestrator.market.facts import provider_classes
+from orchestrator.market.settings import named_config
 from orchestrator.store.opening import STORE_VARIABLES, variables_of_store
 
 Environment = Mapping[str, str]
@@ -30,6 +31,8 @@ class Binding(Frozen):
     settings: dict[str, str]
     marks: dict[str, str]
     """A hash of each secret, by which it is known when a command brings it again."""
+    config: str | None = None
+    """The config.yaml that the command has read, unless it is the state folder's."""
 
     @classmethod
     def of(cls, accounts: Accounts, hosts: Iterable[str], store_url: str, secrets: Sequence[str]) -> "Binding":
@@ -47,7 +50,7 @@ class Binding(Frozen):
                 marks[name] = _hash(name, value)
             else:
                 settings[name] = value
-        return cls(prefixes=prefixes, needs=needs, settings=settings, marks=marks)
+        return cls(prefixes=prefixes, needs=needs, settings=settings, marks=marks, config=named_config())
 
     def applied(self, base: Environment, sources: Sequence[Environment], configured: Environment) -> dict[str, str]:
         """Copy `base`, with this binding's accounts in place of its own. Secrets are looked for in `sources`.

@@ -25,6 +25,7 @@ from orchestrator.job.values import Dollars, Gibibytes, InvalidValue, Line, Stor
 HUB_FREE_GIB = 100e9 / 2**30
 SHORTEST_TEAM_KEY = 24
 KEEP_FOR = timedelta(days=30)
+CONFIG_NAME = "config.yaml"
 
 ControllerPlace = Literal["here", "remote"]
 S = TypeVar("S", bound=Section)
@@ -49,6 +50,9 @@ def _read_team_key(value: Any) -> str:
 
 
 def _read_keep_for(value: Any) -> timedelta | None:
+    if value is None:
+        # Without a value, monthly_budget means no limit. Whoever means that here must not lose files.
+        raise InvalidValue("has no value", "write it in days, like 30d, or write never")
     text = str(value).strip().lower()
     if text in {"never", "forever"}:
         return None
@@ -97,13 +101,24 @@ class Settings:
 
 
 def settings_path() -> Path:
+    return Path(named_config() or home() / CONFIG_NAME)
+
+
+def named_config() -> str | None:
+    """Give the absolute path of the config.yaml that the environment names, if it names one."""
     chosen = os.environ.get("ORCHESTRATE_CONFIG")
-    return Path(chosen).expanduser().absolute() if chosen else home() / "config.yaml"
+    return str(Path(chosen).expanduser().absolute()) if chosen else None
 
 
-def load_settings() -> Settings:
+def controller_variables() -> dict[str, str]:
+    """Give the variables with which a controller, in whatever folder, has this command's state and config.yaml."""
+    config = named_config()
+    return {"ORCHESTRATE_HOME": str(home())} | ({"ORCHESTRATE_CONFIG": config} if config else {})
+
+
+def load_settings(path: Path | None = None) -> Settings:
     """Read config.yaml, which need not exist. Raises `BadInput` for mistakes in it."""
-    path = settings_path()
+    path = path or settings_path()
     return _parse_settings(_read_text(path), str(path))
 
 
@@ -156,7 +171,7 @@ def _read_text(path: Path) -> str:
 def _without_blanks(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
-    return {key: _without_blanks(value) for key, value in data.items() if value is not None}
+    return {key: _without_blanks(value) for key, value in data.items() if value is not None or key == "keep_for"}
 
 
 def _validate(model: type[S], data: Any, section: Key, lines: Mapping[Key, int]) -> S:

@@ -23,6 +23,7 @@ _KINDS: tuple[tuple[Kind, str], ...] = (
     ("code", r"bundle/"),
 )
 _PATTERN = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS), re.DOTALL)
+_WEIGHTS = re.compile(r"(\.(safetensors|pt|pth|ckpt|distcp|gguf|onnx|npz|h5|keras|msgpack)|model[^/]*\.bin)$")
 _NUMBERED_CONTROL = re.compile(r"control/[^/]+/\d{6}\.json")
 
 
@@ -45,6 +46,12 @@ def keys_to_expire(run: Run, keys: Collection[str]) -> set[str]:
         # An evaluation has only copies, and has made nothing that needs them.
         kinds.add("models")
     return {key for key in keys if kind_of(key) in kinds}
+
+
+def has_weights_only_in_checkpoints(run: Run, keys: Collection[str]) -> bool:
+    """Tell whether a user's own command has saved weights, and has put only other files in its output folder."""
+    kinds = {kind_of(key) for key in keys if _WEIGHTS.search(key)} if run.job.command else set()
+    return "checkpoints" in kinds and "results" not in kinds
 
 
 def manifests_among(keys: Iterable[str]) -> set[str]:

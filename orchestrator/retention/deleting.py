@@ -11,14 +11,19 @@ from typing import NamedTuple
 from orchestrator.base.errors import BadInput, OrchestrateError
 from orchestrator.results.delivery import result_prefixes
 from orchestrator.results.examples import store_examples
-from orchestrator.retention.contents import keys_to_expire, keys_to_remove, manifests_among
+from orchestrator.retention.contents import (
+    has_weights_only_in_checkpoints,
+    keys_to_expire,
+    keys_to_remove,
+    manifests_among,
+)
 from orchestrator.retention.requests import RecordDeletion
 from orchestrator.retention.rules import taken_over
 from orchestrator.run.run import Run
 from orchestrator.state import handover
 from orchestrator.store.base import Store, Unlisted
 from orchestrator.store.manifests import StoredFolder, is_complete
-from orchestrator.store.run_store import RunStore, Superseded
+from orchestrator.store.run_store import DamagedRecord, RunStore, Superseded
 
 KEYS_IN_A_BATCH = 200
 BATCHES_AT_ONCE = 8
@@ -59,12 +64,19 @@ def read_own_contents(run: Run, store: Store) -> Contents:
     contents = read_contents(store)
     if not contents.listed:
         return contents
-    if not has_its_own_folder(run):
+    try:
         stored = handover.stored_run(store)
-        if stored is None or stored.id != run.id:
-            raise OrchestrateError(f"{run.store_url} does not hold run {run.id}, so nothing there is deleted.")
+    except DamagedRecord:
+        stored = None
+    if not (has_its_own_folder(run) or (stored and stored.id == run.id)):
+        raise OrchestrateError(f"{run.store_url} does not hold run {run.id}, so nothing there is deleted.")
     if is_taken_over(run, store):
         raise BadInput(taken_over(run))
+    if stored and stored.resumes > run.resumes:
+        raise OrchestrateError(
+            f"The store says that run {run.id} was resumed since this database last saw it. "
+            "If the database is an older copy, move it away and run `orchestrate recover`."
+        )
     return contents
 
 
@@ -83,9 +95,11 @@ def has_its_own_folder(run: Run) -> bool:
 
 
 def can_spare_checkpoints(run: Run, store: Store) -> bool:
-    """Tell whether a run's result is whole. If it is not, its checkpoints may be the only weights that it has left."""
+    """Tell whether a run's result is whole and has its weights. Otherwise its checkpoints may be their only copy."""
     if run.workload.evaluates:
         return True
+    if run.job.command and has_weights_only_in_checkpoints(run, store.list("attempts/")):
+        return False
     results = [StoredFolder(store, prefix, run.fingerprint) for prefix in result_prefixes(run, store)]
     return bool(results) and all(map(is_complete, results))
 

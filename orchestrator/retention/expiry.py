@@ -2,18 +2,21 @@
 
 import logging
 import math
+import os
 from collections import deque
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 from orchestrator.base.errors import BadInput, OrchestrateError
+from orchestrator.base.home import home
 from orchestrator.base.masking import Masker
 from orchestrator.control.process.clock import Clock
 from orchestrator.control.process.credentials import Credentials
 from orchestrator.control.process.worker_pools import WorkerPools
 from orchestrator.control.requests import Request
-from orchestrator.market.settings import Settings, load_settings
+from orchestrator.market.settings import CONFIG_NAME, Settings, load_settings, settings_path
 from orchestrator.retention.deleting import can_spare_checkpoints, completion_of, delete_files, read_own_contents
 from orchestrator.retention.dependants import dependants_of
 from orchestrator.retention.requests import ExpireRun
@@ -92,7 +95,7 @@ class Expiry:
             return True
         try:
             store = open_store(run.store_url, environment)
-            keep_for = self._keep_for()
+            keep_for = keep_for_of(run, self._keep_for())
             if keep_for and is_due(run, dependants_of(self._database, run), keep_for, self._clock()):
                 if read_own_contents(run, store).listed and not can_spare_checkpoints(run, store):
                     return True
@@ -118,6 +121,19 @@ class Expiry:
             return self._settings().keep_for
         except BadInput:
             return None
+
+
+def keep_for_of(run: Run, controllers: timedelta | None) -> timedelta | None:
+    """Give the longer `keep_for`: the controller's, or that of the config.yaml with which the run was launched."""
+    named = run.binding.config if run.binding else None
+    path = Path(named or home() / CONFIG_NAME)
+    if controllers is None or run.remote or path == settings_path() or not os.path.lexists(path):
+        return controllers
+    try:
+        own = load_settings(path).keep_for
+    except BadInput:
+        return None
+    return max(own, controllers) if own else None
 
 
 def _kept_from(now: datetime, run: Run) -> Run:

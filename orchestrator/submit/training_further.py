@@ -81,10 +81,15 @@ def train_further(
     )
     run = for_controller(run, client, accounts)
     client.greet()
+    store = accounts.store(store_url)
     try:
-        _copy_run(finished, finished_store, checkpoint, run, accounts.store(store_url))
-    except DamagedFolder as damage:
-        raise OrchestrateError(f"Run {finished.id} can't be trained further: {damage}.") from None
+        _copy_run(finished, finished_store, checkpoint, run, store)
+    except (DamagedFolder, BadInput) as error:
+        # No run would know of this copy, so nothing would ever delete it.
+        store.delete_many(store.list(""))
+        if isinstance(error, BadInput):
+            raise
+        raise OrchestrateError(f"Run {finished.id} can't be trained further: {error}.") from None
     client.submit(AddRun(run=run), Needs.of([run]))
     return client.database.get(run.id)
 
@@ -98,10 +103,18 @@ def _all_overrides(finished: Run, more: tuple[str, ...]) -> tuple[str, ...] | No
     return (*finished.overrides, *warmup, *more)
 
 
+def _start_from_weights(run: Run) -> str:
+    return f"start from its weights alone, with model: {PREFIX}{run.id}"
+
+
+def _require_kept(run: Run) -> None:
+    require_unexpired(run, "the checkpoints and rows", _start_from_weights(run))
+
+
 def _last_checkpoint(run: Run, store: Store) -> CheckpointRef:
     """Find the checkpoint of a run's last step. Raises `BadInput` unless training can go on from it."""
-    fix = f"start from its weights alone, with model: {PREFIX}{run.id}"
-    require_unexpired(run, "the checkpoints and rows", fix)
+    _require_kept(run)
+    fix = _start_from_weights(run)
     steps = run.workload.total_steps
     checkpoint = next((checkpoint for checkpoint in checkpoints(store) if checkpoint.step == steps), None)
     if run.last_step < steps:
@@ -143,6 +156,8 @@ def _copy_run(finished: Run, finished_store: Store, checkpoint: CheckpointRef, r
         )
     keys = [key for key in finished_store.list("bundle/") if not key.startswith((MODEL, ADAPTER, TASK, CODE))]
     store.copy_from(finished_store, {key: key for key in keys})
+    # The store's record is marked before the first file goes, so without a mark the listing was whole.
+    _require_kept(handover.stored_run(finished_store) or finished)
     store.put(CODE, zip_own_code())
     task = task.but(run_id=run.id, job=run.job, total_steps=run.workload.total_steps, fingerprint=run.fingerprint)
     write_record(store, TASK, task.but(inherited_step=checkpoint.step))

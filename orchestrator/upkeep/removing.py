@@ -1,6 +1,6 @@
 """`orchestrate rm`: takes runs' files out of their stores, and keeps their records."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -8,18 +8,18 @@ from typing import NamedTuple
 from orchestrator.base.errors import BadInput, Mistake, OrchestrateError, quoted
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.masking import Masker
-from orchestrator.base.wording import listed
+from orchestrator.base.wording import counted, listed
 from orchestrator.control.client import ControllerClient
 from orchestrator.control.clients import Clients
 from orchestrator.job.load import load_job, refuse
 from orchestrator.market.accounts import Accounts, person
 from orchestrator.results.copies import check_copies
 from orchestrator.results.delivery import result_prefixes, run_id_in
-from orchestrator.retention.contents import keys_to_remove
+from orchestrator.retention.contents import has_weights_only_in_checkpoints, keys_to_remove
 from orchestrator.retention.deleting import Contents, completion_of, delete_files, read_own_contents
 from orchestrator.retention.dependants import Dependant, dependants_of
 from orchestrator.retention.requests import RemoveRuns
-from orchestrator.retention.rules import find_obstacles, taken_over
+from orchestrator.retention.rules import find_obstacles, obstacle_of, taken_over
 from orchestrator.run.run import Run, State
 from orchestrator.run.status import standing_of
 from orchestrator.state.database import Database
@@ -29,7 +29,7 @@ from orchestrator.submit.earlier_runs import find_named_run
 from orchestrator.workflows.pipelines.record import Pipelines
 from orchestrator.workflows.pipelines.requests import CancelPipeline
 from orchestrator.workflows.schedules.record import Schedules
-from orchestrator.workflows.sweeps.record import Sweeps
+from orchestrator.workflows.sweeps.record import Sweep, Sweeps
 from orchestrator.workflows.sweeps.requests import CancelSweep
 
 MACHINES_GO_WITHIN = timedelta(minutes=5)
@@ -76,6 +76,12 @@ class _Target(NamedTuple):
     contents: Contents
     result_at: str | None
     obstacles: list[Mistake]
+    only_copy: Mistake | None
+    """What is lost with its files, if that exists nowhere else."""
+
+    @property
+    def refusals(self) -> list[Mistake]:
+        return [*self.obstacles, *filter(None, [self.only_copy])]
 
     @property
     def shown(self) -> RunToRemove:
@@ -87,7 +93,7 @@ class _Target(NamedTuple):
             standing=standing_of(run),
             bytes=sum(sizes[key] for key in keys_to_remove(run, sizes)),
             result_at=self.result_at,
-            overridden=tuple(obstacle.problem for obstacle in self.obstacles),
+            overridden=tuple(refusal.problem for refusal in self.refusals),
         )
 
 
@@ -96,6 +102,13 @@ class _Named(NamedTuple):
 
     runs: list[Run]
     cancel: CancelSweep | CancelPipeline | None = None
+    sweep: Sweep | None = None
+
+    @property
+    def open_workflow(self) -> str | None:
+        if self.cancel is None:
+            return None
+        return self.cancel.sweep if isinstance(self.cancel, CancelSweep) else self.cancel.pipeline
 
 
 def rm(
@@ -113,9 +126,14 @@ def rm(
     found = {run.id: run for meant in named for run in meant.runs}
     refuse(taken_over(run) for run in found.values() if run.cause == "adopted")
     baselines = list(_find_baselines(database))
-    targets = [_inspect(run, database, baselines, found.keys(), accounts) for run in found.values()]
+    open_workflows = {run.id: meant.open_workflow for meant in named if meant.cancel for run in meant.runs}
+    targets = [
+        _inspect(run, database, baselines, found.keys(), open_workflows.get(run.id), accounts) for run in found.values()
+    ]
+    for sweep in filter(None, (meant.sweep for meant in named)):
+        targets = _with_one_refusal_for_the_unchosen(sweep, targets)
     if not force:
-        refuse(obstacle for target in targets for obstacle in target.obstacles)
+        refuse(dict.fromkeys(refusal for target in targets for refusal in target.refusals))
     unmarked = [target for target in targets if not target.run.removed]
     if review and unmarked:
         review([target.shown for target in unmarked])
@@ -146,22 +164,24 @@ def _find(clients: Clients, database: Database, reference: str) -> _Named:
     sweep = Sweeps(database).find(reference)
     if sweep:
         trials = [run for _, run in Sweeps(database).runs(sweep) if run.parent == sweep.as_parent]
-        return _Named(trials, CancelSweep(sweep=sweep.id, now=True) if trials and not sweep.ended_at else None)
+        is_open = trials and not sweep.ended_at
+        return _Named(trials, CancelSweep(sweep=sweep.id, now=True) if is_open else None, sweep)
     pipeline = Pipelines(database).find(reference)
-    if pipeline and pipeline.id == reference.lower():
+    if pipeline and pipeline.name != reference:
         stages = [run for run in Pipelines(database).runs(pipeline) if run.parent == pipeline.as_parent]
         is_going = stages and not pipeline.ended_at
         return _Named(stages, CancelPipeline(pipeline=pipeline.id, now=True) if is_going else None)
     if pipeline:
         raise BadInput(Mistake(f"{quoted(reference)} is the name of a pipeline", f"name it by its id: {pipeline.id}"))
     _, run = clients.find_to_change(reference, refreshed=False)
-    if run.id != reference:
-        # Elsewhere a name means its newest run, which is the one that is least likely to be meant here.
-        namesakes = [other.id for other in database.named(run.name)] if run.name == reference else []
-        if len(namesakes) > 1:
-            fix = f"name them by id: {listed(namesakes[-10:], 'and')}"
-            raise BadInput(Mistake(f"{quoted(reference)} is the name of {len(namesakes)} runs", fix))
-    return _Named([run])
+    if run.id == reference or run.name != reference:
+        return _Named([run])
+    # Elsewhere a name means its newest run, which is the one that is least likely to be meant here.
+    namesakes = [other for other in database.named(run.name) if not other.removed]
+    if len(namesakes) > 1:
+        fix = f"name them by id: {listed([other.id for other in namesakes[-10:]], 'and')}"
+        raise BadInput(Mistake(f"{quoted(reference)} is the name of {len(namesakes)} runs", fix))
+    return _Named([other for other in namesakes if database.is_own(other)] or [run])
 
 
 def _find_baselines(database: Database) -> Iterator[tuple[str, Dependant]]:
@@ -176,9 +196,14 @@ def _find_baselines(database: Database) -> Iterator[tuple[str, Dependant]]:
 
 
 def _inspect(
-    run: Run, database: Database, baselines: list[tuple[str, Dependant]], going: Iterable[str], accounts: Accounts
+    run: Run,
+    database: Database,
+    baselines: list[tuple[str, Dependant]],
+    going: Collection[str],
+    open_workflow: str | None,
+    accounts: Accounts,
 ) -> _Target:
-    """Read what a run's store holds, and find all that speaks against removing it."""
+    """Read what a run's store holds, and find all that speaks against removing it, or the workflow that was named."""
     store = accounts.store(run.store_url)
     try:
         contents = read_own_contents(run, store)
@@ -190,28 +215,71 @@ def _inspect(
             f"Nothing was removed. Run {run.id}: {Masker(accounts.environment)(str(error))}"
         ) from None
     dependants = [*dependants_of(database, run), *(dependant for run_id, dependant in baselines if run_id == run.id)]
-    obstacles = list(find_obstacles(run, dependants, set(going)))
+    if open_workflow and not run.removed:
+        fix = f"run `orchestrate cancel {open_workflow}` first, or pass --force, which deletes its machines"
+        obstacles = [Mistake(f"{open_workflow} is still going", fix)]
+        obstacles += [obstacle_of(run, other) for other in dependants if other.name not in {*going, open_workflow}]
+    else:
+        obstacles = list(find_obstacles(run, dependants, going))
     copies = check_copies(run, accounts.environment) if has_a_result else []
     result_at = next((copy.place for copy in copies if not copy.fault), None)
+    only_copy = None
     if copies and not result_at:
-        obstacles.append(_only_copy(run, [f"{copy.place} {copy.fault}" for copy in copies]))
-    return _Target(run, contents, result_at, obstacles)
+        faults = [f"{copy.place} {copy.fault}" for copy in copies]
+        only_copy = _only_copy(run, faults) if contents.listed else _out_of_sight(run)
+    elif copies and has_weights_only_in_checkpoints(run, contents.listed):
+        only_copy = Mistake(f"run {run.id} has its weights only in its checkpoints", _fetch_the_checkpoint(run))
+    return _Target(run, contents, result_at, obstacles, only_copy)
+
+
+def _with_one_refusal_for_the_unchosen(sweep: Sweep, targets: list[_Target]) -> list[_Target]:
+    """Give a sweep's undelivered results one refusal, however many they are. That of its best keeps its own."""
+    trials = [target for target in targets if target.run.sweep == sweep.id]
+    unchosen = {
+        target.run.id
+        for target in trials
+        if target.only_copy and target.run.has_result and not target.run.delivered and target.run.id != sweep.best
+    }
+    if len(unchosen) < 2:
+        return targets
+    verb = "did not choose" if sweep.ended_at else "has not chosen"
+    problem = f"the results of {counted(len(unchosen), 'trial')} that {sweep.id} {verb} exist only in the store"
+    fix = "pass --force to lose them, after `orchestrate fetch RUN --to FOLDER` for any that you want"
+    best_at = next((target.result_at for target in trials if target.run.id == sweep.best), None)
+    if best_at:
+        fix += f". The result of the best, {sweep.best}, stays in {best_at}"
+    refusal = Mistake(problem, fix)
+    return [target._replace(only_copy=refusal) if target.run.id in unchosen else target for target in targets]
 
 
 def _has_a_result(run: Run, store: Store, contents: Contents) -> bool:
-    """Tell whether the store holds what a run has succeeded in making. Without a result, that is its checkpoints."""
-    if run.workload.evaluates or not contents.listed or not result_prefixes(run, store):
+    """Tell whether the store may hold what a run has succeeded in making. Without a result, that is its checkpoints."""
+    if run.workload.evaluates:
         return False
-    return any(key.startswith("attempts/") and "/files/" in key for key in contents.listed)
+    if not contents.listed:
+        # The folder at which a disk is mounted is empty while the disk is away.
+        return run.state == "succeeded" and store.was_deleted()
+    return bool(result_prefixes(run, store)) and any(
+        key.startswith("attempts/") and "/files/" in key for key in contents.listed
+    )
 
 
 def _only_copy(run: Run, faults: list[str]) -> Mistake:
     if not run.has_result:
-        fix = f"get one with `orchestrate fetch {run.id} --step {run.saved_step}`, and then pass --force"
-        return Mistake(f"run {run.id} has left no result, so its checkpoints are all that it has made", fix)
+        problem = f"run {run.id} has left no result, so its checkpoints are all that it has made"
+        return Mistake(problem, _fetch_the_checkpoint(run))
     folder = "" if run_id_in(Path(run.output_dir)) == run.id else f" --to {run.id}"
     problem = f"the result of run {run.id} exists only in the store: {', and '.join(faults)}"
     return Mistake(problem, f"get it with `orchestrate fetch {run.id}{folder}`, or pass --force to lose it")
+
+
+def _fetch_the_checkpoint(run: Run) -> str:
+    return f"get one with `orchestrate fetch {run.id} --step {run.saved_step}`, and then pass --force"
+
+
+def _out_of_sight(run: Run) -> Mistake:
+    problem = f"the result of run {run.id} is not in {run.output_dir}, and its folder in the store is missing"
+    return Mistake(problem, "mount its disk, or pass --force if that folder was deleted")
 
 
 def _lost_its_copy(target: _Target) -> bool:

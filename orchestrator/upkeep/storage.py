@@ -27,6 +27,7 @@ from orchestrator.retention.deleting import (
     read_own_contents,
 )
 from orchestrator.retention.dependants import Dependant, find_dependants
+from orchestrator.retention.expiry import keep_for_of
 from orchestrator.retention.requests import ExpireRun
 from orchestrator.retention.rules import expires_at, is_due
 from orchestrator.run.run import Run, State
@@ -122,7 +123,8 @@ def _runs_of(client: ControllerClient, accounts: Accounts) -> list[_Owned]:
     runs = client.database.all()
     dependants = find_dependants(client.database, runs)
     keep_for = client.keep_for(accounts)
-    return [_Owned(run, client, keep_for, dependants[run.id]) for run in runs if run.cause != "adopted"]
+    ours = [run for run in runs if run.cause != "adopted"]
+    return [_Owned(run, client, keep_for_of(run, keep_for), dependants[run.id]) for run in ours]
 
 
 def _survey(owned: list[_Owned], accounts: Accounts) -> tuple[Storage, list[_Owned]]:

@@ -82,16 +82,16 @@ def test_the_few_rows_that_stay_have_no_more_in_common_than_all_had(office):
     assert kept_of(mixed) == [mixed[0], mixed[2], mixed[3]]
 
 
-@pytest.mark.parametrize(("typed", "kept"), [("never", None), ("90d", timedelta(days=90)), ("", timedelta(days=30))])
+@pytest.mark.parametrize(("typed", "kept"), [("never", None), ("90d", timedelta(days=90)), ("48h", timedelta(days=2))])
 def test_keep_for_is_a_duration_or_never(office, typed, kept):
     settings_path().write_text(f"keep_for: {typed}\n")
     assert load_settings().keep_for == kept
     run_id = succeeded(office)
     come_back_after(office, days=60)
-    assert has_expired(office, run_id) == (typed == "")
+    assert has_expired(office, run_id) == (typed == "48h")
 
 
-@pytest.mark.parametrize("typed", ["6m", "30", "0", "0d", "-1d", "false", "soon", "[30d]"])
+@pytest.mark.parametrize("typed", ["6m", "30", "0", "0d", "-1d", "false", "soon", "[30d]", "null", ""])
 def test_a_keep_for_that_is_unclear_is_refused_and_lets_nothing_expire(office, typed):
     run_id = succeeded(office)
     settings_path().write_text(f"keep_for: {typed}\n")

@@ -20,9 +20,8 @@ def review_removal(screen: Console, runs: "Sequence[RunToRemove]", *, ask: bool)
     """Show what is about to go. With `ask`, this raises unless the user agrees."""
     rows = [(run.id, run.name, run.standing, in_bytes(run.bytes), _what_remains(run)) for run in runs]
     print_table(screen, rows, ("run", "name", "state", "size", "note"), right=[3])
-    for run in runs:
-        for problem in run.overridden:
-            print_text(screen, f"Forced, though {problem}.", "yellow")
+    for problem in dict.fromkeys(problem for run in runs for problem in run.overridden):
+        print_text(screen, f"Forced, though {problem}.", "yellow")
     if not ask:
         return
     if not sys.stdin.isatty():

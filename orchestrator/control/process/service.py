@@ -17,6 +17,7 @@ from orchestrator.base.errors import BadInput, Mistake
 from orchestrator.base.frozen import Frozen
 from orchestrator.base.home import home
 from orchestrator.control.local_client import LOG
+from orchestrator.market.settings import controller_variables
 from orchestrator.store.aws_session import LOGIN_VARIABLES
 
 NAME = "orchestrate"
@@ -53,7 +54,7 @@ def install(*, start: bool) -> Service:
     """Write the service's file, and start it or say how to."""
     path = service_file()
     command = [sys.executable, "-P", "-m", "orchestrator", "controller"]
-    environment = {"ORCHESTRATE_HOME": str(home()), "PATH": os.environ.get("PATH", os.defpath)}
+    environment = controller_variables() | {"PATH": os.environ.get("PATH", os.defpath)}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes((_plist if _is_mac() else _unit)(command, environment))

@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -76,7 +76,9 @@ class Comparison(Frozen):
     notes: tuple[str, ...]
 
 
-def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comparison:
+def compare_runs(
+    runs: Sequence[Run], metric: str | None, now: datetime, never_best: Collection[str] = ()
+) -> Comparison:
     """Rank runs by `metric`, or by the usual score of the first one's method."""
     if not metric:
         metric = default_metric(runs[0].job) if runs else "loss"
@@ -99,13 +101,14 @@ def compare_runs(runs: Sequence[Run], metric: str | None, now: datetime) -> Comp
     if unlike:
         problem = f"DPO's loss measures something else than SFT's, so this leaves out {listed(unlike, 'and')}."
         notes.append(f"{problem} `orchestrate eval` gives runs of any method the same scores.")
+    in_order = [run_id for average in averages for run_id in average.runs] or ranked
     return Comparison(
         metric=metric,
         higher_is_better=sign > 0,
         differing=tuple(differing),
         runs=tuple(rows),
         over_seeds=tuple(averages),
-        best=averages[0].runs[0] if averages else next(iter(ranked), None),
+        best=next((run_id for run_id in in_order if run_id not in never_best), None),
         notes=tuple(notes),
     )
 

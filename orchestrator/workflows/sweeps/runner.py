@@ -17,7 +17,6 @@ from orchestrator.run.run import Run
 from orchestrator.state.alerts import Alert
 from orchestrator.state.database import Database
 from orchestrator.store.opening import open_store
-from orchestrator.workflows.sweeps.comparison import compare_runs
 from orchestrator.workflows.sweeps.decisions import (
     LOSING,
     Drop,
@@ -77,7 +76,7 @@ class SweepRunner:
         if sweep.ended_at:
             return False
         runs = [run for _, run in self._sweeps.runs(sweep)]
-        best = compare_runs(runs, sweep.metric, self._clock()).best
+        best = SweepWorkflow(self._database, sweep).status(self._clock()).best
         ending: dict[str, object] = {"best": best, "delivered": False, "message": ""}
         if best and sweep.output_dir and not (sweep.cancelled or sweep.remote):
             try:
@@ -86,8 +85,10 @@ class SweepRunner:
                 ending["message"] = str(error)
             else:
                 ending |= {"delivered": True, "output_dir": str(folder)}
-        elif not best and any(run.state == "succeeded" for run in runs):
+        elif not best and any(run.state == "succeeded" and not run.removed for run in runs):
             ending["message"] = f"No trial reported a held-out {sweep.metric}, so none was chosen."
+        elif not best and any(run.state == "succeeded" for run in runs):
+            ending["message"] = "The trials that succeeded were removed, so none was chosen."
         ending["ended_at"] = self._clock()
         with self._database.transaction():
             sweep = self._sweeps.update(sweep.id, lambda stored: stored.but(**ending))

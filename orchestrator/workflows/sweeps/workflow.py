@@ -74,8 +74,10 @@ class SweepWorkflow(Workflow[SweepStatus]):
         if sweep.remote and sweep.output_dir and best:
             # Each computer has its own copy of the result, or none.
             sweep = sweep.but(output_dir=best.output_dir, delivered=best.delivered and not best.replaced_by)
+        # A trial that was removed before the choice has no result to deliver.
+        removed = [run.id for run in runs if run.removed and run is not best]
         return SweepStatus(
-            **dict(compare_runs(runs, sweep.metric, now)),
+            **dict(compare_runs(runs, sweep.metric, now, never_best=removed)),
             **{key: getattr(sweep, key) for key in copied},
             state=sweep.state,
             usd=self._own_usd(

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -118,6 +119,19 @@ def test_visits_with_nothing_but_the_store_launch_once_replace_a_lost_machine_an
     assert [name[-2:] for name in office.launched] == ["-1", "-2"]
     assert len(list((office.folder / "state" / "visits").glob("*/state.db.gz"))) == 1
     assert orchestrator.runs() == []
+
+
+@pytest.mark.parametrize("is_of_the_first_release", [True, False])
+def test_checkpoints_expire_only_if_the_export_has_read_keep_for(office, visit, monkeypatch, is_of_the_first_release):
+    fields = json.loads(os.environ[VARIABLE])
+    if is_of_the_first_release:
+        del fields["settings"]["keep_for"]
+    monkeypatch.setenv(VARIABLE, json.dumps(fields))
+    visit(hours=8, minutes=46)
+    assert "| passed |" in visit(hours=1)
+    (checkpoints,) = office.folder.glob("store/*/attempts/0001/checkpoints")
+    visit(days=31)
+    assert checkpoints.exists() == is_of_the_first_release
 
 
 def test_two_repositories_with_one_store_and_one_schedule_name_each_get_their_night(office, visit, monkeypatch):
