@@ -1,7 +1,8 @@
 """Sorts the keys of a run's store, and chooses those that go. No I/O."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from orchestrator.run.run import Run
@@ -48,10 +49,22 @@ def keys_to_expire(run: Run, keys: Collection[str]) -> set[str]:
     return {key for key in keys if kind_of(key) in kinds}
 
 
-def has_weights_only_in_checkpoints(run: Run, keys: Collection[str]) -> bool:
-    """Tell whether a user's own command has saved weights, and has put only other files in its output folder."""
-    kinds = {kind_of(key) for key in keys if _WEIGHTS.search(key)} if run.job.command else set()
-    return "checkpoints" in kinds and "results" not in kinds
+def has_weights_only_in_checkpoints(run: Run, sizes: Mapping[str, int]) -> bool:
+    """Tell whether a user's own command has saved weights that its result lacks.
+
+    In place of an empty output folder, the agent keeps only as much of the checkpoint folder as fits its limit.
+    """
+    saved: Counter[str] = Counter()
+    rescued_bytes = 0
+    for key in filter(_WEIGHTS.search, sizes if run.job.command else ()):
+        folder, _, name = key.partition("/files/")
+        if kind_of(key) == "checkpoints":
+            saved[folder] += sizes[key]
+        elif folder.endswith("/result") and name.startswith("checkpoint/"):
+            rescued_bytes += sizes[key]
+        elif folder.endswith("/result"):
+            return False
+    return bool(saved) and rescued_bytes < saved[max(saved)]
 
 
 def manifests_among(keys: Iterable[str]) -> set[str]:

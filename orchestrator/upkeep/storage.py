@@ -15,7 +15,7 @@ from orchestrator.base.masking import Masker
 from orchestrator.control.client import ControllerClient
 from orchestrator.market.accounts import Accounts
 from orchestrator.planning.placement.fees import storage_price
-from orchestrator.retention.contents import keys_to_expire, kind_of
+from orchestrator.retention.contents import has_weights_only_in_checkpoints, keys_to_expire, kind_of
 from orchestrator.retention.deleting import (
     can_spare_checkpoints,
     completion_of,
@@ -185,7 +185,7 @@ def _describe(url: str, entries: list[_Owned], listing: _Listing) -> StoreUsage:
             state=run.state,
             standing=standing_of(run),
             bytes=listing.sizes(run.id).total(),
-            expires_at=None if any(other.is_unfinished for other in dependants) else expires_at(run, keep_for),
+            expires_at=None if _is_kept(run, dependants, listing) else expires_at(run, keep_for),
         )
         for run, _, keep_for, dependants in entries
         if not (run.removed and run.removed.is_done)
@@ -200,6 +200,11 @@ def _describe(url: str, entries: list[_Owned], listing: _Listing) -> StoreUsage:
         price_source=price.source if price else None,
         unknown=listing.unknown,
     )
+
+
+def _is_kept(run: Run, dependants: list[Dependant], listing: _Listing) -> bool:
+    is_needed = any(dependant.is_unfinished for dependant in dependants)
+    return is_needed or has_weights_only_in_checkpoints(run, listing.listed[run.id])
 
 
 def _due_bytes(entry: _Owned, sizes: Counter[str], accounts: Accounts) -> int:

@@ -10,6 +10,7 @@ import orchestrator
 from orchestrator import BadInput, OrchestrateError
 from orchestrator.control.process import service
 from orchestrator.store.manifests import delete_folder, upload_folder
+from orchestrator.store.records import EndReason
 from orchestrator.store.run_store import OPTIMIZER, result_prefix
 from orchestrator.submit import training_further
 from tests.support.command import run, run_json
@@ -17,13 +18,15 @@ from tests.support.stored_runs import cancelled, come_back_after, files_of, keep
 
 pytestmark = pytest.mark.slow
 
+LAST_CHECKPOINT = "attempts/0001/checkpoints/0000000100/"
+
 
 def replace_folder(office, run_id, prefix, *names):
     folder = office.folder / "replacement"
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
     for name in names:
-        (folder / name).write_text(name)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("12345678")
     delete_folder(store_of(office, run_id), prefix)
     upload_folder(store_of(office, run_id), prefix, folder, 100, office.database.get(run_id).fingerprint)
 
@@ -58,7 +61,7 @@ def test_a_service_reads_the_config_of_the_shell_that_installed_it(office, monke
 
 def test_a_run_is_not_trained_further_without_the_rows_that_expired_while_it_was_copied(office, monkeypatch):
     run_id = succeeded(office)
-    replace_folder(office, run_id, "attempts/0001/checkpoints/0000000100/", "adapter_model.safetensors", OPTIMIZER)
+    replace_folder(office, run_id, LAST_CHECKPOINT, "adapter_model.safetensors", OPTIMIZER)
     copy_folder = training_further.copy_folder
     monkeypatch.setattr(
         training_further, "copy_folder", lambda *call: (copy_folder(*call), come_back_after(office, days=31))
@@ -74,13 +77,23 @@ def stored_files(office):
     return [path.relative_to(store) for path in store.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize(("result", "is_spared"), [("scores.json", False), ("model.onnx", True)])
-def test_a_commands_checkpoints_stay_if_its_result_has_no_weights(office, result, is_spared):
+@pytest.mark.parametrize(
+    ("result", "is_spared"),
+    [
+        (["scores.json", "training_args.bin"], False),
+        (["model.onnx"], True),
+        (["checkpoint/rng_state.pth"], False),
+        (["checkpoint/rng_state.pth", "checkpoint/model.safetensors"], True),
+    ],
+)
+def test_a_commands_checkpoints_stay_if_its_result_lacks_their_weights(office, result, is_spared):
     run_id = succeeded(office)
     office.database.update(run_id, lambda run: run.but(workload=run.workload.but(job=run.job.but(command="train"))))
-    replace_folder(office, run_id, result_prefix(1), result, "training_args.bin")
+    replace_folder(office, run_id, LAST_CHECKPOINT, "model.safetensors", "rng_state.pth")
+    replace_folder(office, run_id, result_prefix(1), *result)
     come_back_after(office, days=100)
-    assert run_json("gc", "--yes")["due_bytes"] == 0
+    inventory = run_json("gc", "--yes")
+    assert (inventory["due_bytes"], inventory["stores"][0]["largest"][0]["expires_at"]) == (0, None)
     assert ("checkpoints" not in kinds_of(office, run_id)) == is_spared
     removal = run("rm", run_id, "--yes", expect=0 if is_spared else 2).output
     assert is_spared or "has its weights only in its checkpoints" in removal
@@ -148,3 +161,22 @@ def test_a_sweep_chooses_the_best_of_the_trials_that_are_not_removed(office):
     assert f"The best is {next_best.id}" in json.dumps(office.alerts())
     orchestrator.rm(next_best.id)
     assert orchestrator.sweep_status(sweep.id).best == next_best.id
+
+
+def test_a_sweep_whose_only_success_was_removed_says_so(office):
+    sweep = orchestrator.sweep(office.job, ["sweep.parallel=1"], grid=RATES)
+    office.pass_time(minutes=28)
+    office.fate_of = lambda job: EndReason.USER_ERROR
+    orchestrator.rm(orchestrator.runs()[0].id, force=True)
+    office.finish()
+    status = orchestrator.sweep_status(sweep.id)
+    assert (status.state, status.best) == ("failed", None)
+    assert status.message == "The trials that succeeded were removed, so none was chosen."
+
+
+def test_a_forced_run_whose_machine_has_just_succeeded_unseen_is_removed_all_the_same(office):
+    run_id = orchestrator.launch(office.job).id
+    office.pass_time(minutes=1)
+    office.pass_time(minutes=40, watched=False)
+    (removed,) = orchestrator.rm(run_id, force=True).runs
+    assert (removed.problem, kinds_of(office, run_id), office.machines) == (None, {"records"}, {})
