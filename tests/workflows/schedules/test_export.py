@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -129,6 +130,19 @@ def test_a_visit_pays_for_no_hold_since_nobody_could_use_it(office, visit, keys)
     visit(minutes=46)
     visit(minutes=30)
     assert (len(office.launched), office.machines) == (1, {})
+
+
+@pytest.mark.parametrize("is_of_the_first_release", [True, False])
+def test_checkpoints_expire_only_if_the_export_has_read_keep_for(office, visit, monkeypatch, is_of_the_first_release):
+    fields = json.loads(os.environ[VARIABLE])
+    if is_of_the_first_release:
+        del fields["settings"]["keep_for"]
+    monkeypatch.setenv(VARIABLE, json.dumps(fields))
+    visit(hours=8, minutes=46)
+    assert "| passed |" in visit(hours=1)
+    (checkpoints,) = office.folder.glob("store/*/attempts/0001/checkpoints")
+    visit(days=31)
+    assert checkpoints.exists() == is_of_the_first_release
 
 
 def test_two_repositories_with_one_store_and_one_schedule_name_each_get_their_night(office, visit, monkeypatch):
