@@ -15,6 +15,7 @@ SHORTEST_START = 4
 """Fewer of a secret's first letters say nothing, and would be found by chance."""
 
 _LOOKS_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|KEY_ID)$", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"(^|\.)(bos|eos|pad|unk)_token$")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
 _NAMED_SECRET = re.compile(
     r"""((?:(?<![\w-])--[\w-]*(?:token|secret|passwd|password|key) +|(?:token|secret|passwd|password|key)=|bearer +))"""
@@ -118,7 +119,8 @@ class Masker:
         """
         text = _NAMED_SECRET.sub(rf"\1{MASK}", self(text))
         text = _URL_PASSWORD.sub(lambda url: url[0].removesuffix(f"{url[1]}@") + f"{MASK}@", text)
-        return MASK if looks_secret(key) or self.finds_a_secret(text) else text
+        is_named_so = looks_secret(key) and not _SPECIAL_TOKEN.search(key)
+        return MASK if is_named_so or self.finds_a_secret(text) else text
 
     def cut_off(self, text: str) -> str:
         """Mask a text that was cut off, and so may end in the start of a secret."""

@@ -30,6 +30,8 @@ class UserCodeSummary(Frozen):
     size_mib: float
     names: tuple[str, ...]
     """The first of the files and folders at the top."""
+    all_names: int = 0
+    """How many are there."""
     left_out: dict[str, LeftOutReason]
     """The first of those that are held back, beside what git ignores."""
 
@@ -52,10 +54,12 @@ class UserCode:
         """What a plan shows of the files. None if there are none to send or hold back."""
         if not (self.files or self.left_out):
             return None
+        names = tuple(dict.fromkeys(name.partition("/")[0] for name in self.files))
         return UserCodeSummary(
             files=len(self.files),
             size_mib=round(sum(path.stat().st_size for path in self.files.values()) / 2**20, 2),
-            names=tuple(dict.fromkeys(name.partition("/")[0] for name in self.files))[:NAMES_KEPT],
+            names=names[:NAMES_KEPT],
+            all_names=len(names),
             left_out=dict(list(self.left_out.items())[:NAMES_KEPT]),
         )
 

@@ -1,11 +1,14 @@
 """The page of the cost report: what was spent, on what, and what it would have cost elsewhere."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from typing import Literal
 
+from orchestrator.base.masking import Masker
 from orchestrator.base.wording import counted, dollars
+from orchestrator.reports.job_settings import format_tags
 from orchestrator.reports.page import (
     Bars,
     Block,
@@ -249,6 +252,7 @@ def _group_blocks(report: Report) -> Iterator[Block]:
 
 def _run_list_blocks(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
     yield Heading("Runs" if len(runs) <= most else f"The newest {most} of {len(runs):,} runs")
+    mask = Masker(os.environ)
     rows = [
         (
             run_cell(run.id),
@@ -259,7 +263,7 @@ def _run_list_blocks(runs: Sequence[RunCosts], most: int) -> Iterator[Block]:
             dollars(run.usd),
             _cost_basis(run),
             _token_price(run),
-            ", ".join(f"{key}={value}" for key, value in run.tags.items()),
+            format_tags(run.tags, mask),
         )
         for run in reversed(runs[-most:])
     ]

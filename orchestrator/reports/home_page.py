@@ -8,7 +8,8 @@ from operator import itemgetter
 
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.control.client import Oversight
-from orchestrator.reports.attention import KEPT_FOR, Item, find_attention
+from orchestrator.reports.attention.finding import find_attention, list_recent_runs
+from orchestrator.reports.attention.items import KEPT_FOR, Item, cause_words
 from orchestrator.reports.page import (
     Block,
     Cards,
@@ -30,7 +31,7 @@ from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, scores_of
 from orchestrator.run.status import RunStatus, hold_of, status_of
 from orchestrator.state.database import Database
-from orchestrator.state.recent import RecentRun, recent_runs
+from orchestrator.state.recent import RecentRun
 from orchestrator.workflows.pipelines.record import Pipeline, Pipelines
 from orchestrator.workflows.pipelines.workflow import PipelineWorkflow
 from orchestrator.workflows.schedules.digest import WORDS
@@ -49,7 +50,7 @@ LONGEST_NAME = 24
 
 def home_page(database: Database, oversight: Oversight, now: datetime) -> Page:
     """Lay out how things are now. It opens only the runs that are going, and those that it shows."""
-    recent = recent_runs(database, now - KEPT_FOR)
+    recent = list_recent_runs(database, now)
     items = find_attention(database, recent, oversight.doubts, now)
     unsettled = database.unsettled()
     going = [run for run in unsettled if not run.at_rest]
@@ -57,7 +58,7 @@ def home_page(database: Database, oversight: Oversight, now: datetime) -> Page:
     queued = len(going) - len(running)
     glance = (
         _billing(unsettled, recent, oversight, now),
-        _running(running, queued, is_known=not oversight.doubts),
+        _running(running, queued, is_known=not any(doubt.hides_machines for doubt in oversight.doubts)),
         _attention(items),
     )
     page = Page("Now", blocks=[Glance(glance)])
@@ -73,7 +74,7 @@ def home_page(database: Database, oversight: Oversight, now: datetime) -> Page:
 
 def attention_page(database: Database, oversight: Oversight, now: datetime) -> Page:
     """Lay out all that needs attention."""
-    items = find_attention(database, recent_runs(database, now - KEPT_FOR), oversight.doubts, now)
+    items = find_attention(database, list_recent_runs(database, now), oversight.doubts, now)
     shown = items[:MOST_CARDS_ON_THEIR_PAGE]
     subtitle = f"A failure stays here for {KEPT_FOR.days} days, unless it is resumed, launched again or removed."
     cards = Cards([item.describe() for item in shown])
@@ -113,8 +114,9 @@ def _billing(unsettled: Sequence[Run], recent: Sequence[RecentRun], oversight: O
 
 
 def _running(running: Sequence[RunStatus], queued: int, *, is_known: bool) -> Figure:
-    if not (running or queued):
-        return Figure("Running", "Nothing is running." if is_known else "Nothing is known to be running.")
+    if not running:
+        hint = f"{counted(queued, 'run')} {_is(queued)} queued." if queued else ""
+        return Figure("Running", "Nothing is running." if is_known else "Nothing is known to be running.", hint)
     names = Counter(run.name for run in running)
     parts = []
     for run in {run.name: run for run in reversed(running)}.values():
@@ -204,7 +206,10 @@ def _last_night_blocks(database: Database, recent: Sequence[RecentRun], now: dat
 def _run_row(database: Database, run_id: str, now: datetime) -> Row:
     run = database.get(run_id)
     status = status_of(run, now)
-    return run.name, run_cell(run.id), state_cell(status.standing), _score(run), format_cost(status)
+    state = state_cell(status.standing)
+    if status.standing in {"failed", "stopped"}:
+        state = state._replace(hint=cause_words(run.cause))
+    return run.name, run_cell(run.id), state, _score(run), format_cost(status)
 
 
 def _sweep_row(database: Database, sweep: Sweep, now: datetime) -> Row:

@@ -1,8 +1,8 @@
-"""A run's tags and settings as its page shows them, without anything that may be a secret."""
+"""A run's tags and settings as pages show them, without anything that may be a secret."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator.base.masking import Masker
@@ -12,11 +12,13 @@ from orchestrator.reports.page import Block, Folded, Heading, Table, Text
 _SHOWN_ELSEWHERE = {"name", "tags"}
 
 
+def format_tags(tags: Mapping[str, str], mask: Masker) -> str:
+    return ", ".join(f"{mask(key)}={mask.setting(key, value)}" for key, value in tags.items())
+
+
 def tag_blocks(job: Job) -> Iterator[Block]:
     if job.tags:
-        mask = Masker(os.environ, job.secrets)
-        tags = (f"{mask(key)}={mask.setting(key, value)}" for key, value in job.tags.items())
-        yield Text(f"Tags: {', '.join(tags)}", "dim")
+        yield Text(f"Tags: {format_tags(job.tags, Masker(os.environ, job.secrets))}", "dim")
 
 
 def settings_blocks(job: Job) -> Iterator[Block]:

@@ -1,9 +1,11 @@
 """What the dashboard's lists share: a form that filters them, headings that sort them, and links to their pages."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+from orchestrator.base.masking import Masker
 from orchestrator.base.wording import counted
 from orchestrator.reports.page import Cell, Field, Links
 from orchestrator.state.query import NEWEST_FIRST, TAG_PREFIX, Entry, Found
@@ -72,8 +74,10 @@ def filter_fields(
 ) -> list[Field]:
     """Give the fields of a list's form, filled in as the address has them. They suggest what the entries have."""
     newest = entries[::-1]
+    mask = Masker(os.environ)
     tags = _distinct(tag for entry in newest for tag in entry.tags)
-    tag_texts = [f"{key}={value}" for key, value in tags]
+    tag_texts = [f"{key}={value}" for key, value in tags if mask.setting(key, value) == value]
+    models = _distinct(model for entry in newest for model in entry.models)
     providers = _distinct(provider for entry in newest for provider in entry.providers)
     orders = {sort: words for sort, words in _ORDERS.items() if sort.removeprefix("-") in sort_keys}
     orders |= {key: key for key in sort_keys if key not in orders}
@@ -91,7 +95,7 @@ def filter_fields(
         text("name", "or id", _distinct(entry.name for entry in newest)),
         choice("state", {"": "any"} | {state: state for state in states}),
         *(Field("tag", tag, "key=value", tag_texts) for tag in (*address.every("tag"), "")),
-        text("model", "any part", _distinct(model for entry in newest for model in entry.models)),
+        text("model", "any part", [model for model in models if mask.setting("model", model) == model]),
         choice("provider", {"": "any"} | {provider: provider for provider in providers}),
         text("since", "7d, 2026-11-01"),
         text("until", "yesterday"),

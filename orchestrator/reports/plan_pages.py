@@ -1,10 +1,12 @@
 """The page of a plan: the offers that fit a job, by cost and time, and the job's memory."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
+from orchestrator.base.masking import Masker
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.planning.memory.ledger import Ledger
 from orchestrator.planning.placement.fit import room_gib
@@ -44,7 +46,7 @@ from orchestrator.reports.wording import format_time
 
 def plan_page(plan: Plan, now: datetime, *, everything: bool = False) -> Page:
     """Lay out a plan, with the best offer of each kind or with `everything`."""
-    subject = plan.model
+    subject = Masker(os.environ).setting("model", plan.model)
     if plan.ledger:
         steps = f"{counted(plan.total_steps, 'step')} of {plan.batch_size}"
         subject = f"{plan.method.upper()} of {plan.model}, tuning {plan.tuning}, {steps}"

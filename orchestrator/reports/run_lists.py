@@ -1,9 +1,12 @@
 """Lists of runs."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from orchestrator.base.masking import Masker
+from orchestrator.reports.job_settings import format_tags
 from orchestrator.reports.page import Cell, Row, Table, run_cell, state_cell
 from orchestrator.reports.wording import format_cost, format_progress, format_time
 from orchestrator.run.run import Run
@@ -14,7 +17,8 @@ LONGEST_MODEL = 28
 
 def runs_table(runs: Sequence[Run], now: datetime) -> Table:
     """Make a table of runs, in their order."""
-    rows = [_run_row(run, now) for run in runs]
+    mask = Masker(os.environ)
+    rows = [_run_row(run, mask, now) for run in runs]
     return Table(("run", "name", "state", "model", "provider", "cost", "started"), rows, right=(5,))
 
 
@@ -24,23 +28,23 @@ def with_boxes(table: Table, picked: Collection[str]) -> Table:
     return replace(table, rows=rows)
 
 
-def _run_row(run: Run, now: datetime) -> Row:
+def _run_row(run: Run, mask: Masker, now: datetime) -> Row:
     status = status_of(run, now)
     offer = run.latest.offer if run.latest else None
     cost, _, remark = format_cost(status).partition(" ")
     return (
         run_cell(run.id),
-        Cell(run.name, hint=", ".join(f"{key}={value}" for key, value in status.tags.items())),
+        Cell(run.name, hint=format_tags(status.tags, mask)),
         state_cell(status.standing)._replace(hint=f"step {format_progress(status)}" if run.attempts else ""),
-        _short_model(run),
+        _short_model(run, mask),
         Cell(offer.provider, hint=offer.label.removeprefix(offer.provider).strip()) if offer else "",
         Cell(cost, hint=remark),
         Cell(format_time(run.created_at), hint=f"by {run.launched_by}" if run.launched_by else ""),
     )
 
 
-def _short_model(run: Run) -> str:
+def _short_model(run: Run, mask: Masker) -> str:
     """Leave out a model's owner or folder, and the end of a long command."""
-    subject = run.workload.subject
+    subject = mask.setting("model", run.workload.subject)
     name = subject.rstrip("/").rpartition("/")[2] if run.workload.model else subject
     return name if len(name) <= LONGEST_MODEL else f"{name[: LONGEST_MODEL - 1]}…"

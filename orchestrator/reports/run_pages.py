@@ -1,10 +1,12 @@
 """The page of one run, with its curve and its attempts."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from orchestrator.base.masking import Masker
 from orchestrator.base.wording import dollars, rate, span
 from orchestrator.reports.cost_pages import split_table
 from orchestrator.reports.job_settings import settings_blocks, tag_blocks
@@ -58,7 +60,8 @@ def run_page(run: Run, metrics: RunMetrics, now: datetime) -> Page:
     """Lay out one run: its figures, curve, attempts, machine, costs, settings and events."""
     status = status_of(run, now)
     costs = costs_of(run, now)
-    page = Page(f"Run {run.id}: {run.name}", run.workload.subject, list(tag_blocks(run.job)))
+    subject = Masker(os.environ, run.job.secrets).setting("model", run.workload.subject)
+    page = Page(f"Run {run.id}: {run.name}", subject, list(tag_blocks(run.job)))
     if run.rehearsal:
         notice = "REHEARSAL: nothing was rented. Dollars are this computer's time at cloud prices."
         page.blocks.append(Text(notice, "warning"))

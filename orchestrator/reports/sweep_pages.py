@@ -1,7 +1,9 @@
 """The pages of sweeps: a list of them, one sweep, and a comparison of any runs."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 
+from orchestrator.base.masking import Masker
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.reports.page import Block, Cell, Heading, Page, Row, Table, Text, run_cell, state_cell
 from orchestrator.reports.wording import format_interval, format_score, format_time
@@ -46,6 +48,7 @@ def sweeps_table(sweeps: Sequence[Sweep], summaries: Sequence[str]) -> Table:
 
 
 def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
+    comparison = _without_secrets(comparison)
     runs = comparison.runs
     # A sweep has many runs and few settings that differ. Runs that were picked may have it the other way round.
     has_many_settings = len(comparison.differing) > max(MOST_SETTINGS_BESIDE_SCORES, len(runs))
@@ -68,6 +71,18 @@ def _comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         yield Text("Their settings, data and code are the same.", "dim")
     for note in comparison.notes:
         yield Text(note, "dim")
+
+
+def _without_secrets(comparison: Comparison) -> Comparison:
+    mask = Masker(os.environ)
+
+    def masked(settings: Mapping[str, str]) -> dict[str, str]:
+        return {key: text and mask.setting(key, text) for key, text in settings.items()}
+
+    return comparison.but(
+        runs=tuple(run.but(settings=masked(run.settings)) for run in comparison.runs),
+        over_seeds=tuple(average.but(settings=masked(average.settings)) for average in comparison.over_seeds),
+    )
 
 
 def _ranking_table(comparison: Comparison, keys: Sequence[str]) -> Table:

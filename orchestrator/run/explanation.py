@@ -128,9 +128,18 @@ def relaunch(run: Run, *more: str) -> str:
     replaced = set(map(_key_of, more))
     kept = [text for text in run.overrides or () if _key_of(text) not in replaced]
     words = ["orchestrate", "launch", run.job_file, *_flags(*kept, *more)]
+    if run.workload.evaluates:  # A launch of its job file would train the model again.
+        words = ["orchestrate", "eval", run.workload.evaluates, *_evaluation_flags(run), *_flags(*more)]
     if run.rehearsal:
         words.append("--rehearse")
     return shlex.join(words)
+
+
+def _evaluation_flags(run: Run) -> list[str]:
+    evaluation = run.job.evaluation
+    flags = [word for scorer in evaluation.scorers for word in ("--scorer", scorer)]
+    flags += [word for task in evaluation.tasks for word in ("--task", task)]
+    return flags if run.hosts == (LOCAL,) else [*flags, "--rent"]
 
 
 def _while_going(run: Run) -> _Remedy:

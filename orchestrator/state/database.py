@@ -187,11 +187,9 @@ class Database:
         ]
 
     def costs_of_run(self, run_id: str, now: datetime) -> RunCosts:
-        """Give a run's costs. It is opened only if they still grow, or if an earlier release has stored them."""
+        """Give a run's costs. It is opened only if they still grow."""
         for (document,) in self.query("SELECT document FROM costs WHERE run = ?", run_id):
-            costs = RunCosts.model_validate_json(document)
-            if costs.standing:
-                return costs
+            return RunCosts.model_validate_json(document)
         return costs_of(self.get(run_id), now)
 
     def stored_costs(self, since: float, until: float) -> list[tuple[str, str | None]]:

@@ -14,6 +14,23 @@ from orchestrator.state.schema import VERSION
 
 CONTROLLER_ENDS_WITHIN_S = 20
 
+_ADD_STANDINGS = """
+UPDATE costs SET document = json_set(document, '$.standing', (
+    SELECT CASE
+        WHEN state = 'cancelled' AND stopped_early != '' THEN 'stopped early'
+        WHEN state = 'stopped' AND cause = 'cancelled' AND NOT attempts THEN 'not started'
+        ELSE state
+    END
+    FROM (
+        SELECT json_extract(runs.document, '$.state') AS state, json_extract(runs.document, '$.cause') AS cause,
+            json_extract(runs.document, '$.stopped_early') AS stopped_early,
+            json_array_length(runs.document, '$.attempts') AS attempts
+        FROM runs WHERE id = costs.run
+    )
+))
+WHERE json_valid(document) AND (SELECT json_valid(runs.document) FROM runs WHERE id = costs.run)
+"""
+
 
 def migrate(connection: sqlite3.Connection, version: int) -> None:
     """Apply each step from `version` on, within the caller's transaction, so that all of them count or none."""
@@ -61,8 +78,9 @@ def _from_version_1(connection: sqlite3.Connection) -> None:
 
 
 def _from_version_2(connection: sqlite3.Connection) -> None:
-    """Add the pipelines, and an index of the runs' names."""
+    """Add the pipelines, an index of the runs' names, and to a run's costs the word for its state."""
     connection.execute("CREATE INDEX run_names ON runs (name)")
+    connection.execute(_ADD_STANDINGS)
     connection.execute(
         "CREATE TABLE pipelines (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, "
         "is_open INTEGER NOT NULL, document TEXT NOT NULL)"

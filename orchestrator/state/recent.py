@@ -4,16 +4,19 @@ import json
 from datetime import datetime
 from typing import NamedTuple
 
-from orchestrator.run.run import Cause, State
+from orchestrator.run.run import Cause, Run, State
 from orchestrator.state.database import Database
 
 OPEN_OR_ENDED_SINCE = "is_open OR julianday(json_extract(document, '$.ended_at')) >= julianday(?)"
 """A condition on sweeps or pipelines."""
-_RECENT = """
-SELECT id, name, json_extract(
-    document, '$.created_at', '$.ended_at', '$.state', '$.cause', '$.parent.name', '$.rehearsal', '$.launched_by',
-    '$.workload.evaluates', '$.removed', '$.verdict', '$.delivered', '$.held_back', '$.remote'
-)
+_FORMAT = Run.model_fields["format"].default
+_PATHS = """
+    '$.format', '$.created_at', '$.ended_at', '$.state', '$.cause', '$.parent.name', '$.parent.kind',
+    '$.attempts_before_resume', '$.rehearsal', '$.launched_by', '$.workload.evaluates', '$.removed', '$.verdict',
+    '$.delivered', '$.held_back', '$.remote'
+"""
+_RECENT = f"""
+SELECT id, name, json_extract(document, {_PATHS})
 FROM runs WHERE NOT settled OR id IN (SELECT run FROM costs WHERE until >= ?)
 """
 
@@ -29,6 +32,8 @@ class RecentRun(NamedTuple):
     cause: Cause | None
     parent: str | None
     """The id of its sweep or its pipeline, or the name of its schedule."""
+    parent_kind: str | None
+    attempts_before_resume: int
     rehearsal: bool
     launched_by: str | None
     evaluates: str | None
@@ -41,7 +46,11 @@ def recent_runs(database: Database, since: datetime) -> list[RecentRun]:
     """List the runs that are going or have ended since then, in the order of their launches."""
     runs = []
     for run_id, name, fields in database.query(_RECENT, since.timestamp()):
-        created, ended, *copied, removed, verdict, delivered, held_back, remote = json.loads(fields)
+        values = json.loads(fields)
+        if values[0] != _FORMAT:  # An earlier release's record is migrated only when it is opened.
+            ((fields,),) = database.query(f"SELECT json_extract(?, {_PATHS})", database.get(run_id).model_dump_json())
+            values = json.loads(fields)
+        _, created, ended, *copied, removed, verdict, delivered, held_back, remote = values
         ended_at = datetime.fromisoformat(ended) if ended else None
         if ended_at is None or ended_at >= since:
             has_loose_ends = bool(verdict) or not (delivered or held_back or remote)

@@ -32,7 +32,7 @@ def test_json_has_the_promised_keys(tmp_path):
     plan = json.loads(run("plan", job, "--json").stdout)
     assert set(plan["candidates"][0]) >= OFFER_KEYS | {"micro_batch", "hours", "usd_to_finish"}
     assert set(plan["rejected"][0]) >= OFFER_KEYS | {"reason"}
-    assert json.loads(run("status", "--json").stdout) == {"runs": []}
+    assert json.loads(run("status", "--json").stdout)["runs"] == []
 
 
 def test_a_plan_shows_rejections_savings_and_where_prices_came_from(tmp_path):

@@ -21,6 +21,7 @@ from orchestrator.reports.html import as_html
 from orchestrator.run.status import status_of
 from orchestrator.state.database import Database
 from orchestrator.state.handover import stored_run
+from orchestrator.state.recent import recent_runs
 from orchestrator.store.folder import FolderStore
 from orchestrator.store.manifests import checkpoints, download_folder
 from orchestrator.store.run_store import RunStore
@@ -80,6 +81,19 @@ def test_sweeps_schedules_and_costs_of_format_1_open(home):
         assert (run.gpu_percent, run.idle_gpu, run.attempts[0].readings) == (None, None, None)
         page = as_html(page_at(Database(), f"/runs/{run.id}", {}))
         assert ("<h2>Settings" in page, "<h2>The machine" in page) == (True, False)
+
+
+def test_the_trials_of_format_1_are_found_by_their_words_and_stay_with_their_sweep(home):
+    with closing(sqlite3.connect(home / "state.db")) as connection, connection:
+        connection.executescript((FORMAT_1 / "schedules.sql").read_text())
+        patch = "UPDATE {} SET document = json_patch(document, ?) WHERE json_extract(document, '$.id') = 'sd6csd4k'"
+        ending = {"state": "cancelled", "cause": "cancelled", "stopped_early": "it is behind"}
+        connection.execute(patch.format("runs"), [json.dumps(ending)])
+        connection.execute(patch.format("costs"), [json.dumps({"state": "cancelled"})])
+    (trial,) = orchestrator.search_runs(state="stopped-early", tag="sweep", model="smol", provider="aws").runs
+    assert (trial.id, orchestrator.search_runs(state="succeeded").total) == ("sd6csd4k", 2)
+    parents = [run.parent for run in recent_runs(Database(), trial.created_at)]
+    assert parents == ["sweep-v76j4g", "sweep-v76j4g", "nightly"]
 
 
 def test_a_run_of_format_1_keeps_the_defaults_that_it_began_with(tmp_path):

@@ -49,6 +49,11 @@ def test_credentials_are_left_out_by_name_and_by_content_and_the_plan_says_so(tm
     assert ("Sends 4 files of yours" in said, "prod.env (credentials)" in said) == (True, True)
 
 
+def test_the_plan_counts_the_names_that_it_does_not_show(tmp_path):
+    job = write_files(tmp_path, {"job.yaml": "command: python a.py"} | {f"{number}.py": "" for number in range(29)})
+    assert "and 22 more" in " ".join(run("plan", job).stdout.split())
+
+
 def test_each_providers_own_files_of_logins_are_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.job.work_folder.login_files", lambda: (".acme_key", ".config/Acme"))
     sent = {"job.yaml": "command: python a.py", "a.py": "", "acme/a.py": "", ".config/other": ""}

@@ -2,8 +2,10 @@ import shlex
 from datetime import timedelta
 
 import pytest
+from typer.testing import CliRunner
 
 import orchestrator
+from orchestrator.cli.app import build_app
 from orchestrator.control.clients import Clients
 from orchestrator.control.local_client import LocalClient
 from orchestrator.control.remote.mailbox import Mailbox
@@ -17,6 +19,7 @@ from orchestrator.store.readings import Activity, History, MachineReading, Readi
 from orchestrator.store.records import EndReason, Hold
 from orchestrator.web.routes import NAVIGATION, page_at
 from orchestrator.workflows.schedules import advice
+from orchestrator.workflows.sweeps.record import Sweeps
 from tests.support import morning
 from tests.support.command import run
 from tests.support.morning import job_file, launch
@@ -265,6 +268,58 @@ def test_a_sweeps_failed_trials_are_one_item_until_it_is_run_again(office):
     assert cards() == []
 
 
+def test_a_sweep_whose_job_raises_is_mended_by_running_it_again(office, monkeypatch):
+    monkeypatch.setattr(LocalClient, "pause", lambda client, seconds=0: office.pass_time(minutes=1))
+    office.fate_of = lambda job: "user_error"
+    grid = {"lora.rank": [8, 16], "env.SAYS": ["a, b: c"]}
+    first = orchestrator.sweep(office.job, ["sweep.budget=7"], grid=grid)
+    office.finish()
+    office.pass_time(minutes=1)
+    office.fate_of = lambda job: None
+    type_in(f"{cards()[0].command} --yes")
+    old, new = Sweeps(office.database).newest(2)
+    assert (old.id, new.state, new.budget, cards()) == (first.id, "succeeded", 7, [])
+    assert [trial.settings for trial in new.trials] == [trial.settings for trial in old.trials]
+
+
+def test_a_sweep_that_only_takes_up_diverged_trials_has_mended_nothing(office):
+    office.fate_of = lambda job: "diverged"
+    for _ in range(2):
+        orchestrator.sweep(office.job, grid=["lora.rank=8,16"])
+        office.finish()
+        office.pass_time(minutes=1)
+    assert titles() == ["Sweep support failed"]
+
+
+@pytest.mark.parametrize("workflow", ["sweep", "pipeline", "night"])
+def test_a_run_that_fails_anew_after_its_workflow_is_over_speaks_for_itself(office, workflow):
+    office.fate_of = lambda job: "disk_full"
+    if workflow == "sweep":
+        orchestrator.sweep(office.job, grid=["lora.rank=8,16"])
+    elif workflow == "pipeline":
+        orchestrator.pipeline(morning.staged_job(office))
+    else:
+        orchestrator.schedule_add("nightly", office.job, cron="0 2 * * *", tz="UTC")
+        night(office)
+        orchestrator.schedule_pause("nightly")
+    office.finish()
+    office.set_clock(office.now + timedelta(days=8))
+    assert cards() == []
+    failed = office.database.all()[0]
+    orchestrator.resume(failed.id)
+    office.finish()
+    assert [card.title[0].link for card in cards()] == [f"/runs/{failed.id}"]
+    (last_night,) = (block for block in home().blocks if isinstance(block, Table))
+    assert [(str(row[1]), row[2].hint) for row in last_night.rows] == [(failed.id, "disk full")]
+
+
+def test_a_failed_evaluation_is_mended_by_scoring_again_and_not_by_training(office):
+    trained = office.database.get(fail(office, "tickets"))
+    job = trained.job.changed("evaluation.tasks", ("gsm8k",))
+    office.database.add(trained.but(workload=trained.workload.but(job=job, evaluates="k3f9x2ab"), overrides=None))
+    assert cards()[0].command == "orchestrate eval k3f9x2ab --task gsm8k --rent"
+
+
 def test_a_trial_that_diverges_is_an_answer_and_needs_nobody(office):
     office.fate_of = lambda job: "diverged" if job.train.learning_rate > 4e-4 else None
     orchestrator.sweep(office.job, grid=RATES)
@@ -282,6 +337,22 @@ def test_a_failed_pipeline_is_one_item_with_the_cause_of_its_stage(office):
     office.pass_time(minutes=1)
     orchestrator.pipeline_resume(pipeline.id)
     assert cards() == []
+
+
+@pytest.mark.parametrize("cause", ["disk_full", "budget"])
+def test_the_commands_of_a_pipelines_item_bring_it_to_its_end(office, monkeypatch, cause):
+    monkeypatch.setattr(LocalClient, "pause", lambda client, seconds=0: office.pass_time(minutes=1))
+    office.fate_of = lambda job: "disk_full" if cause == "disk_full" else None
+    office.steps_a_minute = 1
+    orchestrator.pipeline(morning.staged_job(office), ["limits.budget=0.3"] if cause == "budget" else [])
+    office.finish()
+    office.fate_of, office.steps_a_minute = lambda job: None, 20
+    for _ in range(2):
+        office.pass_time(minutes=1)
+        for card in cards():
+            CliRunner().invoke(build_app(), [*shlex.split(card.command)[1:], "--yes"])
+        office.finish()
+    assert (orchestrator.pipeline_status("support").state, cards()) == ("succeeded", [])
 
 
 def night(office):

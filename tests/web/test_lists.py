@@ -191,3 +191,16 @@ def test_ticks_and_typing_outlast_a_refresh_and_ticks_go_to_the_next_page(office
         page.wait_for_url("**/compare?*")
         assert set(page.locator("table").first.locator("a").all_inner_texts()) == {"r002", "r058"}
         assert page.troubles == []
+
+
+def test_what_may_be_a_secret_in_a_command_a_tag_or_a_setting_is_on_no_page(office):
+    first = crowd(office, 1)
+    for number in "12":
+        job = first.job.but(command=f"t.py --api-key hunter{number}", tags={"wandb_key": f"hunter{number}"})
+        job = job.changed("train.args", {"eos_token": f"<end{number}>", "hub_token": f"hunter{number}"})
+        office.database.add(first.but(id=f"own{number}", workload=first.workload.but(job=job, model=None)))
+    with orchestrator.dashboard(0) as served:
+        pages = [answer(served, path) for path in ("/runs", "/runs/own1", "/costs", "/compare?run=own1&run=own2")]
+    assert [(status, "hunter" in text) for status, text in pages] == [(200, False)] * 4
+    assert "&lt;end2&gt;" in pages[-1][1]
+    assert "hunter" not in run("compare", "own1", "own2").stdout

@@ -197,8 +197,9 @@ def _describe_needs(ledger: Ledger, disk_gib: int) -> str:
 
 def _show_sent(screen: Console, sent: UserCodeSummary) -> None:
     names = ", ".join(sent.names[:NAMES_SHOWN])
-    if len(sent.names) > NAMES_SHOWN:
-        names += " and more"
+    others = max(sent.all_names, len(sent.names)) - NAMES_SHOWN
+    if others > 0:
+        names += f" and {others:,} more"
     print_text(screen, f"Sends {counted(sent.files, 'file')} of yours, {sent.size_mib:g} MiB: {names}")
     if sent.left_out:
         left_out = ", ".join(f"{name} ({_WHY_LEFT_OUT[reason]})" for name, reason in sent.left_out.items())

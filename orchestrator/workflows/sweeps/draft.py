@@ -27,7 +27,7 @@ from orchestrator.submit.pricing import this_month
 from orchestrator.workflows.sweeps.early_stopping import EVALUATIONS, FEWEST_RIVALS
 from orchestrator.workflows.sweeps.record import PREFIX, Sweep, Sweeps, Trial, has_an_answer
 from orchestrator.workflows.sweeps.requests import AddSweep, EarlierRun, TrialToRun
-from orchestrator.workflows.sweeps.trials import Settings, as_overrides, expand_trials, mistake_at
+from orchestrator.workflows.sweeps.trials import Settings, as_overrides, expand_trials, mistake_at, sweep_command
 from orchestrator.workflows.sweeps.warm_starts import QueuedTrial, predict_warm_starts
 
 DEFAULT_PARALLEL = 4
@@ -177,6 +177,7 @@ def draft_sweep(
         created_at=now,
         remote=first_run.remote,
         launched_on=first_run.launched_on,
+        command=sweep_command(first_run.job_file, overrides, grid, rehearsal=rehearsal),
     )
     plan = _plan_sweep(sweep, drafts, source)
     _require_budget(plan, source, preparer)

@@ -61,6 +61,8 @@ class Sweep(Frozen):
     """Whether a remote controller drives it."""
     launched_on: str | None = None
     """Then, the mark of the computer on which `output_dir` means something."""
+    command: tuple[str, ...] = ()
+    """The words that start it again. An earlier release's has none."""
 
     @property
     def state(self) -> SweepState:

@@ -1,8 +1,10 @@
 """The settings that a sweep tries. No I/O."""
 
 import itertools
+import json
 import math
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -64,6 +66,24 @@ def expand_trials(source: JobFile, grid: Mapping[str, tuple[str, ...]]) -> list[
 def as_overrides(settings: Settings) -> list[str]:
     """Write a trial's settings as `KEY=VALUE` texts."""
     return [f"{key}={value}" for key, value in settings.items()]
+
+
+def sweep_command(
+    job_file: str, overrides: Iterable[str], grid: Mapping[str, tuple[str, ...]], *, rehearsal: bool
+) -> tuple[str, ...]:
+    """Write the command that starts a sweep, word by word."""
+    words = ["orchestrate", "sweep", job_file]
+    for text in overrides:
+        words += ["--set", text]
+    for key, values in grid.items():
+        words += ["--grid", f"{key}=[{','.join(map(_as_list_item, values))}]"]
+    return (*words, "--rehearse") if rehearsal else tuple(words)
+
+
+def _as_list_item(value: str) -> str:
+    """Quote a text that would not be read as one item of a list."""
+    is_safe = value.startswith(("[", "{", '"')) or re.fullmatch(r"[\w./+-]+", value)
+    return value if is_safe else json.dumps(value, ensure_ascii=False)
 
 
 def mistake_at(source: JobFile, grid: Iterable[str], key: str, problem: str, fix: str) -> Mistake:
