@@ -9,7 +9,7 @@ from operator import itemgetter
 from orchestrator.base.wording import counted, dollars, span
 from orchestrator.control.client import Oversight
 from orchestrator.reports.attention.finding import find_attention, list_recent_runs
-from orchestrator.reports.attention.items import KEPT_FOR, Item, cause_words
+from orchestrator.reports.attention.items import KEPT_FOR, Item
 from orchestrator.reports.page import (
     Block,
     Cards,
@@ -26,7 +26,14 @@ from orchestrator.reports.page import (
     schedule_cell,
     state_cell,
 )
-from orchestrator.reports.wording import format_age, format_cost, format_progress, format_score, format_time
+from orchestrator.reports.wording import (
+    format_age,
+    format_cause,
+    format_cost,
+    format_progress,
+    format_score,
+    format_time,
+)
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, scores_of
 from orchestrator.run.status import RunStatus, hold_of, status_of
@@ -208,7 +215,7 @@ def _run_row(database: Database, run_id: str, now: datetime) -> Row:
     status = status_of(run, now)
     state = state_cell(status.standing)
     if status.standing in {"failed", "stopped"}:
-        state = state._replace(hint=cause_words(run.cause))
+        state = state._replace(hint=format_cause(run.cause))
     return run.name, run_cell(run.id), state, _score(run), format_cost(status)
 
 

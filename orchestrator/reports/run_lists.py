@@ -8,7 +8,7 @@ from datetime import datetime
 from orchestrator.base.masking import Masker
 from orchestrator.reports.job_settings import format_tags
 from orchestrator.reports.page import Cell, Row, Table, run_cell, state_cell
-from orchestrator.reports.wording import format_cost, format_progress, format_time
+from orchestrator.reports.wording import format_cause, format_cost, format_progress, format_time
 from orchestrator.run.run import Run
 from orchestrator.run.status import status_of
 
@@ -32,10 +32,12 @@ def _run_row(run: Run, mask: Masker, now: datetime) -> Row:
     status = status_of(run, now)
     offer = run.latest.offer if run.latest else None
     cost, _, remark = format_cost(status).partition(" ")
+    cause = format_cause(run.cause) if status.standing in {"failed", "stopped"} else ""
+    step = f"step {format_progress(status)}" if run.attempts else ""
     return (
         run_cell(run.id),
         Cell(run.name, hint=format_tags(status.tags, mask)),
-        state_cell(status.standing)._replace(hint=f"step {format_progress(status)}" if run.attempts else ""),
+        state_cell(status.standing)._replace(hint=", ".join(filter(None, (cause, step)))),
         _short_model(run, mask),
         Cell(offer.provider, hint=offer.label.removeprefix(offer.provider).strip()) if offer else "",
         Cell(cost, hint=remark),

@@ -29,6 +29,10 @@ def format_age(moment: datetime, now: datetime) -> str:
     return "just now"
 
 
+def format_cause(cause: str | None) -> str:
+    return (cause or "").replace("_", " ")
+
+
 def format_score(score: float | None) -> str:
     return "" if score is None else f"{score:.4g}"
 

@@ -12,8 +12,8 @@ OPEN_OR_ENDED_SINCE = "is_open OR julianday(json_extract(document, '$.ended_at')
 _FORMAT = Run.model_fields["format"].default
 _PATHS = """
     '$.format', '$.created_at', '$.ended_at', '$.state', '$.cause', '$.parent.name', '$.parent.kind',
-    '$.attempts_before_resume', '$.rehearsal', '$.launched_by', '$.workload.evaluates', '$.removed', '$.verdict',
-    '$.delivered', '$.held_back', '$.remote'
+    '$.attempts_before_resume', '$.rehearsal', '$.job_file', '$.launched_by', '$.workload.evaluates', '$.removed',
+    '$.verdict', '$.delivered', '$.held_back', '$.remote'
 """
 _RECENT = f"""
 SELECT id, name, json_extract(document, {_PATHS})
@@ -35,6 +35,7 @@ class RecentRun(NamedTuple):
     parent_kind: str | None
     attempts_before_resume: int
     rehearsal: bool
+    job_file: str
     launched_by: str | None
     evaluates: str | None
     is_removed: bool

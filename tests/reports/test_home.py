@@ -27,6 +27,7 @@ from tests.support.office import Cloud
 from tests.support.team import Team
 
 NOTHING, UNKNOWN = "Nothing is billing.", "What is billing is not known."
+ELSEWHERE = {"rehearsal": False, "job_file": "/another/project/tickets.yaml"}
 RATES = ["train.learning_rate=1e-4,2e-4,3e-4,4e-4,5e-4"]
 
 
@@ -181,10 +182,21 @@ def test_of_a_traceback_the_error_is_shown(office):
         (lambda office, run_id: office.set_clock(office.now + timedelta(days=7, minutes=1)), False),
         (lambda office, run_id: office.set_clock(office.now + timedelta(days=6)), True),
         (lambda office, run_id: launch(office, "ranker"), True),
+        (lambda office, run_id: office.database.add(rehearsed(office, run_id).but(**ELSEWHERE)), True),
         (lambda office, run_id: (orchestrator.cancel(launch(office, "tickets")), office.finish()), True),
         (lambda office, run_id: office.database.add(rehearsed(office, run_id)), True),
     ],
-    ids=["resumed", "launched again", "removed", "old", "not so old", "another job", "given up", "only rehearsed"],
+    ids=[
+        "resumed",
+        "launched again",
+        "removed",
+        "old",
+        "not so old",
+        "another job",
+        "another project",
+        "given up",
+        "only rehearsed",
+    ],
 )
 def test_a_failure_needs_attention_until_it_is_answered_or_old(office, monkeypatch, answer, stays):
     monkeypatch.setattr(LocalClient, "pause", lambda client, seconds=0: office.pass_time(minutes=1))

@@ -90,10 +90,6 @@ def tone_of(state: Cell) -> Tone:
     return "bad" if state.tone == "bad" else "warning"
 
 
-def cause_words(cause: str | None) -> str:
-    return (cause or "").replace("_", " ")
-
-
 def shorten(text: str) -> str:
     """Keep the first line, which says what happened, and the last, where a traceback names its error."""
     first, *others = [line.strip() for line in text.strip().split("\n")]

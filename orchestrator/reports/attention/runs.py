@@ -4,18 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
+from pathlib import PurePath
 
 from orchestrator.base.wording import counted, rate
 from orchestrator.reports.attention.items import (
     Item,
     Launches,
     Urgency,
-    cause_words,
     has_broken_off,
     run_card,
     urgency_of,
 )
 from orchestrator.reports.page import Card, Cell, run_cell
+from orchestrator.reports.wording import format_cause
 from orchestrator.run.explanation import explain
 from orchestrator.run.run import Run
 from orchestrator.run.status import hold_of, status_of, warnings_of_machines
@@ -46,31 +47,38 @@ def held_machine(run: Run, now: datetime) -> Item:
         f"`orchestrate cancel {run.id}` ends that, and `orchestrate why {run.id}` says what mends the run."
     )
     card = card._replace(advice=advice, command=f"orchestrate exec {run.id} -- nvidia-smi")
-    return Item(Urgency.HELD, run.ended_at or now, run.name, cause_words(run.cause), card)
+    return Item(Urgency.HELD, run.ended_at or now, run.name, format_cause(run.cause), card)
 
 
 def single_runs(database: Database, recent: Sequence[RecentRun], now: datetime) -> Iterator[Item]:
     """Yield the runs that belong to no workflow. Those of one job that went the same way are one item."""
     own = [run for run in recent if run.parent is None]
     launches = Launches()
-    for run in own:
+    for run in recent:
         if run.state != "cancelled":
-            launches.add(_job_of(run), run.rehearsal, run.created_at)
+            launches.add((_job_of(run), run.parent_kind), run.rehearsal, run.created_at)
     alike: dict[object, list[RecentRun]] = defaultdict(list)
     for run in own:
-        if not run.ended_at or run.is_removed or launches.has_one_after(_job_of(run), run.rehearsal, run.ended_at):
+        if not run.ended_at or run.is_removed:
+            continue
+        # One that has outlived its workflow is also answered by the next such workflow.
+        if any(
+            launches.has_one_after((_job_of(run), kind), run.rehearsal, run.ended_at)
+            for kind in (None, run.parent_kind)
+        ):
             continue
         if has_broken_off(run) or (run.state == "succeeded" and run.has_loose_ends and _is_stranded(database, run)):
             alike[_job_of(run), run.rehearsal, run.cause].append(run)
     for runs in alike.values():
         last = max(runs, key=lambda run: run.ended_at or now)
-        cause = "not delivered" if last.state == "succeeded" else cause_words(last.cause)
+        cause = "not delivered" if last.state == "succeeded" else format_cause(last.cause)
         describe = partial(_alike_runs_card, database, last.id, len(runs) - 1, now)
         yield Item(urgency_of(last.rehearsal), last.ended_at or now, last.name, cause, describe)
 
 
 def _job_of(run: RecentRun) -> object:
-    return run.name, run.launched_by, run.evaluates
+    """Jobs of different projects often share a name, such as `sft`."""
+    return run.name, PurePath(run.job_file).parent, run.launched_by, run.evaluates
 
 
 def _is_stranded(database: Database, recent: RecentRun) -> bool:

@@ -14,7 +14,6 @@ from orchestrator.reports.attention.items import (
     Item,
     Launches,
     card_title,
-    cause_words,
     has_broken_off,
     run_card,
     shorten,
@@ -22,6 +21,7 @@ from orchestrator.reports.attention.items import (
     urgency_of,
 )
 from orchestrator.reports.page import Card, run_cell, schedule_cell, state_cell
+from orchestrator.reports.wording import format_cause
 from orchestrator.run.explanation import explain, relaunch
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
@@ -57,7 +57,7 @@ def sweep_items(database: Database, recent: Sequence[RecentRun], now: datetime) 
             ((cause, _),) = Counter(trial.cause for trial in broken).most_common(1)
             example = next(trial.id for trial in broken if trial.cause == cause)
             describe = partial(_broken_sweep_card, database, sweep, broken, example, now)
-            yield Item(urgency_of(sweep.rehearsal), at, sweep.name, cause_words(cause), describe)
+            yield Item(urgency_of(sweep.rehearsal), at, sweep.name, format_cause(cause), describe)
         elif sweep.message and trials and not sweep.best:
             card = _sweep_card(sweep, sweep.message, now)._replace(command=f"orchestrate status {sweep.id}")
             yield Item(urgency_of(sweep.rehearsal), at, sweep.name, "no score", card)
@@ -113,7 +113,7 @@ def pipeline_items(database: Database, now: datetime) -> Iterator[Item]:
         if card:
             cause = {"running": "waiting", "succeeded": "not delivered"}.get(pipeline.state, pipeline.state)
             if stage.state in {"failed", "stopped"}:
-                cause = cause_words(stage.cause)
+                cause = format_cause(stage.cause)
             yield Item(urgency_of(pipeline.rehearsal), at, pipeline.name, cause, card)
 
 
