@@ -14,10 +14,11 @@ from orchestrator.reports.filters import read_query
 from orchestrator.reports.period import When
 from orchestrator.results.delivery import collect_result
 from orchestrator.results.logs import LogLine, log_lines
-from orchestrator.run.explanation import Explanation, explain
+from orchestrator.run.explanation import Explanation
 from orchestrator.run.status import RunStatus, status_of, warnings_of_machines
 from orchestrator.state import search
 from orchestrator.store.records import utc_now
+from orchestrator.workflows.pipelines.advice import explain_any_run
 
 
 class RunList(Frozen):
@@ -84,7 +85,8 @@ def status(run: str) -> RunStatus:
 
 def why(run: str) -> Explanation:
     """Why the run is where it is, what it has cost, and the command that mends it."""
-    return explain(Clients().view().find(run), utc_now())
+    database = Clients().view()
+    return explain_any_run(database, database.find(run), utc_now())
 
 
 def watch(run: str) -> Iterator[RunStatus]:

@@ -20,7 +20,6 @@ from orchestrator.reports.run_pages import run_page
 from orchestrator.reports.schedule_pages import history_page, schedules_page
 from orchestrator.reports.summary import Report, read_grouping
 from orchestrator.reports.sweep_pages import sweep_page
-from orchestrator.run.explanation import explain
 from orchestrator.run.run import Run
 from orchestrator.run.status import warnings_of_machines
 from orchestrator.state.database import Database
@@ -29,6 +28,7 @@ from orchestrator.state.references import Ambiguous, Unknown
 from orchestrator.store.records import utc_now
 from orchestrator.web.comparing import compare_page
 from orchestrator.web.lists import choices_page, list_page
+from orchestrator.workflows.pipelines.advice import explain_any_run
 from orchestrator.workflows.pipelines.record import Pipelines
 from orchestrator.workflows.pipelines.workflow import PipelineWorkflow
 from orchestrator.workflows.schedules.advice import warn_if_no_controller
@@ -125,10 +125,10 @@ def _whatever_is_named(database: Database, reference: str, now: datetime) -> Pag
     pipeline = Pipelines(database).find(reference)
     if pipeline:
         return pipeline_page(PipelineWorkflow(database, pipeline).status(now))
-    return _run(database.find(reference), now)
+    return _run(database, database.find(reference), now)
 
 
-def _run(run: Run, now: datetime) -> Page:
+def _run(database: Database, run: Run, now: datetime) -> Page:
     (metrics,) = read_metrics([run])
     page = run_page(run, metrics, now)
     links = [Cell("Logs", link=f"/runs/{run.id}/logs")]
@@ -137,7 +137,7 @@ def _run(run: Run, now: datetime) -> Page:
     if run.pipeline:
         links.append(Cell("Its pipeline", link=f"/pipelines/{run.pipeline}"))
     if run.state in {"failed", "stopped"} and not run.removed:
-        why = explain(run, now)
+        why = explain_any_run(database, run, now)
         page.blocks.insert(0, Cards([Card([Cell(why.summary)], advice=why.advice, command=why.command or "")]))
     page.blocks.insert(0, Links(links))
     return page

@@ -358,6 +358,8 @@ def test_the_commands_of_a_pipelines_item_bring_it_to_its_end(office, monkeypatc
     office.steps_a_minute = 1
     orchestrator.pipeline(morning.staged_job(office), ["limits.budget=0.3"] if cause == "budget" else [])
     office.finish()
+    stage = orchestrator.pipeline_status("support").stages[0]
+    assert orchestrator.why(stage.id).command == cards()[0].command
     office.fate_of, office.steps_a_minute = lambda job: None, 20
     for _ in range(2):
         office.pass_time(minutes=1)

@@ -1,6 +1,5 @@
 """The sweeps, pipelines and schedules that need attention. Each is one item, which speaks for its runs."""
 
-import math
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,11 +21,12 @@ from orchestrator.reports.attention.items import (
 )
 from orchestrator.reports.page import Card, run_cell, schedule_cell, state_cell
 from orchestrator.reports.wording import format_cause
-from orchestrator.run.explanation import explain, relaunch
+from orchestrator.run.explanation import explain
 from orchestrator.run.run import Run
 from orchestrator.state.database import Database
 from orchestrator.state.recent import RecentRun
 from orchestrator.store.records import EndReason
+from orchestrator.workflows.pipelines.advice import explain_stage
 from orchestrator.workflows.pipelines.record import Pipeline, Pipelines
 from orchestrator.workflows.schedules.digest import WORDS
 from orchestrator.workflows.schedules.record import OPEN, Night, Schedule, Schedules
@@ -137,20 +137,11 @@ def _pipeline_card(pipeline: Pipeline, stage: Run, now: datetime) -> Card | None
         return card._replace(advice="This goes on from there:", command=f"orchestrate resume {pipeline.id}")
     if was_resumed:  # It has an item of its own.
         return None
-    mend = run_card(stage, now)._replace(title=title)
-    needed_usd = _needed_usd(pipeline, stage)
-    if pipeline.budget and needed_usd > pipeline.budget:
-        advice = "Launch it again with a budget that covers the rest. No saved step is paid for twice."
-        mend = mend._replace(advice=advice, command=relaunch(stage, f"limits.budget={needed_usd}"))
-    return mend._replace(text=f"Stage {stage.stage}: {mend.text}")
-
-
-def _needed_usd(pipeline: Pipeline, run: Run) -> float:
-    """Give half as much again as the rest is predicted to cost, if a stage has stopped for want of that money."""
-    if run.cause is not EndReason.BUDGET or not run.usd_to_finish:
-        return 0
-    later_usd = next(stage.later_stages_usd for stage in pipeline.stages if stage.run == run.id)
-    return math.ceil(150 * (run.usd_to_finish + later_usd)) / 100
+    why = explain_stage(pipeline, stage, now)
+    mend = run_card(stage, now)
+    return mend._replace(
+        title=title, text=f"Stage {stage.stage}: {mend.text}", advice=why.advice, command=why.command or ""
+    )
 
 
 def _what_delivers(run: Run, hub_repo: str | None) -> str | None:
