@@ -339,6 +339,27 @@ def test_a_trial_that_diverges_is_an_answer_and_needs_nobody(office):
     assert (len(office.database.all()), cards()) == (5, [])
 
 
+@pytest.mark.parametrize("kind", ["sweep", "pipeline"])
+def test_a_workflow_of_the_same_name_with_another_folder_hides_no_failure(office, kind):
+    def start(folder, rank):
+        settings = [f"output.dir={folder}", f"lora.rank={rank}"]
+        if kind == "sweep":
+            orchestrator.sweep(office.job, settings, grid=RATES)
+        else:
+            orchestrator.pipeline(morning.staged_job(office), settings)
+        office.finish()
+        office.pass_time(minutes=1)
+
+    office.fate_of = lambda job: "disk_full"
+    start("ours", 8)
+    (failure,) = titles()
+    office.fate_of = lambda job: None
+    start("theirs", 4)
+    assert titles() == [failure]
+    start("ours", 8)
+    assert titles() == []
+
+
 def test_a_failed_pipeline_is_one_item_with_the_cause_of_its_stage(office):
     job = morning.staged_job(office)
     office.fate_of = lambda job: "disk_full" if job.method == "dpo" else None

@@ -39,7 +39,7 @@ def test_after_30_days_the_checkpoints_and_data_go_and_all_else_stays(office):
     for prefix in (MODEL, best_prefix(1)):
         upload_folder(store_of(office, run_id), prefix, office.folder / ".scratch", 0, "job")
     before = files_of(office, run_id)
-    assert "kept with the data until 2027-04-14" in run("status", run_id).output
+    assert "kept with the data at least until 2027-04-14" in run("status", run_id).output
     come_back_after(office, days=29, hours=23)
     assert files_of(office, run_id) == before
     office.pass_time(hours=2)

@@ -67,7 +67,7 @@ def expiry_facts(run: "RunStatus") -> list[Fact]:
     if keep_for is None:
         return []
     until = (run.kept_since + keep_for).astimezone()
-    return [Fact("Checkpoints", f"kept with the data until {until:%Y-%m-%d}, by keep_for in config.yaml")]
+    return [Fact("Checkpoints", f"kept with the data at least until {until:%Y-%m-%d}, by keep_for in config.yaml")]
 
 
 def confirm_freeing(due_bytes: int) -> bool:

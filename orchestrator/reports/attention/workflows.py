@@ -39,11 +39,11 @@ def sweep_items(database: Database, recent: Sequence[RecentRun], now: datetime) 
     sweeps = [sweep for sweep in Sweeps(database).since(now - KEPT_FOR) if sweep.output_dir and not sweep.cancelled]
     launches = Launches()
     for sweep in sweeps:
-        launches.add((sweep.name, sweep.launched_on), sweep.rehearsal, sweep.created_at)
+        launches.add(_job_of(sweep), sweep.rehearsal, sweep.created_at)
     # A trial that an earlier sweep has paid for still has that as its parent.
     runs = {run.id: run for run in recent if run.parent and not run.is_removed}
     for sweep in sweeps:
-        if launches.has_one_after((sweep.name, sweep.launched_on), sweep.rehearsal, sweep.ended_at or now):
+        if launches.has_one_after(_job_of(sweep), sweep.rehearsal, sweep.ended_at or now):
             continue
         trials = [runs[trial.run] for trial in sweep.trials if trial.run in runs]
         broken = [trial for trial in trials if _is_missing_from(sweep, trial)]
@@ -61,6 +61,11 @@ def sweep_items(database: Database, recent: Sequence[RecentRun], now: datetime) 
         elif sweep.message and trials and not sweep.best:
             card = _sweep_card(sweep, sweep.message, now)._replace(command=f"orchestrate status {sweep.id}")
             yield Item(urgency_of(sweep.rehearsal), at, sweep.name, "no score", card)
+
+
+def _job_of(workflow: Sweep | Pipeline) -> tuple[str | None, ...]:
+    """Two projects may use one name, but they deliver to different folders."""
+    return workflow.name, workflow.launched_on, workflow.output_dir
 
 
 def _is_missing_from(sweep: Sweep, trial: RecentRun) -> bool:
@@ -101,12 +106,11 @@ def pipeline_items(database: Database, now: datetime) -> Iterator[Item]:
     pipelines = [pipeline for pipeline in store.since(now - KEPT_FOR) if pipeline.output_dir]
     launches = Launches()
     for pipeline in pipelines:
-        launches.add((pipeline.name, pipeline.launched_on), pipeline.rehearsal, pipeline.created_at)
+        launches.add(_job_of(pipeline), pipeline.rehearsal, pipeline.created_at)
     for pipeline in pipelines:
         at = pipeline.ended_at or now
-        job = pipeline.name, pipeline.launched_on
         is_given_up = pipeline.cancelled or pipeline.state == "cancelled"
-        if is_given_up or not pipeline.message or launches.has_one_after(job, pipeline.rehearsal, at):
+        if is_given_up or not pipeline.message or launches.has_one_after(_job_of(pipeline), pipeline.rehearsal, at):
             continue
         stage = database.get(pipeline.current)
         card = None if stage.removed else _pipeline_card(pipeline, stage, now)
