@@ -27,12 +27,14 @@ from orchestrator.reports.page import (
     state_cell,
 )
 from orchestrator.reports.wording import (
+    cut_to,
     format_age,
     format_cause,
     format_cost,
     format_progress,
     format_score,
     format_time,
+    format_usd,
 )
 from orchestrator.run.run import Run
 from orchestrator.run.scores import default_metric, scores_of
@@ -130,7 +132,7 @@ def _running(running: Sequence[RunStatus], queued: int, *, is_known: bool) -> Fi
         progress = f"{run.step / run.total_steps:.0%}" if run.total_steps and run.step else run.standing
         if names[run.name] > 1:
             progress = counted(names[run.name], "run")
-        parts.append(f"{_cut(run.name)} ({'rehearsal, ' if run.rehearsal else ''}{progress})")
+        parts.append(f"{cut_to(run.name, LONGEST_NAME)} ({'rehearsal, ' if run.rehearsal else ''}{progress})")
     hints = (_name_some(parts), f"{queued:,} more {_is(queued)} queued." if queued else "")
     verb = _is(len(running)) if is_known else "may be"
     return Figure("Running", f"{counted(len(running), 'run')} {verb} running.", " ".join(filter(None, hints)))
@@ -140,17 +142,13 @@ def _attention(items: Sequence[Item]) -> Figure:
     if not items:
         return Figure("Attention", "Nothing needs attention.", tone="good")
     value = "1 thing needs attention." if len(items) == 1 else f"{len(items):,} things need attention."
-    causes = [f"{_cut(item.name)} ({item.cause})" for item in items if item.name]
+    causes = [f"{cut_to(item.name, LONGEST_NAME)} ({item.cause})" for item in items if item.name]
     return Figure("Attention", value, _name_some(causes), "bad")
 
 
 def _name_some(parts: Sequence[str]) -> str:
     more = f" and {len(parts) - MOST_NAMED:,} more" if len(parts) > MOST_NAMED else ""
     return f"{', '.join(parts[:MOST_NAMED])}{more}." if parts else ""
-
-
-def _cut(name: str) -> str:
-    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 1]}…"
 
 
 def _is(count: int) -> str:
@@ -222,7 +220,7 @@ def _run_row(database: Database, run_id: str, now: datetime) -> Row:
 def _sweep_row(database: Database, sweep: Sweep, now: datetime) -> Row:
     status = SweepWorkflow(database, sweep).status(now)
     score = _score(database.get(sweep.best), sweep.metric) if sweep.best else ""
-    return sweep.name, run_cell(sweep.id), state_cell(sweep.state), score, _cost(status.usd, sweep.rehearsal)
+    return sweep.name, run_cell(sweep.id), state_cell(sweep.state), score, format_usd(status.usd, sweep.rehearsal)
 
 
 def _pipeline_row(database: Database, pipeline: Pipeline, now: datetime) -> Row:
@@ -239,7 +237,7 @@ def _night_row(database: Database, schedule: Schedule, night: Night, now: dateti
         run_cell(work) if work else "",
         state_cell(night.state, WORDS.get(night.state)),
         _score(database.get(night.result), status.metric) if night.result else "",
-        _cost(status.usd, schedule.rehearse) if night.runs else "",
+        format_usd(status.usd, schedule.rehearse) if night.runs else "",
     )
 
 
@@ -250,10 +248,6 @@ def _score(run: Run, metric: str | None = None) -> str:
         return ""
     before = f", from {format_score(scores.before[metric])}" if metric in scores.before else ""
     return f"{metric} {format_score(scores.after[metric])}{before}"
-
-
-def _cost(usd: float, rehearsal: bool) -> str:
-    return f"{dollars(usd)} (rehearsal)" if rehearsal else dollars(usd)
 
 
 def _without_empty_columns(table: Table) -> Table:

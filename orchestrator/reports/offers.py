@@ -16,8 +16,6 @@ OBJECTIVES = {"cost": "cheapest to finish", "hourly": "lowest hourly price", "ti
 OFFER_HEADER = ("provider", "GPU", "where", "market", "price")
 """The titles of `OfferCells`."""
 CHANGES_RESULT = "changes what is learned"
-SMALLEST_TERM_GIB = 0.005
-"""A term of the ledger that is smaller would be shown as 0.00 GiB."""
 MOST_GPUS_NAMED = 4
 """In one row of rejections."""
 

@@ -15,7 +15,6 @@ from orchestrator.planning.placement.rank import Candidate
 from orchestrator.reports.offers import (
     OBJECTIVES,
     OFFER_HEADER,
-    SMALLEST_TERM_GIB,
     best_of_each_kind,
     describe_micro_batch,
     describe_saving,
@@ -41,7 +40,7 @@ from orchestrator.reports.page import (
     Text,
     TradeOff,
 )
-from orchestrator.reports.wording import format_time
+from orchestrator.reports.wording import SMALLEST_TERM_GIB, format_time
 
 
 def plan_page(plan: Plan, now: datetime, *, everything: bool = False) -> Page:

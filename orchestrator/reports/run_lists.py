@@ -8,7 +8,7 @@ from datetime import datetime
 from orchestrator.base.masking import Masker
 from orchestrator.reports.job_settings import format_tags
 from orchestrator.reports.page import Cell, Row, Table, run_cell, state_cell
-from orchestrator.reports.wording import format_cause, format_cost, format_progress, format_time
+from orchestrator.reports.wording import cut_to, format_cause, format_cost, format_progress, format_time
 from orchestrator.run.run import Run
 from orchestrator.run.status import status_of
 
@@ -49,4 +49,4 @@ def _short_model(run: Run, mask: Masker) -> str:
     """Leave out a model's owner or folder, and the end of a long command."""
     subject = mask.setting("model", run.workload.subject)
     name = subject.rstrip("/").rpartition("/")[2] if run.workload.model else subject
-    return name if len(name) <= LONGEST_MODEL else f"{name[: LONGEST_MODEL - 1]}…"
+    return cut_to(name, LONGEST_MODEL)

@@ -12,6 +12,8 @@ from orchestrator.store.records import ScorePair
 if TYPE_CHECKING:
     from orchestrator.workflows.pipelines.workflow import PipelineStatus, StageStatus
 
+SMALLEST_TERM_GIB = 0.005
+"""A term of the ledger that is smaller would be shown as 0.00 GiB."""
 SCORE_HEADER = ("score", "base", "95% interval", "tuned", "95% interval")
 
 
@@ -74,7 +76,16 @@ def format_progress(run: RunStatus) -> str:
 
 def format_cost(run: "RunStatus | PipelineStatus") -> str:
     """Write a run's or a pipeline's dollars, with a mark if they were only rehearsed."""
-    return f"{dollars(run.usd)} (rehearsal)" if run.rehearsal else dollars(run.usd)
+    return format_usd(run.usd, run.rehearsal)
+
+
+def format_usd(usd: float, rehearsal: bool) -> str:
+    return f"{dollars(usd)} (rehearsal)" if rehearsal else dollars(usd)
+
+
+def cut_to(text: str, length: int) -> str:
+    """Shorten a text to that many characters, of which the last marks the cut."""
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def format_stage_cost(stage: "StageStatus") -> str:

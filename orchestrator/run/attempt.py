@@ -11,6 +11,7 @@ from orchestrator.market.facts import cloud_rates
 from orchestrator.market.provider import Fault
 from orchestrator.planning.placement.shortfall import Footprint
 from orchestrator.run.rental import BILLING_UNIT, Rental
+from orchestrator.store.readings import Readings
 from orchestrator.store.records import (
     KEEP_LIMIT,
     LEASE,
@@ -226,6 +227,11 @@ class Attempt(Frozen):
             return False
         # A clock that is set back must not keep a machine.
         return kept_until - KEEP_LIMIT <= now < kept_until
+
+    @property
+    def readings(self) -> Readings | None:
+        """What its agent has measured of the machine."""
+        return self.heartbeat.readings if self.heartbeat else None
 
     @property
     def hold(self) -> Hold | None:

@@ -224,9 +224,7 @@ def _at_rest(run: Run, now: datetime) -> _Remedy:
 def _after_success(run: Run) -> _Remedy:
     if run.replaced_by or not (run.delivered or run.remote):
         return _Remedy("The result is in the store.", f"orchestrate fetch {run.id} --to {run.id}")
-    publication = run.publication
-    if publication is None and run.latest and run.latest.heartbeat:
-        publication = run.latest.heartbeat.publication
+    publication = run.latest_publication
     if publication and publication.error:
         return _Remedy("What is missing can be repeated without training.", f"orchestrate publish {run.id}")
     if not run.delivered:

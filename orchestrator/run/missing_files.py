@@ -33,6 +33,5 @@ def require_unexpired(run: Run, what: str, fix: str) -> None:
 
 def published_url(run: Run) -> str | None:
     """Give the address on the Hub to which a run's result was pushed, if it was."""
-    heartbeat = run.latest.heartbeat if run.latest else None
-    publication = run.publication or (heartbeat.publication if heartbeat else None)
+    publication = run.latest_publication
     return publication.url if publication else None

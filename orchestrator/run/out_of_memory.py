@@ -148,7 +148,7 @@ def last_out_of_memory(run: Run) -> OutOfMemory | None:
 
 
 def _sampled(attempt: Attempt) -> SampledMemory | None:
-    readings = attempt.heartbeat.readings if attempt.heartbeat else None
+    readings = attempt.readings
     if not (readings and readings.gpu_peak_gib and readings.gpu_total_gib):
         return None
     return SampledMemory(peak_gib=readings.gpu_peak_gib, total_gib=readings.gpu_total_gib)

@@ -237,6 +237,12 @@ class Run(Versioned):
         return self.latest.saved_step if self.latest else 0
 
     @property
+    def latest_publication(self) -> Publication | None:
+        """What has come of pushing its result: from a computer, or else from its last machine."""
+        heartbeat = self.latest.heartbeat if self.latest else None
+        return self.publication or (heartbeat.publication if heartbeat else None)
+
+    @property
     def has_result(self) -> bool:
         """False if a user's own command has ended, and written none."""
         return not (self.latest and self.latest.heartbeat) or self.latest.heartbeat.has_result

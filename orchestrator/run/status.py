@@ -272,13 +272,8 @@ def status_of(run: Run, now: datetime) -> RunStatus:
     )
 
 
-def _readings(attempt: Attempt | None) -> Readings | None:
-    return attempt.heartbeat.readings if attempt and attempt.heartbeat else None
-
-
 def _latest_reading(attempt: Attempt | None) -> MachineReading:
-    readings = _readings(attempt)
-    return readings.latest if readings else MachineReading()
+    return attempt.readings.latest if attempt and attempt.readings else MachineReading()
 
 
 def _expected_step_s(run: Run) -> float | None:
@@ -304,7 +299,7 @@ def _no_step_for_s(attempt: Attempt | None) -> float | None:
 
 def _idle_gpu(run: Run) -> IdleGpu | None:
     attempt = run.latest
-    return find_idle_gpu(_readings(attempt), run.job, attempt.assignment) if attempt else None
+    return find_idle_gpu(attempt.readings, run.job, attempt.assignment) if attempt else None
 
 
 def _usd_to_finish(attempt: Attempt | None, seconds_left: float | None) -> float | None:
@@ -391,5 +386,5 @@ def _attempt_status(attempt: Attempt, now: datetime) -> AttemptStatus:
         peak_gib=attempt.heartbeat.peak_gib if attempt.heartbeat else None,
         peak_of="process" if attempt.assignment.on_cpu else "tensors",
         receipt=attempt.heartbeat.receipt if attempt.heartbeat else None,
-        readings=_readings(attempt),
+        readings=attempt.readings,
     )

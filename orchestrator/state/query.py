@@ -90,10 +90,6 @@ class Query:
     limit: int | None = None
     """How many are on a page. None puts all on one."""
 
-    @property
-    def has_filters(self) -> bool:
-        return any((self.name, self.states, self.tags, self.model, self.provider, self.since, self.until))
-
     def select(self, entries: Iterable[Entry]) -> Found[Entry]:
         """Filter, sort and page entries that are given oldest first."""
         matching = sorted(filter(self._matches, entries), key=lambda entry: entry.created_at)
@@ -101,9 +97,10 @@ class Query:
             matching.reverse()
         if self.sort.removeprefix("-") != "date":
             # Equal ones stay newest first, and those without a value come last in both directions.
-            valued = [entry for entry in matching if self._value(entry) is not None]
-            valued.sort(key=lambda entry: self._value(entry) or (), reverse=self.sort.startswith("-"))
-            matching = valued + [entry for entry in matching if self._value(entry) is None]
+            values = {entry.id: self._value(entry) for entry in matching}
+            valued = [entry for entry in matching if values[entry.id] is not None]
+            valued.sort(key=lambda entry: values[entry.id] or (), reverse=self.sort.startswith("-"))
+            matching = valued + [entry for entry in matching if values[entry.id] is None]
         return Found.on_page(matching, self.page, self.limit)
 
     def _matches(self, entry: Entry) -> bool:

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from orchestrator.base.frozen import Frozen
 from orchestrator.store.base import Store
 from orchestrator.store.records import Record
-from orchestrator.store.run_store import ANNOUNCED, attempt_prefix, read_record, write_record
+from orchestrator.store.run_store import ANNOUNCED, attempt_prefix, new_mark, read_record, write_record
 
 SIGNER = "ORCHESTRATE_EXEC_SIGNER"
 """The variable in which an agent finds the public key whose commands it obeys."""
@@ -116,14 +116,14 @@ def commands_among(control_keys: Iterable[str], attempt: int, node: int) -> list
 
 
 def send_command(store: Store, address: CommandAddress, command: Command) -> None:
-    store.put_many({address.key: command.model_dump_json().encode(), ANNOUNCED: uuid.uuid4().hex.encode()})
+    store.put_many({address.key: command.model_dump_json().encode(), ANNOUNCED: new_mark()})
 
 
 def withdraw_command(store: Store, address: CommandAddress, *, may_be_running: bool) -> None:
     """Remove a command. The machine ends one that is running, and never starts one that it has not seen."""
     store.delete(address.key)
     if may_be_running:
-        store.put(ANNOUNCED, uuid.uuid4().hex.encode())
+        store.put(ANNOUNCED, new_mark())
 
 
 def read_command(store: Store, address: CommandAddress) -> Command | None:

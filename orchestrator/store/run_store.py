@@ -102,6 +102,11 @@ def is_handover_key(key: str) -> bool:
     return key.endswith("/run.json") and bool(_CONTROL_KEY.fullmatch(key))
 
 
+def new_mark() -> bytes:
+    """Make the next value of `ANNOUNCED`, which tells machines to list `control/`."""
+    return uuid.uuid4().hex.encode()
+
+
 def write_record(store: Store, key: str, record: Record) -> None:
     store.put(key, record.model_dump_json().encode())
 
@@ -151,7 +156,7 @@ class RunStore:
         """Append a control record, unless the term's newest says the same. Raises `Superseded`."""
         own = _numbered(key for key in self.require_term(term) if key.startswith(f"control/{term}/"))
         record = control.model_dump_json().encode()
-        mark = uuid.uuid4().hex.encode()
+        mark = new_mark()
         if own and self.store.get(max(own)) == record:
             # The call that wrote the record may have been cut off before its mark.
             self.store.put(ANNOUNCED, mark)
@@ -201,9 +206,7 @@ class RunStore:
 
     def release(self, attempt: int, term: str) -> None:
         """Tell the machine that is held after an attempt to end itself."""
-        self.store.put_many(
-            {f"control/{term}/release-{attempt:04d}": b"released", ANNOUNCED: uuid.uuid4().hex.encode()}
-        )
+        self.store.put_many({f"control/{term}/release-{attempt:04d}": b"released", ANNOUNCED: new_mark()})
 
     def renewal(self, attempt: int) -> Renewal | None:
         key = self._newest_key(f"token-{attempt:04d}.json")

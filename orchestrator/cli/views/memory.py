@@ -5,9 +5,8 @@ from itertools import zip_longest
 from rich.console import Console
 
 from orchestrator.cli.views.tables import print_heading, print_table, print_text
+from orchestrator.reports.wording import SMALLEST_TERM_GIB
 from orchestrator.run.out_of_memory import MeasuredMemory, OutOfMemory, PredictedMemory
-
-SMALLEST_TERM_GIB = 0.005
 
 Row = tuple[str, str]
 

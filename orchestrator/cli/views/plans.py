@@ -19,7 +19,6 @@ from orchestrator.reports.offers import (
     CHANGES_RESULT,
     OBJECTIVES,
     OFFER_HEADER,
-    SMALLEST_TERM_GIB,
     best_of_each_kind,
     describe_micro_batch,
     describe_saving,
@@ -30,6 +29,7 @@ from orchestrator.reports.offers import (
     rejection_rows,
     token_price,
 )
+from orchestrator.reports.wording import SMALLEST_TERM_GIB
 
 CANDIDATES_SHOWN = 6
 NAMES_SHOWN = 8
